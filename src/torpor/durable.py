@@ -1,0 +1,54 @@
+"""Files that are whole or absent after a crash, and their digests. Everything here blocks."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+
+from blake3 import blake3
+
+_READ_BYTES = 1 << 20
+
+
+def sync(path: Path) -> None:
+    """Flush a file's bytes, or a folder's entries, to stable storage."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(staged: Path, target: Path) -> None:
+    """Give a flushed file or folder its final name."""
+    staged.rename(target)
+    sync(target.parent)
+
+
+def write(target: Path, data: bytes, mode: int = 0o600) -> None:
+    staged = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        publish(staged, target)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def digest(path: Path) -> str:
+    """The blake3 digest, in hex, of a file, or of a folder's names, link targets and file contents."""
+    hasher = blake3()
+    if path.is_dir():
+        for entry in sorted(path.rglob("*")):
+            content = f"->{os.readlink(entry)}" if entry.is_symlink() else "/" if entry.is_dir() else None
+            hasher.update(os.fsencode(f"{entry.relative_to(path)}\0{content or digest(entry)}\0"))
+    else:
+        # Reading, not mapping: a file cut short under a mapping would kill the process with SIGBUS.
+        buffer = memoryview(bytearray(_READ_BYTES))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                hasher.update(buffer[:count])
+    return hasher.hexdigest()

@@ -1,0 +1,104 @@
+"""What the agent's modules share: the method table, the sandbox's identity and the way to the host."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .streams import CallError, Handler, Session, Stream, reset_error
+
+BIN = "/.torpor/agent/bin"  # `torpor` and the other commands that every guest gets
+STATE = "/.torpor/state"  # the agent's own space, on disk and outside `disk_mb`
+LAYER = "/.torpor/disk/upper"  # the overlay's upper folder: every file that differs from the image
+SOCKET = "/.torpor/state/agent.sock"
+
+Hook = Callable[[], Awaitable[None]]
+LocalHandler = Callable[[dict[str, Any], "Caller"], Awaitable[dict[str, Any]]]
+
+
+@dataclass
+class Caller:
+    """A process in the guest that has called the agent's socket."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    descriptors: list[int]
+
+
+@dataclass
+class Agent:
+    # From the last handshake: id, generation, env, user, workdir, and what the daemon's features add.
+    config: dict[str, Any] = field(default_factory=dict)
+    session: Session | None = None
+    methods: dict[str, Handler] = field(default_factory=dict)
+    local_methods: dict[str, LocalHandler] = field(default_factory=dict)
+    boot_hooks: list[Hook] = field(default_factory=list)
+    config_hooks: list[Callable[[dict[str, Any]], None]] = field(default_factory=list)
+    _children: dict[int, asyncio.Future[int]] = field(default_factory=dict)
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def method(self, name: str) -> Callable[[Handler], Handler]:
+        """Register a method that the daemon calls. It is cancelled if the daemon resets the stream."""
+        return lambda handler: self.methods.setdefault(name, handler)
+
+    def local_method(self, name: str) -> Callable[[LocalHandler], LocalHandler]:
+        """Register a method that any process in the guest may call through `SOCKET`."""
+        return lambda handler: self.local_methods.setdefault(name, handler)
+
+    def on_boot(self, hook: Hook) -> Hook:
+        """Run once per fresh boot, before the first handshake and so before `config` is known."""
+        self.boot_hooks.append(hook)
+        return hook
+
+    def on_config(self, hook: Callable[[dict[str, Any]], None]) -> Callable[[dict[str, Any]], None]:
+        """Run, with the former config, whenever `config` has changed. It delays the handshake: be quick."""
+        self.config_hooks.append(hook)
+        return hook
+
+    def configure(self, config: dict[str, Any]) -> None:
+        former, self.config = self.config, config
+        if config != former:
+            for hook in self.config_hooks:
+                hook(former)
+
+    def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:
+        """Call the daemon. The stream is reset by a fork, a rollback and a daemon restart."""
+        if self.session is None:
+            raise reset_error("the daemon has not connected yet")
+        return self.session.open(method, params)
+
+    async def dispatch(self, stream: Stream) -> dict[str, Any] | None:
+        if stream.method not in self.methods:
+            message = (
+                f"this sandbox's agent predates {stream.method}; stop() and start() give it the current one"
+            )
+            raise CallError("agent_too_old", message, "ConflictError")
+        return await self.methods[stream.method](stream)
+
+    def background(self, work: Awaitable[Any]) -> asyncio.Task[Any]:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def watch_child(self, pid: int) -> asyncio.Future[int]:
+        """The child's wait status. PID 1 reaps everything, so call this before yielding to the loop."""
+        self._children[pid] = asyncio.get_running_loop().create_future()
+        return self._children[pid]
+
+    def reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if (waiter := self._children.pop(pid, None)) and not waiter.done():
+                waiter.set_result(status)
+
+
+agent = Agent()
