@@ -1,0 +1,1 @@
+"""Traffic to and from sandboxes: the rules, the proxy and the listeners."""
