@@ -1,0 +1,26 @@
+"""What a sandbox is made of, obtained once into the cache: runsc, the agent's interpreter, the base image.
+
+Everything here blocks. Each `ensure_*` is safe to call from many threads and processes at once, leaves
+nothing that is later trusted if it is killed, and only reads one small file once its work is done.
+"""
+
+from torpor.toolchain.cache import Artifact, Progress, forget
+from torpor.toolchain.erofs import MOUNT_POINTS, make_erofs
+from torpor.toolchain.image import BASE_PACKAGES, build_debian_image, ensure_base
+from torpor.toolchain.interpreter import ensure_interpreter
+from torpor.toolchain.programs import ensure_program
+from torpor.toolchain.runsc import ensure_runsc
+
+__all__ = [
+    "BASE_PACKAGES",
+    "MOUNT_POINTS",
+    "Artifact",
+    "Progress",
+    "build_debian_image",
+    "ensure_base",
+    "ensure_interpreter",
+    "ensure_program",
+    "ensure_runsc",
+    "forget",
+    "make_erofs",
+]

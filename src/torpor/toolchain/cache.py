@@ -1,0 +1,157 @@
+"""Build a thing once, however many callers want it and wherever a builder is killed.
+
+artifacts/KEY-DIGEST    the thing: a file or a folder
+records/KEY.json        written last; only a thing with a record is trusted
+staging/KEY/            the work of whoever holds locks/KEY
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torpor import durable
+from torpor.errors import SetupError
+
+Progress = Callable[[str], None]
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    digest: str
+
+
+def silent(_message: str) -> None:
+    """The `Progress` of a caller who shows none."""
+
+
+def key_for(name: str, *recipe: object) -> str:
+    """A key that changes with the recipe, so that an upgrade never takes an older build for its own."""
+    return f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:10]}"
+
+
+def lookup(cache: Path, key: str) -> Artifact | None:
+    record_path = cache / "records" / f"{key}.json"
+    try:
+        record = json.loads(record_path.read_bytes())
+        if record["format"] > _FORMAT:
+            raise SetupError(
+                f"{record_path} has format {record['format']}, from a newer Torpor; "
+                "upgrade, or set TORPOR_CACHE to another folder",
+                code="cache_too_new",
+            )
+        path = _artifact_path(cache, key, record["digest"])
+        status = path.stat()
+        whole = stat.S_ISDIR(status.st_mode) or status.st_size == record["size"]
+        return Artifact(path, record["digest"]) if whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def ensure(cache: Path, key: str, build: Callable[[Path], Path], progress: Progress) -> Artifact:
+    """The artifact under `key`. If there is none, `build` makes it in the empty folder it is given."""
+    cache = cache.absolute()
+    if found := lookup(cache, key):
+        return found
+    with _cache_errors(cache), _locked(cache, key, progress):
+        if found := lookup(cache, key):
+            return found
+        staging = cache / "staging" / key
+        remove(staging)
+        staging.mkdir(mode=0o700)
+        try:
+            return _publish(cache, key, build(staging))
+        finally:
+            remove(staging)
+
+
+def forget(cache: Path, artifact: Artifact) -> None:
+    """Drop an artifact that was found damaged, so that the next `ensure_*` makes it again."""
+    cache = cache.absolute()
+    with _cache_errors(cache):
+        for record in (cache / "records").glob("*.json"):
+            path = _artifact_path(cache, record.stem, artifact.digest)
+            if path.exists():
+                with _locked(cache, record.stem, silent):
+                    # Another caller may have made it anew while this one waited.
+                    if (found := lookup(cache, record.stem)) is None or found.digest == artifact.digest:
+                        record.unlink(missing_ok=True)
+                    remove(path)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a tree, even one that holds read-only folders."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    path.chmod(0o700)
+    for parent, folders, _files in os.walk(path):
+        for folder in (Path(parent, name) for name in folders):
+            if not folder.is_symlink():
+                folder.chmod(0o700)
+    shutil.rmtree(path)
+
+
+def _artifact_path(cache: Path, key: str, digest: str) -> Path:
+    return cache / "artifacts" / f"{key}-{digest[:16]}"
+
+
+def _publish(cache: Path, key: str, built: Path) -> Artifact:
+    digest = durable.digest(built)
+    for path in (*built.rglob("*"), built):
+        if not path.is_symlink():
+            durable.sync(path)
+    target = _artifact_path(cache, key, digest)
+    for stale in target.parent.glob(f"{key}-{'?' * 16}"):
+        remove(stale)
+    durable.publish(built, target)
+    record = {"format": _FORMAT, "digest": digest, "size": target.stat().st_size}
+    durable.write(cache / "records" / f"{key}.json", json.dumps(record).encode(), mode=0o644)
+    return Artifact(target, digest)
+
+
+@contextlib.contextmanager
+def _locked(cache: Path, key: str, progress: Progress) -> Iterator[None]:
+    import fcntl  # Absent on Windows, where this package must still import.
+
+    for name in ("artifacts", "records", "staging", "locks"):
+        (cache / name).mkdir(parents=True, exist_ok=True)
+    with (cache / "locks" / key).open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress(f"waiting for another process that is making {key.rpartition('-')[0]}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _cache_errors(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(cache) from error
+        raise SetupError(
+            f"cannot work in the cache {cache}: {error}; set TORPOR_CACHE to a folder that you can write",
+            code="cache_unusable",
+        ) from error
+
+
+def disk_full(folder: Path) -> SetupError:
+    return SetupError(
+        f"the disk that holds {folder} is full; free 2 GiB, or set TORPOR_CACHE to a folder on another disk",
+        code="disk_full",
+        retryable=True,
+    )
