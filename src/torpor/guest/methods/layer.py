@@ -1,0 +1,66 @@
+"""The writable layer: all that a sandbox has changed in its image."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from .. import steps
+from ..agent import LAYER, agent
+from ..standstill import kill_all, standstill
+from ..streams import CallError, Stream
+from ..trees import layer, tar
+
+_UPPER, _IMAGE = os.fsencode(LAYER), b"/.torpor/image"
+
+
+@agent.method("layer.export")
+async def export(stream: Stream) -> dict[str, Any]:
+    """Send the layer as tar. Other processes stand still meanwhile or, with `halt`, are killed first."""
+    if stream.params.get("halt"):
+        await kill_all()
+    async with standstill():
+        with contextlib.closing(layer.export(_UPPER, _IMAGE)) as pieces:
+            return {"size": await steps.send(stream, pieces), "version": layer.VERSION}
+
+
+@agent.method("layer.import")
+async def import_(stream: Stream) -> dict[str, Any]:
+    """Apply the tar that the caller sends and then ends. After a failure the guest is good for nothing."""
+    stream.widen()
+    try:
+        with contextlib.closing(layer.Importer(b"/", _mounts())) as importer:
+            await steps.receive(stream, importer.feed)
+            importer.check_complete()
+            await steps.run(importer.settle(b"/"))
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise CallError("disk_full", "the files do not fit; raise disk_mb", "LimitError") from error
+    return {"files": importer.files}
+
+
+@agent.method("layer.list")
+async def list_(stream: Stream) -> None:
+    """Send a line of JSON, [path, now, in the image], for each of `layer.differences` at or below `under`."""
+    under = tar.split(str(stream.params.get("under", "")).encode(errors="surrogateescape").lstrip(b"/"))
+
+    def lines(found: Iterator[layer.Difference | None]) -> Iterator[bytes]:
+        for each in found:
+            path = each and b"/".join((b"", *each[0])).decode(errors="surrogateescape")
+            yield json.dumps([path, *each[1:]]).encode() + b"\n" if each else b""
+
+    with contextlib.closing(layer.differences(_UPPER, _IMAGE, under)) as found:
+        await steps.send(stream, lines(found))
+
+
+def _mounts() -> set[tar.Parts]:
+    with open("/proc/self/mounts", "rb") as file:
+        escaped = [line.split(b" ")[1] for line in file]
+    paths = (re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), path) for path in escaped)
+    return {tar.split(path.lstrip(b"/")) for path in paths} - {()}

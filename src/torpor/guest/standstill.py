@@ -1,0 +1,71 @@
+"""Keeps every other process from changing files, so that a copy of them is of one moment."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Iterator
+
+_PATIENCE = 10.0  # seconds; a process that is stuck in the kernel for longer is not changing files
+
+files_lock = asyncio.Lock()  # held by whatever the agent itself does to more than one name
+
+
+def _processes() -> dict[int, tuple[int, bool]]:
+    """The parent of each other living process, and whether it is stopped."""
+    found = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            state, parent, _ = file.read().rpartition(b")")[2].split(None, 2)
+            if state not in b"ZX" or len(os.listdir(f"/proc/{pid}/task")) > 1:
+                found[pid] = (int(parent), state in b"TtZ")
+    return found
+
+
+def _signal(pid: int, number: int) -> None:
+    if os.getpid() != 1:
+        raise RuntimeError("only a sandbox's first process may signal all the others")
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _tries(seconds: float) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+
+
+async def kill_all() -> None:
+    for _ in _tries(_PATIENCE):
+        _signal(-1, signal.SIGKILL)
+        if not _processes():
+            return
+        await asyncio.sleep(0.002)
+
+
+@contextlib.asynccontextmanager
+async def standstill() -> AsyncIterator[None]:
+    """Parents stop first and go on last, so that no shell ever sees its job as stopped."""
+    stopped: dict[int, float] = {}
+    async with files_lock:
+        try:
+            for _ in _tries(_PATIENCE):
+                moving = {pid: parent for pid, (parent, still) in _processes().items() if not still}
+                if not moving:
+                    break
+                now = time.monotonic()
+                for pid, parent in moving.items():
+                    # A parent in vfork cannot stop before its child has moved on.
+                    if parent not in moving or now - stopped.get(parent, now) > 0.5:
+                        stopped.setdefault(pid, now)
+                        _signal(pid, signal.SIGSTOP)
+                if all(now - stopped.get(pid, now) > 1 for pid in moving):
+                    break
+                await asyncio.sleep(0.001)
+            yield
+        finally:
+            for pid in reversed(stopped):
+                _signal(pid, signal.SIGCONT)
