@@ -1,4 +1,4 @@
-"""The guest's users. The files are read by hand: the agent's C library is not the image's, so NSS cannot work."""
+"""The guest's users, read by hand: the agent's C library is not the image's, so NSS cannot work."""
 
 from __future__ import annotations
 

@@ -1,0 +1,199 @@
+"""The table of processes, and the calls that start, read, feed and signal them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import time
+from typing import Any
+
+from ..agent import BIN, agent
+from ..frames import dump
+from ..output import INFO, RECORD
+from ..process import MAX_WRITE, Process, Reader
+from ..streams import CallError, Stream
+
+KEPT_FINISHED = 256  # of those from exec, and as many again from spawn
+KEPT_BYTES_IN_ALL = 256 << 20
+SERVICES = "/var/lib/torpor/services.json"  # among the sandbox's files, which are all that stop() keeps
+_SERVICES_VERSION = 1
+_ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+
+table: dict[str, Process] = {}  # in order of starting
+
+
+def find(reference: str) -> Process:
+    named = (process for process in reversed(table.values()) if process.name == reference)
+    if (process := table.get(reference) or next(named, None)) is None:
+        message = f"there is no process {reference[:200]!r}; processes() or `torpor ps` lists them"
+        raise CallError("process_not_found", message, "NotFoundError")
+    return process
+
+
+def _trim(changed: Process) -> None:
+    """Forget the oldest finished processes, and drop the output that is least likely to be missed."""
+    if changed.state == "exited":
+        kind = changed.spec.get("background")
+        finished = [one for one in table.values() if one.ended_at and one.spec.get("background") == kind]
+        for process in sorted(finished, key=lambda one: one.ended_at)[:-KEPT_FINISHED]:
+            if not process.readers:
+                table.pop(process.id).output.clear()
+    while changed.output.stored and sum(one.output.stored for one in table.values()) > KEPT_BYTES_IN_ALL:
+        min(
+            (one for one in table.values() if one.output.stored),
+            key=lambda one: (bool(one.readers), one.ended_at or float("inf"), -one.output.stored),
+        ).output.drop_oldest()
+
+
+def _save_services() -> None:
+    services = [process.spec for process in table.values() if process.is_service]
+    try:
+        if not services:  # which works on a full disk too
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(SERVICES)
+            return
+        os.makedirs(os.path.dirname(SERVICES), exist_ok=True)
+        with open(os.open(f"{SERVICES}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(dump({"version": _SERVICES_VERSION, "services": services}))
+        os.replace(f"{SERVICES}.new", SERVICES)
+    except OSError as error:
+        message = f"{SERVICES} cannot be written ({error.strerror}); free some space in the sandbox"
+        raise CallError("service_not_saved", message, "LimitError") from None
+
+
+def _start(spec: dict[str, Any], stdin: bytes) -> Process:
+    if (process := table.get(spec["id"])) is not None:
+        if process.spec != spec:
+            message = "this idempotency key was used for another command; use a new key"
+            raise CallError("idempotency_key_reused", message, "ConflictError")
+        return process
+    name = spec.get("name")
+    if name and any(one.name == name and one.state != "exited" for one in table.values()):
+        message = f"a process named {name!r} is running; kill it or choose another name"
+        raise CallError("process_name_taken", message, "ConflictError")
+    process = table[spec["id"]] = Process(spec, _trim)
+    try:
+        if process.is_service:
+            _save_services()
+        process.start(stdin)
+    except BaseException:
+        del table[process.id]
+        if process.is_service:
+            _save_services()
+        raise
+    return process
+
+
+async def _send_output(stream: Stream, process: Process, reader: Reader, follow: bool) -> dict[str, Any]:
+    output, stop = process.output, process.output.end
+    process.readers.add(reader)
+    try:
+        info = dump(process.describe())
+        await stream.send(RECORD.pack(INFO, reader.offset, len(info)) + info)
+        while True:
+            offset = reader.offset = max(reader.offset, output.start)
+            if offset < (output.end if follow else stop):
+                kind, data = output.read(offset)
+                await stream.send(RECORD.pack(kind, offset, len(data)) + data)
+                reader.offset, reader.moved_at = offset + len(data), time.monotonic()
+                process.reader_moved()
+            elif follow and process.state != "exited":
+                await process.change()
+            else:
+                return process.describe()
+    finally:
+        process.readers.discard(reader)
+        process.reader_moved()
+
+
+@agent.method("process.start")
+async def start(stream: Stream) -> dict[str, Any]:
+    """Start a process, or join the one with this id. With `follow`, go on as `process.output`."""
+    stdin = await stream.receive_exactly(min(stream.params.get("stdin_bytes", 0), MAX_WRITE))
+    process = _start(stream.params["spec"], stdin)
+    if not stream.params.get("follow"):
+        return process.describe()
+    return await _send_output(stream, process, Reader(0, is_owner=True), follow=True)
+
+
+@agent.method("process.output")
+async def read_output(stream: Stream) -> dict[str, Any]:
+    params = stream.params
+    if params.get("generation") not in (None, str(agent.config.get("generation"))):
+        message = (
+            "a rollback, promote or restart replaced the process while it was being read; look it up again"
+        )
+        raise CallError("process_lost", message, "ConflictError")
+    process, offset = find(params["process"]), params.get("offset", 0)
+    if offset < 0:
+        offset = max(process.output.end + offset, process.output.start)
+    reader = Reader(offset, bool(params.get("owner")))
+    return await _send_output(stream, process, reader, params.get("follow", True))
+
+
+@agent.method("process.get")
+async def get(stream: Stream) -> dict[str, Any]:
+    return find(stream.params["process"]).describe()
+
+
+@agent.method("process.list")
+async def list_all(stream: Stream) -> None:
+    for process in list(table.values()):
+        await stream.send_message(process.describe())
+
+
+@agent.method("process.write")
+async def write(stream: Stream) -> None:
+    process = find(stream.params["process"])
+    data = await stream.receive_exactly(min(stream.params.get("bytes", 0), MAX_WRITE))
+    if data or not stream.params.get("close"):
+        await process.write(data, stream.params.get("key"))
+    if stream.params.get("close"):
+        process.end_input()
+
+
+@agent.method("process.signal")
+async def send_signal(stream: Stream) -> dict[str, Any]:
+    process, number = find(stream.params["process"]), stream.params["signal"]
+    if process.is_service and number in _ENDING_SIGNALS:
+        process.is_service = False
+        with contextlib.suppress(CallError):  # a full disk must not protect the service that filled it
+            _save_services()
+    await process.signal(number)
+    return process.describe()
+
+
+@agent.method("process.resize")
+async def resize(stream: Stream) -> None:
+    find(stream.params["process"]).resize(stream.params["rows"], stream.params["cols"])
+
+
+@agent.method("services.start")
+async def start_services(stream: Stream) -> dict[str, Any]:
+    """Start the services that the files name and that do not run yet."""
+    try:
+        with open(SERVICES, "rb") as file:
+            saved = json.load(file)
+        version, specs = saved["version"], {spec["id"]: spec for spec in saved["services"]}
+    except FileNotFoundError:
+        return {"started": 0}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        message = f"{SERVICES} is damaged ({error}); remove it and spawn the services again"
+        raise CallError("services_damaged", message, "DamagedError") from None
+    if version != _SERVICES_VERSION:
+        message = f"{SERVICES} has version {version}; upgrade Torpor to start these services"
+        raise CallError("format_too_new", message, "DamagedError")
+    missing = [Process(spec, _trim) for key, spec in specs.items() if key not in table]
+    for process in missing:
+        table[process.id] = process
+        process.start(persist=True)
+    return {"started": len(missing)}
+
+
+@agent.on_boot
+async def extend_login_path() -> None:
+    """/etc/profile sets the PATH afresh, which would hide `torpor` and `sudo` from login shells."""
+    with contextlib.suppress(OSError), open("/etc/profile.d/torpor.sh", "x") as file:
+        file.write(f'case ":$PATH:" in *:{BIN}:*) ;; *) PATH="{BIN}:$PATH" ;; esac\n')

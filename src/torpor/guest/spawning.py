@@ -1,0 +1,203 @@
+"""Starting a program as a user, and finding everything that it has started.
+
+Copying the agent with fork() is slow in gVisor, and posix_spawn cannot change user. So the calling
+thread takes on the user's identity, spawns, and changes back.
+
+A descendant may leave its session, lose its parent and clear its environment, but it keeps its
+resource limits. RLIMIT_RSS is enforced by no kernel, so a huge value in it marks a process's family.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import errno
+import itertools
+import os
+import resource
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from .agent import BIN, agent
+from .streams import CallError
+from .users import User
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+FIRST_MARK = 1 << 52
+marks = itertools.count(FIRST_MARK)
+
+# The C library's wrappers change every thread, and other threads are at work as root.
+_SETGROUPS, _SETRESUID, _SETRESGID = (159, 147, 149) if os.uname().machine == "aarch64" else (116, 117, 119)
+_ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _syscall(number: int, *arguments: object) -> None:
+    if _libc.syscall(number, *(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextlib.contextmanager
+def acting_as(user: User) -> Iterator[None]:
+    """Be `user` in this thread. Never await inside."""
+    try:
+        _syscall(_SETGROUPS, len(user.groups), (ctypes.c_uint * len(user.groups))(*user.groups))
+        _syscall(_SETRESGID, user.gid, user.gid, 0)
+        _syscall(_SETRESUID, user.uid, user.uid, 0)
+        yield
+    finally:
+        _syscall(_SETRESUID, 0, 0, 0)
+        _syscall(_SETRESGID, 0, 0, 0)
+        _syscall(_SETGROUPS, 0, None)
+
+
+def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:
+    env = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
+    env |= {"LANG": "C.UTF-8", "PATH": DEFAULT_PATH, **agent.config.get("env", {}), **extra}
+    if "PATH" not in extra and BIN not in env["PATH"].split(":"):
+        env["PATH"] = f"{BIN}:{env['PATH']}"  # first, because an image's own sudo cannot work
+    return env
+
+
+def shell_argv(script: str) -> list[str]:
+    return ["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", script]
+
+
+def _enter(folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except NotADirectoryError:
+        raise CallError("cwd_not_a_folder", f"the working directory {folder!r} is not a folder") from None
+    except PermissionError:
+        message = f"this user may not enter {folder!r}; choose another working directory or user"
+        raise CallError("permission_denied", message, "ForbiddenError") from None
+    except OSError:
+        message = f"the working directory {folder!r} does not exist; create it first"
+        raise CallError("cwd_not_found", message, "NotFoundError") from None
+
+
+def _locate(program: str, path: str) -> str:
+    if "/" in program:
+        return program
+    found = [file for folder in path.split(":") if os.path.isfile(file := os.path.join(folder, program))]
+    if not found:
+        raise FileNotFoundError(errno.ENOENT, program)
+    return next((file for file in found if os.access(file, os.X_OK)), found[0])
+
+
+def start_error(program: str, error: OSError) -> CallError:
+    name = repr(program[:200])
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+        message = f"{name} or its interpreter was not found; install it, or check the name and the PATH"
+        return CallError("command_not_found", message, "NotFoundError")
+    if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE):
+        message = "the sandbox is at its limit of processes; kill some, or run this one as root"
+        return CallError("too_many_processes", message, "LimitError")
+    if error.errno == errno.E2BIG:
+        return CallError("command_too_large", "an argument is over 128 KiB; pass it as stdin", "LimitError")
+    return CallError("command_not_executable", f"{name} cannot be run: {error.strerror}")
+
+
+def launch(
+    argv: Sequence[str],
+    *,
+    user: User,
+    cwd: str,
+    env: Mapping[str, str],
+    stdio: Sequence[int],
+    mark: int,
+    terminal: str | None = None,
+) -> int:
+    """Start `argv` in a session of its own and return its pid. `terminal` becomes its controlling one."""
+    actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+    if terminal:
+        actions += [(os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
+
+    def spawn(file: str, arguments: Sequence[str]) -> int:
+        return os.posix_spawn(
+            file,
+            list(arguments),
+            env,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_ALL_SIGNALS,
+        )
+
+    if cap := agent.config.get("max_processes"):
+        resource.setrlimit(resource.RLIMIT_NPROC, (cap, cap))  # inherited; the agent, as root, is exempt
+    resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
+    try:
+        with acting_as(user):
+            _enter(cwd)
+            file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
+            try:
+                return spawn(file, argv)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or _is_binary(file):
+                    raise
+                return spawn("/bin/sh", ["/bin/sh", file, *argv[1:]])  # a script with no #! line
+    except OSError as error:
+        raise start_error(argv[0], error) from None
+    except ValueError as error:
+        raise CallError("invalid_argument", f"the command or its environment is malformed: {error}") from None
+    finally:
+        os.chdir("/")
+        resource.setrlimit(resource.RLIMIT_RSS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+
+def _is_binary(file: str) -> bool:
+    with open(file, "rb") as opened:
+        return b"\0" in opened.read(128)
+
+
+def exit_code(status: int) -> int:
+    """As a shell gives it: 128 + n for death by signal n."""
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
+
+
+class Living(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    mark: int
+
+
+def living() -> Iterator[Living]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and name != "1":
+            try:
+                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                    fields = file.read(4096).rpartition(b") ")[2].split()
+                if fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
+                    yield Living(int(name), int(fields[1]), int(fields[3]), int(fields[22]))
+            except (OSError, IndexError):
+                continue
+
+
+def family(mark: int, leader: int | None) -> set[int]:
+    """The marked processes, the session of `leader`, and the children of either."""
+    everyone = list(living())
+    found = {one.pid for one in everyone if one.mark == mark or one.session == leader}
+    while children := {one.pid for one in everyone if one.parent in found} - found:
+        found |= children
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+async def kill_family(mark: int, leader: int | None) -> None:
+    """Kill until none is left, since a member may fork between the search and the signal."""
+    for attempt in range(100):
+        if not (members := family(mark, leader)):
+            return
+        for pid in members:
+            send(-pid, signal.SIGKILL)  # a whole group dies at once, which a fork cannot outrun
+            send(pid, signal.SIGKILL)
+        await asyncio.sleep(0.001 * (attempt + 1))
