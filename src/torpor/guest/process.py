@@ -17,6 +17,7 @@ from typing import Any
 from . import spawning, users
 from .agent import agent
 from .output import KEPT_BYTES, SEGMENT, STDERR, STDOUT, Output
+from .standstill import files_lock
 from .streams import CallError
 from .terminal import Terminal
 
@@ -106,7 +107,7 @@ class Process:
             command = [
                 next(s for s in (user.shell, "/bin/bash", "/bin/sh") if _is_shell(s) or s == "/bin/sh")
             ]
-        argv = spawning.shell_argv(command) if isinstance(command, str) else command
+        env["PWD"] = self._cwd
         if spec.get("pty"):
             env.setdefault("TERM", "xterm-256color")
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -114,10 +115,10 @@ class Process:
                 with spawning.acting_as(user):  # so that the user can open /dev/stdout and the like
                     stdio, sink, sources = self._connect(theirs, ours)
             except OSError as error:
-                raise spawning.start_error(argv[0], error) from None
+                raise spawning.start_error("the command", error) from None
             path = self._terminal.path if self._terminal else None
             self.pid = spawning.launch(
-                argv, user=user, cwd=self._cwd, env=env, stdio=stdio, mark=self._mark, terminal=path
+                command, user=user, cwd=self._cwd, env=env, stdio=stdio, mark=self._mark, terminal=path
             )
             ours.pop_all()
         self.state, self._sources, self._input = "running", sources, sink
@@ -181,6 +182,8 @@ class Process:
                 async with asyncio.timeout(delay):
                     while self.is_service:
                         await self.change()
+            async with files_lock:  # nothing may start while the files are being saved
+                pass
             if not self.is_service:
                 break
             delay, self.restarts = min(delay * 2, _LAST_DELAY), self.restarts + 1
@@ -207,9 +210,7 @@ class Process:
         if self._terminal and self._input is not None:
             self._terminal.resize(rows, cols)
             if not self._terminal.is_complete:  # nor does gVisor tell which group is in the foreground
-                for one in spawning.living():
-                    if one.session == self.pid:
-                        spawning.send(one.pid, signal.SIGWINCH)
+                spawning.send_to_session(self.pid, signal.SIGWINCH)
 
     # Output
 
@@ -240,8 +241,8 @@ class Process:
             del self._sources[descriptor]
             os.close(descriptor)
 
-    def _must_wait(self) -> bool:
-        end, lately = self.output.end, time.monotonic() - _PATIENCE
+    def _must_wait(self, margin: int = 0) -> bool:
+        end, lately = self.output.end + margin, time.monotonic() - _PATIENCE
         return any(
             end - reader.offset > SEGMENT
             if reader.is_owner
@@ -250,7 +251,7 @@ class Process:
         )
 
     def reader_moved(self) -> None:
-        if self._held is not None and not self._must_wait():
+        if self._held is not None and not self._must_wait(margin=SEGMENT // 2):
             self._held.cancel()
             self._listen()
 

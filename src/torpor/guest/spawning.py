@@ -15,6 +15,7 @@ import ctypes
 import errno
 import itertools
 import os
+import re
 import resource
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ marks = itertools.count(FIRST_MARK)
 # The C library's wrappers change every thread, and other threads are at work as root.
 _SETGROUPS, _SETRESUID, _SETRESGID = (159, 147, 149) if os.uname().machine == "aarch64" else (116, 117, 119)
 _ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_PLAIN_WORDS = re.compile(r"[\w./-]+( [\w./:@%+,=-]+)*", re.ASCII)
+_ALSO_IN_THE_SHELL = re.compile(r"(echo|printf|pwd|test|kill|time|cd|command|type|read|wait|umask|ulimit)\b")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -61,10 +64,6 @@ def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
-def shell_argv(script: str) -> list[str]:
-    return ["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", script]
-
-
 def _enter(folder: str) -> None:
     try:
         os.chdir(folder)
@@ -81,10 +80,12 @@ def _enter(folder: str) -> None:
 def _locate(program: str, path: str) -> str:
     if "/" in program:
         return program
-    found = [file for folder in path.split(":") if os.path.isfile(file := os.path.join(folder, program))]
-    if not found:
-        raise FileNotFoundError(errno.ENOENT, program)
-    return next((file for file in found if os.access(file, os.X_OK)), found[0])
+    files = [os.path.join(folder, program) for folder in path.split(":")]
+    for file in files:
+        if os.access(file, os.X_OK) and not os.path.isdir(file):
+            return file
+    code = errno.EACCES if any(map(os.path.isfile, files)) else errno.ENOENT
+    raise OSError(code, os.strerror(code))
 
 
 def start_error(program: str, error: OSError) -> CallError:
@@ -101,7 +102,7 @@ def start_error(program: str, error: OSError) -> CallError:
 
 
 def launch(
-    argv: Sequence[str],
+    command: str | Sequence[str],
     *,
     user: User,
     cwd: str,
@@ -110,21 +111,27 @@ def launch(
     mark: int,
     terminal: str | None = None,
 ) -> int:
-    """Start `argv` in a session of its own and return its pid. `terminal` becomes its controlling one."""
+    """Start a script or an argv in a session of its own and return its pid. `terminal` will control it."""
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
     if terminal:
         actions += [(os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
 
-    def spawn(file: str, arguments: Sequence[str]) -> int:
-        return os.posix_spawn(
-            file,
-            list(arguments),
-            env,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=_ALL_SIGNALS,
-        )
+    def spawn(argv: Sequence[str]) -> int:
+        file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
+        try:
+            return os.posix_spawn(
+                file,
+                list(argv),
+                env,
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_ALL_SIGNALS,
+            )
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or _is_binary(file) or file == "/bin/sh":
+                raise
+            return spawn(["/bin/sh", file, *argv[1:]])  # a script with no #! line
 
     if cap := agent.config.get("max_processes"):
         resource.setrlimit(resource.RLIMIT_NPROC, (cap, cap))  # inherited; the agent, as root, is exempt
@@ -132,15 +139,19 @@ def launch(
     try:
         with acting_as(user):
             _enter(cwd)
-            file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
-            try:
-                return spawn(file, argv)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC or _is_binary(file):
-                    raise
-                return spawn("/bin/sh", ["/bin/sh", file, *argv[1:]])  # a script with no #! line
+            if not isinstance(command, str):
+                return spawn(command)
+            # As make does, spare the shell when it would only split words. Any failure is left to it.
+            if (
+                _PLAIN_WORDS.fullmatch(command)
+                and not _ALSO_IN_THE_SHELL.match(command)
+                and "BASH_ENV" not in env
+            ):
+                with contextlib.suppress(OSError):
+                    return spawn(command.split())
+            return spawn(["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", "--", command])
     except OSError as error:
-        raise start_error(argv[0], error) from None
+        raise start_error("/bin/sh" if isinstance(command, str) else command[0], error) from None
     except ValueError as error:
         raise CallError("invalid_argument", f"the command or its environment is malformed: {error}") from None
     finally:
@@ -190,6 +201,12 @@ def family(mark: int, leader: int | None) -> set[int]:
 def send(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
+
+
+def send_to_session(leader: int, number: int) -> None:
+    for one in living():
+        if one.session == leader:
+            send(one.pid, number)
 
 
 async def kill_family(mark: int, leader: int | None) -> None:

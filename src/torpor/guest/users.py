@@ -84,6 +84,10 @@ def is_default(user: User) -> bool:
         return False
 
 
+def is_administrator(user: User) -> bool:
+    return any(row[0] in ("sudo", "wheel") and int(row[2]) in user.groups for row in _table("/etc/group", 4))
+
+
 def working_folder(user: User) -> str:
     """Where this user's commands and relative paths start."""
     if (workdir := agent.config.get("workdir")) and is_default(user):

@@ -1,0 +1,66 @@
+"""The agent's half of `sudo`: gVisor has no setuid, so the agent starts the command on the caller's files."""
+
+from __future__ import annotations
+
+import os
+import signal
+import stat
+from typing import Any
+
+from .. import spawning, users
+from ..agent import Caller, agent
+from ..streams import CallError
+
+_running: dict[str, int] = {}  # the caller's secret token -> pid
+
+
+def _sudoer(proof: int) -> users.User:
+    """gVisor does not tell a socket's peer, but a fresh pipe belongs to whoever made it."""
+    status = os.fstat(proof)
+    user = users.resolve(str(status.st_uid))
+    allowed = user.uid == 0 or users.is_default(user) or user.name == "user" or users.is_administrator(user)
+    if not stat.S_ISFIFO(status.st_mode) or not allowed:
+        message = f"{user.name} may not use sudo; add it to the group sudo"
+        raise CallError("permission_denied", message, "ForbiddenError")
+    return user
+
+
+@agent.local_method("sudo.run")
+async def run(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    *stdio, proof = caller.descriptors
+    sudoer, user = _sudoer(proof), users.resolve(params["user"])
+    argv, env = params["argv"], spawning.environment(user, {})
+    if params["login"]:
+        argv = [user.shell, "-l", *argv]
+    elif params["shell"]:
+        argv = [user.shell, *argv]
+    env |= {"HOME": user.home, "SUDO_USER": sudoer.name, "SUDO_COMMAND": " ".join(argv)[:4096]}
+    env |= {"SUDO_UID": str(sudoer.uid), "SUDO_GID": str(sudoer.gid), **params["env"]}
+    if params["terminal"]:
+        os.fchown(next(fd for fd in stdio if os.isatty(fd)), user.uid, -1)
+    pid = _running[params["token"]] = spawning.launch(
+        argv,
+        user=user,
+        cwd=user.home if params["login"] and os.path.isdir(user.home) else params["cwd"],
+        env=env,
+        stdio=stdio,
+        mark=params["mark"],  # the caller's, so that its timeout reaches this command too
+        terminal=params["terminal"],
+    )
+    status = agent.watch_child(pid)
+    while caller.descriptors:  # or a pipeline would not see the command close its end
+        os.close(caller.descriptors.pop())
+    try:
+        return {"exit_code": spawning.exit_code(await status)}
+    finally:
+        del _running[params["token"]]
+
+
+@agent.local_method("sudo.signal")
+async def send_signal(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    if pid := _running.get(params["token"]):
+        if params["signal"] == signal.SIGWINCH:
+            spawning.send_to_session(pid, signal.SIGWINCH)
+        else:
+            spawning.send(-pid, params["signal"])
+    return {"sent": bool(pid)}
