@@ -1,0 +1,146 @@
+"""What a build is asked to do, and the settings that an image carries."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, model_validator
+
+MAX_STEPS = 500
+
+Text = Annotated[str, StringConstraints(max_length=100_000, pattern=r"^[^\x00]*$")]
+Word = Annotated[str, StringConstraints(max_length=4095, pattern=r"^[^\x00]+$")]
+Variable = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00=]+$")]
+Account = Annotated[str, StringConstraints(max_length=200, pattern=r"^[^\x00\s:]+(:[^\x00\s:]+)?$")]
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Argv = Annotated[list[Text], Field(min_length=1, max_length=10_000)]
+Environment = Annotated[dict[Variable, Text], Field(max_length=1000)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ImageConfig(BaseModel):
+    """A stored format: it is part of each image's record."""
+
+    model_config = ConfigDict(frozen=True)
+
+    env: Environment = {}
+    workdir: Word = "/"
+    user: Account = "root"
+    # It differs from `user` only in `base`, whose sandboxes are not root's and whose builds must be.
+    build_user: Account = "root"
+    shell: Argv = ["/bin/sh", "-c"]
+    labels: dict[Text, Text] = {}
+    ports: list[Word] = []
+    cmd: list[Text] = []
+    entrypoint: list[Text] = []
+
+
+class FromImage(_Strict):
+    kind: Literal["image"] = "image"
+    name: Word
+
+
+class Login(_Strict):
+    username: Word
+    password: SecretStr
+
+
+class FromRegistry(_Strict):
+    kind: Literal["registry"] = "registry"
+    reference: Word
+    login: Login | None = None
+
+
+class FromArchive(_Strict):
+    kind: Literal["archive"] = "archive"
+    upload: Digest
+    tag: Word | None = None
+
+
+class FromDockerfile(_Strict):
+    kind: Literal["dockerfile"] = "dockerfile"
+    text: str = Field(max_length=1 << 20)
+    context: Digest | None = None
+    args: Environment = {}
+    login: Login | None = None
+
+
+class Run(_Strict):
+    kind: Literal["run"] = "run"
+    command: Text | Argv
+    user: Account | None = None
+    env: Environment = {}
+
+
+class Install(_Strict):
+    kind: Literal["apt", "pip", "npm"]
+    packages: list[Word] = Field(min_length=1, max_length=10_000)
+
+
+class Copy(_Strict):
+    kind: Literal["copy"] = "copy"
+    context: Digest
+    sources: list[Word] = Field(min_length=1, max_length=10_000)
+    destination: Word
+    owner: Account | None = None
+    for_user: bool = False  # without an owner, give the files to the image's user instead of root
+    mode: int | None = Field(None, ge=0, le=0o7777)
+    unpack: bool = False
+
+
+class Workdir(_Strict):
+    kind: Literal["workdir"] = "workdir"
+    path: Word
+
+
+class Configure(_Strict):
+    kind: Literal["configure"] = "configure"
+    env: Environment = {}
+    user: Account | None = None
+    shell: Argv | None = None
+    labels: dict[Text, Text] = {}
+    ports: list[Word] = []
+    cmd: list[Text] | None = None
+    entrypoint: list[Text] | None = None
+
+    def applied_to(self, config: ImageConfig) -> ImageConfig:
+        return ImageConfig.model_validate(
+            config.model_dump()
+            | self.model_dump(include={"user", "shell", "cmd", "entrypoint"}, exclude_none=True)
+            | {
+                "env": config.env | self.env,
+                "build_user": self.user or config.build_user,
+                "labels": config.labels | self.labels,
+                "ports": sorted({*config.ports, *self.ports}),
+            }
+        )
+
+
+Source = FromImage | FromRegistry | FromArchive | FromDockerfile
+Step = Run | Install | Copy | Workdir | Configure
+
+
+class Warm(_Strict):
+    """Without `start`, the image's ENTRYPOINT and CMD are started."""
+
+    start: Text | Argv | None = None
+    ready: Text | Argv | None = None
+    timeout: float = Field(120, gt=0, le=3600)
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Warm:
+        if not (self.start or self.ready):
+            raise ValueError("give start, ready or both")
+        return self
+
+
+class Recipe(_Strict):
+    source: Source = Field(discriminator="kind")
+    steps: list[Annotated[Step, Field(discriminator="kind")]] = Field([], max_length=MAX_STEPS)
+    warm: Warm | None = None
+    egress: list[Word] | None = None  # what the steps may reach; by default, every public host
+    pull: bool = False  # ask the registry again
+    cache: bool = True

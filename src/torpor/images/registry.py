@@ -1,0 +1,142 @@
+"""Pulls with skopeo, which brings the logins, mirrors and certificates that the host's user has set up."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from torpor.errors import (
+    ForbiddenError,
+    InvalidError,
+    NotFoundError,
+    SetupError,
+    TorporError,
+    UnavailableError,
+)
+from torpor.images.archives import ARCHITECTURE, wrong_architecture
+from torpor.images.layers import too_large
+from torpor.images.recipe import Login
+
+_REFERENCE = re.compile(
+    r"(?:(?P<host>(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?|[\w-]+:[0-9]{1,5})/)?"
+    r"(?P<path>[a-z0-9][a-z0-9._/-]*)(?::(?P<tag>\w[\w.-]{0,127}))?(?P<digest>@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
+_SIZE_CHECK = 0.5
+_MAX_OUTPUT = 16_384
+
+
+def normalise(reference: str) -> str:
+    """`python:3.12` as `docker.io/library/python:3.12`."""
+    match = (
+        _REFERENCE.fullmatch(reference.strip().removeprefix("docker://")) if len(reference) < 500 else None
+    )
+    if match is None:
+        raise InvalidError(
+            f"{reference[:100]!r} is not an image reference; write a form such as python:3.12 or "
+            "ghcr.io/owner/name:tag, with the name in lower case",
+            code="invalid_reference",
+        )
+    host, path = (match["host"] or "docker.io").lower(), match["path"]
+    if host == "docker.io" and "/" not in path:
+        path = f"library/{path}"
+    return f"{host}/{path}{match['digest'] or ':' + (match['tag'] or 'latest')}"
+
+
+def _is_loopback(host: str) -> bool:
+    name = re.sub(r":[0-9]+$", "", host).strip("[]")
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost"
+
+
+def _failure(reference: str, output: str) -> TorporError:
+    detail = (re.findall(r'level=fatal msg="(.*)"', output) or [output.strip()])[-1].replace('\\"', '"')[
+        -600:
+    ]
+    # The reference is repeated in the message, and may itself contain any of the words looked for.
+    said = detail.replace(re.split(r"[:@]", reference.partition("/")[2])[0], "").lower()
+    if "no image found in" in said:
+        return wrong_architecture(f"other platforms than linux/{ARCHITECTURE}")
+    if re.search(r"unauthorized|authentication required|invalid username|denied|forbidden", said) and (
+        "permission denied" not in said
+    ):
+        return ForbiddenError(
+            f"the registry refused the login for {reference}, or hides that there is no such image; check "
+            f"the name, and use `skopeo login` or give a username and password ({detail})",
+            code="registry_login_refused",
+        )
+    if re.search(r"manifest unknown|name unknown|not found", said):
+        return NotFoundError(
+            f"the registry has no {reference}; check the name and the tag ({detail})", code="image_not_found"
+        )
+    return UnavailableError(f"cannot pull {reference}: {detail}", code="registry_unavailable")
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+async def pull(
+    reference: str, login: Login | None, folder: Path, limit: int, log: Callable[[str], None]
+) -> None:
+    """Copy the image that a normalised reference names into `folder`, in skopeo's `dir:` format."""
+    if (skopeo := shutil.which("skopeo")) is None:
+        raise SetupError(
+            "pulling from a registry needs skopeo; install the package skopeo", code="program_missing"
+        )
+    host = reference.partition("/")[0]
+    argv = [skopeo, "--override-os=linux", f"--override-arch={ARCHITECTURE}", "copy", "--remove-signatures"]
+    if _is_loopback(host):  # as Docker does
+        argv.append("--src-tls-verify=false")
+
+    async def relay(stream: asyncio.StreamReader) -> str:
+        tail = ""
+        while chunk := await stream.read(_MAX_OUTPUT):
+            log(text := chunk.decode(errors="replace"))
+            tail = (tail + text)[-_MAX_OUTPUT:]
+        return tail
+
+    # The password goes in a file without a name: any user of the host can read a command line.
+    with open(os.memfd_create("login"), "w") as logins:
+        if login:
+            token = base64.b64encode(
+                f"{login.username}:{login.password.get_secret_value()}".encode()
+            ).decode()
+            json.dump({"auths": {host: {"auth": token}}}, logins)
+            logins.flush()
+            argv.append(f"--src-authfile=/proc/self/fd/{logins.fileno()}")
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            f"docker://{reference}",
+            f"dir:{folder}",
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            pass_fds=[logins.fileno()],
+        )
+    assert process.stdout
+    output = asyncio.create_task(relay(process.stdout))
+    try:
+        while not (await asyncio.wait([output], timeout=_SIZE_CHECK))[0]:
+            if await asyncio.to_thread(_size, folder) > limit:
+                raise too_large(limit)
+        if await process.wait():
+            raise _failure(reference, output.result())
+    finally:
+        output.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
