@@ -90,6 +90,18 @@ def forget(cache: Path, artifact: Artifact) -> None:
                     remove(path)
 
 
+def verified(obtain: Callable[[Path, Progress], Artifact], cache: Path, progress: Progress) -> Artifact:
+    """What `obtain` gives, made again if its bytes no longer match its digest."""
+    artifact = obtain(cache, progress)
+    progress("checking its digest")
+    with _cache_errors(cache):
+        if durable.digest(artifact.path) == artifact.digest:
+            return artifact
+    progress("the cached copy is damaged; making it again")
+    forget(cache, artifact)
+    return obtain(cache, progress)
+
+
 def remove(path: Path) -> None:
     """Delete a file or a tree, even one that holds read-only folders."""
     if path.is_symlink() or not path.is_dir():

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import io
 import lzma
+import os
 import platform
 import re
-import shutil
-import subprocess
 import tarfile
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from torpor.errors import SetupError
+from torpor.toolchain import mirror
 from torpor.toolchain.cache import Progress
 from torpor.toolchain.download import fetch
 
 SUITE = "bookworm"
-MIRROR = "https://deb.debian.org/debian"
 
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-_FIELD = re.compile(r"^(Package|Essential|Provides|Pre-Depends|Depends|Filename|SHA256): (.*)$", re.M)
+Package = dict[str, str]
+
+_FIELD = re.compile(r"^(Package|Pre-Depends|Depends|Filename|SHA256): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -50,77 +49,102 @@ def library_folders(tree: Path) -> list[Path]:
     return [tree / "lib" / machine().triplet, tree / "usr/lib" / machine().triplet]
 
 
+def library_path(program: str) -> str:
+    """Where a program of an unpacked tree finds the tree's libraries, wherever the tree is moved."""
+    root = Path("$ORIGIN", *[".."] * program.count("/"))
+    return ":".join(map(str, library_folders(root)))
+
+
 def command_in(tree: Path, program: str) -> list[str | Path]:
     """Run a program of an unpacked tree on the tree's own loader and libraries, whatever the host has."""
-    folders = library_folders(tree)
-    return [folders[0] / machine().loader, "--library-path", ":".join(map(str, folders)), tree / program]
+    loader = library_folders(tree)[0] / machine().loader
+    return [loader, "--library-path", library_path(program), tree / program]
 
 
 class Archive:
-    """One suite of a mirror. Each file is checked against the index, and the index against its signature."""
+    """One suite of the mirror. Each file is checked against the index, and the index against the release."""
 
-    def __init__(self, progress: Progress, suite: str = SUITE, mirror: str = MIRROR) -> None:
-        self._progress, self._suite, self._mirror = progress, suite, mirror
+    def __init__(self, progress: Progress, suite: str = SUITE) -> None:
+        self.mirror = mirror.choose()
+        self._progress, self._suite = progress, suite
         progress(f"reading the package list of Debian {suite}")
         name = f"main/binary-{machine().debian}/Packages.xz"
-        listed = re.search(rf"^ ([0-9a-f]{{64}}) +\d+ {re.escape(name)}$", self._release(), re.M)
+        listed = re.search(rf"^ ([0-9a-f]{{64}}) +\d+ {re.escape(name)}$", self.mirror.release(suite), re.M)
         if listed is None:
-            raise SetupError(f"{mirror} has no {name} for {suite}", code="download_failed")
-        self._index = fetch(f"{mirror}/dists/{suite}/{name}", digest=listed[1])
+            raise SetupError(
+                f"{self.mirror.url} has no {name} for {suite}; set TORPOR_DEBIAN_MIRROR to another mirror",
+                code="download_failed",
+            )
+        # One large buffer goes back to the system when it is dropped; parsed, it would swell the daemon.
+        self._index = lzma.decompress(fetch(f"{self.mirror.url}/dists/{suite}/{name}", digest=listed[1]))
+        self._offsets = {
+            match[1].decode(): match.start() for match in re.finditer(rb"(?m)^Package: (\S+)", self._index)
+        }
 
-    def unpack(self, names: Iterable[str], tree: Path, *, dependencies: bool = True) -> None:
-        wanted = list(names)
-        packages = self._select(wanted, dependencies)
-        self._progress(f"downloading {', '.join(wanted)}")
-        with ThreadPoolExecutor(4) as pool:
-            for body in pool.map(self._download, packages):
-                _extract(body, tree)
+    def essential(self) -> list[str]:
+        """The packages that every other one may rely on without saying so."""
+        marks = re.finditer(rb"\nEssential: yes\n", self._index)
+        starts = {self._index.rfind(b"\n\n", 0, mark.start()) + 2 for mark in marks}
+        return [name for name, offset in self._offsets.items() if offset in starts]
 
-    def _download(self, package: dict[str, str]) -> bytes:
-        return fetch(f"{self._mirror}/{package['Filename']}", digest=package["SHA256"])
-
-    def _stanzas(self) -> Iterator[str]:
-        with io.TextIOWrapper(lzma.LZMAFile(io.BytesIO(self._index)), encoding="utf-8") as index:
-            rest = ""
-            while block := index.read(1 << 20):
-                *stanzas, rest = (rest + block).split("\n\n")
-                yield from stanzas
-            if rest.strip():
-                yield rest
-
-    def _select(self, names: list[str], dependencies: bool) -> list[dict[str, str]]:
-        known = {stanza[9 : stanza.index("\n")]: stanza for stanza in self._stanzas()}
-        if missing := [name for name in names if name not in known]:
-            raise SetupError(f"Debian {self._suite} has no package {missing[0]}", code="package_not_found")
-        chosen: dict[str, dict[str, str]] = {}
-        pending = list(names)
+    def select(self, names: Iterable[str], follow: str | None = None) -> list[Package]:
+        """The packages named, and those of their dependencies whose names match the pattern `follow`."""
+        chosen = {name: self._package(name) for name in names}
+        pending = list(chosen.values()) if follow else []
         while pending:
-            if (name := pending.pop()) in known and name not in chosen:
-                package = chosen[name] = dict(_FIELD.findall(known[name]))
-                needs = f"{package.get('Pre-Depends', '')},{package.get('Depends', '')}"
-                pending += re.findall(r"(?:^|,) *([a-z0-9.+-]+)", needs) if dependencies else []
+            package = pending.pop()
+            for need in f"{package.get('Pre-Depends', '')},{package.get('Depends', '')}".split(","):
+                options = [
+                    name for name in re.findall(r"(?:^|\|) *([\w.+-]+)", need) if name in self._offsets
+                ]
+                if options and not chosen.keys() & options and re.match(follow or "", options[0]):
+                    chosen[options[0]] = self._package(options[0])
+                    pending.append(chosen[options[0]])
         return list(chosen.values())
 
-    def _release(self) -> str:
-        signed = fetch(f"{self._mirror}/dists/{self._suite}/InRelease")
-        gpgv = shutil.which("gpgv")
-        if gpgv is None or not _KEYRING.exists():
-            return signed.decode()
-        with tempfile.TemporaryDirectory() as home:
-            command: list[str | Path] = [gpgv, "--homedir", home, "--keyring", _KEYRING, "--status-fd=2"]
-            result = subprocess.run([*command, "--output=-"], input=signed, capture_output=True)
-        if b"[GNUPG:] GOODSIG" not in result.stderr or b"[GNUPG:] BADSIG" in result.stderr:
-            raise SetupError(f"{self._mirror} is not signed by Debian", code="bad_signature")
-        return result.stdout.decode()
+    def unpack(self, packages: list[Package], tree: Path, *, keep_in: Path | None = None) -> None:
+        """Extract the packages' files, and run none of their scripts. `keep_in` gets each NAME.deb."""
+        with ThreadPoolExecutor(4) as pool:
+            try:
+                for number, body in enumerate(pool.map(self._download, packages)):
+                    name = packages[number]["Package"]
+                    self._progress(f"unpacking {name} ({number + 1} of {len(packages)})")
+                    _extract(body, tree)
+                    if keep_in is not None:
+                        (keep_in / f"{name}.deb").write_bytes(body)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _package(self, name: str) -> Package:
+        if name not in self._offsets:
+            raise SetupError(f"Debian {self._suite} has no package {name}", code="package_not_found")
+        start = self._offsets[name]
+        end = self._index.find(b"\n\n", start)
+        return dict(_FIELD.findall(self._index[start : end if end > 0 else None].decode(errors="replace")))
+
+    def _download(self, package: Package) -> bytes:
+        return fetch(f"{self.mirror.url}/{package['Filename']}", digest=package["SHA256"])
 
 
 def _extract(deb: bytes, tree: Path) -> None:
-    """A package is an `ar` archive: 8 bytes of magic, then members with 60-byte headers."""
-    offset = 8
-    while not deb[offset:].startswith(b"data.tar"):
-        size = int(deb[offset + 48 : offset + 58])
-        offset += 60 + size + size % 2
-    size = int(deb[offset + 48 : offset + 58])
-    with tarfile.open(fileobj=io.BytesIO(deb[offset + 60 : offset + 60 + size])) as data:
+    with tarfile.open(fileobj=io.BytesIO(_data_member(deb))) as data:
+        # Packages hold absolute links, which the standard filter refuses. Nothing is written through one.
         data.extraction_filter = lambda member, _path: member
-        data.extractall(tree)
+        for member in data:
+            if not (tree / member.name).resolve().is_relative_to(tree.resolve()):
+                raise SetupError(
+                    f"a package would write outside its tree: {member.name}", code="build_failed"
+                )
+            member.uid, member.gid, member.mode = os.getuid(), os.getgid(), member.mode & 0o755
+            data.extract(member, tree, numeric_owner=True)
+
+
+def _data_member(deb: bytes) -> bytes:
+    """A package is an `ar` archive: 8 bytes of magic, then members behind 60-byte headers."""
+    start = 8
+    while True:
+        header, start = deb[start : start + 60], start + 60
+        size = int(header[48:58])
+        if header.startswith(b"data.tar"):
+            return deb[start : start + size]
+        start += size + size % 2

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import http.client
+import os
+import re
+import ssl
+import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 from torpor.errors import SetupError
 
 _ATTEMPTS = 3
 _TIMEOUT_S = 30
 _MAX_BYTES = 512 << 20
+_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
 
 
 def fetch(url: str, *, digest: str | None = None, algorithm: str = "sha256") -> bytes:
@@ -27,22 +38,56 @@ def fetch(url: str, *, digest: str | None = None, algorithm: str = "sha256") -> 
     return body
 
 
-def _get(url: str) -> bytes:
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response:
-                body: bytes = response.read(_MAX_BYTES)
-                if getattr(response, "length", None):
-                    raise OSError("the reply was cut short, or is over 512 MiB")
-                return body
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
-            if refused or attempt == _ATTEMPTS:
-                raise SetupError(
-                    f"cannot download {url}: {error}; check the network and the http_proxy and https_proxy "
-                    "variables, or set TORPOR_DEBIAN_MIRROR to a mirror that you can reach",
-                    code="download_failed",
-                    retryable=not refused,
-                ) from error
-            time.sleep(attempt / 4)
-    raise AssertionError("unreachable")
+def proxies() -> dict[str, str]:
+    """Proxies by scheme, and under "no" the hosts that need none: the environment's, else apt's."""
+    of_apt = re.findall(r'^Acquire::(https?)::Proxy "(http.+)";$', host_output("apt-config", "dump"), re.M)
+    return {**dict(of_apt), **urllib.request.getproxies_environment()}
+
+
+def certificates() -> Path | None:
+    """The host's bundle. A Python that was built elsewhere may look for it in the wrong place."""
+    candidates = (os.environ.get("SSL_CERT_FILE"), *_BUNDLES)
+    return next((Path(name) for name in candidates if name and os.path.isfile(name)), None)
+
+
+def host_output(*command: str) -> str:
+    """What a program of the host prints, or nothing if the host lacks it."""
+    try:
+        return subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S).stdout.decode(
+            errors="replace"
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _open(url: str) -> http.client.HTTPResponse:
+    handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler(proxies())]
+    if url.startswith("https://"):
+        handlers.append(
+            urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificates()))
+        )
+    response: http.client.HTTPResponse = urllib.request.build_opener(*handlers).open(url, timeout=_TIMEOUT_S)
+    if url.startswith("https://") and not response.url.startswith("https://"):
+        response.close()
+        raise ValueError("it redirects to an address without TLS")
+    return response
+
+
+def _get(url: str, attempt: int = 1) -> bytes:
+    try:
+        with _open(url) as response:
+            body = response.read(_MAX_BYTES)
+            if response.length or response.read(1):
+                raise OSError("the reply was cut short, or is over 512 MiB")
+            return body
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
+        if refused or attempt == _ATTEMPTS:
+            raise SetupError(
+                f"cannot download {url}: {error}; check the network and the http_proxy and https_proxy "
+                "variables, or set TORPOR_DEBIAN_MIRROR to a mirror that you can reach",
+                code="download_failed",
+                retryable=not refused,
+            ) from error
+    time.sleep(attempt / 4)
+    return _get(url, attempt + 1)

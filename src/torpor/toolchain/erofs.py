@@ -18,12 +18,18 @@ MOUNT_POINTS: dict[str, int] = {
     "tmp": 0o1777,
 }
 
-# gVisor maps file data straight from the image, so it must be neither compressed nor inline.
-OPTIONS = ("--quiet", "-E", "noinline_data")
+# gVisor maps file data straight from the image, so it must be neither compressed nor inline. It refuses a
+# file with extended attributes, which SELinux gives to every file.
+OPTIONS = ("--quiet", "-E", "noinline_data", "-x-1")
 
 
 def make_erofs(cache: Path, tree: Path, target: Path, *, wrapper: Sequence[str | Path] = ()) -> None:
     """Add the mount points to `tree` and pack it. `wrapper`, such as fakeroot, goes before the command."""
+    add_mount_points(tree)
+    run("pack the image", [*wrapper, ensure_program(cache, "mkfs.erofs"), *OPTIONS, target, tree])
+
+
+def add_mount_points(tree: Path) -> None:
     for name, mode in MOUNT_POINTS.items():
         folder = tree / name
         # The tree may be a stranger's: never follow its links.
@@ -31,4 +37,3 @@ def make_erofs(cache: Path, tree: Path, target: Path, *, wrapper: Sequence[str |
             folder.unlink(missing_ok=True)
             folder.mkdir()
         folder.chmod(mode)
-    run("pack the image", [*wrapper, ensure_program(cache, "mkfs.erofs"), *OPTIONS, target, tree])

@@ -52,7 +52,8 @@ def ensure_interpreter(cache: Path, progress: Progress | None = None) -> Artifac
 
 def _build(work: Path, progress: Progress) -> Path:
     tree, result = work / "tree", work / "python"
-    debian.Archive(progress).unpack(_PACKAGES, tree, dependencies=False)
+    archive = debian.Archive(progress)
+    archive.unpack(archive.select(_PACKAGES), tree)
     progress("assembling the agent's interpreter")
     _copy_binaries(tree, result)
     _compile_library(tree, result)

@@ -19,6 +19,7 @@ def run(
     *,
     env: Mapping[str, str] | None = None,
     on_line: Progress = silent,
+    advice: str = "run `torpor doctor`",
 ) -> None:
     """`step` completes the sentence "cannot ...". `on_line` gets each line of output as it comes."""
     tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
@@ -51,4 +52,4 @@ def run(
         )
     if process.returncode:
         reason = " | ".join(tail) or f"exit status {process.returncode}"
-        raise SetupError(f"cannot {step}: {reason}; run `torpor doctor`", code="build_failed")
+        raise SetupError(f"cannot {step}: {reason}; {advice}", code="build_failed")

@@ -71,7 +71,8 @@ def _download(work: Path, progress: Progress) -> Path:
     failures = []
     for suite in _SUITES:
         try:
-            debian.Archive(progress, suite).unpack(["runsc"], work / suite, dependencies=False)
+            archive = debian.Archive(progress, suite)
+            archive.unpack(archive.select(["runsc"]), work / suite)
             return work / suite / "usr/bin/runsc"
         except SetupError as error:
             failures.append(error)
