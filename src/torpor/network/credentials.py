@@ -1,0 +1,72 @@
+"""Puts a secret's real value into a request's headers, and keeps it out of the response's."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torpor.network.messages import Headers, header, without
+from torpor.network.rules import Rule, Target
+
+_SCHEME = re.compile(rb"[A-Za-z][A-Za-z0-9-]* ")
+_SHORTEST_HIDDEN = 8  # a shorter value could be part of any header by chance
+
+
+@dataclass(frozen=True)
+class Credential:
+    hosts: tuple[Rule, ...]
+    header: bytes
+    placeholder: bytes
+    value: bytes = field(repr=False)
+    basic_user: bytes | None = None
+    plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
+
+    def is_for(self, target: Target) -> bool:
+        return any(rule.matches(target) for rule in self.hosts)
+
+    def fill(self, sent: bytes) -> bytes | None:
+        """The header with the value in the placeholder's place, if that place is one where tokens go."""
+        scheme, _, token = sent.rpartition(b" ")
+        if token == self.placeholder and (not scheme or _SCHEME.fullmatch(scheme + b" ")):
+            return self.standard() if not scheme or _SCHEME.match(self.value) else scheme + b" " + self.value
+        if scheme.lower() == b"basic":
+            try:
+                login = base64.b64decode(token).split(b":", 1)
+            except binascii.Error:
+                return None
+            if self.placeholder in login:
+                return _basic(*(self.value if part == self.placeholder else part for part in login))
+        return None
+
+    def standard(self) -> bytes:
+        if self.basic_user is not None:
+            return _basic(self.basic_user, self.value)
+        if self.header.lower() == b"authorization" and not _SCHEME.match(self.value):
+            return b"Bearer " + self.value
+        return self.value
+
+
+def _basic(*login: bytes) -> bytes:
+    return b"Basic " + base64.b64encode(b":".join(login))
+
+
+def add(headers: Headers, credentials: Sequence[Credential]) -> Headers:
+    """Set each credential's header. Of several for one header, the placeholder picks; else the first wins."""
+    for name in dict.fromkeys(each.header.lower() for each in credentials):
+        rivals = [each for each in credentials if each.header.lower() == name]
+        sent = header(headers, name) or b""
+        value = next(filter(None, (each.fill(sent) for each in rivals)), None) or rivals[0].standard()
+        headers = [*without(headers, name), (rivals[0].header, value)]
+    return headers
+
+
+def hide(text: bytes, credentials: Sequence[Credential]) -> bytes:
+    """For a server that repeats a token, as in the Location of a redirect to another host."""
+    for each in credentials:
+        for form in (each.value, each.standard().rpartition(b" ")[2]):
+            if len(form) >= _SHORTEST_HIDDEN:
+                text = text.replace(form, each.placeholder)
+    return text

@@ -1,0 +1,180 @@
+"""Serves the two sockets to which a guest's gateway redirects all of its TCP and DNS."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Coroutine
+from ipaddress import IPv4Address, IPv4Network
+from typing import Any, Protocol
+
+from torpor.errors import TorporError
+from torpor.network.outbound import Outbound
+from torpor.network.pipes import SocketPipe, readable, stop
+from torpor.network.proxy import Certify, serve_direct
+from torpor.network.rules import LOOPBACK, Target, parse_host
+
+SYNTHETIC = IPv4Network("198.18.0.0/15")  # reserved for benchmarks, so no real host is in it
+NAME_SERVER = Target("169.254.77.1", 53)
+
+_SO_ORIGINAL_DST = 80
+_MAX_QUERIES = 64  # at once; a resolver asks again for one that was dropped
+_MAX_QUERY_BYTES = 1232
+_QUERY_SECONDS = 15.0
+_TTL = 30
+
+log = logging.getLogger(__name__)
+
+
+class Names(Protocol):
+    """The table of synthetic addresses.
+
+    The guest keeps it, so it is part of every checkpoint and follows forks, rollbacks and moves between
+    hosts, at no cost to the daemon. A guest that lies gains nothing: the name is checked like any other.
+    """
+
+    async def address_of(self, name: str) -> object: ...
+
+    async def name_of(self, address: str) -> object: ...
+
+
+class Gateway:
+    """Borrows the sockets until `close`."""
+
+    def __init__(
+        self, outbound: Outbound, certify: Certify, names: Names, tcp: socket.socket, udp: socket.socket
+    ) -> None:
+        self._outbound, self._certify, self._names = outbound, certify, names
+        self._connections: set[asyncio.Task[None]] = set()
+        self._queries: set[asyncio.Task[None]] = set()
+        tcp.setblocking(False)
+        udp.setblocking(False)
+        self._loops = [asyncio.create_task(self._accept(tcp)), asyncio.create_task(self._listen(udp))]
+
+    async def close(self) -> None:
+        await stop(*self._loops, *self._connections, *self._queries)
+
+    async def reset_connections(self) -> None:
+        await stop(*self._connections)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            await readable(listener)
+            try:
+                pipe = SocketPipe(listener.accept()[0])
+            except BlockingIOError:
+                continue
+            except OSError:  # out of descriptors, most likely
+                await asyncio.sleep(0.1)
+                continue
+            if len(self._connections) >= self._outbound.max_flows:
+                pipe.close(reset=True)
+            else:
+                # The callback runs even if the task is cancelled before its first step.
+                task = _spawn(self._connections, self._serve(pipe))
+                task.add_done_callback(lambda _, pipe=pipe: pipe.close(reset=True))  # type: ignore[misc]
+
+    async def _serve(self, pipe: SocketPipe) -> None:
+        with contextlib.suppress(OSError, TorporError):
+            pipe.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            target = await self._destination(pipe.socket)
+            if target == NAME_SERVER:
+                await self._answer_over_tcp(pipe)
+            else:
+                await serve_direct(self._outbound, self._certify, pipe, target)
+            pipe.close()
+
+    async def _destination(self, connection: socket.socket) -> Target:
+        original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
+        address, port = IPv4Address(original[4:8]), int.from_bytes(original[2:4])
+        if address in SYNTHETIC and isinstance(name := await self._names.name_of(str(address)), str):
+            with contextlib.suppress(ValueError):
+                return Target(parse_host(name), port)
+        return Target(str(address), port)
+
+    async def _listen(self, udp: socket.socket) -> None:
+        async def reply(query: bytes, sender: Any) -> None:
+            if answer := await self.answer(query):
+                with contextlib.suppress(OSError):
+                    udp.sendto(answer, sender)
+
+        while True:
+            await readable(udp)
+            with contextlib.suppress(OSError):
+                query, sender = udp.recvfrom(_MAX_QUERY_BYTES)
+                if len(self._queries) < _MAX_QUERIES:
+                    _spawn(self._queries, reply(query, sender))
+
+    async def _answer_over_tcp(self, pipe: SocketPipe) -> None:
+        pending = b""
+        while (size := int.from_bytes(pending[:2])) <= _MAX_QUERY_BYTES:
+            if len(pending) >= 2 + size:
+                if not (answer := await self.answer(pending[2 : 2 + size])):
+                    return
+                await pipe.send(len(answer).to_bytes(2) + answer)
+                pending = pending[2 + size :]
+            elif data := await asyncio.wait_for(pipe.receive(), _QUERY_SECONDS):
+                pending += data
+            else:
+                return
+
+    async def answer(self, wire: bytes) -> bytes | None:
+        """The reply to a DNS query. No query is ever passed on."""
+        from dns import exception, flags, message, opcode, rcode, rdataclass, rdatatype, rrset
+
+        try:
+            query = message.from_wire(wire)
+            reply = message.make_response(query, recursion_available=True)
+        except (exception.DNSException, ValueError, NotImplementedError):
+            return None
+        reply.flags |= flags.AA
+        if (
+            query.opcode() != opcode.QUERY
+            or len(query.question) != 1
+            or query.question[0].rdclass != rdataclass.IN
+        ):
+            reply.question = []
+            reply.set_rcode(rcode.NOTIMP)
+            return reply.to_wire()
+        question = query.question[0]
+        try:
+            async with asyncio.timeout(_QUERY_SECONDS):
+                name = await self._allowed(question.name.to_text())
+                if name is None:
+                    reply.set_rcode(rcode.NXDOMAIN)
+                elif question.rdtype == rdatatype.A:
+                    address = await self._address(name)
+                    reply.answer.append(rrset.from_text(question.name, _TTL, "IN", "A", str(address)))
+        except (TimeoutError, TorporError, ValueError):
+            reply.set_rcode(rcode.SERVFAIL)
+        return reply.to_wire()
+
+    async def _allowed(self, text: str) -> str | None:
+        try:
+            name = parse_host(text)
+        except ValueError:
+            return None
+        if name.endswith((".in-addr.arpa", ".ip6.arpa")):
+            return None  # programs look addresses up unasked, and that is no denial worth an event
+        return name if _is_localhost(name) or await self._outbound.may_resolve(name) else None
+
+    async def _address(self, name: str) -> IPv4Address:
+        return LOOPBACK if _is_localhost(name) else IPv4Address(str(await self._names.address_of(name)))
+
+
+def _is_localhost(name: str) -> bool:
+    return name.rpartition(".")[2] == "localhost"
+
+
+def _spawn(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def finished(task: asyncio.Task[None]) -> None:
+        tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("the gateway failed to serve a guest", exc_info=task.exception())
+
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(finished)
+    return task

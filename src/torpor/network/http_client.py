@@ -1,0 +1,135 @@
+"""Sends requests on to servers over HTTP/1.1, one at a time, keeping the connection between them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import h11
+
+from torpor.errors import UnavailableError
+from torpor.network.dialer import Dialer, Link, Route
+from torpor.network.messages import MAX_HEAD, Headers, Request, Response, end_to_end
+from torpor.network.pipes import Rewindable, stop
+
+_SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
+
+
+class Client:
+    def __init__(self, dialer: Dialer, link: Link | None = None) -> None:
+        """`link` is a tunnel that is already open and has carried nothing yet."""
+        self._dialer, self._link = dialer, link
+        self._scheme: str | None = None  # None until the link has been used
+        self._to_proxy = self._last = False
+        self._http = _connection()
+        self._upload: asyncio.Task[None] | None = None
+
+    async def send(self, route: Route, request: Request) -> Response:
+        """Returns at the response's head. The request's body may still be on its way then."""
+        if self._is_reusable(route, request.scheme):
+            try:
+                return await self._exchange(request)
+            except UnavailableError:
+                # The server may have dropped the idle connection just as the request went out.
+                if request.has_body or request.method not in _SAFE_TO_REPEAT:
+                    raise
+        await self.close()
+        self._link = await self._dialer.open(route, tunnel=request.scheme == "https")
+        self._to_proxy = route.proxy is not None and request.scheme == "http"
+        return await self._exchange(request)
+
+    def end(self) -> None:
+        """Pass on the guest's end of input. As with no proxy, the server decides whether to go on."""
+        self._last = True
+        if self._link is not None and self._upload is not None and self._upload.done():
+            self._link.base.end()
+
+    async def close(self) -> None:
+        link, upload = self._link, self._upload
+        self._link = self._upload = self._scheme = None
+        self._http = _connection()
+        try:
+            if upload is not None:
+                await stop(upload)
+        finally:
+            if link is not None:
+                link.base.close()
+
+    def _is_reusable(self, route: Route, scheme: str) -> bool:
+        if self._http.our_state is h11.DONE and self._http.their_state is h11.DONE:
+            self._http.start_next_cycle()
+        return (
+            self._link is not None
+            and self._link.route == route
+            and self._scheme in (None, scheme)
+            and (self._upload is None or self._upload.done())
+            and self._http.our_state is h11.IDLE
+            and not self._http.trailing_data[0]
+            and self._link.base.is_quiet()
+        )
+
+    async def _exchange(self, request: Request) -> Response:
+        link = self._link
+        assert link is not None
+        if self._scheme is None and request.scheme == "https":
+            try:
+                await self._dialer.secure(link, request.target)
+            except BaseException:
+                await self.close()
+                raise
+        self._scheme = request.scheme
+        target, headers = request.path, request.headers
+        if self._to_proxy and link.route.proxy is not None:
+            target = request.url.encode("latin-1")
+            if login := link.route.proxy.authorization:
+                headers = [*headers, (b"Proxy-Authorization", login)]
+        head = self._http.send(h11.Request(method=request.method, target=target, headers=headers))
+        self._upload = asyncio.create_task(self._send_body(link, head, request))
+        while not isinstance(event := await self._next(link), h11.Response):
+            if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+                upgraded = Rewindable(link.pipe, self._http.trailing_data[0])
+                return Response(101, event.reason, event.headers.raw_items(), upgraded=upgraded)
+        trailers: Headers = []
+        headers = end_to_end(event.headers.raw_items())
+        return Response(
+            event.status_code, event.reason, headers, self._body(link, trailers), trailers=trailers
+        )
+
+    async def _send_body(self, link: Link, head: bytes, request: Request) -> None:
+        try:
+            # A server may answer, and hang up, before it has read everything. Its answer is what counts.
+            with contextlib.suppress(ConnectionError):
+                await link.pipe.send(head)
+                async for data in request.body:
+                    await link.pipe.send(self._http.send(h11.Data(data=data)))
+                if tail := self._http.send(h11.EndOfMessage()):
+                    await link.pipe.send(tail)
+        finally:
+            # After a body that broke off, the server would wait for the rest, and we for the server.
+            if self._last or self._http.our_state in (h11.SEND_BODY, h11.ERROR):
+                link.base.end()
+
+    async def _body(self, link: Link, trailers: Headers) -> AsyncIterator[bytes]:
+        while isinstance(event := await self._next(link), h11.Data):
+            yield bytes(event.data)
+        if isinstance(event, h11.EndOfMessage):
+            trailers += event.headers.raw_items()
+
+    async def _next(self, link: Link) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(await link.pipe.receive())
+        except (OSError, h11.RemoteProtocolError) as error:
+            # The parser's own words would quote the server's bytes, which may repeat a secret.
+            why = error.strerror if isinstance(error, OSError) else "its reply is cut off or is not HTTP"
+            raise UnavailableError(
+                f"the connection to {link.route.target} failed: {why}",
+                code="upstream_failed",
+                retryable=False,
+            ) from None
+        return event
+
+
+def _connection() -> h11.Connection:
+    return h11.Connection(h11.CLIENT, max_incomplete_event_size=4 * MAX_HEAD)
