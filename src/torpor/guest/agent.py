@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -62,7 +63,10 @@ class Agent:
         former, self.config = self.config, config
         if config != former:
             for hook in self.config_hooks:
-                hook(former)
+                try:
+                    hook(former)
+                except Exception:  # the guest may have broken what the hook needs; the agent must still answer
+                    logging.getLogger(__name__).exception("%s failed", hook.__name__)
 
     def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:
         """Call the daemon. The stream is reset by a fork, a rollback and a daemon restart."""

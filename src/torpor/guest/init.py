@@ -1,0 +1,41 @@
+"""PID 1's start."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import pkgutil
+import signal
+
+from . import methods, server, system
+from .agent import agent
+from .link import Link
+
+
+async def _run(reader: int, writer: int) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGCHLD, agent.reap)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        loop.add_signal_handler(number, lambda: None)  # a stray `kill` must not end the sandbox
+    for found in pkgutil.iter_modules(methods.__path__):
+        importlib.import_module(f"{methods.__name__}.{found.name}")
+    server.listen()
+    for hook in agent.boot_hooks:
+        await hook()
+    Link(agent, reader, writer)
+    await loop.create_future()
+
+
+def main() -> None:
+    os.umask(0o022)
+    # Nothing that the agent starts or prints may reach the channel.
+    reader, writer = os.dup(0), os.dup(1)
+    null = os.open("/dev/null", os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    os.close(null)
+    for descriptor in (reader, writer, 2):
+        os.set_blocking(descriptor, False)
+    system.enter_overlay()
+    asyncio.run(_run(reader, writer))

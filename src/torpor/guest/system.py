@@ -1,0 +1,92 @@
+"""Turns the bare image into the guest's file system, and gives the guest its identity."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import platform
+import socket
+import uuid
+from typing import Any
+
+from .agent import LAYER, STATE, agent
+
+BIND, READ_ONLY, _RECURSIVE, _DETACH = 4096, 1, 16384, 2
+_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_ROOT = "/.torpor/root"
+_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{name}\n"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, path: str) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+
+
+def mount(source: str, target: str, kind: str | None = None, flags: int = 0, options: str = "") -> None:
+    names = os.fsencode(source), os.fsencode(target), kind and kind.encode()
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None), target)
+
+
+def unmount(target: str) -> None:
+    _checked(_libc.umount2(os.fsencode(target), _DETACH), target)
+
+
+def provide(path: str) -> str:
+    """Cover `path` with a file of the agent's, and return where that file is.
+
+    Such a file belongs to this sandbox alone: it stays out of diffs, built images and stopped files.
+    """
+    own = f"{STATE}/provided/{path.strip('/').replace('/', '-')}"
+    if not os.path.exists(own):
+        os.makedirs(os.path.dirname(own), exist_ok=True)
+        open(own, "w").close()
+        if os.path.islink(path):
+            os.unlink(path)
+        if not os.path.exists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            open(path, "w").close()
+        mount(own, path, flags=BIND)
+    return own
+
+
+def enter_overlay() -> None:
+    """Make the root an overlay whose upper folder has the sandbox's disk size. The image stays at /.torpor/image."""
+    work = f"{os.path.dirname(LAYER)}/work"
+    os.mkdir(LAYER)
+    os.mkdir(work)
+    mount("overlay", _ROOT, "overlay", options=f"lowerdir=/,upperdir={LAYER},workdir={work}")
+    mount("torpor", f"{_ROOT}/.torpor", "tmpfs", options="mode=755,size=1m")
+    own = [f"/.torpor/{name}" for name in ("python", "agent", "disk", "state", "volumes")]
+    for path in (*own, "/.torpor/image"):
+        os.mkdir(_ROOT + path)
+    for path in (*own, "/proc", "/dev", "/sys"):
+        mount(path, _ROOT + path, flags=BIND | _RECURSIVE)
+    os.chdir(_ROOT)
+    _checked(_libc.syscall(_PIVOT_ROOT[platform.machine()], b".", b".torpor/image"), _ROOT)
+    os.chdir("/")
+    for path in (*own, "/proc", "/dev", "/sys", "/tmp"):
+        with contextlib.suppress(OSError):  # runsc mounts /tmp only over an empty one
+            unmount(f"/.torpor/image{path}")
+    mount("shm", "/dev/shm", "tmpfs", options="mode=1777")
+    for path in ("/etc/hostname", "/etc/hosts", "/proc/sys/kernel/random/boot_id"):
+        provide(path)
+
+
+@agent.on_config
+def take_identity(former: dict[str, Any]) -> None:
+    name = agent.config["id"]
+    if name == former.get("id"):
+        return
+    socket.sethostname(name)
+    with open(provide("/etc/hosts"), "r+", errors="surrogateescape") as hosts:
+        old_line = f"127.0.1.1\t{former.get('id')}\n"
+        text = hosts.read()  # a fork keeps the lines that were added
+        hosts.seek(0)
+        hosts.write(text.replace(old_line, "") + f"127.0.1.1\t{name}\n" if text else _HOSTS.format(name=name))
+        hosts.truncate()
+    for path, value in (("/etc/hostname", name), ("/proc/sys/kernel/random/boot_id", uuid.uuid4())):
+        with open(provide(path), "w") as file:
+            file.write(f"{value}\n")

@@ -1,0 +1,126 @@
+"""The interface between the core and a way of running guests. `tests/runtime` is its contract."""
+
+from __future__ import annotations
+
+import socket
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from torpor.toolchain import Artifact, Progress
+
+GUEST_ADDRESS = "169.254.77.2"
+GATEWAY_ADDRESS = "169.254.77.1"
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A host folder that the guest finds under /.torpor/volumes/NAME."""
+
+    name: str
+    source: Path
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything that is fixed once a runtime process exists. Equal launches are interchangeable."""
+
+    program: Path  # what `Runtime.obtain` gave
+    image: Path
+    interpreter: Path
+    agent: Path
+    cores: int
+    memory_mb: int
+    disk_mb: int
+    mounts: tuple[Mount, ...] = ()
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """Where the guest's link ends: all of its TCP arrives at `tcp`, and its DNS at `dns`. Non-blocking."""
+
+    tcp: socket.socket
+    dns: socket.socket
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu_seconds: float  # since the instance was prepared
+    memory_bytes: int
+
+
+class Instance(ABC):
+    """One guest's host processes. The caller runs one operation at a time.
+
+    An instance begins prepared and takes one `boot` or `restore`. It dies with the daemon until
+    `keep` is called. The end of `reader` means that it has died.
+    """
+
+    id: str
+    reader: int  # the channel's non-blocking descriptors, which the instance owns
+    writer: int
+    gateway: Gateway
+    frozen: bool
+
+    @abstractmethod
+    async def boot(self) -> None: ...
+
+    @abstractmethod
+    async def restore(self, folder: Path) -> None:
+        """Run on from what `save` wrote, under the same program. The folder is not changed."""
+
+    @abstractmethod
+    async def freeze(self) -> None:
+        """Stop every guest instruction. Harmless when frozen already."""
+
+    @abstractmethod
+    async def thaw(self) -> None:
+        """Harmless when running already."""
+
+    @abstractmethod
+    async def save(self, folder: Path) -> None:
+        """Write a frozen guest's memory and files into an empty folder, with no flush.
+
+        The guest stays frozen and whole, also when this fails.
+        """
+
+    @abstractmethod
+    def keep(self) -> None:
+        """Outlive the daemon from now on."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Close the daemon's descriptors. A kept instance goes on, for the next daemon to adopt."""
+
+    @abstractmethod
+    async def kill(self) -> None:
+        """End every process and remove every file of the instance. Harmless when dead already."""
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """What the instance costs the host now. Zeros when dead."""
+
+    @abstractmethod
+    def last_words(self) -> str:
+        """The end of what the runtime and the agent have logged, to explain a death."""
+
+
+class Runtime(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` holds this runtime's instances and nothing else."""
+        self.folder = folder
+
+    @abstractmethod
+    def obtain(self, cache: Path, progress: Progress | None) -> Artifact:
+        """The program that runs new guests, fetched if need be. Blocks."""
+
+    @abstractmethod
+    async def prepare(self, launch: Launch) -> Instance: ...
+
+    @abstractmethod
+    async def adopt(self) -> list[Instance]:
+        """The kept instances that a former daemon left alive. What remains of the others is removed."""

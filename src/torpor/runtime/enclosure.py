@@ -1,0 +1,218 @@
+"""The private namespaces around one runtime process, seen from the daemon. `launcher` builds them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import json
+import logging
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from torpor.errors import SetupError
+from torpor.runtime import children
+from torpor.runtime.base import Gateway
+
+GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
+_LAUNCHER = [sys.executable, "-IS", str(Path(__file__).with_name("launcher.py"))]
+_PIPE_BYTES = 1 << 20
+_LOG_BUDGET = 64 * 1024  # the guest writes this log, so it must not be able to fill the host's
+_PR_SET_CHILD_SUBREAPER = 36
+
+log = logging.getLogger(__name__)
+
+
+class Enclosure:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.keeper = 0
+        self.reader = self.writer = -1
+        self.gateway: Gateway
+        self._pidfd = -1
+        self._lifeline: socket.socket | None = None
+        self._open = contextlib.ExitStack()
+        self._log, self._log_descriptor, self._logged = b"", -1, 0
+
+    async def build(
+        self,
+        command: Sequence[str | Path],
+        *,
+        cores: int,
+        hide: Sequence[str] = (),
+        binds: Sequence[tuple[Path, Path, bool]] = (),
+    ) -> None:
+        """Run a command that leaves the runtime behind, with the channel as its input and output.
+
+        It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
+        target, writable) mounted.
+        """
+        # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        allowed = sorted(os.sched_getaffinity(0))
+        plan = {
+            "command": command,
+            "cpus": random.sample(allowed, min(cores, len(allowed))),
+            "hide": hide,
+            "binds": binds,
+            "ip": children.find("ip"),
+            "nft": children.find("nft"),
+        }
+        (self.folder / "plan.json").write_text(json.dumps(plan, default=str))
+        for name in ("in", "out", "log"):
+            os.mkfifo(self.folder / name, 0o600)
+        self._watch_log()
+        self._lifeline = await self._launch("enter", str(self.folder))
+        self._open_channel()
+        await asyncio.to_thread(self._allow_cpus, allowed)
+
+    async def rejoin(self) -> bool:
+        """Take up an enclosure that a former daemon built. False if its runtime has died."""
+        try:
+            self._find_keeper()
+            if not self.keeper:
+                return False
+            self._open_channel()
+        except OSError:
+            return False
+        self._watch_log()
+        (await self._launch("rejoin", str(self.keeper))).close()
+        return True
+
+    async def run(self, argv: Sequence[str | Path], *, timeout: float) -> tuple[int, str]:
+        """Run a command inside, in the enclosure's folder. It ends with the enclosure."""
+        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        enter = [children.find("nsenter"), f"--target={self.keeper}", *user, "--mount", "--pid", "--net", "--wd"]
+        return await children.run([*enter, *argv], timeout=timeout)
+
+    def processes(self) -> list[int]:
+        """The host's ids of every process inside."""
+        found, waiting = [], [self.keeper] if self.keeper else []
+        while waiting:
+            found.append(pid := waiting.pop())
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                        waiting += map(int, file.read().split())
+        return found
+
+    def keep(self) -> None:
+        if self._lifeline is not None:
+            with self._lifeline, contextlib.suppress(OSError):  # a dead keeper shows on the channel
+                self._lifeline.send(b"keep\n")
+            self._lifeline = None
+
+    def release(self) -> None:
+        self._open.close()
+        self._pidfd = self._log_descriptor = -1
+
+    async def destroy(self) -> None:
+        if self._pidfd < 0:
+            self._find_keeper()
+        if self._pidfd >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            await children.readable(self._pidfd)
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+        self.keeper = 0
+        self._read_log()
+        self.release()
+        await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+
+    def last_words(self) -> str:
+        self._read_log()
+        return " ".join(self._log.decode(errors="replace").split())[-600:]
+
+    async def _launch(self, *arguments: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        self._open.enter_context(ours).setblocking(False)
+        with theirs:
+            # Cancelling must not lose track of a keeper that the launcher has just started.
+            launcher = asyncio.ensure_future(children.run([*_LAUNCHER, *arguments], timeout=60, stdin=theirs.fileno()))
+            try:
+                said = (await asyncio.shield(launcher))[1].encode()
+            finally:
+                await launcher
+                if self._pidfd < 0:
+                    self._find_keeper(ours=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(120):
+                while len(said) < 4000:
+                    await children.readable(ours.fileno())
+                    text, descriptors, _, _ = socket.recv_fds(ours, 4000, 2, socket.MSG_CMSG_CLOEXEC)
+                    if descriptors:
+                        tcp, dns = (self._open.enter_context(socket.socket(fileno=n)) for n in descriptors)
+                        for each in (tcp, dns):
+                            each.set_inheritable(False)
+                            each.setblocking(False)
+                        self.gateway = Gateway(tcp, dns)
+                        return ours
+                    if not text:
+                        break
+                    said += text
+        why = " ".join([*said.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
+        raise SetupError(f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed")
+
+    def _find_keeper(self, *, ours: bool = False) -> None:
+        try:
+            pid = int((self.folder / "keeper").read_text())
+            pidfd = os.pidfd_open(pid)
+        except (OSError, ValueError):
+            return
+        # The id may have gone to another process since a former daemon wrote it down.
+        with contextlib.suppress(OSError):
+            ours = ours or (
+                os.path.samefile(f"/proc/{pid}/cwd", self.folder)
+                and Path(f"/proc/{pid}/status").read_text().split("NSpid:")[1].split("\n")[0].split()[-1] == "1"
+            )
+        if ours:
+            self.keeper, self._pidfd = pid, pidfd
+            self._open.callback(os.close, pidfd)
+        else:
+            os.close(pidfd)
+
+    def _open_fifo(self, name: str, mode: int) -> int:
+        descriptor = os.open(self.folder / name, mode | os.O_NONBLOCK)
+        self._open.callback(os.close, descriptor)
+        return descriptor
+
+    def _open_channel(self) -> None:
+        self.reader = self._open_fifo("out", os.O_RDONLY)
+        self.writer = self._open_fifo("in", os.O_WRONLY)  # fails if no runtime has it open
+        for descriptor in (self.reader, self.writer):
+            with contextlib.suppress(PermissionError):  # past the user's allowance, the default size serves
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def _watch_log(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._log_descriptor = self._open_fifo("log", os.O_RDWR)
+        loop.add_reader(self._log_descriptor, self._read_log)
+        self._open.callback(loop.remove_reader, self._log_descriptor)
+
+    def _read_log(self) -> None:
+        try:
+            text = os.read(self._log_descriptor, 65536)
+        except OSError:
+            return
+        self._log = (self._log + text)[-4000:]
+        if self._logged < _LOG_BUDGET:
+            log.warning("instance %s logged %r", self.folder.name, text[:8000].decode(errors="replace"))
+        else:
+            asyncio.get_running_loop().remove_reader(self._log_descriptor)
+        self._logged += max(len(text), 256)
+
+    def _allow_cpus(self, cpus: list[int]) -> None:
+        """The runtime has counted its CPUs by now, and may as well run on any."""
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    with contextlib.suppress(OSError):
+                        os.sched_setaffinity(int(thread), cpus)

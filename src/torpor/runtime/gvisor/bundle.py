@@ -1,0 +1,72 @@
+"""The OCI bundle that tells runsc what a guest is made of."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torpor.runtime.base import Launch
+from torpor.runtime.enclosure import GUEST_NETWORK
+
+_STATE_MB = 2048  # the agent's own space, mostly for the output that it keeps
+
+# These hold inside gVisor's kernel alone. Root in the guest is meant to be root.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "IPC_LOCK"),
+        *("IPC_OWNER", "KILL", "MKNOD", "NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID"),
+        *("SYS_ADMIN", "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"),
+    )
+]
+
+
+def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
+    for name in ("root", "disk", "state", "volumes", *(f"volumes/{mount.name}" for mount in launch.mounts)):
+        (folder / name).mkdir()
+        (folder / name).chmod(0o755)
+
+    def bind(name: str, source: Path, *options: str) -> dict[str, Any]:
+        return {"destination": f"/.torpor/{name}", "type": "bind", "source": str(source), "options": options}
+
+    annotations = {
+        "dev.gvisor.spec.rootfs.source": str(launch.image),
+        "dev.gvisor.spec.rootfs.type": "erofs",
+    }
+    # runsc's own overlay has no size limit. These hints make a tmpfs with one, backed by a file in the
+    # source folder, and the agent builds the overlay on it.
+    for name, size_mb in (("disk", launch.disk_mb), ("state", _STATE_MB)):
+        hints = {"source": folder / name, "type": "tmpfs", "share": "container", "options": f"size={size_mb}m,mode=755"}
+        annotations |= {f"dev.gvisor.spec.mount.{name}.{key}": str(value) for key, value in hints.items()}
+
+    spec = {
+        "ociVersion": "1.0.2",
+        "root": {"path": str(folder / "root"), "readonly": True},
+        "hostname": "torpor",
+        "process": {
+            "cwd": "/",
+            "args": ["/.torpor/python/bin/python3", "-IS", "/.torpor/agent/bin/init"],
+            "env": ["LANG=C.UTF-8"],
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted", "inheritable"), _CAPABILITIES),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 65536, "hard": 65536}],
+        },
+        "mounts": [
+            bind("python", launch.interpreter, "ro"),
+            bind("agent", launch.agent, "ro"),
+            bind("disk", folder / "disk"),
+            bind("state", folder / "state"),
+            bind("volumes", folder / "volumes", "rbind"),
+        ],
+        "linux": {
+            "namespaces": [
+                *({"type": kind} for kind in ("pid", "mount", "ipc", "uts")),
+                {"type": "network", "path": network},
+            ]
+        },
+        "annotations": annotations,
+    }
+    (folder / "config.json").write_text(json.dumps(spec))
+    # runsc reads the guest's total memory from this file, which stands in for the host's.
+    (folder / "meminfo").write_text(f"MemTotal: {launch.memory_mb * 1024} kB\n")

@@ -1,0 +1,163 @@
+"""Builds an enclosure. It runs as a script in a fresh interpreter, since a process with threads cannot unshare.
+
+    launcher.py enter FOLDER      make the namespaces that FOLDER/plan.json asks for, and start the runtime
+    launcher.py rejoin PID        open the gateway sockets of a living enclosure again
+
+Standard input is a socket to the daemon. The first process of the new PID namespace is the keeper:
+killing it ends every process of the guest, and with them its mounts and links.
+"""
+
+import _socket  # `socket` takes three times as long to import, and this runs for every guest
+import ctypes
+import json
+import os
+import sys
+
+_NEWNS, _NEWUSER, _NEWPID, _NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
+_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
+_TCP_PORT, _DNS_PORT, _CLOSED_PORT = 15001, 15053, 9
+
+# Every guest has the same addresses, so that any checkpoint restores in any enclosure.
+_GATEWAY_LINK = """\
+link add gateway address 02:00:00:00:77:01 type veth peer name eth0 address 02:00:00:00:77:02 netns {guest}
+link set gateway addrgenmode none
+address add 169.254.77.1/30 dev gateway
+link set gateway up
+"""
+_GUEST_LINK = """\
+link set lo up
+link set eth0 addrgenmode none
+address add 169.254.77.2/30 dev eth0
+link set eth0 up
+route add default via 169.254.77.1
+"""
+# Other UDP goes to a closed port, so that the sender gets an error at once.
+_RULES = f"""\
+table ip torpor {{
+  chain guest {{
+    type nat hook prerouting priority -100;
+    meta l4proto tcp redirect to :{_TCP_PORT}
+    udp dport 53 redirect to :{_DNS_PORT}
+    meta l4proto udp redirect to :{_CLOSED_PORT}
+  }}
+}}
+"""
+# The first read ends with the daemon unless it says to keep the guest. The second never ends.
+_KEEPER = "read -r _ && read -r _ <&9"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, step: str) -> None:
+    if result:
+        raise OSError(f"{step}: {os.strerror(ctypes.get_errno())}")
+
+
+def _mount(source: str, target: str, kind: str | None, flags: int) -> None:
+    encoded = os.fsencode(source), os.fsencode(target), kind and kind.encode()
+    _checked(_libc.mount(*encoded, ctypes.c_ulong(flags), None), f"mount {target}")
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w") as file:
+        file.write(text)
+
+
+def _start(argv: list[str], text: str) -> int:
+    reader, writer = os.pipe()
+    os.write(writer, text.encode())
+    os.close(writer)
+    return os.posix_spawn(argv[0], argv, {}, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)])
+
+
+def _wait(pid: int, step: str) -> None:
+    if os.waitpid(pid, 0)[1]:
+        raise OSError(f"{step} failed")
+
+
+def _send_gateway() -> None:
+    tcp, dns = _socket.socket(), _socket.socket(type=_socket.SOCK_DGRAM)
+    tcp.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+    tcp.bind(("169.254.77.1", _TCP_PORT))
+    tcp.listen(512)
+    dns.bind(("169.254.77.1", _DNS_PORT))
+    numbers = b"".join(each.fileno().to_bytes(4, sys.byteorder) for each in (tcp, dns))
+    daemon = _socket.socket(fileno=os.dup(0))
+    daemon.sendmsg([b"G"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)])
+
+
+def _make_network(ip: str, nft: str) -> None:
+    """Leave this process in the gateway's namespace, with the guest's open as descriptor 9."""
+    os.dup2(os.open("/proc/self/ns/net", os.O_RDONLY), 9)
+    _checked(_libc.unshare(_NEWNET), "a network namespace")
+    gateway = os.open("/proc/self/ns/net", os.O_RDONLY)
+    rules = _start([nft, "-f", "-"], _RULES)
+    _wait(_start([ip, "-batch", "-"], _GATEWAY_LINK.format(guest="/proc/self/fd/9")), "making a veth pair")
+    _checked(_libc.setns(9, _NEWNET), "entering the guest's network")
+    _wait(_start([ip, "-batch", "-"], _GUEST_LINK), "setting up the guest's link")
+    _checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
+    _wait(rules, "loading the nftables rules")
+    if os.access("/proc/sys/net/ipv4/icmp_ratemask", os.W_OK):
+        _write("/proc/sys/net/ipv4/icmp_ratemask", "0")  # or only the first few refusals would be sent
+
+
+def _bind(source: str, target: str, writable: bool) -> None:
+    _mount(source, target, None, _BIND)
+    if not writable:
+        # A user namespace may not drop the flags that the mount already has.
+        kept = os.statvfs(target).f_flag & (_NOSUID | _NODEV | _NOEXEC)
+        _mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
+
+
+def enter(folder: str) -> None:
+    os.chdir(folder)
+    with open("plan.json") as file:
+        plan = json.load(file)
+    os.dup2(0, 9)  # reserved for `_make_network`
+    uid, gid = os.geteuid(), os.getegid()
+    if uid:
+        _checked(_libc.unshare(_NEWUSER), "a user namespace")
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"0 {uid} 1")
+        _write("/proc/self/gid_map", f"0 {gid} 1")
+    _checked(_libc.unshare(_NEWNS | _NEWNET | _NEWPID), "mount, network and PID namespaces")
+    if keeper := os.fork():
+        _write("keeper", str(keeper))
+        os._exit(0)
+
+    _mount("none", "/", None, _REC | _PRIVATE)
+    _mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC)
+    _make_network(plan["ip"], plan["nft"])
+    for path in plan["hide"]:
+        _mount("tmpfs", path, "tmpfs", _RDONLY)
+    for source, target, writable in plan["binds"]:
+        _bind(source, target, writable)
+
+    # Opened for both reading and writing, so that the guest sees no end when the daemon goes away.
+    stdio = [(os.POSIX_SPAWN_OPEN, n, name, os.O_RDWR, 0) for n, name in enumerate(("in", "out", "log"))]
+    os.sched_setaffinity(0, plan["cpus"])
+    _wait(os.posix_spawn(plan["command"][0], plan["command"], {}, file_actions=stdio), "starting the runtime")
+    _send_gateway()
+
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    os.dup2(reader, 9)
+    os.execve("/bin/sh", ["sh", "-c", _KEEPER, "torpor-keeper", folder], {})
+
+
+def rejoin(keeper: str) -> None:
+    network = os.open(f"/proc/{keeper}/ns/net", os.O_RDONLY)
+    if os.geteuid():
+        _checked(_libc.setns(os.open(f"/proc/{keeper}/ns/user", os.O_RDONLY), _NEWUSER), "the user namespace")
+    _checked(_libc.setns(network, _NEWNET), "entering the gateway's network")
+    _send_gateway()
+
+
+if __name__ == "__main__":
+    try:
+        os.dup2(0, 1)
+        os.dup2(0, 2)
+        {"enter": enter, "rejoin": rejoin}[sys.argv[1]](sys.argv[2])
+    except OSError as error:
+        print(error, flush=True)
+        os._exit(1)
