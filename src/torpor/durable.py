@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = 4 << 20
 
 
 def sync(path: Path) -> None:
@@ -47,8 +47,10 @@ def digest(path: Path) -> str:
             hasher.update(os.fsencode(f"{entry.relative_to(path)}\0{content or digest(entry)}\0"))
     else:
         # Reading, not mapping: a file cut short under a mapping would kill the process with SIGBUS.
-        buffer = memoryview(bytearray(_READ_BYTES))
         with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            hasher = blake3(max_threads=blake3.AUTO if size > 4 * _READ_BYTES else 1)
+            buffer = memoryview(bytearray(min(size + 1, _READ_BYTES)))
             while count := file.readinto(buffer):
                 hasher.update(buffer[:count])
     return hasher.hexdigest()

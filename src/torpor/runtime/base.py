@@ -110,12 +110,12 @@ class Instance(ABC):
 class Runtime(ABC):
     name: ClassVar[str]
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cache: Path) -> None:
         """`folder` holds this runtime's instances and nothing else."""
-        self.folder = folder
+        self.folder, self.cache = folder, cache
 
     @abstractmethod
-    def obtain(self, cache: Path, progress: Progress | None) -> Artifact:
+    def obtain(self, progress: Progress | None) -> Artifact:
         """The program that runs new guests, fetched if need be. Blocks."""
 
     @abstractmethod

@@ -8,23 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-
-from torpor.errors import SetupError
-
-_PACKAGES = {"ip": "iproute2", "nft": "nftables", "nsenter": "util-linux"}
-
-
-def find(program: str) -> str:
-    # Ordinary users often lack the sbin folders in their PATH.
-    path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:/usr/bin:/bin")
-    if path is None:
-        package = _PACKAGES.get(program, program)
-        raise SetupError(f"`{program}` is missing; install {package}, then run `torpor doctor`")
-    return path
 
 
 async def readable(descriptor: int) -> None:

@@ -20,6 +20,7 @@ from pathlib import Path
 from torpor.errors import SetupError
 from torpor.runtime import children
 from torpor.runtime.base import Gateway
+from torpor.toolchain import ensure_program
 
 GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
 _LAUNCHER = [sys.executable, "-IS", str(Path(__file__).with_name("launcher.py"))]
@@ -28,11 +29,12 @@ _LOG_BUDGET = 64 * 1024  # the guest writes this log, so it must not be able to 
 _PR_SET_CHILD_SUBREAPER = 36
 
 log = logging.getLogger(__name__)
+_programs: dict[str, Path] = {}
 
 
 class Enclosure:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, cache: Path) -> None:
+        self.folder, self._cache = folder, cache
         self.keeper = 0
         self.reader = self.writer = -1
         self.gateway: Gateway
@@ -62,8 +64,8 @@ class Enclosure:
             "cpus": random.sample(allowed, min(cores, len(allowed))),
             "hide": hide,
             "binds": binds,
-            "ip": children.find("ip"),
-            "nft": children.find("nft"),
+            "ip": await self._program("ip"),
+            "nft": await self._program("nft"),
         }
         (self.folder / "plan.json").write_text(json.dumps(plan, default=str))
         for name in ("in", "out", "log"):
@@ -89,7 +91,7 @@ class Enclosure:
     async def run(self, argv: Sequence[str | Path], *, timeout: float) -> tuple[int, str]:
         """Run a command inside, in the enclosure's folder. It ends with the enclosure."""
         user = ["--user", "--preserve-credentials"] if os.geteuid() else []
-        enter = [children.find("nsenter"), f"--target={self.keeper}", *user, "--mount", "--pid", "--net", "--wd"]
+        enter = [await self._program("nsenter"), f"--target={self.keeper}", *user, "--mount", "--pid", "--net", "--wd"]
         return await children.run([*enter, *argv], timeout=timeout)
 
     def processes(self) -> list[int]:
@@ -130,6 +132,11 @@ class Enclosure:
     def last_words(self) -> str:
         self._read_log()
         return " ".join(self._log.decode(errors="replace").split())[-600:]
+
+    async def _program(self, name: str) -> Path:
+        if name not in _programs or not _programs[name].exists():
+            _programs[name] = await asyncio.to_thread(ensure_program, self._cache, name)
+        return _programs[name]
 
     async def _launch(self, *arguments: str) -> socket.socket:
         ours, theirs = socket.socketpair()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from pathlib import Path
 
 from torpor.runtime.base import Instance, Launch, Runtime
 from torpor.runtime.gvisor.instance import GvisorInstance
@@ -14,11 +13,11 @@ from torpor.toolchain import Artifact, Progress, ensure_runsc
 class Gvisor(Runtime):
     name = "gvisor"
 
-    def obtain(self, cache: Path, progress: Progress | None) -> Artifact:
-        return ensure_runsc(cache, progress)
+    def obtain(self, progress: Progress | None) -> Artifact:
+        return ensure_runsc(self.cache, progress)
 
     async def prepare(self, launch: Launch) -> Instance:
-        instance = GvisorInstance(self.folder / secrets.token_hex(8))
+        instance = GvisorInstance(self.folder / secrets.token_hex(8), self.cache)
         try:
             await instance.prepare(launch)
         except BaseException:
@@ -28,7 +27,7 @@ class Gvisor(Runtime):
 
     async def adopt(self) -> list[Instance]:
         self.folder.mkdir(parents=True, exist_ok=True)
-        found = [GvisorInstance(folder) for folder in self.folder.iterdir()]
+        found = [GvisorInstance(folder, self.cache) for folder in self.folder.iterdir()]
         living = await asyncio.gather(*(instance.rejoin() for instance in found))
         await asyncio.gather(*(each.kill() for each, alive in zip(found, living, strict=True) if not alive))
         return [each for each, alive in zip(found, living, strict=True) if alive]

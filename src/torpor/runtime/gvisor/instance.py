@@ -30,11 +30,11 @@ _FULL_DISK_MARGIN = 4 * MIB
 
 
 class GvisorInstance(Instance):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cache: Path) -> None:
         self.id = folder.name
         self.frozen = False
         self._folder = folder
-        self._enclosure = Enclosure(folder)
+        self._enclosure = Enclosure(folder, cache)
         # runsc cannot be asked whether a guest is frozen, and thawing a running one crashes it. So
         # this file exists only while the guest is surely frozen. It says how it was done.
         self._marker = folder / "frozen"

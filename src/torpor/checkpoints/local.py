@@ -1,0 +1,104 @@
+"""Checkpoints on this host's disk, one folder each. Everything here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import secrets
+import shutil
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from blake3 import blake3
+
+from torpor import durable
+from torpor.checkpoints import manifest
+from torpor.checkpoints.manifest import File, Manifest
+from torpor.errors import DamagedError
+
+LAYER = "files.tar"  # the one file of a checkpoint without memory
+
+
+class LocalCheckpoints:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        root.mkdir(parents=True, exist_ok=True)
+
+    def folder(self, checkpoint_id: str) -> Path:
+        return self.root / checkpoint_id
+
+    def stage(self) -> Path:
+        """An empty folder to write into. If it is never published, the next start removes it."""
+        staged = self.root / f".staged-{secrets.token_hex(8)}"
+        staged.mkdir()
+        return staged
+
+    def seal(self, staged: Path, *, runtime: str, memory: bool, artifacts: Mapping[str, str]) -> tuple[Manifest, str]:
+        """Flush the files and add their manifest. Returns it with its digest."""
+        paths = sorted(staged.iterdir())
+        with ThreadPoolExecutor(len(paths) + 1) as flusher:  # the disk works while the CPU hashes
+            flushes = [flusher.submit(durable.sync, path) for path in paths]
+            files = {path.name: File(size=path.stat().st_size, digest=durable.digest(path)) for path in paths}
+            made = Manifest(
+                runtime=runtime,
+                memory=memory,
+                artifacts=dict(artifacts),
+                machine=platform.machine(),
+                cpu_features=manifest.cpu_features(),
+                files=files,
+            )
+            text = made.model_dump_json().encode()
+            (staged / manifest.NAME).write_bytes(text)
+            flushes.append(flusher.submit(durable.sync, staged / manifest.NAME))
+            durable.sync(staged)
+            for flush in flushes:
+                flush.result()
+        return made, blake3(text).hexdigest()
+
+    def publish(self, staged: Path, checkpoint_id: str) -> None:
+        durable.publish(staged, self.folder(checkpoint_id))
+
+    def duplicate(self, checkpoint_id: str, new_id: str) -> None:
+        """A second checkpoint of the same moment. It shares the files, which never change."""
+        staged = self.stage()
+        try:
+            for path in self.folder(checkpoint_id).iterdir():
+                os.link(path, staged / path.name)
+            durable.sync(staged)
+            self.publish(staged, new_id)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def verify(self, checkpoint_id: str, digest: str | None) -> Manifest:
+        """Read every byte, and raise `DamagedError` unless it is what was written."""
+        folder, name = self.folder(checkpoint_id), manifest.NAME
+        try:
+            text = (folder / name).read_bytes()
+            if digest is not None and blake3(text).hexdigest() != digest:
+                raise ValueError("has changed")
+            found = manifest.parse(text)
+            for name, file in found.files.items():
+                if (size := (folder / name).stat().st_size) != file.size:
+                    raise ValueError(f"has {size} bytes, not {file.size}")
+                if durable.digest(folder / name) != file.digest:
+                    raise ValueError("has changed")
+        except (OSError, ValueError) as error:
+            why = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
+            raise DamagedError(
+                f"checkpoint {checkpoint_id} is damaged: {folder / name} {why}; put the file back from a "
+                "backup, roll back to another checkpoint, or terminate the sandbox",
+                code="checkpoint_damaged",
+            ) from error
+        return found
+
+    def remove(self, checkpoint_id: str) -> None:
+        shutil.rmtree(self.folder(checkpoint_id), ignore_errors=True)
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Remove what a crash left behind. Nothing else may be writing."""
+        for path in self.root.iterdir():
+            if path.name not in keep:
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(path)

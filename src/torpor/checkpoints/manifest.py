@@ -1,0 +1,72 @@
+"""`manifest.json`: what a checkpoint's folder must hold, and what it needs from a host."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from torpor.errors import DamagedError
+
+NAME = "manifest.json"
+VERSION = 1
+
+# The instruction sets that a program may have chosen code for when it started.
+_INSTRUCTION_SETS = (
+    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "aes", "vaes", "pclmul", "vpclmul", "sha", "gfni"),
+    *("popcnt", "abm", "adx", "movbe", "rdrand", "rdseed", "xsave", "fsgsbase", "asimd", "sve", "atomics"),
+)
+
+
+class File(BaseModel):
+    size: int
+    digest: str
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    runtime: str
+    memory: bool
+    artifacts: dict[str, str]  # the digests of program, image, interpreter and agent
+    machine: str
+    cpu_features: list[str]
+    files: dict[str, File]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+def parse(text: bytes) -> Manifest:
+    try:
+        if (version := _Versioned.model_validate_json(text).version) > VERSION:
+            raise DamagedError(
+                f"a newer Torpor wrote this checkpoint (manifest version {version}); upgrade Torpor",
+                code="format_too_new",
+            )
+        return Manifest.model_validate_json(text)
+    except ValidationError as error:
+        raise DamagedError("the checkpoint's manifest cannot be read", code="checkpoint_damaged") from error
+
+
+@functools.cache
+def cpu_features() -> list[str]:
+    with Path("/proc/cpuinfo").open() as file:
+        line = next((line for line in file if line.startswith(("flags", "Features"))), "")
+    return sorted(flag for flag in line.split() if flag.startswith(_INSTRUCTION_SETS))
+
+
+def refuse_other_cpu(manifest: Manifest) -> None:
+    missing = sorted(set(manifest.cpu_features) - set(cpu_features()))
+    if manifest.memory and (missing or manifest.machine != platform.machine()):
+        needs = ", ".join(missing[:8]) if manifest.machine == platform.machine() else manifest.machine
+        raise DamagedError(
+            f"the checkpoint needs a CPU with {needs}; restore it on a host like the one that wrote it",
+            code="cpu_mismatch",
+        )

@@ -1,0 +1,1 @@
+"""Images: each is one immutable EROFS file, named by its digest."""

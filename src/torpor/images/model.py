@@ -1,0 +1,17 @@
+"""What the rest of the daemon knows of an image."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, ConfigDict
+
+
+class ImageInfo(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    digest: str
+    env: dict[str, str] = {}
+    workdir: str | None = None
+    user: str | None = None
+    start: str | None = None  # of a warm image: run once, and captured in the booted checkpoint
+    ready: str | None = None

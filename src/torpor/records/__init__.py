@@ -1,0 +1,1 @@
+"""What the daemon remembers. A module holds the tables of one subject and plain functions on a connection."""

@@ -1,0 +1,124 @@
+"""The tree of checkpoints."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor.errors import ConflictError
+from torpor.records import sandboxes
+from torpor.records.database import Serial, metadata
+from torpor.records.sandboxes import State, Tier
+from torpor.records.spec import Build, Spec
+
+
+class Kind(enum.StrEnum):
+    MANUAL = "manual"
+    FORK = "fork"
+    PROMOTE = "promote"
+    UNDO = "undo"  # what a rollback or a promotion replaced
+    # These last only while a sandbox stands on them.
+    PAUSE = "pause"
+    STOP = "stop"
+    AUTO = "auto"
+    DELETED = "deleted"
+
+
+PASSING = (Kind.PAUSE, Kind.STOP, Kind.AUTO, Kind.DELETED)
+
+table = sa.Table(
+    "checkpoints",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("id", sa.String, nullable=False, unique=True),
+    sa.Column("project_id", sa.String, nullable=False),
+    sa.Column("sandbox_id", sa.String, nullable=False, index=True),
+    sa.Column("parent_id", sa.String, index=True),
+    sa.Column("name", sa.String),
+    sa.Column("kind", sa.String, nullable=False),
+    sa.Column("memory", sa.Boolean, nullable=False),
+    sa.Column("tier", sa.String, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("digest", sa.String, nullable=False),
+    sa.Column("spec", sa.JSON, nullable=False),
+    sa.Column("build", sa.JSON, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Index("ix_checkpoints_name", "project_id", "name"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointRecord:
+    id: str
+    project_id: str
+    sandbox_id: str
+    parent_id: str | None
+    name: str | None
+    kind: Kind
+    memory: bool  # False for files alone
+    size_bytes: int
+    digest: str  # of its manifest, which holds the digest of each file
+    spec: Spec
+    build: Build
+    created_at: float
+    tier: Tier = Tier.DISK
+    number: int = 0
+
+
+def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
+    found = []
+    for row in connection.execute(table.select().where(*conditions).order_by(table.c.number)):
+        values = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
+        values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
+        found.append(CheckpointRecord(**values))
+    return found
+
+
+def get(connection: sa.Connection, checkpoint_id: str) -> CheckpointRecord | None:
+    return next(iter(where(connection, table.c.id == checkpoint_id)), None)
+
+
+def refuse_taken_name(connection: sa.Connection, sandbox_id: str, name: str | None) -> None:
+    if name is not None and where(connection, table.c.sandbox_id == sandbox_id, table.c.name == name):
+        raise ConflictError(
+            f"it already has a checkpoint named {name!r}; delete that one, or choose another name",
+            code="name_taken",
+            sandbox_id=sandbox_id,
+        )
+
+
+def insert(connection: sa.Connection, record: CheckpointRecord) -> None:
+    refuse_taken_name(connection, record.sandbox_id, record.name)
+    values = vars(record) | {"spec": record.spec.model_dump(), "build": record.build.model_dump()}
+    del values["number"]
+    connection.execute(table.insert(), values)
+
+
+def update(connection: sa.Connection, checkpoint_id: str, **changes: Any) -> None:
+    connection.execute(table.update().where(table.c.id == checkpoint_id), changes)
+
+
+def history(connection: sa.Connection, sandbox: sandboxes.SandboxRecord) -> list[CheckpointRecord]:
+    """The sandbox's own checkpoints and those that it descends from, oldest first."""
+    own = sa.or_(table.c.sandbox_id == sandbox.id, table.c.id == sandbox.checkpoint_id)
+    line = sa.select(table.c.id, table.c.parent_id).where(own).cte(recursive=True)
+    line = line.union(sa.select(table.c.id, table.c.parent_id).join(line, table.c.id == line.c.parent_id))
+    return where(connection, table.c.id.in_(sa.select(line.c.id)), table.c.kind != Kind.DELETED)
+
+
+def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
+    """Those that no name, no living owner and no sandbox's present state keeps."""
+    living = sa.select(sandboxes.table.c.id).where(sandboxes.table.c.state != State.TERMINATED)
+    stood_on = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
+    owned = living.where(sandboxes.table.c.id == table.c.sandbox_id).exists()
+    return where(connection, among, table.c.name.is_(None), ~stood_on, sa.or_(table.c.kind.in_(PASSING), ~owned))
+
+
+def remove(connection: sa.Connection, checkpoint_id: str) -> None:
+    """Take a checkpoint out of the tree. Its children go to its parent."""
+    parent_id = connection.scalar(sa.select(table.c.parent_id).where(table.c.id == checkpoint_id))
+    connection.execute(table.update().where(table.c.parent_id == checkpoint_id), {"parent_id": parent_id})
+    connection.execute(table.delete().where(table.c.id == checkpoint_id))

@@ -1,0 +1,95 @@
+"""Transactions, run off the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from torpor.errors import DamagedError, UnavailableError
+from torpor.records import migrations
+
+T = TypeVar("T")
+
+metadata = sa.MetaData()
+# SQLite numbers rows by itself only for a key that is declared INTEGER.
+Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+_READERS = 4
+
+
+def after_commit(connection: sa.Connection, callback: Callable[[], None]) -> None:
+    """Have the event loop call this once the transaction is durable."""
+    connection.info["after_commit"].append(callback)
+
+
+def _engine(path: Path, begin: str, size: int) -> sa.Engine:
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)),
+        pool_size=size,
+        hide_parameters=True,
+        connect_args={"timeout": 30, "isolation_level": None},
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @sa.event.listens_for(engine, "begin")
+    def start(connection: sa.Connection) -> None:
+        connection.exec_driver_sql(begin)
+
+    return engine
+
+
+class Records:
+    def __init__(self, path: Path) -> None:
+        self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
+        self._reader = _engine(path, "BEGIN", _READERS)
+        self._writing = ThreadPoolExecutor(1, "records-write")
+        self._reading = ThreadPoolExecutor(_READERS, "records-read")
+        try:
+            migrations.upgrade(self._writer)
+        except sa.exc.DatabaseError as error:
+            raise DamagedError(f"cannot open the records in {path}: {error.orig}", code="records_damaged") from error
+
+    async def read(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` on one consistent view. It must not write."""
+
+        def run() -> T:
+            with self._reader.begin() as connection:
+                return work(connection)
+
+        return await asyncio.get_running_loop().run_in_executor(self._reading, run)
+
+    async def write(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` in one transaction, which is on stable storage when this returns."""
+        loop = asyncio.get_running_loop()
+
+        def run() -> T:
+            callbacks: list[Callable[[], None]] = []
+            try:
+                with self._writer.begin() as connection:
+                    connection.info["after_commit"] = callbacks
+                    result = work(connection)
+            except sa.exc.OperationalError as error:
+                if "disk" not in str(error.orig):
+                    raise
+                message = f"cannot write the records ({error.orig}); free space on the host's disk"
+                raise UnavailableError(message, code="host_disk_full") from error
+            for callback in callbacks:
+                loop.call_soon_threadsafe(callback)
+            return result
+
+        return await asyncio.shield(loop.run_in_executor(self._writing, contextvars.copy_context().run, run))
+
+    def close(self) -> None:
+        self._writing.shutdown()
+        self._reading.shutdown()
+        self._reader.dispose()
+        self._writer.dispose()

@@ -1,0 +1,185 @@
+"""The row of each sandbox."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor.errors import ConflictError
+from torpor.records.database import Serial, metadata
+from torpor.records.spec import Build, Spec
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    SLEEPING = "sleeping"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    TERMINATED = "terminated"
+
+
+RESTING = (State.SLEEPING, State.PAUSED)
+
+
+class Tier(enum.StrEnum):
+    MEMORY = "memory"
+    DISK = "disk"
+    ARCHIVE = "archive"
+
+
+table = sa.Table(
+    "sandboxes",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("id", sa.String, nullable=False, unique=True),
+    sa.Column("project_id", sa.String, nullable=False),
+    sa.Column("name", sa.String),
+    sa.Column("state", sa.String, nullable=False),
+    sa.Column("tier", sa.String),
+    sa.Column("saved", sa.Boolean, nullable=False),
+    sa.Column("reason", sa.Text),
+    sa.Column("host", sa.String, nullable=False),
+    sa.Column("epoch", sa.BigInteger, nullable=False),
+    sa.Column("generation", sa.BigInteger, nullable=False),
+    sa.Column("instance_id", sa.String),
+    sa.Column("checkpoint_id", sa.String, index=True),
+    sa.Column("source_id", sa.String),
+    sa.Column("spec", sa.JSON, nullable=False),
+    sa.Column("build", sa.JSON, nullable=False),
+    sa.Column("labels", sa.JSON, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("changed_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double, index=True),
+    sa.Column("sink_at", sa.Double, index=True),
+    sa.Column("wake_at", sa.Double, index=True),
+    sa.Index("ix_sandboxes_name", "project_id", "name"),
+    sa.Index("ix_sandboxes_state", "state", "tier"),
+)
+# The labels again, as rows that an index can serve.
+label_table = sa.Table(
+    "labels",
+    metadata,
+    sa.Column("sandbox_id", sa.String, primary_key=True),
+    sa.Column("key", sa.String, primary_key=True),
+    sa.Column("value", sa.String, nullable=False),
+    sa.Column("project_id", sa.String, nullable=False),
+    sa.Index("ix_labels_value", "project_id", "key", "value"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class SandboxRecord:
+    id: str
+    project_id: str
+    host: str
+    spec: Spec
+    build: Build
+    created_at: float
+    changed_at: float  # when it entered its state
+    name: str | None = None
+    labels: dict[str, str] = dataclasses.field(default_factory=dict)
+    state: State = State.RUNNING
+    tier: Tier | None = None  # set while resting or stopped
+    saved: bool = False  # whether `checkpoint_id` holds its present state
+    reason: str | None = None
+    epoch: int = 1  # grows with every write, and a write with an old one is refused
+    generation: int = 1  # grows when its processes are replaced
+    instance_id: str | None = None
+    checkpoint_id: str | None = None  # the latest checkpoint that its state descends from
+    source_id: str | None = None  # the sandbox that it was forked from
+    expires_at: float | None = None
+    sink_at: float | None = None
+    wake_at: float | None = None
+    number: int = 0
+
+
+def _from_row(row: sa.Row[Any]) -> SandboxRecord:
+    values = row._asdict()
+    values.update(state=State(row.state), tier=row.tier and Tier(row.tier))
+    values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
+    return SandboxRecord(**values)
+
+
+def _to_row(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.model_dump() if isinstance(value, Spec | Build) else value for key, value in values.items()}
+
+
+def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[SandboxRecord]:
+    query = table.select().where(*conditions).order_by(table.c.number).limit(limit)
+    return [_from_row(row) for row in connection.execute(query)]
+
+
+_by_id = table.select().where(table.c.id == sa.bindparam("id"))
+
+
+def get(connection: sa.Connection, sandbox_id: str) -> SandboxRecord | None:
+    row = connection.execute(_by_id, {"id": sandbox_id}).first()
+    return _from_row(row) if row else None
+
+
+def named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecord | None:
+    """A name is free again once its sandbox is terminated."""
+    found = where(connection, table.c.project_id == project_id, table.c.name == name, table.c.state != State.TERMINATED)
+    return found[0] if found else None
+
+
+def page(
+    connection: sa.Connection,
+    project_id: str,
+    *,
+    states: list[State],
+    labels: Mapping[str, str],
+    after: int,
+    limit: int,
+) -> list[SandboxRecord]:
+    conditions = [table.c.project_id == project_id, table.c.state.in_(states), table.c.number > after]
+    for key, value in labels.items():
+        match = label_table.c.project_id == project_id, label_table.c.key == key, label_table.c.value == value
+        conditions.append(table.c.id.in_(sa.select(label_table.c.sandbox_id).where(*match)))
+    return where(connection, *conditions, limit=limit)
+
+
+def insert(connection: sa.Connection, record: SandboxRecord) -> SandboxRecord:
+    refuse_taken_name(connection, record.project_id, record.name, record.id)
+    values = _to_row({key: value for key, value in vars(record).items() if key != "number"})
+    number = connection.execute(table.insert().returning(table.c.number), values).scalar_one()
+    _index_labels(connection, record)
+    return dataclasses.replace(record, number=number)
+
+
+def update(connection: sa.Connection, record: SandboxRecord, **changes: Any) -> SandboxRecord:
+    """Write the changes, unless somebody else has written since `record` was read."""
+    changes["epoch"] = record.epoch + 1
+    if "name" in changes:
+        refuse_taken_name(connection, record.project_id, changes["name"], record.id)
+    query = table.update().where(table.c.id == record.id, table.c.epoch == record.epoch)
+    if connection.execute(query, _to_row(changes)).rowcount != 1:
+        raise ConflictError("another owner has changed it", code="stale_epoch", retryable=True, sandbox_id=record.id)
+    record = dataclasses.replace(record, **changes)
+    if "labels" in changes:
+        connection.execute(label_table.delete().where(label_table.c.sandbox_id == record.id))
+        _index_labels(connection, record)
+    return record
+
+
+def refuse_taken_name(connection: sa.Connection, project_id: str, name: str | None, own_id: str) -> None:
+    if name is None:
+        return
+    holder = named(connection, project_id, name) or get(connection, name)  # an id would hide the name
+    if holder and holder.id != own_id and holder.project_id == project_id:
+        raise ConflictError(
+            f"the name {name!r} belongs to sandbox {holder.id}; choose another, or pass if_exists='get'",
+            code="name_taken",
+            sandbox_id=holder.id,
+        )
+
+
+def _index_labels(connection: sa.Connection, record: SandboxRecord) -> None:
+    own = {"sandbox_id": record.id, "project_id": record.project_id}
+    if record.labels:
+        connection.execute(label_table.insert(), [own | {"key": k, "value": v} for k, v in record.labels.items()])

@@ -1,0 +1,103 @@
+"""What a sandbox was asked to be, and what it is made of. Both are stored as JSON."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from torpor.errors import InvalidError
+
+MAX_SECONDS = 10 * 365 * 86400
+_MAX_ENV_BYTES = 64 * 1024
+
+
+def check_name(name: str, what: str = "name") -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        raise InvalidError(
+            f"{name[:80]!r} is not a valid {what}; use 1 to 64 letters, digits, dots, dashes and underscores, "
+            "beginning with a letter or digit",
+            code="invalid_name",
+        )
+    return name
+
+
+def _is_text(value: str) -> bool:
+    return not re.search("[\0\ud800-\udfff]", value)
+
+
+def _check_labels(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > 64:
+        raise InvalidError("a sandbox can have at most 64 labels", code="invalid_label")
+    for key, value in labels.items():
+        if not 0 < len(key) <= 128 or len(value) > 1024 or not _is_text(key + value):
+            raise InvalidError(
+                f"bad label {key[:80]!r}; a key takes 1 to 128 characters and a value up to 1,024, with no NUL",
+                code="invalid_label",
+            )
+    return labels
+
+
+def _check_env(env: dict[str, str]) -> dict[str, str]:
+    for key, value in env.items():
+        if not key or "=" in key or not _is_text(key + value):
+            raise InvalidError(
+                f"bad variable {key[:80]!r}; a name cannot be empty or hold '=', and nothing can hold NUL",
+                code="invalid_env",
+            )
+    if sum(len(key.encode()) + len(value.encode()) + 2 for key, value in env.items()) > _MAX_ENV_BYTES:
+        raise InvalidError("env is over 64 KiB; put large values in files", code="invalid_env")
+    return env
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Labels = Annotated[dict[str, str], AfterValidator(_check_labels)]
+Env = Annotated[dict[str, str], AfterValidator(_check_env)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]
+Cpus = Annotated[float, Field(ge=0.25, le=1024, allow_inf_nan=False)]
+MemoryMb = Annotated[int, Field(ge=128, le=1 << 24)]
+DiskMb = Annotated[int, Field(ge=16, le=1 << 26)]
+
+
+class Spec(BaseModel):
+    """The settings that a fork inherits."""
+
+    model_config = ConfigDict(frozen=True)
+
+    image: str = "base"
+    runtime: str = "gvisor"
+    cpus: float = 1
+    memory_mb: int = 1024
+    disk_mb: int = 10240
+    env: dict[str, str] = {}
+    egress: list[str] | None = None
+    unlisted: Literal["deny", "ask"] = "deny"
+    secrets: list[str] = []
+    volumes: dict[str, str] = {}
+    idle_timeout: float | None = 1800
+    recover: bool = False
+    extra: dict[str, Any] = {}  # further settings, under the name of the feature that reads them
+
+    def changed(self, **fields: Any) -> Spec:
+        return self.model_copy(update=fields)
+
+
+class Build(BaseModel):
+    """What a guest was booted from. A checkpoint of its memory restores only on exactly this."""
+
+    model_config = ConfigDict(frozen=True)
+
+    runtime: str
+    # Digests, each of which names a file or folder in `TORPOR_HOME/artifacts`.
+    program: str
+    image: str
+    interpreter: str
+    agent: str
+    cores: int
+    disk_mb: int
+    image_config: dict[str, Any] = {}
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {part: getattr(self, part) for part in ("program", "image", "interpreter", "agent")}
