@@ -11,6 +11,7 @@ from torpor.errors import InvalidError
 from torpor.network.rules import Policy, Target
 from torpor.network.trust import Trust
 from torpor.network.upstream import Upstream
+from torpor.toolchain.mirror import Mirror
 
 
 @pytest.fixture
@@ -97,3 +98,16 @@ def test_only_whole_certificates_are_taken_from_the_hosts_bundle(tmp_path):
     assert WEB_CA.certificate.decode() in trust.private
     assert "PRIVATE KEY" not in trust.private
     assert trust.context.cert_store_stats()["x509"] == (trust.public + trust.private).count("BEGIN") > 50
+
+
+async def test_the_hosts_debian_mirror_stands_in_for_the_archive(web):
+    mirror = Mirror(web.url("/main"), web.url("/fixes", scheme="http"))
+    async with Rig(Upstream(debian_mirror=lambda: mirror)) as rig:
+        assert (await rig.get("http://deb.debian.org/debian/dists/x")).status_code == 403
+        await rig.allow("deb.debian.org")
+        await rig.get("http://deb.debian.org/debian/dists/x")
+        request = b"GET /debian-security/pool/g%2b%2b.deb HTTP/1.0\r\n\r\n"
+        await rig.raw(request, rig.listen(Target("deb.debian.org", 80)))
+        assert (await rig.get("http://deb.debian.org/debian/pool/%2e%2e/%2e%2e/x")).status_code == 502
+    assert [seen.path for seen in web.seen] == ["/main/dists/x", "/fixes/pool/g%2b%2b.deb"]
+    assert web.seen[0].headers["Host"] == f"api.test:{web.port}"

@@ -34,7 +34,8 @@ class Route:
 
     target: Target
     addresses: tuple[Address, ...]
-    proxy: Endpoint | None = None
+    proxy: Endpoint | None
+    asked: Target  # what the guest asked for, which differs when a mirror stands in for it
 
 
 @dataclass

@@ -30,7 +30,7 @@ class Flow:
 
     @property
     def target(self) -> Target | None:
-        return self.route.target if self.route else None
+        return self.route.asked if self.route else None
 
 
 class Observer:

@@ -14,8 +14,9 @@ from torpor.network.addresses import Address, is_closed
 from torpor.network.dialer import Dialer, Link, Route
 from torpor.network.flows import Flow, Hooks
 from torpor.network.http_client import Client
-from torpor.network.messages import Forward, Request, Response, header
+from torpor.network.messages import Forward, Request, Response, header, without
 from torpor.network.rules import Policy, Rule, Target
+from torpor.network.upstream import DEBIAN
 
 _LOOKUPS_AT_ONCE = 8  # of the dialer's threads, which all sandboxes share
 
@@ -39,9 +40,9 @@ class Outbound:
         for flow in list(self._all_flows):
             if (route := flow.route) is None:
                 continue
-            listed = _lists(rules, route.target) or (flow.approved and self.policy.unlisted == "ask")
-            if not listed or self._reachable(rules, route.target, route.addresses) != route.addresses:
-                self._deny(route.target, "the egress rules have changed, and its connection was ended")
+            listed = _lists(rules, route.asked) or (flow.approved and self.policy.unlisted == "ask")
+            if not listed or not self._still_reachable(rules, route):
+                self._deny(route.asked, "the egress rules have changed, and its connection was ended")
                 flow.cut()
 
     def cut_all(self) -> None:
@@ -81,7 +82,7 @@ class Outbound:
         target = Target(name, None)
         if self.policy.rules is None:
             # The address is made up in any case. This lets a misspelt name fail as it would anywhere else.
-            if self.dialer.upstream.proxy_for(target, plain_http=False) is None:
+            if name != DEBIAN.host and self.dialer.upstream.proxy_for(target, plain_http=False) is None:
                 try:
                     await self._resolve(target)
                 except UnavailableError as error:
@@ -92,10 +93,12 @@ class Outbound:
         self._deny(target, "no egress rule allows it")
         return False
 
-    async def route(self, flow: Flow, target: Target, *, plain_http: bool = False) -> Route:
+    async def route(
+        self, flow: Flow, target: Target, *, plain_http: bool = False, mirror: Target | None = None
+    ) -> Route:
         """Check the name, then look it up, then check its addresses."""
         approved = flow.approved and flow.target == target
-        flow.route = None
+        flow.route, server = None, mirror or target
         while True:
             changes = self._changes
             rules = await self._rules()
@@ -104,16 +107,16 @@ class Outbound:
                 await self._ask(target)
                 approved = True
                 continue
-            proxy = self.dialer.upstream.proxy_for(target, plain_http=plain_http)
+            proxy = self.dialer.upstream.proxy_for(server, plain_http=plain_http)
             try:
-                found = await self._resolve(target)
+                found = await self._resolve(server)
             except UnavailableError:
                 if proxy is None:
                     raise
                 found = ()  # behind a proxy, a host often cannot resolve outside names at all
             if changes == self._changes:
                 break
-        addresses = self._reachable(rules, target, found)
+        addresses = found if mirror else self._reachable(rules, target, found)
         # A proxy looks the name up again and may pick any of its addresses.
         if addresses != found and (proxy or not addresses):
             closed = next(address for address in found if address not in addresses)
@@ -123,7 +126,7 @@ class Outbound:
             raise self._deny(target, why)
         if addresses and all(address.is_loopback for address in addresses):
             proxy = None
-        flow.route, flow.approved = Route(target, addresses, proxy), not listed
+        flow.route, flow.approved = Route(server, addresses, proxy, target), not listed
         return flow.route
 
     async def open(self, route: Route) -> Link:
@@ -150,7 +153,9 @@ class Outbound:
     async def exchange(
         self, flow: Flow, client: Client, request: Request, *, wrapped: bool = True
     ) -> Response:
-        route = await self.route(flow, request.target, plain_http=request.scheme == "http")
+        asked, request = request.target, await self._mirrored(request)
+        mirror = request.target if request.target != asked else None
+        route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
         forward: Forward = functools.partial(self._forward, client, route)
         if wrapped and self.hooks.wrappers and await self.intercepts(request.target):
             for wrapper in reversed(self.hooks.wrappers):
@@ -168,6 +173,17 @@ class Outbound:
                 yield await self.exchange(flow, client, request, wrapped=wrapped)
             finally:
                 await client.close()
+
+    async def _mirrored(self, request: Request) -> Request:
+        """Images name Debian's own archive. Its packages are signed, so the host's mirror can stand in."""
+        if request.target != DEBIAN or request.method not in ("GET", "HEAD"):
+            return request
+        found = await asyncio.to_thread(self.dialer.upstream.debian_file, request.path.decode("latin-1"))
+        if found is None:
+            return request
+        headers = [(b"Host", found.authority.encode()), *without(request.headers, b"host")]
+        path = found.path.encode("latin-1")
+        return replace(request, scheme=found.scheme, target=found.target, path=path, headers=headers)
 
     async def _forward(self, client: Client, route: Route, request: Request) -> Response:
         target = route.target
@@ -206,6 +222,10 @@ class Outbound:
             raise self._deny(target, "no egress rule allows it")
         if not await self.hooks.decide(self.sandbox_id, target):
             raise self._deny(target, "no egress rule allows it, and it was not approved")
+
+    def _still_reachable(self, rules: Sequence[Rule], route: Route) -> bool:
+        mirrored = route.target != route.asked
+        return mirrored or self._reachable(rules, route.target, route.addresses) == route.addresses
 
     def _reachable(
         self, rules: Sequence[Rule], target: Target, found: Sequence[Address]

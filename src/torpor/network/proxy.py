@@ -21,6 +21,7 @@ from torpor.network.messages import Request, Response, end_to_end, header, once,
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Pipe, Rewindable, first, relay
 from torpor.network.rules import Target
+from torpor.network.upstream import DEBIAN
 
 _HTTP = re.compile(rb"[A-Z]{3,10} (/|\* |https?://)\S* ?(HTTP/1\.|$)")
 _GREETING_SECONDS = 0.25  # how long a refused client has to show which protocol it would understand
@@ -48,8 +49,11 @@ async def serve_direct(outbound: Outbound, certify: Certify, pipe: Pipe, target:
     async with outbound.flow(proxied=False) as flow:
         guest = Rewindable(WatchedPipe(pipe, flow, outbound.hooks.observers))
         connection = _Connection(outbound, certify, flow)
-        if target.port == 80 and outbound.dialer.upstream.proxy_for(target, plain_http=True):
-            return await connection.speak_http(guest, target, "http", None)  # proxies refuse CONNECT to 80
+        # Proxies refuse a CONNECT to port 80, and which mirror to dial depends on the request.
+        if target == DEBIAN or (
+            target.port == 80 and outbound.dialer.upstream.proxy_for(target, plain_http=True)
+        ):
+            return await connection.speak_http(guest, target, "http", None)
         try:
             link = await outbound.open(await outbound.route(flow, target))
         except TorporError as error:

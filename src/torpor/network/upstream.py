@@ -5,16 +5,19 @@ from __future__ import annotations
 import base64
 import configparser
 import contextlib
+import functools
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from torpor.errors import InvalidError
 from torpor.network.rules import HOST_ALIAS, Rule, Target, parse_host
+from torpor.toolchain import mirror
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+DEBIAN = Target("deb.debian.org", 80)
 
 # A network with a transparent mirror resolves these names to a private address. Their owners, and not a
 # guest, decide what else they resolve to, so exempting them gives a guest no address of its choosing.
@@ -50,6 +53,10 @@ class Endpoint:
         return cls(parts.scheme, target, parts.path, b"Basic " + base64.b64encode(login.encode()))
 
     @property
+    def authority(self) -> str:
+        return str(self.target).removesuffix(f":{DEFAULT_PORTS[self.scheme]}")
+
+    @property
     def guest_target(self) -> Target:
         return (
             Target(HOST_ALIAS, self.target.port)
@@ -60,8 +67,7 @@ class Endpoint:
     @property
     def guest_url(self) -> str:
         """Without the login, which stays on the host."""
-        authority = str(self.guest_target).removesuffix(f":{DEFAULT_PORTS[self.scheme]}")
-        return f"{self.scheme}://{authority}{self.path}"
+        return f"{self.scheme}://{replace(self, target=self.guest_target).authority}{self.path}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Upstream:
     mirrors: frozenset[Target] = frozenset()
     apt_hosts: frozenset[str] = frozenset()
     guest_env: Mapping[str, str] = field(default_factory=dict)
+    debian_mirror: Callable[[], mirror.Mirror] | None = None  # asking apt is slow, so it waits for a need
 
     @classmethod
     def of_host(
@@ -107,7 +114,18 @@ class Upstream:
             mirrors=frozenset(exempt),
             apt_hosts=frozenset((*_APT_INDEXES, *(each.target.host for each in sources))),
             guest_env=env,
+            debian_mirror=functools.cache(mirror.choose),
         )
+
+    def debian_file(self, path: str) -> Endpoint | None:
+        """Where the host's own mirror has this path of Debian's archive. It blocks."""
+        match = re.fullmatch(r"/debian(-security)?(/(dists|pool)/.*)", path)
+        # The mirror's server may hold more than the archive, and a guest gets only the archive.
+        if match is None or self.debian_mirror is None or re.search(r"\.\.[/;]|\\|%", unquote(path)):
+            return None
+        chosen = self.debian_mirror()
+        base = Endpoint.parse(chosen.security_url if match[1] else chosen.url)
+        return None if base.target.host == DEBIAN.host else replace(base, path=base.path + match[2])
 
     def proxy_for(self, target: Target, *, plain_http: bool) -> Endpoint | None:
         if any(rule.matches(target) for rule in self.no_proxy):
