@@ -6,12 +6,12 @@ import contextlib
 import errno
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from .. import steps
 from ..agent import LAYER, agent
+from ..paths import mounts
 from ..standstill import kill_all, standstill
 from ..streams import CallError, Stream
 from ..trees import layer, tar
@@ -34,7 +34,7 @@ async def import_(stream: Stream) -> dict[str, Any]:
     """Apply the tar that the caller sends and then ends. After a failure the guest is good for nothing."""
     stream.widen()
     try:
-        with contextlib.closing(layer.Importer(b"/", _mounts())) as importer:
+        with contextlib.closing(layer.Importer(b"/", mounts())) as importer:
             await steps.receive(stream, importer.feed)
             importer.check_complete()
             await steps.run(importer.settle(b"/"))
@@ -57,10 +57,3 @@ async def list_(stream: Stream) -> None:
 
     with contextlib.closing(layer.differences(_UPPER, _IMAGE, under)) as found:
         await steps.send(stream, lines(found))
-
-
-def _mounts() -> set[tar.Parts]:
-    with open("/proc/self/mounts", "rb") as file:
-        escaped = [line.split(b" ")[1] for line in file]
-    paths = (re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), path) for path in escaped)
-    return {tar.split(path.lstrip(b"/")) for path in paths} - {()}

@@ -1,0 +1,156 @@
+"""Watching a folder with inotify. The watches are the kernel's, so they last through a checkpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import stat
+import struct
+from collections import deque
+from collections.abc import Iterator
+
+from .. import paths, steps, users
+from ..agent import agent
+from ..streams import Stream
+from ..trees.errors import explained
+from ..trees.pack import UNFINISHED
+from ..trees.place import refusal
+from ..trees.tar import Parts
+from ..trees.walk import GONE, closing, walk
+
+_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED, _IS_FOLDER = 0x400, 0x800, 0x4000, 0x8000, 0x40000000
+_TYPES = {
+    _CREATE: "create",
+    _MOVED_TO: "create",
+    _MODIFY: "write",
+    _ATTRIB: "chmod",
+    _MOVED_FROM: "rename",
+    _DELETE: "remove",
+}
+_MASK = sum(_TYPES) | _DELETE_SELF | _MOVE_SELF | 0x04000000  # IN_EXCL_UNLINK
+_EVENT = struct.Struct("iIII")
+_MAX_BACKLOG = 4 << 20  # bytes of events that wait for a slow reader
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, path: bytes) -> int:
+    if result < 0:
+        raise refusal(ctypes.get_errno(), path)
+    return result
+
+
+class _Watch:
+    def __init__(self, descriptor: int, path: bytes, recursive: bool) -> None:
+        self._descriptor, self._path, self._recursive = descriptor, path, recursive
+        self._root = os.path.realpath(path)
+        self._folders: dict[int, Parts] = {}
+        self._backlog: deque[bytes] = deque()
+        self._backlog_bytes = 0
+        self._written = (0, b"")  # the cookie of our own last atomic write, and "new" or "put"
+        self.arrived = asyncio.Event()
+        self.over = False
+
+    def add(self, top: Parts) -> Iterator[bytes]:
+        """Watch a folder. What it already holds may have come before the watch, and so is reported."""
+        base = os.path.join(self._root, *top)
+        skipped = {b"/proc", b"/sys", b"/.torpor"} if self._root == b"/" else set()
+
+        def wanted(parts: Parts) -> bool:
+            return not (parts and (UNFINISHED.fullmatch(parts[-1]) or os.path.join(base, *parts) in skipped))
+
+        for node in walk(base, enter=lambda node: self._recursive and wanted(node.parts)):
+            if wanted(node.parts):
+                if node.is_folder:
+                    try:
+                        path = os.path.join(base, *node.parts)
+                        number = _checked(_libc.inotify_add_watch(self._descriptor, path, _MASK), path)
+                        self._folders[number] = top + node.parts
+                    except OSError as error:
+                        if error.errno not in GONE:
+                            raise
+                yield self._line("create", top + node.parts, node.is_folder) if node.parts else b""
+
+    def collect(self) -> None:
+        """gVisor's own queue has no bound, so it is emptied at once, however slow the caller is."""
+        try:
+            data = os.read(self._descriptor, 65536)
+        except BlockingIOError:
+            return
+        if self._backlog_bytes < _MAX_BACKLOG:
+            self._backlog.append(data)
+            self._backlog_bytes += len(data)
+        elif self._backlog[-1]:
+            self._backlog.append(b"")  # marks a gap
+        self.arrived.set()
+
+    def lines(self) -> Iterator[bytes]:
+        for _ in range(len(self._backlog)):
+            self._backlog_bytes -= len(self._backlog[0])
+            data, start = self._backlog.popleft() or _EVENT.pack(-1, _OVERFLOW, 0, 0), 0
+            while start < len(data) and not self.over:
+                number, mask, cookie, length = _EVENT.unpack_from(data, start)
+                start += _EVENT.size + length
+                yield from self._event(number, mask, cookie, data[start - length : start].rstrip(b"\0"))
+
+    def _event(self, number: int, mask: int, cookie: int, name: bytes) -> Iterator[bytes]:
+        if mask & _OVERFLOW:
+            yield from (b"" for _ in self.add(()))  # the lost events may have told of new folders
+            yield self._line("overflow", (), True)
+        elif (folder := self._folders.get(number)) is None:
+            return
+        elif not name:
+            if not folder and mask & (_DELETE_SELF | _MOVE_SELF | _IGNORED):
+                self.over = True
+                yield self._line("rename" if mask & _MOVE_SELF else "remove", (), True)
+            elif mask & _IGNORED:
+                del self._folders[number]
+        elif unfinished := UNFINISHED.fullmatch(name):
+            if mask & _MOVED_FROM:
+                self._written = (cookie, unfinished[1])
+        elif mask & _MOVED_TO and cookie == self._written[0] and not mask & _IS_FOLDER:
+            for kind in ("create", "write") if self._written[1] == b"new" else ("write",):
+                yield self._line(kind, (*folder, name), False)
+        elif kind := _TYPES.get(mask & ~_IS_FOLDER, ""):
+            parts = (*folder, name)
+            yield self._line(kind, parts, bool(mask & _IS_FOLDER))
+            if mask & _IS_FOLDER and self._recursive and kind == "create":
+                with contextlib.suppress(FileNotFoundError):
+                    yield from self.add(parts)
+            elif mask & _IS_FOLDER and kind == "rename":
+                for moved in [n for n, below in self._folders.items() if below[: len(parts)] == parts]:
+                    del self._folders[moved]
+                    _libc.inotify_rm_watch(self._descriptor, moved)
+
+    def _line(self, kind: str, parts: Parts, is_folder: bool) -> bytes:
+        name, path = paths.text(b"/".join(parts)), paths.text(os.path.join(self._path, *parts))
+        return json.dumps({"type": kind, "name": name, "path": path, "is_folder": is_folder}).encode() + b"\n"
+
+
+@agent.method("files.watch")
+async def watch(stream: Stream) -> None:
+    """Send a message once the watch is in place, then a line of JSON for each event."""
+    path = paths.locate(stream.params["path"], users.resolve(stream.params.get("user")))
+    loop = asyncio.get_running_loop()
+    with (
+        explained(path, "folder"),
+        closing(_checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), path)) as descriptor,
+    ):
+        if not stat.S_ISDIR((status := os.stat(path)).st_mode):
+            raise refusal(errno.ENOTDIR, path)
+        watcher = _Watch(descriptor, path, stream.params["recursive"])
+        loop.add_reader(descriptor, watcher.collect)
+        try:
+            await steps.run(watcher.add(()))
+            await stream.send_message(paths.Describer()(path, status))
+            while not watcher.over:
+                await watcher.arrived.wait()
+                watcher.arrived.clear()
+                await steps.send(stream, watcher.lines())
+        finally:
+            loop.remove_reader(descriptor)
