@@ -213,7 +213,7 @@ def test_copy_puts_files_where_docker_does(copy, sources, destination, options, 
         (["*.none"], "/", {}, "copy_source_missing"),
         (["*.txt"], "/file", {}, "not_a_folder"),
         (["a.txt"], "/etc/passwd/", {}, "not_a_folder"),
-        (["a.txt"], "/", {"owner": "ghost"}, "unknown_user"),
+        (["a.txt"], "/", {"owner": "ghost"}, "user_not_found"),
     ],
 )
 def test_bad_copies(copy, sources, destination, options, code):

@@ -35,7 +35,7 @@ def owner(tree: Tree, spec: str) -> tuple[int, int]:
     def number(table: str, name: str) -> tuple[int, list[str] | None]:
         row = _account(tree, table, name)
         if not (row or _is_id(name) or name == "root"):
-            raise InvalidError(f"the image's {table} has no {name!r}; add it first", code="unknown_user")
+            raise InvalidError(f"the image's {table} has no {name!r}; add it first", code="user_not_found")
         return int(row[2]) if row else 0 if name == "root" else int(name), row
 
     user, _, group = spec.partition(":")
