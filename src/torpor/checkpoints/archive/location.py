@@ -1,0 +1,19 @@
+"""Where an archive is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Location:
+    """All that is needed to open an archive."""
+
+    url: str
+    """`s3://BUCKET/PREFIX`, or `file://` and a path as it is."""
+    index_folder: str
+    key: str | None = field(default=None, repr=False)
+    """The operator's key in hex, if the archive is encrypted."""
+    transfers: int = 4
+    patience: float = 30
+    timeout: float = 120

@@ -1,0 +1,100 @@
+"""What a checkpoint is made of.
+
+A tree lists a file or folder and the pieces of each file in it. It is stored as chunks itself, and its root
+is their names, so an image that a thousand checkpoints need is described once. A manifest names the roots.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torpor.checkpoints.archive import codec, listing
+from torpor.checkpoints.archive.chunker import MAX_CHUNK
+from torpor.checkpoints.archive.shelf import Shelf
+
+VERSION = 1
+ZEROS = bytes(32)
+"""In place of a chunk's name: a run of zero pages."""
+PIECE = struct.Struct("<32sI")
+
+
+def names_in(root: bytes) -> list[bytes]:
+    return [root[start : start + 32] for start in range(0, len(root), 32)]
+
+
+@dataclass(frozen=True)
+class Tree:
+    entries: list[listing.Entry]
+    pieces: bytes
+    """A `PIECE` for each chunk or run of zeros, file after file."""
+
+    def parts(self) -> list[bytes]:
+        data = json.dumps(self.entries, separators=(",", ":")).encode() + b"\n" + self.pieces
+        return [data[start : start + MAX_CHUNK] for start in range(0, len(data), MAX_CHUNK)]
+
+    def chunks(self) -> Iterator[bytes]:
+        return (name for name, _ in PIECE.iter_unpack(self.pieces) if name != ZEROS)
+
+    def layout(self) -> Iterator[tuple[bytes, str, int, int]]:
+        """Each chunk's name, file, offset and length."""
+        pieces = PIECE.iter_unpack(self.pieces)
+        for entry in self.entries:
+            offset = 0
+            while offset < entry.size:
+                name, length = next(pieces)
+                if name != ZEROS:
+                    yield name, entry.path, offset, length
+                offset += length
+
+
+def read_tree(shelf: Shelf, root: bytes) -> Tree | set[bytes]:
+    """The tree, or the names of its own chunks that are lost."""
+    parts: dict[bytes, bytes] = {}
+    if lost := shelf.read(names_in(root), parts.__setitem__):
+        return lost
+    rows, _, pieces = b"".join(parts[name] for name in names_in(root)).partition(b"\n")
+    try:
+        tree = Tree(listing.parse(json.loads(rows)), pieces)
+        whole = sum(length for _, length in PIECE.iter_unpack(pieces)) == sum(e.size for e in tree.entries)
+    except (ValueError, struct.error):
+        whole = False
+    return tree if whole else set(names_in(root))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    roots: dict[str, bytes]
+    """By label."""
+    packs: list[str]
+    """Where its chunks were when it was written. This serves only to name a pack that goes missing."""
+    about: dict[str, Any]
+
+
+def write(shelf: Shelf, manifest: Manifest) -> None:
+    key = shelf.key("manifests", manifest.name)
+    roots = {label: root.hex() for label, root in manifest.roots.items()}
+    body = json.dumps({**vars(manifest), "roots": roots}).encode()
+    data = codec.frame("manifest", VERSION, shelf.codec.seal(body, key.encode()))
+    shelf.bucket.put(key, data)
+    shelf.written_bytes += len(data)
+
+
+def read(shelf: Shelf, name: str) -> Manifest | None:
+    key = shelf.key("manifests", name)
+    if (data := shelf.bucket.get(key)) is None:
+        return None
+    body = shelf.codec.unseal(codec.unframe("manifest", VERSION, data, key), key.encode())
+    try:
+        fields = json.loads(body or b"")
+        roots = {label: bytes.fromhex(root) for label, root in fields["roots"].items()}
+        manifest = Manifest(fields["name"], roots, fields["packs"], fields["about"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise codec.damaged(key, "it cannot be read with this key") from None
+    if manifest.name != name:
+        raise codec.damaged(key, "it holds another checkpoint's manifest")
+    return manifest

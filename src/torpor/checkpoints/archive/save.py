@@ -1,0 +1,148 @@
+"""Puts a checkpoint into the archive. Run again after an interruption, it sends only what is not there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from torpor import durable, faults
+from torpor.checkpoints.archive import chunker, listing, manifests
+from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Manifest, Tree
+from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
+from torpor.checkpoints.archive.shelf import Shelf
+from torpor.errors import DamagedError, UnavailableError
+
+_ATTEMPTS = 5
+_READ_BACK_CHUNKS = 32768
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or folder to store."""
+
+    label: str
+    path: str
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """What some of its files must hash to, so that damage is never archived."""
+    shared: bool = False
+    """The label is the digest of its content, so a copy that is already stored need not be cut again."""
+
+
+def save(
+    shelf: Shelf,
+    name: str,
+    sources: Sequence[Source],
+    about: dict[str, Any],
+    *,
+    read_back: bool = True,
+    progress: Progress = unwatched,
+) -> None:
+    """When this returns the archive's copy is complete, whatever collections are running.
+
+    With `read_back`, chunks that were already stored are read and checked before they are relied on.
+    """
+    shelf.refresh()
+    for _ in range(_ATTEMPTS):
+        trees = _store(shelf, sources, progress)
+        if read_back and not _reads_back(shelf, [trees[s.label] for s in sources if not s.shared]):
+            continue
+        faults.point("archive.chunks_stored")
+        if None not in (homes := _homes(shelf, trees)):
+            roots = {label: root for label, (root, _) in trees.items()}
+            manifests.write(shelf, Manifest(name, roots, sorted(filter(None, homes)), about))
+            faults.point("archive.manifest_written")
+            shelf.refresh()
+            if None not in _homes(shelf, trees):
+                return
+    raise UnavailableError(
+        f"the archive kept losing the chunks of {name} while they were being stored; run `torpor verify`",
+        code="archive_unavailable",
+    )
+
+
+def _needs(root: bytes, tree: Tree) -> Iterator[bytes]:
+    yield from manifests.names_in(root)
+    yield from tree.chunks()
+
+
+def _homes(shelf: Shelf, trees: dict[str, tuple[bytes, Tree]]) -> set[str | None]:
+    return {shelf.home(name) for root, tree in trees.values() for name in _needs(root, tree)}
+
+
+def _reads_back(shelf: Shelf, trees: list[tuple[bytes, Tree]]) -> bool:
+    old = (
+        name for root, tree in trees for name in _needs(root, tree) if shelf.home(name) not in shelf.written
+    )
+    lost = [shelf.read(batch, lambda name, chunk: None) for batch in batches(old, _READ_BACK_CHUNKS)]
+    shelf.condemn(shelf.suspect & shelf.packs.keys())
+    return not any(lost)
+
+
+def _already_stored(shelf: Shelf, source: Source) -> tuple[bytes, Tree] | None:
+    if source.shared and (root := shelf.index.known_root(source.label)):
+        tree = manifests.read_tree(shelf, root)
+        if isinstance(tree, Tree) and all(map(shelf.home, _needs(root, tree))):
+            return root, tree
+    return None
+
+
+def _damaged(path: Path) -> DamagedError:
+    return DamagedError(
+        f"{path} is not what was written, so it was not archived; run `torpor verify`",
+        code="checkpoint_damaged",
+    )
+
+
+def _store(shelf: Shelf, sources: Sequence[Source], progress: Progress) -> dict[str, tuple[bytes, Tree]]:
+    trees = {source.label: found for source in sources if (found := _already_stored(shelf, source))}
+    todo = [(source, listing.scan(Path(source.path))) for source in sources if source.label not in trees]
+    total, done = sum(entry.size for _, entries in todo for entry in entries), 0
+
+    def blocks(path: Path, size: int, digest: str | None) -> Iterator[bytes]:
+        nonlocal done
+        hasher = blake3()
+        with path.open("rb", buffering=0) as file:
+            for block in iter(partial(file.read, chunker.BLOCK), b""):
+                if digest:
+                    hasher.update(block)
+                yield block
+                size -= len(block)
+                done += len(block)
+                progress(done, total)
+        if size or (digest and hasher.hexdigest() != digest):
+            raise _damaged(path)
+
+    def chunks(source: Source, entries: list[listing.Entry]) -> Iterator[tuple[bytes, bytes]]:
+        top, pieces = Path(source.path), bytearray()
+        if absent := source.digests.keys() - {entry.path for entry in entries if entry.has_content}:
+            raise _damaged(top / min(absent))
+        if source.shared and durable.digest(top) != source.label:
+            raise _damaged(top)
+        for entry in filter(lambda entry: entry.has_content, entries):
+            for batch in chunker.cut(blocks(top / entry.path, entry.size, source.digests.get(entry.path))):
+                for piece in batch:
+                    if isinstance(piece, int):
+                        pieces += PIECE.pack(ZEROS, piece)
+                    else:
+                        name = shelf.codec.name(piece)
+                        pieces += PIECE.pack(name, len(piece))
+                        yield name, piece
+        tree = Tree(entries, bytes(pieces))
+        parts = [(shelf.codec.name(part), part) for part in tree.parts()]
+        trees[source.label] = b"".join(name for name, _ in parts), tree
+        yield from parts
+
+    # Shared files outlive a checkpoint. In packs of their own, they are not copied when it is collected.
+    for shared in (True, False):
+        shelf.write(
+            chunk for source, entries in todo if source.shared == shared for chunk in chunks(source, entries)
+        )
+    for source, _ in todo:
+        if source.shared:
+            shelf.index.remember_root(source.label, trees[source.label][0])
+    return trees

@@ -1,0 +1,115 @@
+"""Reads every byte of a project's archive, and says what is damaged and which checkpoints that costs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from blake3 import blake3
+
+from torpor.checkpoints.archive import manifests, packs
+from torpor.checkpoints.archive.manifests import Manifest, Tree
+from torpor.checkpoints.archive.parallel import Progress, each, unwatched
+from torpor.checkpoints.archive.shelf import Shelf
+from torpor.errors import DamagedError
+
+
+@dataclass
+class Damage:
+    object: str
+    problem: str
+    checkpoints: list[str] = field(default_factory=list)
+    """Those that cannot be fetched whole because of it."""
+
+
+@dataclass
+class Verified:
+    objects: int
+    bytes: int
+    damage: list[Damage]
+
+
+def _problem(error: DamagedError) -> str:
+    return error.message.partition(" is damaged: ")[2] or error.message
+
+
+def _check_pack(shelf: Shelf, pack: str) -> tuple[str, str | None, set[bytes] | None]:
+    """The pack, its problem, and its bad chunks: None if that is all of them."""
+    key = shelf.key("packs", pack)
+    if (data := shelf.bucket.get(key)) is None:
+        return pack, None, None
+    try:
+        table = packs.read_table(pack, data, shelf.codec, key)
+    except DamagedError as error:
+        return pack, _problem(error), None
+    bad = {
+        name for name, at, length in table.rows if shelf.codec.decode(name, data[at : at + length]) is None
+    }
+    if len(data) != table.size:
+        return pack, f"it has {len(data)} bytes and should have {table.size}", bad
+    if bad or blake3(memoryview(data)[table.start :]).digest() != table.digest:
+        return pack, f"its checksum is wrong, and {len(bad)} of its {len(table.rows)} chunks are lost", bad
+    return pack, None, bad
+
+
+def verify(shelf: Shelf, expected: Collection[str] = (), progress: Progress = unwatched) -> Verified:
+    """`expected` names the checkpoints that must be there. Damaged packs are condemned."""
+    damage: dict[str, Damage] = {}
+    listed = shelf.names("manifests")
+    found: list[Manifest] = []
+    for name in sorted({*listed, *expected}):
+        key = shelf.key("manifests", name)
+        try:
+            if manifest := manifests.read(shelf, name):
+                found.append(manifest)
+            elif name in expected:
+                damage[key] = Damage(key, "it is missing", [name])
+        except DamagedError as error:
+            damage[key] = Damage(key, _problem(error), [name])
+
+    shelf.refresh()
+    sizes, done = dict(shelf.packs), 0
+    total = sum(sizes.values())
+    bad: dict[str, set[bytes] | None] = {}
+    for pack, problem, chunks in each(lambda pack: _check_pack(shelf, pack), sizes, shelf.width):
+        if problem:
+            bad[pack] = chunks
+            damage[shelf.key("packs", pack)] = Damage(shelf.key("packs", pack), problem)
+        done += sizes[pack]
+        progress(done, total)
+    shelf.condemn(bad)
+
+    shelf.refresh()
+    culprits: dict[bytes, set[str | None]] = {}
+    for manifest in found:
+        for root in set(manifest.roots.values()) - culprits.keys():
+            culprits[root] = _culprits(shelf, root, bad)
+        blamed = set[str | None]().union(*(culprits[root] for root in manifest.roots.values()))
+        # What was deleted and collected meanwhile is not damaged.
+        if blamed and shelf.bucket.get(shelf.key("manifests", manifest.name)) is not None:
+            for key in _keys(shelf, manifest, blamed):
+                problem = "it is missing" if "/packs/" in key else "some of its chunks are in no pack"
+                damage.setdefault(key, Damage(key, problem)).checkpoints.append(manifest.name)
+    return Verified(len(sizes) + len(listed), total + sum(listed.values()), list(damage.values()))
+
+
+def _culprits(shelf: Shelf, root: bytes, bad: dict[str, set[bytes] | None]) -> set[str | None]:
+    """The packs that fail this tree. None stands for a chunk that is in no known pack."""
+    tree = manifests.read_tree(shelf, root)
+    culprits: set[str | None] = set()
+    for name in (*manifests.names_in(root), *tree.chunks()) if isinstance(tree, Tree) else tree:
+        holders = [place.pack for place in shelf.places(name)]
+        if all(pack in bad and ((chunks := bad[pack]) is None or name in chunks) for pack in holders):
+            culprits.update(holders or [None])
+    return culprits or (set() if isinstance(tree, Tree) else {None})
+
+
+def _keys(shelf: Shelf, manifest: Manifest, blamed: set[str | None]) -> list[str]:
+    names = set(filter(None, blamed))
+    if None in blamed:
+        gone = {
+            pack for pack in manifest.packs if re.fullmatch(packs.NAME_PATTERN, pack)
+        } - shelf.packs.keys()
+        names |= shelf.unreadable & set(manifest.packs) or shelf.unreadable or gone
+    return [shelf.key("packs", name) for name in sorted(names)] or [shelf.key("manifests", manifest.name)]

@@ -1,0 +1,147 @@
+"""The process that does one job on the archive: a line of JSON in; lines of progress, then a result, out."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sqlite3
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torpor import faults
+from torpor.checkpoints.archive import fetch, gc, save, verify
+from torpor.checkpoints.archive.location import Location
+from torpor.checkpoints.archive.parallel import Progress
+from torpor.checkpoints.archive.store import MARKER, Archive
+from torpor.errors import DamagedError, TorporError, UnavailableError
+
+_REPORT_EVERY = 0.2
+_PROBE = "torpor-archive.probe"
+
+
+def _check(archive: Archive, progress: Progress) -> None:
+    """Try each right that the archive needs."""
+    archive.bucket.sizes("projects")
+    archive.check(writing=False)
+    archive.bucket.put(_PROBE, b"")
+    archive.bucket.delete(_PROBE)
+
+
+def _save(
+    archive: Archive,
+    progress: Progress,
+    project: str,
+    name: str,
+    sources: list[Any],
+    about: Any,
+    read_back: bool,
+) -> dict[str, int]:
+    archive.check(writing=True)
+    with archive.shelf(project) as shelf:
+        parts = [save.Source(**source) for source in sources]
+        save.save(shelf, name, parts, about, read_back=read_back, progress=progress)
+        return {"new_bytes": shelf.written_bytes}
+
+
+def _describe(archive: Archive, progress: Progress, project: str, name: str) -> dict[str, Any]:
+    archive.check(writing=False)
+    with archive.shelf(project) as shelf:
+        return fetch.find(shelf, name).about
+
+
+def _fetch(archive: Archive, progress: Progress, project: str, name: str, targets: dict[str, str]) -> None:
+    archive.check(writing=False)
+    with archive.shelf(project) as shelf:
+        paths = {label: Path(path) for label, path in targets.items()}
+        fetch.fetch(shelf, fetch.find(shelf, name), paths, progress)
+
+
+def _forget(archive: Archive, progress: Progress, project: str, names: list[str]) -> None:
+    with archive.shelf(project) as shelf:
+        for name in names:
+            archive.bucket.delete(shelf.key("manifests", name))
+            faults.point("gc.manifest_deleted")
+
+
+def _collect(archive: Archive, progress: Progress, project: str, **options: Any) -> dict[str, Any]:
+    archive.check(writing=False)
+    with archive.shelf(project) as shelf:
+        return asdict(gc.collect(shelf, **options))
+
+
+def _verify(archive: Archive, progress: Progress, project: str, expected: list[str]) -> dict[str, Any]:
+    archive.check(writing=False)
+    with archive.shelf(project) as shelf:
+        report = verify.verify(shelf, set(expected), progress)
+    try:
+        archive.read_marker()
+    except DamagedError:
+        report.damage.append(
+            verify.Damage(MARKER, "it cannot be read; delete it, and it will be written again")
+        )
+    return asdict(report)
+
+
+_JOBS: dict[str, Callable[..., Any]] = {
+    "check": _check,
+    "save": _save,
+    "describe": _describe,
+    "fetch": _fetch,
+    "forget": _forget,
+    "collect": _collect,
+    "verify": _verify,
+}
+
+
+def _say(**message: Any) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _do(request: dict[str, Any]) -> Any:
+    reported = 0.0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal reported
+        if time.monotonic() - reported >= _REPORT_EVERY:
+            reported = time.monotonic()
+            _say(progress=[done, total])
+
+    archive = Archive(Location(**request["location"]))
+    try:
+        return _JOBS[request["job"]](archive, progress, **request["arguments"])
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise
+    # The index is only a cache, and every job is safe to repeat.
+    for path in Path(archive.location.index_folder).glob(f"{request['arguments']['project']}.*"):
+        path.unlink(missing_ok=True)
+    return _JOBS[request["job"]](archive, progress, **request["arguments"])
+
+
+def _end_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def main() -> None:
+    request = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _say(result=_do(request))
+    except TorporError as error:
+        _say(error=error.to_json())
+    except (OSError, sqlite3.OperationalError) as error:
+        full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error)
+        message = "the disk that holds TORPOR_HOME is full; free some space" if full else str(error)
+        _say(error=UnavailableError(message, code="disk_full" if full else "storage_failed").to_json())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import os
+import secrets
+
+import pytest
+import support
+from support import buckets
+from support.shelves import Depot
+
+from torpor.checkpoints.archive import shelf
+
+
+@pytest.fixture
+def depot(tmp_path):
+    return Depot(tmp_path)
+
+
+@pytest.fixture
+def small_packs(monkeypatch):
+    monkeypatch.setattr(shelf, "PACK_BYTES", 128 << 10)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    with buckets.seaweedfs(support.tool("weed"), tmp_path_factory.mktemp("seaweedfs")) as port:
+        yield port
+
+
+@pytest.fixture
+def proxy(seaweedfs, monkeypatch):
+    """The way to the bucket, named by the AWS_* variables."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with buckets.Proxy(seaweedfs) as proxy:
+        for name, value in buckets.credentials(proxy.port).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture
+def bucket_url(proxy):
+    return f"s3://{buckets.BUCKET}/{secrets.token_hex(6)}"

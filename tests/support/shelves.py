@@ -1,0 +1,83 @@
+"""An archive with made-up checkpoints in it, for tests that need no sandbox."""
+
+import math
+import random
+import secrets
+from dataclasses import replace
+
+from torpor import durable
+from torpor.checkpoints.archive import fetch, gc, save, verify
+from torpor.checkpoints.archive.chunker import PAGE
+from torpor.checkpoints.archive.location import Location
+from torpor.checkpoints.archive.store import Archive
+
+
+def pages(seed, count):
+    return random.Random(seed).randbytes(count * PAGE)
+
+
+def flip(path, offset=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if offset is None else offset] ^= 0x10
+    path.write_bytes(data)
+
+
+class Depot:
+    def __init__(self, folder, url=None, **options):
+        self.folder, self.root = folder, folder / "archive"
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.location = Location(url or f"file://{self.root}", str(folder / "index"), **options)
+        self.contents = {}
+
+    def move_to_another_host(self):
+        self.location = replace(self.location, index_folder=str(self.scratch()))
+
+    def scratch(self):
+        return self.folder / secrets.token_hex(6)
+
+    def shelf(self, project="main"):
+        return Archive(self.location).shelf(project)
+
+    def source(self, name, content):
+        folder = self.scratch()
+        folder.mkdir()
+        (folder / "pages.img").write_bytes(content)
+        self.contents[name] = content
+        return save.Source("checkpoint", str(folder), {"pages.img": durable.digest(folder / "pages.img")})
+
+    def save(self, name, content, project="main", **options):
+        """Returns the bytes that it added."""
+        with self.shelf(project) as shelf:
+            save.save(shelf, name, [self.source(name, content)], {}, **options)
+            return shelf.written_bytes
+
+    def fetch(self, name, project="main"):
+        target = self.scratch()
+        with self.shelf(project) as shelf:
+            fetch.fetch(shelf, fetch.find(shelf, name), {"checkpoint": target})
+        return (target / "pages.img").read_bytes()
+
+    def forget(self, name):
+        del self.contents[name]
+        with self.shelf() as shelf:
+            shelf.bucket.delete(shelf.key("manifests", name))
+
+    def collect(self, spare_since=math.inf, **options):
+        with self.shelf() as shelf:
+            return gc.collect(shelf, spare_since=spare_since, **options)
+
+    def verify(self):
+        with self.shelf() as shelf:
+            return verify.verify(shelf, self.contents).damage
+
+    def files(self, kind):
+        return sorted((self.root / "projects/main" / kind).glob("[!.]*"))
+
+    def stored(self):
+        with self.shelf() as shelf:
+            return sum(shelf.names("packs").values())
+
+    def assert_whole(self):
+        for name, content in self.contents.items():
+            assert self.fetch(name) == content, name
+        assert self.verify() == []
