@@ -48,9 +48,7 @@ def seaweedfs(weed, folder):
     ]
     argv += [f"-{name}={port}" for name, port in ports.items()]
     with (folder / "log").open("w") as log:
-        # Making a second volume would wait 15 seconds for servers that will never join.
-        env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1", "HOME": str(folder)}
-        server = subprocess.Popen(argv, stdout=log, stderr=log, cwd=folder, env=env)
+        server = subprocess.Popen(argv, stdout=log, stderr=log, cwd=folder, env={"HOME": str(folder)})
     try:
         store = S3Store(
             BUCKET,

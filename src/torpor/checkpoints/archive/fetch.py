@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
 from torpor import faults
@@ -16,6 +17,7 @@ from torpor.errors import DamagedError
 
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.
 _WINDOW_CHUNKS = 32768
+_FLUSH_BYTES = 64 << 20
 
 
 def find(shelf: Shelf, name: str) -> Manifest:
@@ -42,38 +44,65 @@ def fetch(
         if not isinstance(tree, Tree):
             raise lost(tree)
         trees[top] = tree
-    total = sum(piece[3] for tree in trees.values() for piece in tree.layout())
-    done = 0
-    wanted: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
-    arrived: list[int] = []
+    total, done = sum(piece[3] for tree in trees.values() for piece in tree.layout()), 0
 
-    def take(name: bytes, chunk: bytes) -> None:
-        for path, offset in wanted[name]:
-            _write_at(path, offset, chunk)
-        arrived.append(len(chunk) * len(wanted[name]))
-
-    def report() -> None:
-        nonlocal done
-        while arrived:
-            done += arrived.pop()
-        progress(done, total)
-        faults.point("fetch.chunks_written")
+    def report(filled: int) -> None:
+        progress(done + filled, total)
 
     for top, tree in trees.items():
-        resuming = top.exists()
-        listing.lay_out(top, tree.entries)
-        paths = {entry.path: str(top / entry.path) for entry in tree.entries}
-        for window in batches(tree.layout(), _WINDOW_CHUNKS):
-            wanted.clear()
+        with ThreadPoolExecutor(1) as flusher:
+            filling = _Filling(top, tree, flusher, report)
+            if missing := filling.run(shelf):
+                raise lost(missing)
+        done += filling.done
+    progress(total, total)
+
+
+class _Filling:
+    """One tree on its way to the disk."""
+
+    def __init__(self, top: Path, tree: Tree, flusher: Executor, progress: Callable[[int], None]) -> None:
+        self._top, self._tree, self._flusher, self._progress = top, tree, flusher, progress
+        self._wanted: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
+        self._arrived: list[int] = []
+        self._flushes: list[Future[None]] = []
+        self.done = 0
+
+    def run(self, shelf: Shelf) -> set[bytes]:
+        """Returns the chunks that are lost."""
+        resuming = self._top.exists()
+        listing.lay_out(self._top, self._tree.entries)
+        paths = {entry.path: str(self._top / entry.path) for entry in self._tree.entries}
+        for window in batches(self._tree.layout(), _WINDOW_CHUNKS):
+            self._wanted.clear()
             for name, path, offset, length in window:
                 if resuming and shelf.codec.name(_read_at(paths[path], offset, length)) == name:
-                    done += length
+                    self.done += length
                 else:
-                    wanted[name].append((paths[path], offset))
-            if missing := shelf.read(wanted, take, report):
-                raise lost(missing)
-        listing.flush(top, tree.entries)
-    progress(total, total)
+                    self._wanted[name].append((paths[path], offset))
+            if missing := shelf.read(self._wanted, self._take, self._note_arrivals):
+                return missing
+        for flush in self._flushes:
+            flush.result()
+        listing.flush(self._top, self._tree.entries)
+        return set()
+
+    def _take(self, name: bytes, chunk: bytes) -> None:
+        for path, offset in self._wanted[name]:
+            _write_at(path, offset, chunk)
+        self._arrived.append(len(chunk) * len(self._wanted[name]))
+
+    def _note_arrivals(self) -> None:
+        while self._arrived:
+            self.done += self._arrived.pop()
+        self._progress(self.done)
+        # The disk works while the processor does, which leaves little for the last flush.
+        if self.done > (len(self._flushes) + 1) * _FLUSH_BYTES and (
+            not self._flushes or self._flushes[-1].done()
+        ):
+            large = [entry for entry in self._tree.entries if entry.size > _FLUSH_BYTES]
+            self._flushes.append(self._flusher.submit(listing.flush, self._top, large))
+        faults.point("fetch.chunks_written")
 
 
 def _read_at(path: str, offset: int, length: int) -> bytes:
