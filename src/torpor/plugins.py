@@ -7,7 +7,8 @@ import pkgutil
 from types import ModuleType
 
 
-def modules(package: str) -> list[ModuleType]:
+def modules(package: str, *, packages_only: bool = False) -> list[ModuleType]:
     """Import the package's public modules and subpackages, in the order of their names."""
-    names = sorted(found.name for found in pkgutil.iter_modules(importlib.import_module(package).__path__))
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    names = sorted(each.name for each in found if each.ispkg or not packages_only)
     return [importlib.import_module(f"{package}.{name}") for name in names if not name.startswith("_")]

@@ -9,7 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 from torpor import errors
-from torpor.guest.frames import FILLER, MAX_PAYLOAD, VERSION, Decoder, Frame, Kind, ProtocolError, dump, encode, load
+from torpor.guest.frames import (
+    FILLER,
+    MAX_PAYLOAD,
+    VERSION,
+    Decoder,
+    Frame,
+    Kind,
+    ProtocolError,
+    dump,
+    encode,
+    load,
+)
 from torpor.guest.pipe import Pipe
 from torpor.guest.streams import CallError, Handler, Session, Stream, reset_error
 
@@ -28,7 +39,7 @@ class Channel:
 
     def __init__(self, sandbox_id: str, handler: Handler, broken: Callable[[str], None]) -> None:
         self.sandbox_id = sandbox_id
-        self._handler, self._broken = handler, broken
+        self.handler, self.broken = handler, broken
         self._pipe: Pipe | None = None
         self._decoder = Decoder()
         self._nonce = self._tail = b""
@@ -87,7 +98,9 @@ class Channel:
     def _begin_session(self) -> None:
         self._name = secrets.token_hex(8)
         self._used = False
-        self._session = Session(self._serve, is_host=True, max_incoming=MAX_GUEST_CALLS, translate=self._translate)
+        self._session = Session(
+            self._serve, is_host=True, max_incoming=MAX_GUEST_CALLS, translate=self._translate
+        )
 
     def _translate(self, error: CallError) -> errors.TorporError:
         code = error.code if re.fullmatch(r"[a-z0-9_]{1,64}", error.code) else "internal"
@@ -96,7 +109,7 @@ class Channel:
 
     async def _serve(self, stream: Stream) -> dict[str, Any] | None:
         try:
-            return await self._handler(stream)
+            return await self.handler(stream)
         except errors.TorporError as error:
             raise CallError(error.code, error.message, type(error).__name__) from error
 
@@ -110,7 +123,7 @@ class Channel:
         try:
             if not data:
                 self.detach()
-                self._broken("its process ended")
+                self.broken("its process ended")
                 return
             if not self.connected and (data := self._skip_to_answer(data)) == b"":
                 return
@@ -123,7 +136,7 @@ class Channel:
                 raise ProtocolError("it sends but does not read")
         except ProtocolError as error:
             self.detach()
-            self._broken(f"its agent broke the protocol: {error}")
+            self.broken(f"its agent broke the protocol: {error}")
 
     def _skip_to_answer(self, data: bytes) -> bytes:
         if self._nonce == b"found":

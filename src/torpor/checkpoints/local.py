@@ -29,16 +29,23 @@ class LocalCheckpoints:
     def folder(self, checkpoint_id: str) -> Path:
         return self.root / checkpoint_id
 
+    def begin(self, checkpoint_id: str) -> Path:
+        """An empty folder under its final name, for a checkpoint that counts only once it has a record."""
+        self.folder(checkpoint_id).mkdir()
+        return self.folder(checkpoint_id)
+
     def stage(self) -> Path:
         """An empty folder to write into. If it is never published, the next start removes it."""
         staged = self.root / f".staged-{secrets.token_hex(8)}"
         staged.mkdir()
         return staged
 
-    def seal(self, staged: Path, *, runtime: str, memory: bool, artifacts: Mapping[str, str]) -> tuple[Manifest, str]:
+    def seal(
+        self, staged: Path, *, runtime: str, memory: bool, artifacts: Mapping[str, str]
+    ) -> tuple[Manifest, str]:
         """Flush the files and add their manifest. Returns it with its digest."""
         paths = sorted(staged.iterdir())
-        with ThreadPoolExecutor(len(paths) + 1) as flusher:  # the disk works while the CPU hashes
+        with ThreadPoolExecutor(len(paths) + 2) as flusher:  # the disk works while the CPU hashes
             flushes = [flusher.submit(durable.sync, path) for path in paths]
             files = {path.name: File(size=path.stat().st_size, digest=durable.digest(path)) for path in paths}
             made = Manifest(
@@ -52,6 +59,7 @@ class LocalCheckpoints:
             text = made.model_dump_json().encode()
             (staged / manifest.NAME).write_bytes(text)
             flushes.append(flusher.submit(durable.sync, staged / manifest.NAME))
+            flushes.append(flusher.submit(durable.sync, staged.parent))
             durable.sync(staged)
             for flush in flushes:
                 flush.result()

@@ -65,7 +65,9 @@ class Agent:
             for hook in self.config_hooks:
                 try:
                     hook(former)
-                except Exception:  # the guest may have broken what the hook needs; the agent must still answer
+                except (
+                    Exception
+                ):  # the guest may have broken what the hook needs; the agent must still answer
                     logging.getLogger(__name__).exception("%s failed", hook.__name__)
 
     def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:

@@ -39,11 +39,15 @@ class Link:
 
     def _greet(self, hello: dict[str, Any]) -> None:
         session = self._agent.session
-        continued = hello["session"] == self._session_name and bool(session and session.can_continue(hello["received"]))
+        continued = hello["session"] == self._session_name and bool(
+            session and session.can_continue(hello["received"])
+        )
         if session is None or not continued:
             if session is not None:
                 session.close(reset_error("the daemon has begun a new session"))
-            session = self._agent.session = Session(self._agent.dispatch, is_host=False, max_incoming=_MAX_CALLS)
+            session = self._agent.session = Session(
+                self._agent.dispatch, is_host=False, max_incoming=_MAX_CALLS
+            )
         self._session_name = hello["session"]
         session.disconnect()
         self.pipe.discard()

@@ -19,7 +19,9 @@ async def splice(stream: Stream, reader: asyncio.StreamReader, writer: asyncio.S
 
     sending = asyncio.ensure_future(outward())
     # A connection that fails must not leave the other direction waiting.
-    sending.add_done_callback(lambda task: None if task.cancelled() or not task.exception() else stream.reset())
+    sending.add_done_callback(
+        lambda task: None if task.cancelled() or not task.exception() else stream.reset()
+    )
     try:
         async for data in stream:
             writer.write(data)

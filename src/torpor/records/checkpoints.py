@@ -114,7 +114,9 @@ def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[C
     living = sa.select(sandboxes.table.c.id).where(sandboxes.table.c.state != State.TERMINATED)
     stood_on = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
     owned = living.where(sandboxes.table.c.id == table.c.sandbox_id).exists()
-    return where(connection, among, table.c.name.is_(None), ~stood_on, sa.or_(table.c.kind.in_(PASSING), ~owned))
+    return where(
+        connection, among, table.c.name.is_(None), ~stood_on, sa.or_(table.c.kind.in_(PASSING), ~owned)
+    )
 
 
 def remove(connection: sa.Connection, checkpoint_id: str) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import logging
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +27,11 @@ _READERS = 4
 def after_commit(connection: sa.Connection, callback: Callable[[], None]) -> None:
     """Have the event loop call this once the transaction is durable."""
     connection.info["after_commit"].append(callback)
+
+
+def _log_failure(write: asyncio.Future[None]) -> None:
+    if not write.cancelled() and (error := write.exception()):
+        logging.getLogger(__name__).error("a record was not written: %s", error)
 
 
 def _engine(path: Path, begin: str, size: int) -> sa.Engine:
@@ -53,10 +60,14 @@ class Records:
         self._reader = _engine(path, "BEGIN", _READERS)
         self._writing = ThreadPoolExecutor(1, "records-write")
         self._reading = ThreadPoolExecutor(_READERS, "records-read")
+        self._later: deque[Callable[[sa.Connection], object]] = deque()
+        self._latest: asyncio.Future[None] | None = None
         try:
             migrations.upgrade(self._writer)
         except sa.exc.DatabaseError as error:
-            raise DamagedError(f"cannot open the records in {path}: {error.orig}", code="records_damaged") from error
+            raise DamagedError(
+                f"cannot open the records in {path}: {error.orig}", code="records_damaged"
+            ) from error
 
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` on one consistent view. It must not write."""
@@ -69,6 +80,26 @@ class Records:
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in one transaction, which is on stable storage when this returns."""
+        return await asyncio.shield(self._submit(work))
+
+    def write_later(self, work: Callable[[sa.Connection], object]) -> None:
+        """Queue `work` ahead of every later write, without waiting. A failure is logged."""
+        context = contextvars.copy_context()
+        self._later.append(lambda connection: context.run(work, connection))
+        self._latest = self._submit(self._write_queued)
+        self._latest.add_done_callback(_log_failure)
+
+    def _write_queued(self, connection: sa.Connection) -> None:
+        """All that has queued up shares one flush, and the transactions behind this one find nothing."""
+        for _ in range(len(self._later)):
+            self._later.popleft()(connection)
+
+    async def caught_up(self) -> None:
+        """Wait for what `write_later` has been given so far."""
+        if self._latest is not None and not self._latest.done():
+            await asyncio.wait([self._latest])
+
+    def _submit(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
 
         def run() -> T:
@@ -86,7 +117,7 @@ class Records:
                 loop.call_soon_threadsafe(callback)
             return result
 
-        return await asyncio.shield(loop.run_in_executor(self._writing, contextvars.copy_context().run, run))
+        return loop.run_in_executor(self._writing, contextvars.copy_context().run, run)
 
     def close(self) -> None:
         self._writing.shutdown()

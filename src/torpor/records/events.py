@@ -35,7 +35,9 @@ class EventRecord:
     data: dict[str, Any]
 
 
-def page(connection: sa.Connection, project_id: str, sandbox_id: str | None, after: int, limit: int) -> list[EventRecord]:
+def page(
+    connection: sa.Connection, project_id: str, sandbox_id: str | None, after: int, limit: int
+) -> list[EventRecord]:
     owner = table.c.project_id == project_id if sandbox_id is None else table.c.sandbox_id == sandbox_id
     query = table.select().where(owner, table.c.id > after).order_by(table.c.id).limit(limit)
     return [EventRecord(**row._asdict()) for row in connection.execute(query) if row.project_id == project_id]

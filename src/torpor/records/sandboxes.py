@@ -106,10 +106,14 @@ def _from_row(row: sa.Row[Any]) -> SandboxRecord:
 
 
 def _to_row(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value.model_dump() if isinstance(value, Spec | Build) else value for key, value in values.items()}
+    return {
+        key: value.model_dump() if isinstance(value, Spec | Build) else value for key, value in values.items()
+    }
 
 
-def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[SandboxRecord]:
+def where(
+    connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None
+) -> list[SandboxRecord]:
     query = table.select().where(*conditions).order_by(table.c.number).limit(limit)
     return [_from_row(row) for row in connection.execute(query)]
 
@@ -124,7 +128,9 @@ def get(connection: sa.Connection, sandbox_id: str) -> SandboxRecord | None:
 
 def named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecord | None:
     """A name is free again once its sandbox is terminated."""
-    found = where(connection, table.c.project_id == project_id, table.c.name == name, table.c.state != State.TERMINATED)
+    found = where(
+        connection, table.c.project_id == project_id, table.c.name == name, table.c.state != State.TERMINATED
+    )
     return found[0] if found else None
 
 
@@ -159,7 +165,9 @@ def update(connection: sa.Connection, record: SandboxRecord, **changes: Any) -> 
         refuse_taken_name(connection, record.project_id, changes["name"], record.id)
     query = table.update().where(table.c.id == record.id, table.c.epoch == record.epoch)
     if connection.execute(query, _to_row(changes)).rowcount != 1:
-        raise ConflictError("another owner has changed it", code="stale_epoch", retryable=True, sandbox_id=record.id)
+        raise ConflictError(
+            "another owner has changed it", code="stale_epoch", retryable=True, sandbox_id=record.id
+        )
     record = dataclasses.replace(record, **changes)
     if "labels" in changes:
         connection.execute(label_table.delete().where(label_table.c.sandbox_id == record.id))
@@ -182,4 +190,6 @@ def refuse_taken_name(connection: sa.Connection, project_id: str, name: str | No
 def _index_labels(connection: sa.Connection, record: SandboxRecord) -> None:
     own = {"sandbox_id": record.id, "project_id": record.project_id}
     if record.labels:
-        connection.execute(label_table.insert(), [own | {"key": k, "value": v} for k, v in record.labels.items()])
+        connection.execute(
+            label_table.insert(), [own | {"key": k, "value": v} for k, v in record.labels.items()]
+        )

@@ -91,7 +91,15 @@ class Enclosure:
     async def run(self, argv: Sequence[str | Path], *, timeout: float) -> tuple[int, str]:
         """Run a command inside, in the enclosure's folder. It ends with the enclosure."""
         user = ["--user", "--preserve-credentials"] if os.geteuid() else []
-        enter = [await self._program("nsenter"), f"--target={self.keeper}", *user, "--mount", "--pid", "--net", "--wd"]
+        enter = [
+            await self._program("nsenter"),
+            f"--target={self.keeper}",
+            *user,
+            "--mount",
+            "--pid",
+            "--net",
+            "--wd",
+        ]
         return await children.run([*enter, *argv], timeout=timeout)
 
     def processes(self) -> list[int]:
@@ -143,7 +151,9 @@ class Enclosure:
         self._open.enter_context(ours).setblocking(False)
         with theirs:
             # Cancelling must not lose track of a keeper that the launcher has just started.
-            launcher = asyncio.ensure_future(children.run([*_LAUNCHER, *arguments], timeout=60, stdin=theirs.fileno()))
+            launcher = asyncio.ensure_future(
+                children.run([*_LAUNCHER, *arguments], timeout=60, stdin=theirs.fileno())
+            )
             try:
                 said = (await asyncio.shield(launcher))[1].encode()
             finally:
@@ -166,7 +176,9 @@ class Enclosure:
                         break
                     said += text
         why = " ".join([*said.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
-        raise SetupError(f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed")
+        raise SetupError(
+            f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed"
+        )
 
     def _find_keeper(self, *, ours: bool = False) -> None:
         try:
@@ -178,7 +190,8 @@ class Enclosure:
         with contextlib.suppress(OSError):
             ours = ours or (
                 os.path.samefile(f"/proc/{pid}/cwd", self.folder)
-                and Path(f"/proc/{pid}/status").read_text().split("NSpid:")[1].split("\n")[0].split()[-1] == "1"
+                and Path(f"/proc/{pid}/status").read_text().split("NSpid:")[1].split("\n")[0].split()[-1]
+                == "1"
             )
         if ours:
             self.keeper, self._pidfd = pid, pidfd

@@ -14,7 +14,11 @@ sys.path.insert(0, "/.torpor/agent")
 from guest.{module} import main
 sys.exit(main({arguments}))
 """
-_COMMANDS = {"init": ("init", ""), "torpor": ("cli", "sys.argv[1:]"), "sudo": ("cli", '["sudo", *sys.argv[1:]]')}
+_COMMANDS = {
+    "init": ("init", ""),
+    "torpor": ("cli", "sys.argv[1:]"),
+    "sudo": ("cli", '["sudo", *sys.argv[1:]]'),
+}
 
 
 def write_agent(folder: Path) -> None:

@@ -12,7 +12,9 @@ from .. import local
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="torpor checkpoint", description=__doc__)
     parser.add_argument("name", nargs="?")
-    parser.add_argument("--name", dest="option", metavar="NAME", help="a named checkpoint outlives the sandbox")
+    parser.add_argument(
+        "--name", dest="option", metavar="NAME", help="a named checkpoint outlives the sandbox"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)
     # This process is inside the checkpoint. When that is restored, the key gets it the same answer.

@@ -37,7 +37,12 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
     # runsc's own overlay has no size limit. These hints make a tmpfs with one, backed by a file in the
     # source folder, and the agent builds the overlay on it.
     for name, size_mb in (("disk", launch.disk_mb), ("state", _STATE_MB)):
-        hints = {"source": folder / name, "type": "tmpfs", "share": "container", "options": f"size={size_mb}m,mode=755"}
+        hints = {
+            "source": folder / name,
+            "type": "tmpfs",
+            "share": "container",
+            "options": f"size={size_mb}m,mode=755",
+        }
         annotations |= {f"dev.gvisor.spec.mount.{name}.{key}": str(value) for key, value in hints.items()}
 
     spec = {
@@ -49,7 +54,9 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
             "args": ["/.torpor/python/bin/python3", "-IS", "/.torpor/agent/bin/init"],
             "env": ["LANG=C.UTF-8"],
             "user": {"uid": 0, "gid": 0},
-            "capabilities": dict.fromkeys(("bounding", "effective", "permitted", "inheritable"), _CAPABILITIES),
+            "capabilities": dict.fromkeys(
+                ("bounding", "effective", "permitted", "inheritable"), _CAPABILITIES
+            ),
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 65536, "hard": 65536}],
         },
         "mounts": [

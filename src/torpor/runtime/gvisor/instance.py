@@ -65,7 +65,9 @@ class GvisorInstance(Instance):
         await self._command("boot", "start")
 
     async def restore(self, folder: Path) -> None:
-        await self._command("restore", "restore", "--detach", f"--bundle={self._folder}", f"--image-path={folder}")
+        await self._command(
+            "restore", "restore", "--detach", f"--bundle={self._folder}", f"--image-path={folder}"
+        )
 
     async def freeze(self) -> None:
         if self.frozen:
@@ -86,7 +88,9 @@ class GvisorInstance(Instance):
 
     async def save(self, folder: Path) -> None:
         try:
-            await self._command("save", "checkpoint", f"--image-path={folder}", "--compression=none", "--leave-running")
+            await self._command(
+                "save", "checkpoint", f"--image-path={folder}", "--compression=none", "--leave-running"
+            )
         finally:
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
             if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
@@ -107,7 +111,10 @@ class GvisorInstance(Instance):
             with contextlib.suppress(OSError, IndexError):
                 rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
                 ticks += sum(map(int, rest.split()[11:15]))
-                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-") and int(rest.split()[1]) == self._enclosure.keeper:
+                if (
+                    Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-")
+                    and int(rest.split()[1]) == self._enclosure.keeper
+                ):
                     memory += _memory_of(pid)
         return Usage(ticks / os.sysconf("SC_CLK_TCK"), memory)
 
@@ -152,7 +159,9 @@ class GvisorInstance(Instance):
             try:
                 accepted = json.loads(await loop.sock_recv(control, 65536)).get("success") is True
             except (OSError, ValueError) as error:
-                raise UnavailableError("the guest died in the middle of the call", code="sandbox_died") from error
+                raise UnavailableError(
+                    "the guest died in the middle of the call", code="sandbox_died"
+                ) from error
         if not accepted:
             self._marker.unlink(missing_ok=True)
         return accepted

@@ -1,0 +1,94 @@
+"""Each image's booted checkpoint. Creating a sandbox restores one. They are a cache, made again at need."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import hashlib
+import os
+import shutil
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torpor.checkpoints import manifest
+from torpor.checkpoints.local import LocalCheckpoints
+from torpor.core.builds import image_of
+from torpor.core.guest import Guest
+from torpor.errors import DamagedError
+from torpor.images.model import ImageInfo
+from torpor.records.spec import Build
+from torpor.runtime.base import Launch
+
+if TYPE_CHECKING:
+    from torpor.core.host import Host
+
+KEPT = 32
+
+
+def image_config(image: ImageInfo) -> dict[str, Any]:
+    """The agent's config before the guest is any sandbox."""
+    return {
+        "id": "torpor",
+        "generation": 0,
+        "env": dict(image.env),
+        "user": image.user,
+        "workdir": image.workdir,
+    }
+
+
+def key_of(build: Build, *, warm: bool) -> str:
+    image = image_of(build)
+    recipe = image.model_dump(exclude={"name"}) if warm and image.start else None
+    return hashlib.sha256(repr((build.digests, build.cores, build.disk_mb, recipe)).encode()).hexdigest()[:32]
+
+
+class Booted:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._store = LocalCheckpoints(host.home / "booted")
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._trim()
+
+    async def folder(self, build: Build, launch: Launch, *, warm: bool) -> Path:
+        """A checked checkpoint of this build, just booted. With `warm`, its `start` command has run."""
+        key = key_of(build, warm=warm)
+        lock = self._locks.setdefault(key, asyncio.Lock())
+        async with lock:
+            try:
+                manifest.refuse_other_cpu(await asyncio.to_thread(self._store.verify, key, None))
+                os.utime(self._store.folder(key))
+            except DamagedError:
+                await asyncio.to_thread(self._store.remove, key)
+                await self._make(key, build, dataclasses.replace(launch, mounts=()), warm)
+        return self._store.folder(key)
+
+    async def _make(self, key: str, build: Build, launch: Launch, warm: bool) -> None:
+        image, staged = image_of(build), self._store.stage()
+        try:
+            guest = Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)
+            try:
+                await guest.instance.boot()
+                await guest.greet(image_config(image))
+                if warm and image.start:
+                    for feature in self._host.features:
+                        await feature.warm_up(guest, image)
+                await guest.hold("booted")
+                await guest.save(staged)
+            finally:
+                await guest.kill()
+            await asyncio.to_thread(
+                self._store.seal, staged, runtime=build.runtime, memory=True, artifacts=build.digests
+            )
+            await asyncio.to_thread(self._store.publish, staged, key)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+        await asyncio.to_thread(self._trim, staged_too=False)
+
+    def _trim(self, *, staged_too: bool = True) -> None:
+        folders = sorted(self._store.root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
+        made = [folder.name for folder in folders if not folder.name.startswith(".")]
+        if staged_too:
+            self._store.sweep(made[:KEPT])
+        for name in made[KEPT:]:
+            self._store.remove(name)

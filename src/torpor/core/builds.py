@@ -1,0 +1,157 @@
+"""What a guest is made of: obtained into the cache, copied into the home, and checked before it runs."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torpor import durable, toolchain
+from torpor.errors import DamagedError, NotFoundError
+from torpor.images.model import ImageInfo
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.spec import Build, Spec
+from torpor.runtime.base import Launch, Mount
+from torpor.toolchain import Artifact
+from torpor.toolchain.agent import write_agent
+
+if TYPE_CHECKING:
+    from torpor.core.host import Host
+
+BASE = "base"
+
+log = logging.getLogger(__name__)
+
+
+class Builds:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._digests: dict[str, str] = {}  # of what this version of Torpor uses
+        self._makers: dict[str, Callable[[], str]] = {}  # by digest: how to get it into the home again
+        self._reported: set[str] = set()
+        self._obtaining = asyncio.Lock()
+
+    @property
+    def in_use(self) -> set[str]:
+        """The digests that new guests are made of, whether or not a sandbox has them yet."""
+        return set(self._makers)
+
+    async def image(self, project_id: str, name: str) -> ImageInfo:
+        """The image, with its file in the home."""
+        if name == BASE:
+            digest = await self._current(BASE, lambda: self._from_cache(toolchain.ensure_base))
+            return ImageInfo(name=BASE, digest=digest, user="user")
+        for feature in self._host.features:
+            if found := await feature.find_image(project_id, name):
+                return await self._take_image(*found)
+        message = f"there is no image {name[:80]!r}; `torpor image ls` shows those that exist"
+        raise NotFoundError(message, code="image_not_found")
+
+    async def fresh(self, spec: Spec, image: ImageInfo) -> Build:
+        """The image with today's runtime and agent."""
+        runtime = self._host.runtime(spec.runtime)
+        return Build(
+            runtime=runtime.name,
+            program=await self._current(
+                runtime.name, lambda: self._from_cache(lambda _, show: runtime.obtain(show))
+            ),
+            image=image.digest,
+            interpreter=await self._current(
+                "interpreter", lambda: self._from_cache(toolchain.ensure_interpreter)
+            ),
+            agent=await self._current("agent", self._write_agent),
+            cores=math.ceil(spec.cpus),
+            disk_mb=spec.disk_mb,
+            image_config=image.model_dump(),
+        )
+
+    async def to_restore(self, spec: Spec, checkpoint: CheckpointRecord) -> Build:
+        return checkpoint.build if checkpoint.memory else await self.fresh(spec, image_of(checkpoint.build))
+
+    async def launch(self, project_id: str, build: Build, memory_mb: int, mounts: list[Mount]) -> Launch:
+        artifacts = self._host.artifacts
+        for part, digest in build.digests.items():
+            if not artifacts.known_whole(digest):
+                await self._check(project_id, part, digest)
+        paths = {part: artifacts.path(digest) for part, digest in build.digests.items()}
+        return Launch(
+            **paths, cores=build.cores, memory_mb=memory_mb, disk_mb=build.disk_mb, mounts=tuple(mounts)
+        )
+
+    async def _check(self, project_id: str, part: str, digest: str) -> None:
+        artifacts = self._host.artifacts
+        if await asyncio.to_thread(artifacts.whole, digest):
+            return
+        path = artifacts.path(digest)
+        # Damage is reported once before it is repaired, since it means that the disk cannot be trusted.
+        if digest in self._reported or not path.exists():
+            self._reported.discard(digest)
+            await asyncio.to_thread(artifacts.remove, digest)
+            await self._replace(project_id, part, digest)
+            if await asyncio.to_thread(artifacts.whole, digest):
+                return
+        self._reported.add(digest)
+        raise DamagedError(
+            f"the {part} at {path} is damaged or missing; repeat the call to replace it from the cache, "
+            "or else put it back from a backup",
+            code="image_damaged" if part == "image" else "runtime_damaged",
+        )
+
+    async def _replace(self, project_id: str, part: str, digest: str) -> None:
+        if digest not in self._makers:  # learn what today's parts are, in case it is one of them
+            await self.fresh(Spec(), await self.image(project_id, BASE))
+        if (make := self._makers.get(digest)) and await asyncio.to_thread(make) != digest:
+            self._digests = {name: each for name, each in self._digests.items() if each != digest}
+        for feature in self._host.features:
+            if not self._host.artifacts.path(digest).exists():
+                await feature.fetch_artifact(project_id, digest)
+
+    async def _current(self, name: str, make: Callable[[], str]) -> str:
+        if name not in self._digests:
+            async with self._obtaining:
+                if name not in self._digests:
+                    self._digests[name] = await asyncio.to_thread(make)
+                    self._makers[self._digests[name]] = make
+        return self._digests[name]
+
+    async def _take_image(self, image: ImageInfo, path: Path) -> ImageInfo:
+        def make() -> str:
+            if not self._pin(Artifact(path, image.digest)):
+                message = f"the file of image {image.name!r}, {path}, is damaged or missing; build it again"
+                raise DamagedError(message, code="image_damaged")
+            return image.digest
+
+        if not self._host.artifacts.path(image.digest).exists():
+            await asyncio.to_thread(make)
+        self._makers[image.digest] = make
+        return image
+
+    def _pin(self, artifact: Artifact) -> bool:
+        artifacts = self._host.artifacts
+        if artifacts.path(artifact.digest).exists():
+            return True
+        return artifact.path.exists() and artifacts.pin(artifact.path, artifact.digest)
+
+    def _from_cache(self, obtain: Callable[[Path, toolchain.Progress], Artifact]) -> str:
+        artifact = obtain(self._host.cache, log.info)
+        if not self._pin(artifact):
+            toolchain.forget(self._host.cache, artifact)
+            message = f"{artifact.path} was damaged and has been removed; repeat the call to make it again"
+            raise DamagedError(
+                message, code="image_damaged" if "image" in artifact.path.name else "runtime_damaged"
+            )
+        return artifact.digest
+
+    def _write_agent(self) -> str:
+        with tempfile.TemporaryDirectory(prefix=".staged-", dir=self._host.artifacts.root) as scratch:
+            write_agent(folder := Path(scratch, "agent"))
+            self._pin(artifact := Artifact(folder, durable.digest(folder)))
+        return artifact.digest
+
+
+def image_of(build: Build) -> ImageInfo:
+    return ImageInfo.model_validate(build.image_config)

@@ -1,0 +1,42 @@
+"""Terminating a sandbox. Its record and its events stay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torpor import faults
+from torpor.core import attaching, moves
+from torpor.core.attaching import moving
+from torpor.core.commits import Change, commit
+from torpor.core.host import Host, operation
+from torpor.core.moves import Move
+from torpor.core.receipts import Receipt, no_receipt
+from torpor.core.slots import Slot
+from torpor.records.sandboxes import SandboxRecord, State
+
+
+def change(slot: Slot, reason: str | None) -> Change:
+    values: dict[str, Any] = (
+        dict.fromkeys(("tier", "instance_id", "checkpoint_id", "expires_at")) | attaching.AT_REST
+    )
+    data = {"reason": reason} if reason else {}
+    return Change(slot, "terminated", data, state=State.TERMINATED, saved=False, reason=reason, **values)
+
+
+@operation
+async def terminate(
+    host: Host, sandbox_id: str, *, reason: str | None = None, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
+    async with moving(host, sandbox_id, Move.TERMINATE) as slot:
+        return await end(host, slot, reason, receipt)
+
+
+async def end(
+    host: Host, slot: Slot, reason: str | None, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
+    """Under the lock."""
+    if slot.record.state is not State.TERMINATED:
+        await commit(host, change(slot, reason), receipt=receipt, wait_for_files=True)
+        faults.point("terminate-recorded")
+        await attaching.detach(host, slot, moves.refusal(slot.record, Move.USE))
+    return slot.record

@@ -1,0 +1,77 @@
+"""Writing and following the trail of events."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor.core import principal
+from torpor.core.clock import Clock
+from torpor.records import events
+from torpor.records.database import Records, after_commit
+from torpor.records.events import EventRecord
+
+PAGE = 1000
+_INSERT = events.table.insert()
+
+
+class Events:
+    def __init__(self, records: Records, clock: Clock) -> None:
+        self._records, self._clock = records, clock
+        self._news: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
+        self._news = weakref.WeakValueDictionary()
+
+    def add(
+        self,
+        connection: sa.Connection,
+        project_id: str,
+        sandbox_id: str | None,
+        kind: str,
+        data: Mapping[str, Any] | None = None,
+        *,
+        at: float | None = None,
+    ) -> None:
+        """Write an event in the transaction of the change that it tells of."""
+        who = principal.current.get()
+        row = {"project_id": project_id, "sandbox_id": sandbox_id, "kind": kind, "data": dict(data or {})}
+        connection.execute(
+            _INSERT, row | {"at": at or self._clock.now(), "actor": who.name if who else "daemon"}
+        )
+        after_commit(connection, lambda: self._announce(project_id, sandbox_id))
+
+    def note(
+        self, project_id: str, sandbox_id: str | None, kind: str, data: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write an event without waiting. It keeps its place before every later write."""
+        at = self._clock.now()
+        self._records.write_later(lambda c: self.add(c, project_id, sandbox_id, kind, data, at=at))
+
+    async def page(
+        self, project_id: str, sandbox_id: str | None, after: int, limit: int
+    ) -> list[EventRecord]:
+        await self._records.caught_up()
+        return await self._records.read(lambda c: events.page(c, project_id, sandbox_id, after, limit))
+
+    async def follow(
+        self, project_id: str, sandbox_id: str | None, after: int
+    ) -> AsyncGenerator[EventRecord, None]:
+        """Every event after this one, for ever, or for one sandbox until it is terminated."""
+        while True:
+            news = self._news.setdefault((project_id, sandbox_id), asyncio.Event())
+            found = await self.page(project_id, sandbox_id, after, PAGE)
+            for event in found:
+                yield event
+                after = event.id
+            if sandbox_id and any(event.kind == "terminated" for event in found):
+                return
+            if len(found) < PAGE:
+                await news.wait()
+
+    def _announce(self, project_id: str, sandbox_id: str | None) -> None:
+        for key in ((project_id, sandbox_id), (project_id, None)):
+            if news := self._news.pop(key, None):
+                news.set()

@@ -1,0 +1,98 @@
+"""How the rest of the core takes part in the lifecycle, which knows none of it by name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from torpor.images.model import ImageInfo
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Spec
+from torpor.runtime.base import Mount
+
+if TYPE_CHECKING:
+    from torpor.core.guest import Guest
+    from torpor.core.host import Host
+    from torpor.core.slots import Slot
+
+
+class Feature:
+    """Every hook is optional.
+
+    Hooks that concern one sandbox run under its lock, so they must not call a lifecycle operation or
+    `calls.channel` on it; they can use `Guest.channel`, or spawn a task. Hooks with a `connection`
+    run in the database's thread, inside the transaction, and an error undoes the whole move.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    async def start(self) -> None:
+        """Before any guest is adopted. An error stops the daemon."""
+
+    async def started(self) -> None:
+        """After adoption, just before the first request."""
+
+    async def close(self) -> None:
+        """The daemon is stopping. Guests go on."""
+
+    async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
+        """Refuse or amend a new sandbox's settings. `origin` has those of the checkpoint that it copies."""
+        return record.spec
+
+    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+        """A guest is about to start. Raise if the host cannot take it."""
+
+    async def mounts(self, record: SandboxRecord) -> list[Mount]:
+        return []
+
+    async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
+        """Add to what the agent is told. Runs on every create and wake, so it must be quick."""
+
+    async def find_image(self, project_id: str, name: str) -> tuple[ImageInfo, Path] | None:
+        """An image other than `base`, and its file."""
+        return None
+
+    async def warm_up(self, guest: Guest, image: ImageInfo) -> None:
+        """An image with a `start` command has booted, and is about to be saved for all its sandboxes."""
+
+    def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
+        """A new sandbox's row has been inserted."""
+
+    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+        """A sandbox's row has been changed."""
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        """A new or changed row is durable. Must not raise."""
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        """The guest has become the sandbox's, by any move or by adoption. Must not raise."""
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        """The guest is about to be killed, or left to the next daemon. Must not raise."""
+
+    def killed(self, guest: Guest) -> None:
+        """A guest that was attached has no process any more. Must not raise."""
+
+    async def recover(self, slot: Slot, reason: str) -> bool:
+        """The guest died with unsaved state. True if this has dealt with it; if not, the sandbox fails."""
+        return False
+
+    async def archive(self, slot: Slot) -> None:
+        """Move a sandbox that rests on disk to the `archive` tier."""
+
+    async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
+        """The checkpoint's folder is needed and is not on this host's disk."""
+
+    async def fetch_artifact(self, project_id: str, digest: str) -> None:
+        """`Host.artifacts` lacks something that a checkpoint needs."""
+
+    def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
+        """A checkpoint's row has been deleted."""
+
+    def awake_because(self, slot: Slot) -> list[str]:
+        """What keeps a running sandbox from idle sleep."""
+        return []

@@ -1,0 +1,140 @@
+"""One living guest: a runtime instance and the channel to its agent."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torpor.channel import Channel, Stream
+from torpor.core.clock import Clock
+from torpor.errors import NotFoundError, TorporError, UnavailableError
+from torpor.guest.streams import Handler
+from torpor.runtime.base import Instance
+
+RESTING = "resting"  # the hold on a guest in the `memory` tier
+GREETING_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Totals since the guest began."""
+
+    frozen_seconds: float = 0
+    cpu_seconds: float = 0
+
+
+class Guest:
+    def __init__(self, instance: Instance, clock: Clock) -> None:
+        self.instance = instance
+        self.config: dict[str, Any] = {}  # what the agent was last told
+        self.metered = Reading()  # how much of its reading the records already hold
+        self.death: str | None = None
+        self.on_death: Callable[[str], None] | None = None
+        self._clock = clock
+        self._holds: set[str] = set()
+        self._switching = asyncio.Lock()
+        self._frozen_seconds = 0.0
+        self._frozen_since = clock.steady() if instance.frozen else None
+        self._handler: Handler | None = None
+        self._admitted = asyncio.Event()
+        self.channel = Channel("", self._serve, self._broken)
+        self.channel.attach(instance.reader, instance.writer)
+
+    @property
+    def holds(self) -> frozenset[str]:
+        return frozenset(self._holds)
+
+    def use_channel(self, sandbox_id: str, channel: Channel | None = None) -> None:
+        """Go on with a former guest's streams, or with none. `greet` comes next."""
+        self.channel.detach()
+        self.channel = channel or Channel(sandbox_id, self._serve, self._broken)
+        self.channel.handler, self.channel.broken = self._serve, self._broken
+        self.channel.attach(self.instance.reader, self.instance.writer)
+
+    def admit(self, handler: Handler | None) -> None:
+        """Begin to answer the guest's calls. They wait until its sandbox is on record."""
+        self._handler = handler
+        self._admitted.set()
+
+    async def greet(self, config: dict[str, Any], timeout: float = GREETING_SECONDS) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self.channel.greet(config)
+        except TimeoutError:
+            message = f"its agent did not answer in {timeout:.0f} s; try again, or roll it back"
+            raise UnavailableError(message, code="agent_silent") from None
+        except UnavailableError as error:
+            why = self.instance.last_words() or self.death or error.message
+            raise UnavailableError(f"the guest ended as it started: {why}", code="sandbox_died") from error
+        self.config = config
+
+    async def tell(self, config: dict[str, Any]) -> None:
+        """Bring a running agent's config up to date."""
+        if not self.channel.connected:
+            await self.greet(config)
+        elif config != self.config:
+            async with asyncio.timeout(GREETING_SECONDS):
+                await self.channel.call("configure", config)
+            self.config = config
+
+    async def hold(self, reason: str) -> None:
+        """Freeze the guest. It stays frozen until every reason has been released."""
+        async with self._switching:
+            began = self._clock.steady()
+            await self.instance.freeze()
+            self._holds.add(reason)
+            self._frozen_since = self._frozen_since or began
+
+    async def release(self, reason: str) -> None:
+        async with self._switching:
+            self._holds.discard(reason)
+            if not self._holds and self.death is None:
+                await self.instance.thaw()
+                self._frozen_seconds, self._frozen_since = self.frozen_seconds(), None
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        await self.hold(reason := secrets.token_hex(8))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(TorporError):  # it has died, which the channel reports
+                await self.release(reason)
+
+    async def save(self, folder: Path) -> None:
+        async with self.held():
+            before = self.instance.usage().cpu_seconds
+            await self.instance.save(folder)
+            spent = max(0, self.instance.usage().cpu_seconds - before)
+        self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)
+
+    def frozen_seconds(self) -> float:
+        since = self._frozen_since
+        return self._frozen_seconds + (0 if since is None else self._clock.steady() - since)
+
+    def reading(self) -> Reading:
+        cpu_seconds = max(self.instance.usage().cpu_seconds, self.metered.cpu_seconds)
+        return Reading(self.frozen_seconds(), cpu_seconds)
+
+    async def kill(self) -> None:
+        """The channel's streams stay open: close them, or hand them to the next guest."""
+        self.on_death, self.death = None, self.death or "it was ended"
+        if self.channel.handler == self._serve:
+            self.channel.detach()
+        await self.instance.kill()
+
+    def _broken(self, why: str) -> None:
+        self.death = why
+        if self.on_death is not None:
+            self.on_death(why)
+
+    async def _serve(self, stream: Stream) -> dict[str, Any] | None:
+        await self._admitted.wait()
+        if self._handler is None:
+            raise NotFoundError("this guest belongs to no sandbox", code="no_sandbox")
+        return await self._handler(stream)

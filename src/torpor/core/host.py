@@ -1,0 +1,123 @@
+"""The parts of one daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+import sqlalchemy as sa
+
+from torpor import plugins
+from torpor.channel import Stream
+from torpor.checkpoints.artifacts import Artifacts
+from torpor.checkpoints.local import LocalCheckpoints
+from torpor.core import settings
+from torpor.core.booted import Booted
+from torpor.core.builds import Builds
+from torpor.core.clock import Clock
+from torpor.core.events import Events
+from torpor.core.feature import Feature
+from torpor.core.meter import Meter
+from torpor.core.pool import Pool
+from torpor.core.receipts import Receipts
+from torpor.core.slots import Slots, not_found
+from torpor.core.tasks import Tasks
+from torpor.errors import InvalidError, TorporError, UnavailableError
+from torpor.records import sandboxes
+from torpor.records.database import Records
+from torpor.records.sandboxes import SandboxRecord
+from torpor.runtime.base import Runtime
+
+F = TypeVar("F", bound=Feature)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+GuestMethod = Callable[[SandboxRecord, Stream], Awaitable[dict[str, Any] | None]]
+
+
+class Host:
+    """Open one with `startup.open_host`."""
+
+    def __init__(self, home: Path, cache: Path, clock: Clock) -> None:
+        self.home, self.cache, self.clock = home, cache, clock
+        self.settings = settings.HostSettings.load()
+        self.name = self.settings.host_name
+        self.operator_key = settings.operator_key(home, self.settings)
+        self.tasks = Tasks(clock)
+        self.records = Records(home / "records.db")
+        self.slots = Slots(self.records)
+        self.events = Events(self.records, clock)
+        self.receipts = Receipts(self.records, clock, self.tasks)
+        self.meter = Meter(self.records, clock, self.slots)
+        self.artifacts = Artifacts(home / "artifacts")
+        self.checkpoints = LocalCheckpoints(home / "checkpoints")
+        self.pinned: Counter[str] = Counter()  # checkpoints that are being read, and so may not go
+        self.guest_methods: dict[str, GuestMethod] = {}  # what a guest may call
+        plugins.modules("torpor.runtime", packages_only=True)
+        self.runtimes: Mapping[str, Runtime] = {
+            kind.name: cast(Any, kind)(home / "instances" / kind.name, cache)
+            for kind in Runtime.__subclasses__()
+            if kind.__module__.startswith("torpor.")
+        }
+        self.builds = Builds(self)
+        self.booted = Booted(self)
+        self.pool = Pool(self)
+        plugins.modules("torpor.core.features")
+        self.features = [kind(self) for kind in Feature.__subclasses__()]
+
+    def use(self, kind: type[F]) -> F:
+        return next(feature for feature in self.features if isinstance(feature, kind))
+
+    def runtime(self, name: str) -> Runtime:
+        if name not in self.runtimes:
+            message = f"there is no runtime {name[:80]!r}; choose {' or '.join(sorted(self.runtimes))}"
+            raise InvalidError(message, code="unknown_runtime")
+        return self.runtimes[name]
+
+    async def find(self, project_id: str, reference: str) -> SandboxRecord:
+        """The project's sandbox with this id or name."""
+        if (slot := self.slots.get(reference)) and slot.record.project_id == project_id:
+            return slot.record
+
+        def look(connection: sa.Connection) -> SandboxRecord | None:
+            found = sandboxes.get(connection, reference)
+            if found and found.project_id == project_id:
+                return found
+            return sandboxes.named(connection, project_id, reference)
+
+        if reference.isascii() and reference.isprintable() and (record := await self.records.read(look)):
+            return record
+        raise not_found(reference)
+
+
+@contextlib.contextmanager
+def coded_errors(sandbox_id: str | None = None) -> Iterator[None]:
+    """Make errors name the sandbox, and give a full disk its code."""
+    try:
+        yield
+    except TorporError as error:
+        error.sandbox_id = error.sandbox_id or sandbox_id
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        message = "the host's disk is full; free some space under TORPOR_HOME, then try again"
+        raise UnavailableError(message, code="host_disk_full", sandbox_id=sandbox_id) from error
+
+
+def operation(
+    body: Callable[Concatenate[Host, str, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Host, str, P], Coroutine[Any, Any, T]]:
+    """A move of one sandbox. It runs to its end even if the caller goes away."""
+
+    @functools.wraps(body)
+    async def run(host: Host, sandbox_id: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with coded_errors(sandbox_id):
+            return await host.tasks.whole(body(host, sandbox_id, *args, **kwargs))
+
+    return run

@@ -1,0 +1,151 @@
+"""Runtime processes that are started ahead of need, like the ones that were last asked for.
+
+A prepared one waits for any checkpoint. A ready one is a booted checkpoint, restored and frozen, that
+gets its identity when it is claimed. None outlives the daemon.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torpor.core import booted
+from torpor.core.builds import image_of
+from torpor.core.guest import Guest
+from torpor.errors import TorporError
+from torpor.records.spec import Build
+from torpor.runtime.base import Launch
+
+if TYPE_CHECKING:
+    from torpor.core.host import Host
+
+_POOLED = "pooled"
+_QUIET_SECONDS = 0.15  # refilling at once would compete with the new guest's first commands
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    runtime: str
+    launch: Launch
+    booted_key: str | None  # None for a prepared one
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    prepared: int
+    ready: int
+    memory_bytes: int
+    filling: bool
+
+
+class Pool:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._size = host.settings.pool_size
+        self._guests: list[tuple[_Kind, Guest]] = []
+        self._wanted: dict[bool, tuple[_Kind, Build]] = {}  # the latest of each sort, by whether it is ready
+        self._filler: asyncio.Task[None] | None = None
+        self._quiet_at = 0.0
+        self.starting = 0  # guests that callers are waiting for
+
+    async def prepared(self, build: Build, launch: Launch) -> Guest:
+        """A guest that has yet to boot or restore."""
+        return self._claim(_Kind(build.runtime, launch, None), build) or await self._prepare(build, launch)
+
+    async def booted(self, build: Build, launch: Launch, *, warm: bool) -> Guest:
+        """A running guest, as its image boots. It has no identity until it is greeted."""
+        kind = _Kind(build.runtime, launch, booted.key_of(build, warm=warm))
+        if warm or not image_of(build).start:
+            self._want(_Kind(build.runtime, launch, None), build)
+            while guest := self._claim(kind, build):
+                try:
+                    await guest.release(_POOLED)
+                    return guest
+                except TorporError:
+                    await guest.kill()
+        folder = await self._host.booted.folder(build, launch, warm=warm)
+        guest = await self.prepared(build, launch)
+        try:
+            await guest.instance.restore(folder)
+        except BaseException:
+            await guest.kill()
+            raise
+        return guest
+
+    def status(self) -> PoolStatus:
+        ready = sum(kind.booted_key is not None for kind, _ in self._guests)
+        memory = sum(guest.instance.usage().memory_bytes for _, guest in self._guests)
+        return PoolStatus(
+            len(self._guests) - ready, ready, memory, bool(self._filler and not self._filler.done())
+        )
+
+    async def empty(self) -> None:
+        """Give the memory back. The next create or resume begins to fill the pool again."""
+        self._wanted.clear()
+        if self._filler is not None:
+            await asyncio.wait([self._filler])
+        guests, self._guests = self._guests, []
+        await asyncio.gather(*(guest.kill() for _, guest in guests))
+
+    def _claim(self, kind: _Kind, build: Build) -> Guest | None:
+        self._want(kind, build)
+        for entry in self._guests:
+            if entry[0] == kind and entry[1].death is None:
+                self._guests.remove(entry)
+                return entry[1]
+        return None
+
+    def _want(self, kind: _Kind, build: Build) -> None:
+        if self._size and not kind.launch.mounts:
+            self._wanted[kind.booted_key is not None] = kind, build
+            self._quiet_at = asyncio.get_running_loop().time() + _QUIET_SECONDS
+            if self._filler is None or self._filler.done():
+                self._filler = self._host.tasks.spawn(self._fill())
+
+    async def _prepare(self, build: Build, launch: Launch) -> Guest:
+        return Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)
+
+    def _most_lacking(self) -> tuple[_Kind, Build] | None:
+        def count(wanted: tuple[_Kind, Build]) -> int:
+            return sum(kind == wanted[0] and guest.death is None for kind, guest in self._guests)
+
+        wanted = min(self._wanted.values(), key=count, default=None)
+        return wanted if wanted and count(wanted) < self._size else None
+
+    async def _fill(self) -> None:
+        loop = asyncio.get_running_loop()
+        while wanted := self._most_lacking():
+            if self.starting:
+                self._quiet_at = loop.time() + _QUIET_SECONDS
+            if (left := self._quiet_at - loop.time()) > 0:
+                await asyncio.sleep(left)
+                continue
+            kind, build = wanted
+            self._guests.append((kind, await self._make(kind, build)))
+            await self._drop_surplus()
+
+    async def _make(self, kind: _Kind, build: Build) -> Guest:
+        guest = await self._prepare(build, kind.launch)
+        try:
+            if kind.booted_key is not None:
+                await guest.instance.restore(await self._host.booted.folder(build, kind.launch, warm=True))
+                # This touches the pages that the real handshake needs.
+                await guest.greet(booted.image_config(image_of(build)) | {"id": "pooled"})
+                await guest.hold(_POOLED)
+                guest.metered = guest.reading()
+        except BaseException:
+            await guest.kill()
+            raise
+        return guest
+
+    async def _drop_surplus(self) -> None:
+        wanted = [kind for kind, _ in self._wanted.values()]
+        dead = [entry for entry in self._guests if entry[1].death]
+        stale = [entry for entry in self._guests if entry[0] not in wanted and not entry[1].death]
+        surplus = dead + stale[: -self._size]
+        self._guests = [entry for entry in self._guests if entry not in surplus]
+        await asyncio.gather(*(guest.kill() for _, guest in surplus))

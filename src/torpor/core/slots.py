@@ -1,0 +1,80 @@
+"""What the daemon holds in memory for a sandbox. One that rests on disk with nothing waiting has no slot."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+from torpor.channel import Channel
+from torpor.core.guest import Guest
+from torpor.errors import NotFoundError
+from torpor.records import sandboxes
+from torpor.records.database import Records
+from torpor.records.sandboxes import SandboxRecord
+
+
+class Slot:
+    def __init__(self, sandbox_id: str, record: SandboxRecord | None = None) -> None:
+        self.id = sandbox_id
+        self.known = record
+        self.guest: Guest | None = None
+        self.parked: Channel | None = None  # streams that wait for the guest to come back from disk
+        self.lock = asyncio.Lock()
+        self.users = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def record(self) -> SandboxRecord:
+        assert self.known is not None
+        return self.known
+
+    @record.setter
+    def record(self, record: SandboxRecord) -> None:
+        self.known = record
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def next_change(self) -> asyncio.Event:
+        """Set when the record is next written. Stay inside `Slots.kept` while waiting for it."""
+        return self._changed
+
+
+def not_found(reference: str) -> NotFoundError:
+    message = f"there is no sandbox {reference[:80]!r}; `torpor ls` or Sandbox.list() shows those that exist"
+    return NotFoundError(message, code="sandbox_not_found")
+
+
+class Slots:
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._slots: dict[str, Slot] = {}
+
+    def get(self, sandbox_id: str) -> Slot | None:
+        slot = self._slots.get(sandbox_id)
+        return slot if slot and slot.known else None
+
+    def living(self) -> list[tuple[Slot, Guest]]:
+        return [(slot, slot.guest) for slot in self._slots.values() if slot.guest]
+
+    @contextlib.contextmanager
+    def kept(self, sandbox_id: str) -> Iterator[Slot]:
+        slot = self._slots.setdefault(sandbox_id, Slot(sandbox_id))
+        slot.users += 1
+        try:
+            yield slot
+        finally:
+            slot.users -= 1
+            if not slot.users and not slot.guest and (slot.parked is None or slot.parked.idle):
+                del self._slots[sandbox_id]
+
+    @contextlib.asynccontextmanager
+    async def locked(self, sandbox_id: str, new: SandboxRecord | None = None) -> AsyncIterator[Slot]:
+        """Operations on a sandbox run one at a time. `new` is the record of one that is being created."""
+        with self.kept(sandbox_id) as slot:
+            async with slot.lock:
+                if slot.known is None and new is None:
+                    slot.known = await self._records.read(lambda c: sandboxes.get(c, sandbox_id))
+                    if slot.known is None:
+                        raise not_found(sandbox_id)
+                yield slot
