@@ -7,12 +7,13 @@ typed settings are in `torpor.settings`.
 from __future__ import annotations
 
 import codecs
+import errno
 import os
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from torpor.errors import InvalidError
+from torpor.errors import InvalidError, SetupError
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -69,6 +70,17 @@ def _folder(name: str, default: Path) -> Path:
 
 def home() -> Path:
     return _folder("home", xdg_folder("XDG_DATA_HOME", ".local/share") / "torpor")
+
+
+def ensure_home(path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        message = f"cannot use {path} ({error.strerror}); set TORPOR_HOME to a folder that you can write"
+        raise SetupError(message, code="home_unusable") from error
+    return path
 
 
 def cache() -> Path:

@@ -117,6 +117,14 @@ class WaitTimeoutError(TorporError, TimeoutError):
     status = 408
 
 
+class CommandError(TorporError):
+    """A command that was run with `check=True` failed. `result` has its exit code and output."""
+
+    default_code = "command_failed"
+    status = 422
+    result: Any = None
+
+
 def from_json(body: Mapping[str, Any]) -> TorporError:
     """Rebuild an error from `to_json()`. A kind that this version does not know becomes the base class."""
     kinds = {kind.__name__: kind for kind in TorporError.__subclasses__() if kind.__module__ == __name__}

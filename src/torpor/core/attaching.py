@@ -18,8 +18,8 @@ from torpor.core.slots import Slot
 from torpor.errors import NotFoundError, TorporError
 from torpor.records.sandboxes import RESTING, State, Tier
 
-AT_REST = {"sink_at": None, "wake_at": None}
-RUNNING = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **AT_REST}
+NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
+RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
 
 
 @contextlib.asynccontextmanager
@@ -105,7 +105,7 @@ async def fail(host: Host, slot: Slot, why: str) -> None:
         "tier": None,
         "saved": False,
         "instance_id": None,
-        **AT_REST,
+        **NO_TIMERS,
     }
     unseen = slot.guest is None and slot.record.state is State.RUNNING
     change = Change(slot, "failed", {"reason": why}, unseen=unseen, reason=why, **values)

@@ -114,4 +114,5 @@ def collect(host: Host, connection: sa.Connection, among: sa.ColumnElement[bool]
 
 
 async def remove_files(host: Host, gone: Sequence[CheckpointRecord]) -> None:
-    await asyncio.to_thread(lambda: [host.checkpoints.remove(checkpoint.id) for checkpoint in gone])
+    for checkpoint in gone:
+        await asyncio.to_thread(host.checkpoints.remove, checkpoint.id)

@@ -76,9 +76,10 @@ async def find_own(host: Host, record: SandboxRecord, reference: str) -> Checkpo
 
 
 async def delete(
-    host: Host, target: CheckpointRecord, receipt: Receipt[CheckpointRecord] = no_receipt
+    host: Host, project_id: str, reference: str, receipt: Receipt[CheckpointRecord] = no_receipt
 ) -> CheckpointRecord:
     """Its files stay for as long as another sandbox's state stands on them."""
+    target = await find(host, project_id, reference)
     standing = sandboxes.table.c.checkpoint_id == target.id, sandboxes.table.c.state != State.TERMINATED
 
     def write(connection: sa.Connection) -> list[CheckpointRecord]:

@@ -49,6 +49,9 @@ class Host:
         self.name = self.settings.host_name
         self.operator_key = settings.operator_key(home, self.settings)
         self.tasks = Tasks(clock)
+        for name in ("checkpoints", "booted", "instances"):  # private even in a home that others can enter
+            (home / name).mkdir(mode=0o700, exist_ok=True)
+        (home / "records.db").touch(0o600)
         self.records = Records(home / "records.db")
         self.slots = Slots(self.records)
         self.events = Events(self.records, clock)

@@ -69,7 +69,8 @@ async def verify(host: Host, checkpoint: CheckpointRecord) -> None:
 
 async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
     """What the sandbox's agent is told. The sandbox's own variables win over all others."""
-    config = booted.image_config(image_of(record.build)) | {"id": record.id, "generation": record.generation}
+    config = booted.image_config(image_of(record.build))
+    config.update(id=record.id, generation=record.generation)
     for feature in host.features:
         await feature.configure(record, config)
     config["env"] |= record.spec.env

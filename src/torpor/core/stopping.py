@@ -39,7 +39,7 @@ async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] =
                 "saved": True,
                 "reason": None,
             }
-            values |= {"instance_id": None, "checkpoint_id": made.id, **attaching.AT_REST}
+            values |= {"instance_id": None, "checkpoint_id": made.id, **attaching.NO_TIMERS}
             await commit(host, Change(slot, "stopped", adds=[made], **values), receipt=receipt)
             await attaching.detach(host, slot, moves.refusal(slot.record, Move.USE))
         return slot.record

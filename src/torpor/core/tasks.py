@@ -55,7 +55,9 @@ class Tasks:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run as the daemon itself. A failure is logged, and shutting down cancels it."""
-        task = asyncio.create_task(work, name=work.__qualname__, context=contextvars.Context())
+        task = asyncio.create_task(
+            work, name=getattr(work, "__qualname__", None), context=contextvars.Context()
+        )
         self._background.add(task)
         task.add_done_callback(self._finished)
         return task

@@ -53,7 +53,7 @@ def provide(path: str) -> str:
 
 
 def enter_overlay() -> None:
-    """Make the root an overlay whose upper folder has the sandbox's disk size. The image stays at /.torpor/image."""
+    """Make the root an overlay of the sandbox's disk size. The image stays at /.torpor/image."""
     work = f"{os.path.dirname(LAYER)}/work"
     os.mkdir(LAYER)
     os.mkdir(work)

@@ -71,7 +71,7 @@ class CheckpointRecord:
 def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
     found = []
     for row in connection.execute(table.select().where(*conditions).order_by(table.c.number)):
-        values = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
+        values: dict[str, Any] = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
         values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
         found.append(CheckpointRecord(**values))
     return found

@@ -16,14 +16,14 @@ _MAX_ENV_BYTES = 64 * 1024
 def check_name(name: str, what: str = "name") -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
         raise InvalidError(
-            f"{name[:80]!r} is not a valid {what}; use 1 to 64 letters, digits, dots, dashes and underscores, "
-            "beginning with a letter or digit",
+            f"{name[:80]!r} is not a valid {what}; use 1 to 64 letters, digits, dots, dashes and "
+            "underscores, beginning with a letter or digit",
             code="invalid_name",
         )
     return name
 
 
-def _is_text(value: str) -> bool:
+def is_text(value: str) -> bool:
     return not re.search("[\0\ud800-\udfff]", value)
 
 
@@ -31,9 +31,9 @@ def _check_labels(labels: dict[str, str]) -> dict[str, str]:
     if len(labels) > 64:
         raise InvalidError("a sandbox can have at most 64 labels", code="invalid_label")
     for key, value in labels.items():
-        if not 0 < len(key) <= 128 or len(value) > 1024 or not _is_text(key + value):
+        if not 0 < len(key) <= 128 or len(value) > 1024 or not is_text(key + value):
             raise InvalidError(
-                f"bad label {key[:80]!r}; a key takes 1 to 128 characters and a value up to 1,024, with no NUL",
+                f"bad label {key[:80]!r}; use 1 to 128 characters for a key, up to 1,024 for a value, no NUL",
                 code="invalid_label",
             )
     return labels
@@ -41,7 +41,7 @@ def _check_labels(labels: dict[str, str]) -> dict[str, str]:
 
 def _check_env(env: dict[str, str]) -> dict[str, str]:
     for key, value in env.items():
-        if not key or "=" in key or not _is_text(key + value):
+        if not key or "=" in key or not is_text(key + value):
             raise InvalidError(
                 f"bad variable {key[:80]!r}; a name cannot be empty or hold '=', and nothing can hold NUL",
                 code="invalid_env",

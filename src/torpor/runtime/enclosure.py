@@ -91,7 +91,7 @@ class Enclosure:
     async def run(self, argv: Sequence[str | Path], *, timeout: float) -> tuple[int, str]:
         """Run a command inside, in the enclosure's folder. It ends with the enclosure."""
         user = ["--user", "--preserve-credentials"] if os.geteuid() else []
-        enter = [
+        enter: list[str | Path] = [
             await self._program("nsenter"),
             f"--target={self.keeper}",
             *user,

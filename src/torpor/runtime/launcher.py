@@ -1,4 +1,4 @@
-"""Builds an enclosure. It runs as a script in a fresh interpreter, since a process with threads cannot unshare.
+"""Builds an enclosure. It runs in a fresh interpreter, since a process with threads cannot unshare.
 
     launcher.py enter FOLDER      make the namespaces that FOLDER/plan.json asks for, and start the runtime
     launcher.py rejoin PID        open the gateway sockets of a living enclosure again

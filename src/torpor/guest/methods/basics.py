@@ -56,7 +56,7 @@ async def identity(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
 
 @agent.local_method("daemon")
 async def relay(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    """Pass a call on to the daemon, again and again if the session changes under it. It must be idempotent."""
+    """Pass an idempotent call on to the daemon, and repeat it whenever the session changes under it."""
     while True:
         try:
             with agent.open(params["method"], params["params"]) as stream:

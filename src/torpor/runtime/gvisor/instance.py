@@ -130,7 +130,7 @@ class GvisorInstance(Instance):
             self._marker.symlink_to(how)
 
     async def _command(self, step: str, *arguments: str) -> None:
-        argv = [self._runsc, *FLAGS, *arguments, NAME]
+        argv: list[str | Path] = [self._runsc, *FLAGS, *arguments, NAME]
         code, output = await self._enclosure.run(argv, timeout=_BULK_TIMEOUT)
         if code and "no space left on device" in output.lower():
             raise OSError(28, "No space left on device")
@@ -139,7 +139,7 @@ class GvisorInstance(Instance):
             raise TorporError(f"gVisor could not {step} the guest: {why}", code=f"{step}_failed")
 
     async def _control(self, method: str, *, mark: bool) -> bool:
-        """Call runsc's internal interface, which is ten times quicker than its command. False if it refuses."""
+        """Call runsc's internal interface, ten times quicker than its command. False if it refuses."""
         loop = asyncio.get_running_loop()
         with socket.socket(socket.AF_UNIX) as control:
             control.setblocking(False)

@@ -1,0 +1,223 @@
+"""Commands in a guest. The agent owns them and their output; this checks all that it says of them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from torpor import wire
+from torpor.channel import Stream
+from torpor.core import calls
+from torpor.core.host import Host
+from torpor.core.ids import new_id
+from torpor.errors import InvalidError, LimitError, TorporError
+from torpor.guest.frames import MAX_PAYLOAD
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Env, Name, Seconds, is_text
+
+MAX_WRITE = 1 << 20
+_MAX_LISTED = 8192
+
+
+def _check_text(text: str) -> str:
+    if not is_text(text):
+        raise InvalidError("a command, a folder or a user cannot hold NUL or half of a surrogate pair")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+
+
+class Command(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    command: Text | Annotated[list[Text], Field(min_length=1)] | None = Field(
+        default=None, description="Text for a shell, or an argv. With none, the user's login shell."
+    )
+    cwd: Text | None = None
+    env: Env = {}
+    user: Text | None = None
+    timeout: Seconds | None = None
+    name: Name | None = None
+    pty: bool = False
+    rows: int = Field(default=24, ge=1, le=10000)
+    cols: int = Field(default=80, ge=1, le=10000)
+    service: bool = False
+    keep_stdin: bool = Field(default=False, description="Leave the input open for later writes.")
+
+
+class ProcessInfo(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    id: str
+    name: str | None
+    pid: int
+    command: str | list[str]
+    user: str
+    cwd: str
+    pty: bool
+    service: bool
+    background: bool
+    state: Literal["running", "restarting", "exited"]
+    exit_code: int | None
+    timed_out: bool
+    restarts: int
+    started_at: float
+    ended_at: float | None
+    output_start: int
+    output_end: int
+    generation: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    kind: int  # wire.STDOUT or wire.STDERR
+    offset: int
+    data: bytes
+
+
+# The process as it was found, its output, and the process as it was left.
+Output = AsyncGenerator[ProcessInfo | Chunk, None]
+
+
+def _nonsense(sandbox_id: str) -> TorporError:
+    return TorporError(
+        "its agent sent nonsense about a process", code="protocol_error", sandbox_id=sandbox_id
+    )
+
+
+def _info(sandbox_id: str, said: dict[str, Any] | bytes) -> ProcessInfo:
+    try:
+        return ProcessInfo.model_validate_json(said if isinstance(said, bytes) else json.dumps(said))
+    except ValidationError as error:
+        raise _nonsense(sandbox_id) from error
+
+
+async def _begin(
+    host: Host, record: SandboxRecord, command: Command, stdin: bytes, key: str | None, *, background: bool
+) -> Stream:
+    if len(stdin) > MAX_WRITE:
+        raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
+    # The agent joins a start to the process that has its id, so the key works across daemons.
+    process_id = new_id("p") if key is None else f"p{hashlib.sha256(key.encode()).hexdigest()[:20]}"
+    spec = command.model_dump(exclude_defaults=True) | {"id": process_id, "background": background}
+    channel = await calls.channel(host, record.id, "spawn" if background else "exec")
+    stream = channel.open(
+        "process.start", {"spec": spec, "stdin_bytes": len(stdin), "follow": not background}
+    )
+    try:
+        await stream.send(stdin)
+    except BaseException:
+        stream.reset()
+        raise
+    return stream
+
+
+def _note(host: Host, record: SandboxRecord, kind: str, info: ProcessInfo, command: Command) -> None:
+    text = command.command if isinstance(command.command, str) else json.dumps(command.command)
+    data = {"process": info.id[:64], "command": text[:4096], "user": command.user, "name": command.name}
+    host.events.note(record.project_id, record.id, kind, data)
+
+
+async def spawn(
+    host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
+) -> ProcessInfo:
+    with await _begin(host, record, command, stdin, key, background=True) as stream:
+        info = _info(record.id, await stream.result())
+    _note(host, record, "spawn", info, command)
+    return info
+
+
+async def run(
+    host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
+) -> Output:
+    """Start a command and follow it to its end. Closing this early leaves the command running."""
+    with await _begin(host, record, command, stdin, key, background=False) as stream:
+        started = False
+        async for item in _read(record.id, stream):
+            if isinstance(item, ProcessInfo) and not started:
+                started = True
+                _note(host, record, "exec", item, command)
+            elif isinstance(item, ProcessInfo):
+                ending = {"process": item.id[:64], "exit_code": item.exit_code, "timed_out": item.timed_out}
+                host.events.note(record.project_id, record.id, "exited", ending)
+            yield item
+
+
+async def output(
+    host: Host,
+    sandbox_id: str,
+    process: str,
+    *,
+    offset: int = 0,
+    follow: bool = True,
+    owner: bool = False,
+    generation: str | None = None,
+) -> Output:
+    """With `generation`, the caller is going on where a connection broke, and wakes nothing.
+
+    An `owner` holds the process back as a pipe would. A negative offset counts from the end.
+    """
+    reach = calls.channel if generation is None else calls.channel_once_awake
+    params = {
+        "process": process,
+        "offset": offset,
+        "follow": follow,
+        "owner": owner,
+        "generation": generation,
+    }
+    with (await reach(host, sandbox_id)).open("process.output", params) as stream:
+        async for item in _read(sandbox_id, stream):
+            yield item
+
+
+async def _read(sandbox_id: str, stream: Stream) -> Output:
+    stream.widen()
+    while first := await stream.receive(wire.RECORD.size):
+        kind, offset, length = wire.RECORD.unpack(
+            first + await stream.receive_exactly(wire.RECORD.size - len(first))
+        )
+        if kind > wire.STDERR or length > MAX_PAYLOAD:
+            raise _nonsense(sandbox_id)
+        data = await stream.receive_exactly(length)
+        yield _info(sandbox_id, data) if kind == wire.INFO else Chunk(kind, offset, data)
+    yield _info(sandbox_id, await stream.result())
+
+
+async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
+    channel = await calls.channel(host, sandbox_id)
+    return _info(sandbox_id, await channel.call("process.get", {"process": process}))
+
+
+async def listed(host: Host, sandbox_id: str) -> list[ProcessInfo]:
+    found: list[ProcessInfo] = []
+    with (await calls.channel(host, sandbox_id)).open("process.list") as stream:
+        while len(found) < _MAX_LISTED and (said := await stream.receive_message(limit=1 << 17)):
+            found.append(_info(sandbox_id, said))
+    return found
+
+
+async def write(
+    host: Host, sandbox_id: str, process: str, data: bytes, *, close: bool = False, key: str | None = None
+) -> None:
+    if len(data) > MAX_WRITE:
+        raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
+    params = {"process": process, "bytes": len(data), "close": close, "key": key}
+    with (await calls.channel(host, sandbox_id, "input")).open("process.write", params) as stream:
+        await stream.send(data)
+        await stream.result()
+
+
+async def send_signal(host: Host, sandbox_id: str, process: str, number: int) -> ProcessInfo:
+    channel = await calls.channel(host, sandbox_id)
+    return _info(sandbox_id, await channel.call("process.signal", {"process": process, "signal": number}))
+
+
+async def resize(host: Host, sandbox_id: str, process: str, rows: int, cols: int) -> None:
+    channel = await calls.channel(host, sandbox_id)
+    await channel.call("process.resize", {"process": process, "rows": rows, "cols": cols})

@@ -1,0 +1,1 @@
+"""The one process per home that owns its sandboxes and serves the API."""

@@ -1,0 +1,80 @@
+"""Who calls, what they may do, and the sandbox that they name. Every route takes one of the `Call` types."""
+
+from __future__ import annotations
+
+import hmac
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Header
+from starlette.requests import HTTPConnection, Request
+
+from torpor.core import principal
+from torpor.core.host import Host
+from torpor.core.principal import Principal, Role
+from torpor.core.receipts import Receipt
+from torpor.errors import ForbiddenError, UnauthorizedError
+from torpor.records.sandboxes import SandboxRecord
+
+T = TypeVar("T")
+
+LOCAL = "torpor.local"  # in the scope of a request that came over the owner's Unix socket
+
+
+@dataclass(frozen=True)
+class Call:
+    host: Host
+    who: Principal
+    connection: HTTPConnection
+    key: str | None  # the idempotency key
+
+    @property
+    def project_id(self) -> str:
+        return self.who.project_id
+
+    async def sandbox(self, reference: str) -> SandboxRecord:
+        return await self.host.find(self.project_id, reference)
+
+    async def once(self, kind: type[T], work: Callable[[Receipt[T]], Awaitable[T]]) -> T:
+        """Do the work once for this call's key. The answer is stored as JSON, so it must hold no secret."""
+        scope = self.connection.scope
+        body = await self.connection.body() if isinstance(self.connection, Request) else b""
+        request = (
+            repr((scope.get("method"), scope["path"], scope["query_string"], self.who.role)).encode() + body
+        )
+        # Keyed, because a body may hold a secret that is short enough to guess.
+        fingerprint = hmac.digest(self.host.operator_key, request, "sha256").hex()
+        return await self.host.receipts.once(self.project_id, self.key, fingerprint, kind, work)
+
+
+async def authenticate(host: Host, connection: HTTPConnection) -> Principal:
+    if connection.scope.get(LOCAL):
+        return principal.LOCAL
+    raise UnauthorizedError("this server needs an API key; set TORPOR_API_KEY")
+
+
+def _allowed_to(*roles: Role) -> Any:
+    async def call(
+        connection: HTTPConnection,
+        idempotency_key: Annotated[
+            str | None,
+            Header(min_length=1, max_length=1024, description="A repeated key joins the first call."),
+        ] = None,
+    ) -> Call:
+        host: Host = connection.app.state.host
+        who = await authenticate(host, connection)
+        if who.role not in roles:
+            raise ForbiddenError(
+                f"a key with the role {who.role} may not do this; it takes {' or '.join(roles)}"
+            )
+        principal.current.set(who)
+        return Call(host, who, connection, idempotency_key)
+
+    return Depends(call)
+
+
+Read = Annotated[Call, _allowed_to(*Role)]  # changes nothing and wakes nothing
+Run = Annotated[Call, _allowed_to(Role.ADMIN, Role.AGENT)]
+Decide = Annotated[Call, _allowed_to(Role.ADMIN, Role.REVIEWER)]
+Admin = Annotated[Call, _allowed_to(Role.ADMIN)]

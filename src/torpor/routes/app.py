@@ -1,0 +1,75 @@
+"""The application: every router, and one format for every error."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+import torpor
+from torpor import plugins
+from torpor.core.host import Host, coded_errors
+from torpor.errors import InvalidError, NotFoundError, TorporError
+
+_SIZES = ("cpus", "memory_mb", "disk_mb")
+_DURATIONS = ("ttl", "timeout", "idle_timeout", "wake_after", "expires_in")
+
+log = logging.getLogger(__name__)
+
+
+def build_app(host: Host | None) -> FastAPI:
+    """With no host, the application can only describe itself."""
+    app = FastAPI(
+        title="Torpor",
+        version=torpor.__version__,
+        openapi_url="/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.host = host
+    for module in plugins.modules("torpor.routes.v1"):
+        app.include_router(module.router)
+    for kind in (TorporError, RequestValidationError, HTTPException, OSError, Exception):
+        app.add_exception_handler(kind, _reply)
+    return app
+
+
+def as_torpor_error(error: Exception) -> TorporError:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        field = str(first["loc"][1 if len(first["loc"]) > 1 else 0])[:80]
+        code = "invalid_size" if field in _SIZES else "invalid_duration" if field in _DURATIONS else None
+        return InvalidError(
+            f"bad value for {field}: {first['msg'][:1].lower()}{first['msg'][1:200]}", code=code
+        )
+    if isinstance(error, HTTPException):
+        if error.status_code == 404:
+            return NotFoundError(
+                "this server has no such route; it may be older than the client", code="no_route"
+            )
+        return InvalidError(str(error.detail))
+    try:
+        with coded_errors():
+            raise error
+    except TorporError as coded:
+        return coded
+    except Exception:
+        log.exception("a request failed")
+        return TorporError(f"the daemon failed ({type(error).__name__}: {error}); daemon.log has the details")
+
+
+async def _reply(request: Request, error: Exception) -> Response:
+    coded, headers = as_torpor_error(error), None
+    body: Mapping[str, object] = coded.to_json()
+    status = coded.status
+    if isinstance(error, HTTPException):
+        status, headers = error.status_code, error.headers
+    # A message may quote text that is not valid Unicode.
+    message = str(coded).encode(errors="backslashreplace").decode()
+    return JSONResponse({"error": {**body, "message": message}}, status, headers)

@@ -1,0 +1,122 @@
+"""What the routes share: bounded bodies, the shape of an error, and streamed replies."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict
+from starlette.types import Message, Receive, Scope, Send
+
+from torpor.errors import LimitError
+
+T = TypeVar("T")
+
+MAX_JSON_BYTES = 4 << 20
+
+Cursor = Annotated[int, Query(ge=0, le=1 << 62, description="Only what comes after this one.")]
+PageSize = Annotated[int, Query(ge=1, le=1000)]
+
+
+class Body(BaseModel):
+    """A field that the server does not know is refused, never ignored."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Problem(BaseModel):
+    kind: str
+    code: str
+    message: str
+    retryable: bool
+    sandbox_id: str | None
+
+
+class ErrorReply(BaseModel):
+    error: Problem
+
+
+class _BoundedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def bounded(request: Request) -> Response:
+            return await handle(Request(request.scope, _replay(await read_body(request), request.receive)))
+
+        return bounded if self.body_field else handle
+
+
+def _replay(body: bytes, then: Receive) -> Receive:
+    waiting: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return waiting.pop() if waiting else await then()
+
+    return receive
+
+
+async def read_body(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
+    too_large = LimitError(f"the request's body is over {limit >> 10} KiB", code="body_too_large")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+def make_router(tag: str) -> APIRouter:
+    errors: dict[int | str, dict[str, Any]] = {status: {"model": ErrorReply} for status in ("4XX", "5XX")}
+    return APIRouter(prefix="/v1", tags=[tag], route_class=_BoundedRoute, responses=errors)
+
+
+async def _gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """Cancel work that may wait for long if its client goes away. The request's body must have been read."""
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_gone(receive))
+    watching.add_done_callback(lambda _: working.cancel())
+    try:
+        await asyncio.wait([working])
+        return None if working.cancelled() else working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+class Streamed(Response):
+    """The status waits for the first piece, so that an early error is an ordinary one.
+
+    The generator is always closed. An error after the first piece cuts the connection.
+    """
+
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        media_type: str = "application/octet-stream",
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        self._pieces, self.media_type, self.status_code, self.background = pieces, media_type, 200, None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await while_connected(receive, self._send(send))
+
+    async def _send(self, send: Send) -> None:
+        async with contextlib.aclosing(self._pieces) as pieces:
+            first = await anext(pieces, b"")
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for piece in pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,56 @@
+"""Taking, listing and deleting checkpoints."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from torpor.core import history
+from torpor.records import checkpoints
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.spec import Name
+from torpor.routes.access import Read, Run
+from torpor.routes.common import Body, make_router
+from torpor.routes.views import CheckpointView, checkpoint_view
+
+router = make_router("checkpoints")
+
+
+class TakeCheckpoint(Body):
+    name: Name | None = Field(default=None, description="A named checkpoint outlives its sandbox.")
+    memory: bool = True
+
+
+@router.post("/sandboxes/{sandbox}/checkpoints")
+async def take_checkpoint(call: Run, sandbox: str, body: TakeCheckpoint | None = None) -> CheckpointView:
+    found, options = await call.sandbox(sandbox), vars(body or TakeCheckpoint())
+    made = await call.once(
+        CheckpointRecord, lambda r: history.checkpoint(call.host, found.id, **options, receipt=r)
+    )
+    return checkpoint_view(made)
+
+
+@router.get("/sandboxes/{sandbox}/checkpoints")
+async def list_history(call: Read, sandbox: str) -> list[CheckpointView]:
+    """Its own checkpoints and those that it descends from, oldest first."""
+    return [checkpoint_view(each) for each in await history.of(call.host, await call.sandbox(sandbox))]
+
+
+@router.get("/checkpoints")
+async def list_named_checkpoints(call: Read) -> list[CheckpointView]:
+    named = checkpoints.table.c.project_id == call.project_id, checkpoints.table.c.name.is_not(None)
+    return [
+        checkpoint_view(each) for each in await call.host.records.read(lambda c: checkpoints.where(c, *named))
+    ]
+
+
+@router.get("/checkpoints/{checkpoint}")
+async def get_checkpoint(call: Read, checkpoint: str) -> CheckpointView:
+    return checkpoint_view(await history.find(call.host, call.project_id, checkpoint))
+
+
+@router.delete("/checkpoints/{checkpoint}")
+async def delete_checkpoint(call: Run, checkpoint: str) -> CheckpointView:
+    gone = await call.once(
+        CheckpointRecord, lambda r: history.delete(call.host, call.project_id, checkpoint, r)
+    )
+    return checkpoint_view(gone)

@@ -1,0 +1,90 @@
+"""The moves between states."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+
+from pydantic import Field
+
+from torpor.core import branching, resting, stopping
+from torpor.records.sandboxes import SandboxRecord, Tier
+from torpor.records.spec import Labels, Seconds
+from torpor.routes.access import Call, Run
+from torpor.routes.common import Body, make_router
+from torpor.routes.views import SandboxView, sandbox_view
+
+router = make_router("lifecycle")
+
+MAX_FORKS = 256
+
+
+class Pause(Body):
+    tier: Tier = Tier.MEMORY
+    wait: bool = Field(default=True, description="With false, return once frozen and save in the background.")
+
+
+class Sleep(Pause):
+    wake_after: Seconds | None = None
+
+
+class Fork(Body):
+    count: int = Field(default=1, ge=1, le=MAX_FORKS)
+    labels: Labels = {}
+    ttl: Seconds | None = None
+
+
+class Rollback(Body):
+    checkpoint: str = Field(max_length=1024, description="An id or a name.")
+
+
+async def _move(call: Call, sandbox: str, move: Callable[..., Awaitable[SandboxRecord]]) -> SandboxView:
+    found = await call.sandbox(sandbox)
+    return sandbox_view(
+        call.host, await call.once(SandboxRecord, lambda r: move(call.host, found.id, receipt=r))
+    )
+
+
+@router.post("/sandboxes/{sandbox}/pause")
+async def pause_sandbox(call: Run, sandbox: str, body: Pause | None = None) -> SandboxView:
+    return await _move(call, sandbox, functools.partial(resting.pause, **vars(body or Pause())))
+
+
+@router.post("/sandboxes/{sandbox}/sleep")
+async def sleep_sandbox(call: Run, sandbox: str, body: Sleep | None = None) -> SandboxView:
+    return await _move(call, sandbox, functools.partial(resting.sleep, **vars(body or Sleep())))
+
+
+@router.post("/sandboxes/{sandbox}/resume")
+async def resume_sandbox(call: Run, sandbox: str) -> SandboxView:
+    return await _move(call, sandbox, resting.resume)
+
+
+@router.post("/sandboxes/{sandbox}/stop")
+async def stop_sandbox(call: Run, sandbox: str) -> SandboxView:
+    return await _move(call, sandbox, stopping.stop)
+
+
+@router.post("/sandboxes/{sandbox}/start")
+async def start_sandbox(call: Run, sandbox: str) -> SandboxView:
+    return await _move(call, sandbox, stopping.start)
+
+
+@router.post("/sandboxes/{sandbox}/rollback")
+async def roll_back_sandbox(call: Run, sandbox: str, body: Rollback) -> SandboxView:
+    return await _move(call, sandbox, functools.partial(branching.rollback, reference=body.checkpoint))
+
+
+@router.post("/sandboxes/{sandbox}/promote")
+async def promote_sandbox(call: Run, sandbox: str) -> SandboxView:
+    """The fork's source takes its state, and is the reply. The fork ends."""
+    return await _move(call, sandbox, branching.promote)
+
+
+@router.post("/sandboxes/{sandbox}/fork")
+async def fork_sandbox(call: Run, sandbox: str, body: Fork | None = None) -> list[SandboxView]:
+    found, options = await call.sandbox(sandbox), vars(body or Fork())
+    forks = await call.once(
+        list[SandboxRecord], lambda r: branching.fork(call.host, found.id, **options, receipt=r)
+    )
+    return [sandbox_view(call.host, record) for record in forks]

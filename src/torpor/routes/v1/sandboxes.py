@@ -1,0 +1,117 @@
+"""Creating, finding, changing and terminating sandboxes."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Literal
+
+from fastapi import Query
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from torpor.core import creating, ending, updating
+from torpor.errors import InvalidError
+from torpor.records import sandboxes
+from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Name, Seconds, Spec
+from torpor.routes.access import Read, Run
+from torpor.routes.common import Body, Cursor, PageSize, make_router
+from torpor.routes.views import SandboxView, sandbox_view
+
+router = make_router("sandboxes")
+
+_LABELS: TypeAdapter[dict[str, str]] = TypeAdapter(Labels)
+Word = Annotated[str, Field(max_length=1024)]
+
+
+class CreateSandbox(Body):
+    """What is left out has its default, or with `checkpoint` the value that the checkpoint has."""
+
+    image: Word = "base"
+    checkpoint: Word | None = None
+    name: Name | None = None
+    runtime: Word = "gvisor"
+    cpus: Cpus = 1
+    memory_mb: MemoryMb = 1024
+    disk_mb: DiskMb = 10240
+    env: Env = {}
+    labels: Labels = {}
+    egress: list[Word] | None = None
+    unlisted: Literal["deny", "ask"] = "deny"
+    secrets: list[Name] = Field(default=[], max_length=64)
+    volumes: dict[Word, Word] = Field(default={}, max_length=16)
+    idle_timeout: Seconds | None = 1800
+    ttl: Seconds | None = None
+    recover: bool = False
+    if_exists: Literal["error", "get"] = "error"
+
+
+class UpdateSandbox(Body):
+    """Only the fields that are given change. Null clears a name, a `ttl` or an `idle_timeout`."""
+
+    name: Name | None = None
+    labels: Labels = {}
+    idle_timeout: Seconds | None = None
+    ttl: Seconds | None = None
+    memory_mb: MemoryMb = 1024
+
+
+class SandboxPage(BaseModel):
+    items: list[SandboxView]
+    next: int | None = Field(description="Pass it as `after` for the next page. Null on the last.")
+
+
+@router.post("/sandboxes")
+async def create_sandbox(call: Run, body: CreateSandbox) -> SandboxView:
+    if body.if_exists == "get" and body.name is None:
+        raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
+    order = creating.Order(
+        call.project_id,
+        settings=body.model_dump(include=set(Spec.model_fields), exclude_unset=True),
+        name=body.name,
+        labels=body.labels,
+        ttl=body.ttl,
+        checkpoint=body.checkpoint,
+        or_get=body.if_exists == "get",
+    )
+    return sandbox_view(
+        call.host, await call.once(SandboxRecord, lambda r: creating.create(call.host, order, r))
+    )
+
+
+@router.get("/sandboxes")
+async def list_sandboxes(
+    call: Read,
+    state: Annotated[list[State] | None, Query(description="By default, all but `terminated`.")] = None,
+    labels: Annotated[str, Query(description="A JSON object. A sandbox must have all of them.")] = "{}",
+    after: Cursor = 0,
+    limit: PageSize = 100,
+) -> SandboxPage:
+    try:
+        wanted = _LABELS.validate_python(json.loads(labels))
+    except (ValidationError, ValueError, RecursionError):
+        raise InvalidError("labels must map text to text", code="invalid_label") from None
+    states = state or [each for each in State if each is not State.TERMINATED]
+    found = await call.host.records.read(
+        lambda c: sandboxes.page(c, call.project_id, states=states, labels=wanted, after=after, limit=limit)
+    )
+    items = [sandbox_view(call.host, record) for record in found]
+    return SandboxPage(items=items, next=found[-1].number if len(found) == limit else None)
+
+
+@router.get("/sandboxes/{sandbox}")
+async def get_sandbox(call: Read, sandbox: str) -> SandboxView:
+    return sandbox_view(call.host, await call.sandbox(sandbox))
+
+
+@router.patch("/sandboxes/{sandbox}")
+async def update_sandbox(call: Run, sandbox: str, body: UpdateSandbox) -> SandboxView:
+    found, fields = await call.sandbox(sandbox), body.model_dump(exclude_unset=True)
+    record = await call.once(SandboxRecord, lambda r: updating.update(call.host, found.id, fields, receipt=r))
+    return sandbox_view(call.host, record)
+
+
+@router.delete("/sandboxes/{sandbox}")
+async def terminate_sandbox(call: Run, sandbox: str) -> SandboxView:
+    found = await call.sandbox(sandbox)
+    record = await call.once(SandboxRecord, lambda r: ending.terminate(call.host, found.id, receipt=r))
+    return sandbox_view(call.host, record)

@@ -1,0 +1,223 @@
+"""Calls to a server: which one, with what key, and what happens when the connection breaks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from torpor import config, errors, wire
+from torpor.errors import InvalidError, TorporError, UnavailableError, WaitTimeoutError
+from torpor.sdk import local, transport
+from torpor.sdk.transport import Endpoint, Reply, Transport
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_CONNECT_SECONDS = 10
+# Errors after which the same call, or the rest of the same stream, is asked for again.
+BROKEN = ("connection_lost", "stream_reset", "daemon_stopping")
+
+
+def connect(*, blocking: bool) -> Client:
+    """A client for the server that the settings name now."""
+    urls = config.text("url")
+    if urls is None:
+        local.require_linux()
+        return _client(None, config.home(), None, None, blocking)
+    return _client(urls, None, config.text("api_key"), config.text("ca_file"), blocking)
+
+
+@functools.lru_cache(maxsize=16)
+def _client(
+    urls: str | None, home: Path | None, key: str | None, ca_file: str | None, blocking: bool
+) -> Client:
+    if home is not None:
+        return Client([Endpoint("http://torpor", home / wire.SOCKET)], home=home, blocking=blocking)
+    endpoints = [_endpoint(url.strip(), ca_file) for url in (urls or "").split(",") if url.strip()]
+    if not endpoints:
+        raise InvalidError("TORPOR_URL names no server", code="invalid_setting")
+    return Client(endpoints, api_key=key and key.strip(), blocking=blocking)
+
+
+def _endpoint(url: str, ca_file: str | None) -> Endpoint:
+    if url.startswith("unix://"):
+        return Endpoint("http://torpor", Path(url.removeprefix("unix://")))
+    with contextlib.suppress(httpx.InvalidURL):
+        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+            return Endpoint(str(parsed).rstrip("/"), ca_file=ca_file)
+    raise InvalidError(
+        f"TORPOR_URL has {url!r}; write http://HOST:PORT or https://HOST", code="invalid_setting"
+    )
+
+
+def header_key(key: str | None) -> str:
+    """Any text can be an idempotency key. A call without one gets its own, so that repeating it is safe."""
+    if key is None:
+        return os.urandom(16).hex()
+    if not isinstance(key, str) or not key:
+        raise InvalidError("idempotency_key must be text, and not empty")
+    plain = key.isascii() and key.isprintable() and key == key.strip() and len(key) <= 255
+    return key if plain else hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+class Client:
+    def __init__(
+        self,
+        endpoints: list[Endpoint],
+        *,
+        blocking: bool,
+        home: Path | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        """With `home`, the endpoint is that home's daemon, which is started when it does not answer."""
+        self.blocking, self.home = blocking, home
+        self._endpoints = endpoints
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InvalidError("TORPOR_API_KEY has characters that no key has", code="invalid_setting")
+        self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._transports: weakref.WeakKeyDictionary[object, dict[Endpoint, Transport]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The one that answered last."""
+        return self._endpoints[0]
+
+    async def json(
+        self, method: str, path: str, body: Any = None, *, key: str | None = None, **options: Any
+    ) -> Any:
+        """One call with a JSON reply, repeated if the connection breaks. `options` are those of `stream`."""
+        key = None if method == "GET" else header_key(key)
+        for attempt in range(ATTEMPTS):
+            try:
+                async with self.stream(method, path, body, key=key, **options) as reply:
+                    return json.loads(await reply.read() or "null")
+            except UnavailableError as error:
+                await self.before_retry(error, attempt)
+            except ValueError as error:
+                raise TorporError(
+                    f"{self.endpoint.url} does not speak Torpor's API", code="bad_reply"
+                ) from error
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        content: bytes | AsyncGenerator[bytes, None] | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncIterator[Reply]:
+        """One attempt. A broken connection is `connection_lost`. `timeout` bounds each wait for the server."""
+        endpoint, headers = self.endpoint, dict(self.headers)
+        if key is not None:
+            headers["idempotency-key"] = key
+        if body is not None:
+            content, headers["content-type"] = _encode(body), "application/json"
+        streamed = isinstance(content, AsyncGenerator) and self.blocking
+        try:
+            request = httpx.Request(
+                method,
+                f"{endpoint.url}/v1{path}",
+                params={name: value for name, value in (params or {}).items() if value is not None},
+                content=transport.blocking_body(content) if streamed else content,  # type: ignore[arg-type]
+                headers=headers,
+                extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": timeout}},
+            )
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise InvalidError(f"an argument cannot be sent: {error}") from None
+        try:
+            async with self._transport(endpoint).send(request) as reply:
+                if reply.status >= 300:
+                    raise _error(reply.status, await reply.read())
+                yield reply
+        except httpx.ReadTimeout as error:
+            raise WaitTimeoutError("the timeout ran out; what was waited for goes on") from error
+        except httpx.TransportError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                message = f"the certificate of {endpoint.url} is not trusted ({error}); set TORPOR_CA_FILE"
+                raise errors.SetupError(message, code="tls_untrusted") from error
+            raise _lost(endpoint, error) from error
+
+    async def before_retry(self, error: TorporError, attempt: int) -> None:
+        """Raise the error, unless it is a broken connection that is worth another try. Then get one ready."""
+        if error.code not in BROKEN or attempt >= ATTEMPTS - 1:
+            raise error
+        if attempt:
+            await self.sleep(0.02 * 2**attempt)
+        if (home := self.home) is not None:
+            if len(os.fsencode(home)) > 80:
+                self._transports.clear()  # they hold the folder open, and it may have been made anew
+            await self.offload(lambda: local.ensure_daemon(home))
+        elif error.code == "connection_lost":
+            self._endpoints = [*self._endpoints[1:], self._endpoints[0]]
+
+    async def sleep(self, seconds: float) -> None:
+        await transport.sleep(seconds, blocking=self.blocking)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Run blocking work, such as reading a file, without holding up an event loop."""
+        return await transport.offload(work, blocking=self.blocking)
+
+    def _transport(self, endpoint: Endpoint) -> Transport:
+        owner: object = self
+        if not self.blocking:
+            import asyncio
+
+            if (owner := asyncio.get_running_loop()) not in self._transports:
+                for loop in [each for each in self._transports if each.is_closed()]:  # type: ignore[attr-defined]
+                    del self._transports[loop]
+        mine = self._transports.setdefault(owner, {})
+        if endpoint not in mine or mine[endpoint].pid != os.getpid():
+            try:
+                mine[endpoint] = Transport(endpoint, blocking=self.blocking)
+            except OSError as error:
+                raise _lost(endpoint, error) from error
+        return mine[endpoint]
+
+
+def _lost(endpoint: Endpoint, error: Exception) -> UnavailableError:
+    where = f"the daemon at {endpoint.socket}" if endpoint.socket else endpoint.url
+    return UnavailableError(
+        f"no connection to {where}: {error or type(error).__name__}", code="connection_lost"
+    )
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not allowed here")
+
+
+def _encode(body: Any) -> bytes:
+    try:
+        return json.dumps(body, allow_nan=False, default=_plain).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidError(f"an argument cannot be sent: {error}") from None
+
+
+def _error(status: int, body: bytes) -> TorporError:
+    try:
+        return errors.from_json(json.loads(body)["error"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        message = f"the server answered {status}: {body[:200].decode(errors='replace')}"
+        return (
+            UnavailableError(message, code="connection_lost")
+            if status in (502, 503, 504)
+            else TorporError(message)
+        )

@@ -1,0 +1,83 @@
+"""Finding, starting and stopping the daemon of this machine."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from torpor import config, errors, wire
+from torpor.errors import SetupError, UnavailableError
+
+_STOPPING_SECONDS = 120
+
+
+def require_linux() -> None:
+    if not sys.platform.startswith("linux"):
+        mac = "install Lima (`brew install lima && limactl start`) and run Torpor inside it"
+        windows = "install WSL 2 (`wsl --install`) and run Torpor inside it"
+        how = {"darwin": mac, "win32": windows}.get(sys.platform, "use Lima or WSL 2")
+        raise SetupError(
+            f"sandboxes need a Linux host: {how}, or set TORPOR_URL and TORPOR_API_KEY to use a Linux server",
+            code="linux_needed",
+        )
+
+
+def ensure_daemon(home: Path) -> None:
+    """Return once a daemon answers in `home`. Of many callers at once, one starts it."""
+    import fcntl  # absent on Windows, where this module must still import
+
+    if wire.daemon_pid(home):
+        return
+    config.ensure_home(home)
+    with (home / "start.lock").open("a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if wire.daemon_pid(home):
+            return
+        env = os.environ | {"TORPOR_HOME": str(home), "TORPOR_CACHE": str(config.cache())}
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+        started = subprocess.run(
+            [sys.executable, "-m", "torpor.daemon"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",
+            env=env,
+        )
+    if not started.stdout:
+        why = (
+            started.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            or f"see {home / 'daemon.log'}"
+        )
+        raise UnavailableError(f"the daemon ended as it started: {why}", code="daemon_failed")
+    if (outcome := json.loads(started.stdout)) and outcome["code"] != "daemon_running":
+        raise errors.from_json(outcome)
+
+
+def stop_daemon(home: Path) -> int | None:
+    """End the home's daemon and wait for it. Returns its pid, or None if none ran."""
+    if (pid := wire.daemon_pid(home)) is None:
+        return None
+    if pid < 0:
+        raise SetupError(
+            "the daemon runs in another PID namespace; stop it from there", code="daemon_elsewhere"
+        )
+    try:
+        process = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return pid
+    try:
+        signal.pidfd_send_signal(process, signal.SIGTERM)
+        ending = select.poll()
+        ending.register(process)
+        if not ending.poll(_STOPPING_SECONDS * 1000):
+            raise UnavailableError(
+                f"the daemon, pid {pid}, is still stopping; wait or kill it", code="daemon_busy"
+            )
+    finally:
+        os.close(process)
+    return pid

@@ -1,0 +1,20 @@
+"""The names that `torpor` exports."""
+
+from torpor.sdk.checkpoints import Checkpoint
+from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
+from torpor.sdk.sandbox import AsyncSandbox, Sandbox
+from torpor.sdk.trail import Event, Usage
+from torpor.sdk.values import SandboxInfo
+
+__all__ = [
+    "AsyncSandbox",
+    "Checkpoint",
+    "Chunk",
+    "Event",
+    "Process",
+    "ProcessInfo",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "Usage",
+]

@@ -1,0 +1,147 @@
+"""`Sandbox` and `AsyncSandbox`: the groups of calls put together, and those that make or find a sandbox."""
+
+from __future__ import annotations
+
+import builtins
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from torpor.sdk.checkpoints import Checkpoint, Checkpoints
+from torpor.sdk.lifecycle import Lifecycle
+from torpor.sdk.modes import Async, M, Sync, call, class_call
+from torpor.sdk.processes import Commands
+from torpor.sdk.trail import Trail
+from torpor.sdk.values import UNSET, Duration, Unset, given, seconds, segment
+
+S = TypeVar("S")  # the class itself
+
+
+def _name_of(thing: Any) -> Any:
+    """Images, secrets and volumes can be given as objects or by name."""
+    return getattr(thing, "name", thing) if thing is not UNSET else thing
+
+
+class BaseSandbox(
+    Checkpoints[M],
+    Commands[M],
+    Lifecycle[M],
+    Trail[M],
+    Generic[M, S],
+):
+    @class_call
+    async def create(
+        cls: Any,
+        image: Any = UNSET,
+        name: str | None = None,
+        *,
+        runtime: str | None = None,
+        cpus: float | Unset = UNSET,
+        memory_mb: int | Unset = UNSET,
+        disk_mb: int | Unset = UNSET,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        egress: Sequence[str] | None = None,
+        unlisted: str | Unset = UNSET,
+        secrets: Sequence[Any] | None = None,
+        volumes: Mapping[str, Any] | None = None,
+        idle_timeout: Duration | Unset | None = UNSET,
+        ttl: Duration | None = None,
+        recover: bool | Unset = UNSET,
+        if_exists: str = "error",
+        checkpoint: str | Checkpoint[Any] | None = None,
+        idempotency_key: str | None = None,
+    ) -> S:
+        """A running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
+
+        From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
+        With `if_exists="get"`, a sandbox that already has the name is returned as it is.
+        """
+        if isinstance(secrets, builtins.list | tuple):
+            secrets = [_name_of(secret) for secret in secrets]
+        if isinstance(volumes, Mapping):
+            volumes = {path: _name_of(volume) for path, volume in volumes.items()}
+        optional = given(
+            name=name,
+            runtime=runtime,
+            env=env,
+            labels=labels,
+            egress=egress,
+            secrets=secrets,
+            volumes=volumes,
+        )
+        optional |= given(
+            ttl=seconds(ttl), checkpoint=getattr(checkpoint, "id", checkpoint), image=_name_of(image)
+        )
+        body = {key: value for key, value in optional.items() if value is not None}
+        body |= given(cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, idle_timeout=seconds(idle_timeout))
+        body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists)
+        client = cls._connect()
+        made: S = cls(client, await client.json("POST", "/sandboxes", body, key=idempotency_key))
+        return made
+
+    @class_call
+    async def get(cls: Any, id_or_name: str) -> S:
+        """A handle on a sandbox in any state. This never wakes it."""
+        client = cls._connect()
+        found: S = cls(client, await client.json("GET", f"/sandboxes/{segment(id_or_name)}"))
+        return found
+
+    @class_call
+    async def list(
+        cls: Any, state: str | Sequence[str] | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[S]:
+        """Those with the state and all the labels, oldest first. Terminated ones only if `state` says so."""
+        client, found = cls._connect(), builtins.list[S]()
+        params = {"state": state, "labels": json.dumps(labels or {}, default=dict), "limit": 500, "after": 0}
+        while params["after"] is not None:
+            page = await client.json("GET", "/sandboxes", params=params)
+            found += (cls(client, body) for body in page["items"])
+            params["after"] = page["next"]
+        return found
+
+    @call
+    async def fork(
+        self,
+        count: int = 1,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> builtins.list[S]:
+        """Running copies of this moment, processes included. They have this sandbox's labels and `labels`."""
+        body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl)}
+        forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
+        return [self._like(each) for each in forks]
+
+    @call
+    async def promote(self, *, idempotency_key: str | None = None) -> S:
+        """Give this fork's state to its source, which is returned. The fork ends."""
+        return self._like(await self._client.json("POST", f"{self._path}/promote", key=idempotency_key))
+
+    def _like(self, body: Mapping[str, Any]) -> Any:
+        return type(self)(self._client, body)
+
+
+class Sandbox(BaseSandbox[Sync, "Sandbox"]):
+    """An isolated Linux computer. As a context manager, it is terminated on exit."""
+
+    _blocking = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.terminate()
+
+
+class AsyncSandbox(BaseSandbox[Async, "AsyncSandbox"]):
+    """`Sandbox` for asyncio: `async with await AsyncSandbox.create() as sb`."""
+
+    _blocking = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.terminate()

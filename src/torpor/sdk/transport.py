@@ -1,0 +1,101 @@
+"""HTTP in both forms behind one set of coroutines. The blocking form's never suspend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import ssl
+import time
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from torpor import wire
+from torpor.errors import InvalidError
+from torpor.sdk.modes import finish
+
+T = TypeVar("T")
+
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    socket: Path | None = None
+    ca_file: str | None = None
+
+    def tls(self) -> ssl.SSLContext | bool:
+        if not self.url.startswith("https:"):
+            return False  # loading the certificates takes longer than most calls
+        try:
+            return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True
+        except OSError as error:
+            raise InvalidError(f"cannot read TORPOR_CA_FILE: {error}", code="invalid_setting") from error
+
+
+class Transport:
+    """Connections to one endpoint, for one process and, if asynchronous, one event loop."""
+
+    def __init__(self, endpoint: Endpoint, *, blocking: bool) -> None:
+        self._open = contextlib.ExitStack()
+        weakref.finalize(self, self._open.close)
+        name = self._open.enter_context(wire.short_path(endpoint.socket)) if endpoint.socket else None
+        options: dict[str, Any] = {"uds": name, "verify": endpoint.tls(), "limits": _LIMITS}
+        self._http = httpx.HTTPTransport(**options) if blocking else httpx.AsyncHTTPTransport(**options)
+        self.pid = os.getpid()
+
+    @contextlib.asynccontextmanager
+    async def send(self, request: httpx.Request) -> AsyncIterator[Reply]:
+        if isinstance(self._http, httpx.HTTPTransport):
+            with contextlib.closing(self._http.handle_request(request)) as response:
+                yield Reply(response, blocking=True)
+        else:
+            async with contextlib.aclosing(await self._http.handle_async_request(request)) as response:
+                yield Reply(response, blocking=False)
+
+
+class Reply:
+    def __init__(self, response: httpx.Response, *, blocking: bool) -> None:
+        self.status, self.headers = response.status_code, response.headers
+        self._pieces = response.iter_raw() if blocking else None
+        self._awaited = None if blocking else response.aiter_raw()
+
+    async def piece(self) -> bytes:
+        """The next bytes of the body, or b"" at its end."""
+        if self._awaited is not None:
+            return await anext(self._awaited, b"")
+        return next(self._pieces or iter(()), b"")
+
+    async def read(self) -> bytes:
+        pieces = []
+        while piece := await self.piece():
+            pieces.append(piece)
+        return b"".join(pieces)
+
+
+def blocking_body(pieces: AsyncGenerator[bytes, None]) -> Iterator[bytes]:
+    with contextlib.suppress(StopAsyncIteration):
+        while True:
+            yield finish(anext(pieces))
+
+
+async def sleep(seconds: float, *, blocking: bool) -> None:
+    if blocking:
+        time.sleep(seconds)
+    else:
+        import asyncio
+
+        await asyncio.sleep(seconds)
+
+
+async def offload(work: Callable[[], T], *, blocking: bool) -> T:
+    if blocking:
+        return work()
+    import asyncio
+
+    return await asyncio.to_thread(work)
