@@ -9,8 +9,8 @@ import subprocess
 import tarfile
 
 import pytest
-
 from files.trees import describe, plant
+
 from torpor.guest.streams import CallError
 from torpor.guest.trees import layer, tar
 from torpor.guest.trees.pack import pack

@@ -1,2 +1,2 @@
 def tool(n):
-    return "/tmp/team/tools/bin/"+n
+    return "/tmp/team/tools/bin/" + n

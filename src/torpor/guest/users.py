@@ -77,6 +77,11 @@ def resolve(name: str | None) -> User:
     return User(int(row[2]), gid, tuple(sorted(member_of)), row[0], row[5] or "/", row[6] or "/bin/sh")
 
 
+def group_name(gid: int) -> str:
+    row = _find(_table("/etc/group", 4), str(gid))
+    return row[0] if row else str(gid)
+
+
 def is_default(user: User) -> bool:
     try:
         return user.uid == resolve(None).uid

@@ -1,1 +1,1 @@
-"""The HTTP API. A route parses, authorises, calls the core and formats; each module in `v1` has a `router`."""
+"""The HTTP API. A route parses, authorises, calls the core and formats. Modules in `v1` have a `router`."""

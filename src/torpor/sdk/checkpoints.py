@@ -41,7 +41,7 @@ class Checkpoints(SandboxHandle[M]):
     async def checkpoint(
         self, name: str | None = None, memory: bool = True, *, idempotency_key: str | None = None
     ) -> Checkpoint[M]:
-        """Save this moment and go on. A named checkpoint outlives the sandbox; `memory=False` keeps files alone."""
+        """Save this moment. A named checkpoint outlives the sandbox; `memory=False` keeps files alone."""
         body = {"name": name, "memory": memory}
         return Checkpoint(
             self._client,
@@ -60,6 +60,6 @@ class Checkpoints(SandboxHandle[M]):
     async def rollback(
         self, checkpoint: str | Checkpoint[Any], *, idempotency_key: str | None = None
     ) -> SandboxInfo:
-        """Run on from a checkpoint. What the sandbox had until now becomes a checkpoint of the kind `undo`."""
+        """Run on from a checkpoint. What it had until now becomes a checkpoint of the kind `undo`."""
         body = {"checkpoint": getattr(checkpoint, "id", checkpoint)}
         return await self._change("POST", "/rollback", body, idempotency_key)

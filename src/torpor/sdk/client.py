@@ -96,7 +96,7 @@ class Client:
     async def json(
         self, method: str, path: str, body: Any = None, *, key: str | None = None, **options: Any
     ) -> Any:
-        """One call with a JSON reply, repeated if the connection breaks. `options` are those of `stream`."""
+        """One call with a JSON reply, repeated if the connection breaks. `options` go to `stream`."""
         key = None if method == "GET" else header_key(key)
         for attempt in range(ATTEMPTS):
             try:
@@ -121,7 +121,7 @@ class Client:
         key: str | None = None,
         timeout: float | None = None,
     ) -> AsyncIterator[Reply]:
-        """One attempt. A broken connection is `connection_lost`. `timeout` bounds each wait for the server."""
+        """One attempt. A broken connection is `connection_lost`. `timeout` bounds each read."""
         endpoint, headers = self.endpoint, dict(self.headers)
         if key is not None:
             headers["idempotency-key"] = key

@@ -276,7 +276,7 @@ class Commands(SandboxHandle[M]):
         cols: int | None = None,
         idempotency_key: str | None = None,
     ) -> Process[M]:
-        """Start a command and return at once. Its input stays open for `write()`, unless `stdin` gives it all."""
+        """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
         data = _as_bytes(stdin or b"")
         first, rest = data[:_MAX_WRITE], data[_MAX_WRITE:]
         options = {"name": name, "pty": pty, "service": service, "rows": rows, "cols": cols}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.lifecycle import Lifecycle
@@ -119,8 +119,8 @@ class BaseSandbox(
         """Give this fork's state to its source, which is returned. The fork ends."""
         return self._like(await self._client.json("POST", f"{self._path}/promote", key=idempotency_key))
 
-    def _like(self, body: Mapping[str, Any]) -> Any:
-        return type(self)(self._client, body)
+    def _like(self, body: Mapping[str, Any]) -> S:
+        return cast(S, type(self)(self._client, body))
 
 
 class Sandbox(BaseSandbox[Sync, "Sandbox"]):

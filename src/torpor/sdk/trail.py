@@ -71,7 +71,7 @@ async def read_events(
 
 class Trail(SandboxHandle[M]):
     def events(self, after: int | Event | None = None, follow: bool = False) -> Any:
-        """Its events after the given one, oldest first, as a list. With `follow`, an iterator that waits for more.
+        """A list of its events after the given one. With `follow`, an iterator that waits for more.
 
         On an `AsyncSandbox`, await the result or use it in `async for`.
         """

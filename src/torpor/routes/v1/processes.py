@@ -26,8 +26,8 @@ _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "b
 _RECORDS: dict[int | str, dict[str, Any]] = {
     200: {
         "content": _BYTES,
-        "description": "Records of `kind (1) | offset (8) | length (4) | payload`, little-endian. Kinds: 0 the "
-        "process as JSON, 1 stdout, 2 stderr, 3 the process at the end, 4 an error.",
+        "description": "Records of `kind (1) | offset (8) | length (4) | payload`, little-endian. "
+        "Kinds: 0 the process as JSON, 1 stdout, 2 stderr, 3 the process at the end, 4 an error.",
     }
 }
 

@@ -1,0 +1,84 @@
+"""pause, sleep, resume, stop, start, fork and promote."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+import torpor
+from torpor.cli import output
+from torpor.cli.app import Json, Key, Labels, SandboxRef, Ttl, app, pairs
+
+Tier = Annotated[str, typer.Option(help="memory, disk or archive.")]
+Wait = Annotated[bool, typer.Option(help="With --no-wait, return once it is frozen.")]
+
+
+def _report(info: torpor.SandboxInfo, as_json: bool) -> None:
+    tier = f" ({info.tier})" if info.state in ("paused", "sleeping") else ""
+    output.report(info, as_json, f"{info.id} is {info.state}{tier}")
+
+
+@app.command()
+def pause(
+    sandbox: SandboxRef, tier: Tier = "memory", wait: Wait = True, key: Key = None, as_json: Json = False
+) -> None:
+    """Freeze and save a sandbox until it is resumed."""
+    _report(torpor.Sandbox.get(sandbox).pause(tier, wait, idempotency_key=key), as_json)
+
+
+@app.command()
+def sleep(
+    sandbox: SandboxRef,
+    tier: Tier = "memory",
+    wake_after: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Wake by itself after this long.")
+    ] = None,
+    wait: Wait = True,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Freeze and save a sandbox until something needs it."""
+    _report(torpor.Sandbox.get(sandbox).sleep(tier, wake_after, wait=wait, idempotency_key=key), as_json)
+
+
+@app.command()
+def resume(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
+    """Let a paused or sleeping sandbox go on."""
+    _report(torpor.Sandbox.get(sandbox).resume(idempotency_key=key), as_json)
+
+
+@app.command()
+def stop(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
+    """End a sandbox's processes and keep its files."""
+    _report(torpor.Sandbox.get(sandbox).stop(idempotency_key=key), as_json)
+
+
+@app.command()
+def start(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
+    """Boot a stopped or failed sandbox afresh."""
+    _report(torpor.Sandbox.get(sandbox).start(idempotency_key=key), as_json)
+
+
+@app.command()
+def fork(
+    sandbox: SandboxRef,
+    count: Annotated[int, typer.Option("--count", "-n")] = 1,
+    labels: Labels = None,
+    ttl: Ttl = None,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Make running copies of a sandbox and print their ids."""
+    forks = torpor.Sandbox.get(sandbox).fork(count, pairs(labels, "--label"), ttl, idempotency_key=key)
+    if as_json:
+        return output.print_json(forks)
+    print("\n".join(each.id for each in forks))
+
+
+@app.command()
+def promote(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
+    """Give a fork's state to its source. The fork ends."""
+    winner = torpor.Sandbox.get(sandbox)
+    source = winner.promote(idempotency_key=key)
+    output.report(source, as_json, f"{source.id} goes on as {winner.id} was")

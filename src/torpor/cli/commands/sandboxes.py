@@ -1,0 +1,150 @@
+"""create, ls, show, update and rm."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+import torpor
+from torpor.cli import output
+from torpor.cli.app import Env, Json, Key, Labels, SandboxRef, Ttl, app, megabytes, pairs
+from torpor.errors import InvalidError, TorporError
+from torpor.units import format_duration
+
+Image = Annotated[str | None, typer.Option(help="Default: base.")]
+Runtime = Annotated[str | None, typer.Option(help="Default: gvisor.")]
+Cpus = Annotated[float | None, typer.Option(help="From 0.25. Default: 1.")]
+Memory = Annotated[str | None, typer.Option("--memory", "--memory-mb", metavar="SIZE", help="Default: 1G.")]
+Disk = Annotated[str | None, typer.Option("--disk", "--disk-mb", metavar="SIZE", help="Default: 10G.")]
+Egress = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Allow only these; `none` for nothing.")
+]
+Secrets = Annotated[list[str] | None, typer.Option("--secret", metavar="NAME", help="Can be repeated.")]
+Volumes = Annotated[
+    list[str] | None, typer.Option("--volume", "-v", metavar="PATH=NAME", help="Can be repeated.")
+]
+IdleTimeout = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Sleep when idle this long, or `never`.")
+]
+FromCheckpoint = Annotated[str | None, typer.Option(help="Begin from this checkpoint, not from an image.")]
+
+
+def settings(**options: Any) -> dict[str, Any]:
+    """The SDK's arguments for those options that were given."""
+    found = {name: value for name, value in options.items() if value is not None}
+    for name in ("memory", "disk"):
+        if name in found:
+            found[f"{name}_mb"] = megabytes(found.pop(name))
+    for name, option in (("env", "--env"), ("labels", "--label"), ("volumes", "--volume")):
+        if name in found:
+            found[name] = pairs(found[name], option)
+    for name in ("idle_timeout", "ttl"):
+        if found.get(name, "").lower() in ("never", "none"):
+            found[name] = None
+    if found.get("egress") == ["none"]:
+        found["egress"] = []
+    return found
+
+
+@app.command()
+def create(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    named: Annotated[str | None, typer.Option("--name", help="The same as NAME.")] = None,
+    image: Image = None,
+    checkpoint: FromCheckpoint = None,
+    runtime: Runtime = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    env: Env = None,
+    labels: Labels = None,
+    egress: Egress = None,
+    secrets: Secrets = None,
+    volumes: Volumes = None,
+    idle_timeout: IdleTimeout = None,
+    ttl: Ttl = None,
+    recover: Annotated[bool, typer.Option("--recover", help="Come back by itself after a crash.")] = False,
+    if_exists: Annotated[str, typer.Option(help="`get` takes the sandbox that has the name.")] = "error",
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Create a sandbox and print its id."""
+    options = settings(
+        image=image, checkpoint=checkpoint, runtime=runtime, cpus=cpus, memory=memory, disk=disk
+    )
+    options |= settings(env=env, labels=labels, egress=egress, secrets=secrets, volumes=volumes)
+    options |= settings(idle_timeout=idle_timeout, ttl=ttl, recover=recover or None)
+    sandbox = torpor.Sandbox.create(name=named or name, if_exists=if_exists, idempotency_key=key, **options)
+    output.report(sandbox, as_json, sandbox.id)
+
+
+@app.command()
+def ls(
+    state: Annotated[
+        list[str] | None, typer.Option(help="Only those in this state. Can be repeated.")
+    ] = None,
+    labels: Labels = None,
+    as_json: Json = False,
+) -> None:
+    """List sandboxes."""
+    found = [each.last_info for each in torpor.Sandbox.list(state, pairs(labels, "--label"))]
+    if as_json:
+        return output.print_json(found)
+    rows = [
+        (
+            each.id,
+            each.name,
+            each.state,
+            each.tier,
+            each.image,
+            format_duration(max(0, time.time() - each.created_at)),
+        )
+        for each in found
+    ]
+    output.table(("ID", "NAME", "STATE", "TIER", "IMAGE", "AGE"), rows)
+
+
+@app.command()
+def show(sandbox: SandboxRef, as_json: Json = False) -> None:
+    """Show a sandbox's state and settings, without waking it."""
+    info = torpor.Sandbox.get(sandbox).last_info
+    if as_json:
+        return output.print_json(info)
+    output.fields(vars(info))
+
+
+@app.command()
+def update(
+    sandbox: SandboxRef,
+    name: str | None = None,
+    labels: Labels = None,
+    memory: Memory = None,
+    idle_timeout: IdleTimeout = None,
+    ttl: Ttl = None,
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Change a sandbox's name, labels, memory or times."""
+    if not (changes := settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)):
+        raise InvalidError("give something to change; `torpor update --help` lists the options")
+    info = torpor.Sandbox.get(sandbox).update(idempotency_key=key, **changes)
+    output.report(info, as_json, f"{info.id} is updated")
+
+
+@app.command()
+def rm(sandboxes: Annotated[list[str], typer.Argument(metavar="SANDBOX...")], as_json: Json = False) -> None:
+    """Terminate sandboxes. Their named checkpoints and their events stay."""
+    ended, errors = [], []
+    for reference in sandboxes:
+        try:
+            ended.append(torpor.Sandbox.get(reference).terminate())
+        except TorporError as error:
+            errors.append(error)
+    if as_json and not errors:
+        return output.print_json(ended)
+    for info in () if as_json else ended:
+        print(f"{info.id} is terminated")
+    if errors:
+        raise errors[0]

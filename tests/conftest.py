@@ -1,0 +1,42 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+from support.homes import Home
+
+from torpor import Sandbox
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_home():
+    with Home() as home:
+        Sandbox.create().terminate()
+        yield home
+
+
+@pytest.fixture
+def home(shared_home):
+    """The daemon that most tests share. Sandboxes that a test leaves behind are terminated."""
+    before = set(Sandbox.list())
+    yield shared_home
+    for sandbox in set(Sandbox.list()) - before:
+        sandbox.terminate()
+
+
+@pytest.fixture
+def sandbox(home):
+    return Sandbox.create()
+
+
+@pytest.fixture
+def new_home(shared_home):
+    """Makes a home with a daemon of its own, which the SDK uses from then on: `new_home(TORPOR_X="1")`."""
+    with contextlib.ExitStack() as homes:
+
+        def make(name="home", like=shared_home, **env):
+            return homes.enter_context(Home(name, like, **{"TORPOR_POOL_SIZE": "0", **env}))
+
+        yield make

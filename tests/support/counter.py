@@ -1,0 +1,27 @@
+"""A program whose state exists only in its memory."""
+
+_PROGRAM = """
+import os, sys
+count, token = 0, os.urandom(8).hex()
+for line in sys.stdin:
+    count += int(line)
+    print(count, os.getpid(), token, flush=True)
+"""
+
+
+def start_counter(sandbox, name="counter"):
+    sandbox.spawn(["python3", "-c", _PROGRAM], name=name)
+    return add(sandbox, 0, name)
+
+
+def add(sandbox, amount, name="counter"):
+    """Returns the count, and who the program is: its pid and a token that it drew when it started."""
+    process = sandbox.process(name)
+    process.write(f"{amount}\n")
+    line = b""
+    for chunk in process.output(process.last_info.output_end):
+        line += chunk.data
+        if line.endswith(b"\n"):
+            count, pid, token = line.decode().split()
+            return int(count), (int(pid), token)
+    raise AssertionError(f"the counter ended: {line!r}")
