@@ -6,7 +6,6 @@ import os
 import select
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -106,14 +105,8 @@ class Home:
                     found[Path(os.fsdecode(folder)).name] = int(entry.name)
         return found
 
-    def instance_of(self, sandbox):
-        with contextlib.closing(sqlite3.connect(self.path / "records.db")) as records:
-            return records.execute("SELECT instance_id FROM sandboxes WHERE id = ?", [sandbox.id]).fetchone()[
-                0
-            ]
-
     def kill_guest(self, sandbox):
-        kill(self.keepers()[self.instance_of(sandbox)])
+        kill(self.keepers()[sandbox.info().instance_id])
 
     def wipe_processes(self):
         """What a reboot does."""

@@ -31,6 +31,7 @@ class SandboxView(BaseModel):
     volumes: dict[str, str]
     idle_timeout: float | None
     recover: bool
+    instance_id: str | None
     checkpoint_id: str | None
     source_id: str | None
     created_at: float

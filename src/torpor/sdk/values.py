@@ -83,6 +83,7 @@ class SandboxInfo(Value):
     volumes: dict[str, str]
     idle_timeout: float | None
     recover: bool
+    instance_id: str | None
     checkpoint_id: str | None
     source_id: str | None
     created_at: float

@@ -1,0 +1,145 @@
+"""runsc alone, for the baselines: the `base` image, no network, and a few lines of Python as PID 1."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import select
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from torpor import config, toolchain
+from torpor.errors import TorporError
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS = 300
+# Each line is an argv to start and hear one line from, or empty for a bare reply.
+_AGENT = """
+import json, subprocess, sys
+kept = []
+for line in sys.stdin:
+    if argv := json.loads(line):
+        kept.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        kept[-1].stdout.readline()
+    print("ok", flush=True)
+"""
+
+
+class BareGuest:
+    def __init__(self, bare: Bare, name: str, how: list[str | Path]) -> None:
+        self._bare, self.name = bare, name
+        theirs_in, self._input = os.pipe()
+        self._output, theirs_out = os.pipe()
+        self._pid_file = bare.folder / f"{name}.pid"
+        try:
+            argv = bare.argv(
+                *how, "--detach", f"--bundle={bare.folder}", f"--pid-file={self._pid_file}", name
+            )
+            bare.run(argv, stdin=theirs_in, stdout=theirs_out)
+        finally:
+            os.close(theirs_in)
+            os.close(theirs_out)
+
+    def ask(self, argv: list[str] | None = None) -> None:
+        os.write(self._input, json.dumps(argv).encode() + b"\n")
+        if not select.select([self._output], [], [], _SECONDS)[0] or not os.read(self._output, 100):
+            raise TorporError("a bare guest did not answer", code="bench_failed")
+
+    def exec_argv(self, *command: str) -> list[str | Path]:
+        return self._bare.argv("exec", self.name, *command)
+
+    def checkpoint(self, folder: Path) -> None:
+        folder.mkdir()
+        options = f"--image-path={folder}", "--compression=none", "--leave-running"
+        self._bare.run(self._bare.argv("checkpoint", *options, self.name))
+
+    def kill(self) -> None:
+        os.close(self._input)
+        os.close(self._output)
+        with contextlib.suppress(OSError):  # reaped here, or `runsc delete` would wait for it
+            os.kill(pid := int(self._pid_file.read_text()), signal.SIGKILL)
+            os.waitpid(pid, 0)
+        self._bare.run(self._bare.argv("delete", "--force", self.name))
+
+
+class Bare:
+    def __init__(self, folder: Path, enter: list[str | Path]) -> None:
+        self.folder, self._enter = folder, enter
+        self._runsc = toolchain.ensure_runsc(config.cache()).path
+        self._names = (f"bare{number}" for number in itertools.count())
+        self._guests: list[BareGuest] = []
+        for name in ("root", "overlay"):
+            (folder / name).mkdir(parents=True)
+        root = {
+            "source": toolchain.ensure_base(config.cache()).path,
+            "type": "erofs",
+            "overlay": f"dir={folder}/overlay",
+        }
+        spec = {
+            "ociVersion": "1.0.2",
+            "root": {"path": str(folder / "root")},
+            "process": {"cwd": "/", "args": ["python3", "-c", _AGENT], "env": ["PATH=/usr/bin:/bin"]},
+            "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "ipc", "uts", "network")]},
+            "annotations": {f"dev.gvisor.spec.rootfs.{key}": str(value) for key, value in root.items()},
+        }
+        (folder / "config.json").write_text(json.dumps(spec))
+
+    def argv(self, *arguments: str | Path) -> list[str | Path]:
+        return [
+            *self._enter,
+            self._runsc,
+            f"--root={self.folder}/state",
+            "--ignore-cgroups",
+            "--network=none",
+            *arguments,
+        ]
+
+    def run(
+        self, argv: list[str | Path], stdin: int = subprocess.DEVNULL, stdout: int = subprocess.DEVNULL
+    ) -> None:
+        with (self.folder / "log").open("w+") as log:
+            if subprocess.run(argv, stdin=stdin, stdout=stdout, stderr=log, timeout=_SECONDS).returncode:
+                log.seek(0)
+                raise TorporError(f"bare runsc failed: {log.read()[-500:]}", code="bench_failed")
+
+    def start(self, checkpoint: Path | None = None) -> BareGuest:
+        """Boot, or restore, as far as the first reply."""
+        how: list[str | Path] = ["restore", f"--image-path={checkpoint}"] if checkpoint else ["run"]
+        self._guests.append(guest := BareGuest(self, next(self._names), how))
+        guest.ask()
+        return guest
+
+    def clear(self) -> None:
+        while self._guests:
+            self._guests.pop().kill()
+
+
+@contextlib.contextmanager
+def open_bare(folder: Path) -> Iterator[Bare]:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.ExitStack() as stack:
+        enter: list[str | Path] = []
+        if os.geteuid():  # runsc needs to be root somewhere, so it gets a user namespace that stays
+            argv = ["unshare", "--map-root-user", "--mount", "--net", "sh", "-c", "echo; read -r _"]
+            holder = stack.enter_context(
+                subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+            assert holder.stdout is not None
+            holder.stdout.readline()
+            nsenter = toolchain.ensure_program(config.cache(), "nsenter")
+            enter = [
+                nsenter,
+                f"--target={holder.pid}",
+                "--user",
+                "--mount",
+                "--net",
+                "--preserve-credentials",
+            ]
+        bare = Bare(folder, enter)
+        stack.callback(bare.clear)
+        yield bare

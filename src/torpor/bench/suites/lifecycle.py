@@ -1,0 +1,155 @@
+"""Create, exec, pause, resume and fork, each timed from the SDK's call to the guest's first reply."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from torpor import Sandbox, durable, wire
+from torpor.bench.bare import Bare, open_bare
+from torpor.bench.measure import Bench, Row, holder, timed
+from torpor.units import MIB
+
+_FORKS = 10
+_IDLE_SECONDS = 20
+
+
+@dataclass
+class _Baselines:
+    save: list[float] = field(default_factory=list)  # checkpoint, fsync and hashing
+    hashing: list[float] = field(default_factory=list)
+    restore: list[float] = field(default_factory=list)
+
+
+def reply(sandbox: Sandbox) -> None:
+    """The smallest call that the guest itself must answer."""
+    sandbox.processes()
+
+
+def _against(
+    name: str, samples: list[float], baseline: float, factor: float, of: str, extra: float = 0
+) -> Row:
+    target = f"{factor} x {of}" + (f" + {extra:.0f} ms" if extra else "")
+    return Row(name, samples, baseline=baseline, target=target, limit=factor * baseline + extra)
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    with open_bare(bench.scratch / "bare") as bare:
+        yield from _create_and_exec(bench, bare)
+        restore_empty = None
+        for mebibytes in (0,) if bench.quick else (0, 256, 1024):
+            baselines = _bare_cycle(bench, bare, mebibytes)
+            restore_empty = restore_empty or median(baselines.restore)
+            yield from _rest(bench, mebibytes, baselines, restore_empty)
+    shutil.rmtree(bench.scratch / "bare")
+    yield from _idle(bench)
+
+
+def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
+    Sandbox.create().terminate()
+    boots, pooled, unpooled = [], [], []
+    for _ in range(bench.rounds):
+        bench.settle()
+        boots.append(timed(bare.start))
+        bare.clear()
+        pooled.append(timed(lambda: reply(Sandbox.create())))
+        bench.clear()
+        bench.request("DELETE", "/daemon/pool")
+        unpooled.append(timed(lambda: reply(Sandbox.create())))
+        bench.clear()
+    yield _against("create", pooled, median(boots), 0.35, "cold boot")
+    yield Row("create, pool empty", unpooled, baseline=median(boots))
+
+    sandbox, argv = Sandbox.create(), bare.start().exec_argv("true")
+    bench.settle()
+    yield Row("the pool's RAM", [bench.request("GET", "/daemon")["pool"]["memory_bytes"] / MIB], "MiB")
+    ours = [timed(lambda: sandbox.exec("true")) for _ in range(5 * bench.rounds)]
+    theirs = [timed(lambda: subprocess.run(argv, check=True)) for _ in range(5 * bench.rounds)]
+    yield _against('exec("true")', ours, median(theirs), 1, "runsc exec")
+    bare.clear()
+    bench.clear()
+
+
+def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
+    found, folder, guest = _Baselines(), bench.scratch / "checkpoint", bare.start()
+    guest.ask(holder(mebibytes) if mebibytes else None)
+    for _ in range(bench.rounds):
+        written = timed(functools.partial(guest.checkpoint, folder))
+        flushed = timed(lambda: list(map(durable.sync, (*folder.iterdir(), folder))))
+        found.hashing.append(timed(lambda: durable.digest(folder)))
+        found.save.append(written + flushed + found.hashing[-1])
+        bare.clear()
+        began = time.perf_counter()
+        guest = bare.start(folder)
+        found.restore.append((time.perf_counter() - began) * 1000)
+        shutil.rmtree(folder)
+    bare.clear()
+    return found
+
+
+def _rest(bench: Bench, mebibytes: int, bare: _Baselines, restore_empty: float) -> Iterator[Row]:
+    sandbox, size = bench.holding(mebibytes), f"{mebibytes} MiB"
+    pauses, quick_pauses, added, from_disk, unpooled = [], [], [], [], []
+
+    def resume() -> None:
+        sandbox.resume()
+        reply(sandbox)
+
+    for _ in range(bench.rounds):
+        bench.settle()
+        plain = timed(lambda: reply(sandbox))
+        pauses.append(timed(sandbox.pause))
+        time.sleep(0.3)  # the checkpoint that this one superseded is being removed
+        added.append(timed(resume) - plain)
+        quick_pauses.append(timed(lambda: sandbox.pause(wait=False)))
+        sandbox.pause(tier="disk")
+        bench.settle()
+        from_disk.append(timed(resume))
+    for _ in range(min(3, bench.rounds)):
+        sandbox.pause(tier="disk")
+        bench.request("DELETE", "/daemon/pool")
+        unpooled.append(timed(resume))
+    save, restore = median(bare.save), median(bare.restore)
+    yield _against(f"durable pause, {size}", pauses, save, 1.15, "(checkpoint + fsync + hashing)", 30)
+    yield Row(f"pause(wait=False), {size}", quick_pauses, target="15 ms", limit=15)
+    yield _against(f"resume from memory adds, {size}", added, restore_empty, 0.1, "empty restore")
+    checked = restore + median(bare.hashing)
+    yield _against(f"resume from disk, {size}", from_disk, checked, 0.95, "(restore + hashing)")
+    yield Row(f"resume from disk, pool empty, {size}", unpooled, baseline=checked)
+
+    if mebibytes <= 256:
+        forks = []
+        for _ in range(min(3, bench.rounds)):
+            bench.settle()
+            forks.append(timed(lambda: list(map(reply, sandbox.fork(_FORKS)))))
+            for each in set(Sandbox.list()) - {sandbox}:
+                each.terminate()
+        yield _against(
+            f"fork x {_FORKS}, {size}", forks, save + _FORKS * restore, 0.8, "(save + ten restores)"
+        )
+    bench.clear()
+
+
+def _idle(bench: Bench) -> Iterator[Row]:
+    """A fresh daemon with one sandbox paused to disk, and its pool full."""
+
+    def cpu_seconds() -> float:
+        fields = Path(f"/proc/{wire.daemon_pid(bench.home)}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    with bench.settings():
+        Sandbox.create().pause(tier="disk")
+        bench.settle()
+        seconds, before = 1 if bench.quick else _IDLE_SECONDS, cpu_seconds()
+        time.sleep(seconds)
+        yield Row(
+            "idle daemon, CPU", [100 * (cpu_seconds() - before) / seconds], "%", target="0.5%", limit=0.5
+        )
+        yield Row("idle daemon, memory", [bench.daemon_memory()], "MiB", target="120 MiB", limit=120)
