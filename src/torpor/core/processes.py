@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import AsyncGenerator
@@ -13,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from torpor import wire
 from torpor.channel import Stream
 from torpor.core import calls
+from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.errors import InvalidError, LimitError, TorporError
@@ -72,6 +74,7 @@ class ProcessInfo(BaseModel):
     output_start: int
     output_end: int
     generation: str
+    joined: bool = Field(default=False, exclude=True)  # a repeated key found it already started
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,26 @@ class Chunk:
 
 # The process as it was found, its output, and the process as it was left.
 Output = AsyncGenerator[ProcessInfo | Chunk, None]
+
+
+def pending(host: Host, sandbox_id: str) -> int:
+    """How many callers wait for an `exec` or a `run_code`. Readers of spawned processes do not count."""
+    return host.use(CommandActivity).pending[sandbox_id]
+
+
+def last_exec(host: Host, sandbox_id: str) -> float | None:
+    """When a caller last stopped waiting for one, by `clock.now()`, since the guest was attached."""
+    return host.use(CommandActivity).ended_at.get(sandbox_id)
+
+
+def last_input(host: Host, sandbox_id: str) -> float | None:
+    """When a terminal or a process was last given input, likewise."""
+    return host.use(CommandActivity).input_at.get(sandbox_id)
+
+
+def id_for(prefix: str, key: str | None) -> str:
+    """The agent joins a start to whatever has its id, so a key works across daemons."""
+    return new_id(prefix) if key is None else prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
 
 
 def _nonsense(sandbox_id: str) -> TorporError:
@@ -103,9 +126,7 @@ async def _begin(
 ) -> Stream:
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
-    # The agent joins a start to the process that has its id, so the key works across daemons.
-    process_id = new_id("p") if key is None else f"p{hashlib.sha256(key.encode()).hexdigest()[:20]}"
-    spec = command.model_dump(exclude_defaults=True) | {"id": process_id, "background": background}
+    spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
     channel = await calls.channel(host, record.id, "spawn" if background else "exec")
     stream = channel.open(
         "process.start", {"spec": spec, "stdin_bytes": len(stdin), "follow": not background}
@@ -119,9 +140,17 @@ async def _begin(
 
 
 def _note(host: Host, record: SandboxRecord, kind: str, info: ProcessInfo, command: Command) -> None:
+    if info.joined:
+        return
     text = command.command if isinstance(command.command, str) else json.dumps(command.command)
     data = {"process": info.id[:64], "command": text[:4096], "user": command.user, "name": command.name}
     host.events.note(record.project_id, record.id, kind, data)
+
+
+def _note_end(host: Host, sandbox_id: str, info: ProcessInfo) -> None:
+    if info.state == "exited" and (slot := host.slots.get(sandbox_id)):
+        ending = {"process": info.id[:64], "exit_code": info.exit_code, "timed_out": info.timed_out}
+        host.events.note(slot.record.project_id, sandbox_id, "exited", ending)
 
 
 async def spawn(
@@ -137,15 +166,16 @@ async def run(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> Output:
     """Start a command and follow it to its end. Closing this early leaves the command running."""
-    with await _begin(host, record, command, stdin, key, background=False) as stream:
-        started = False
+    with (
+        host.use(CommandActivity).waiting(record.id),
+        await _begin(host, record, command, stdin, key, background=False) as stream,
+    ):
+        first = None
         async for item in _read(record.id, stream):
-            if isinstance(item, ProcessInfo) and not started:
-                started = True
-                _note(host, record, "exec", item, command)
-            elif isinstance(item, ProcessInfo):
-                ending = {"process": item.id[:64], "exit_code": item.exit_code, "timed_out": item.timed_out}
-                host.events.note(record.project_id, record.id, "exited", ending)
+            if isinstance(item, ProcessInfo) and first is None:
+                _note(host, record, "exec", first := item, command)
+            elif isinstance(item, ProcessInfo) and first and not (first.joined and first.state == "exited"):
+                _note_end(host, record.id, item)
             yield item
 
 
@@ -171,19 +201,28 @@ async def output(
         "owner": owner,
         "generation": generation,
     }
-    with (await reach(host, sandbox_id)).open("process.output", params) as stream:
+    with (
+        host.use(CommandActivity).waiting(sandbox_id) if owner else contextlib.nullcontext(),
+        (await reach(host, sandbox_id)).open("process.output", params) as stream,
+    ):
+        began = False
         async for item in _read(sandbox_id, stream):
+            if owner and began and isinstance(item, ProcessInfo):
+                _note_end(host, sandbox_id, item)
+            began = True
             yield item
 
 
 async def _read(sandbox_id: str, stream: Stream) -> Output:
     stream.widen()
+    began = False
     while first := await stream.receive(wire.RECORD.size):
         kind, offset, length = wire.RECORD.unpack(
             first + await stream.receive_exactly(wire.RECORD.size - len(first))
         )
-        if kind > wire.STDERR or length > MAX_PAYLOAD:
+        if kind > wire.STDERR or length > MAX_PAYLOAD or began == (kind == wire.INFO):
             raise _nonsense(sandbox_id)
+        began = True
         data = await stream.receive_exactly(length)
         yield _info(sandbox_id, data) if kind == wire.INFO else Chunk(kind, offset, data)
     yield _info(sandbox_id, await stream.result())
@@ -209,6 +248,8 @@ async def write(
         raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
     params = {"process": process, "bytes": len(data), "close": close, "key": key}
     with (await calls.channel(host, sandbox_id, "input")).open("process.write", params) as stream:
+        activity = host.use(CommandActivity)
+        activity.stamp(activity.input_at, sandbox_id)
         await stream.send(data)
         await stream.result()
 

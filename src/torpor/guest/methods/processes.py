@@ -21,7 +21,10 @@ SERVICES = "/var/lib/torpor/services.json"  # among the sandbox's files, which a
 _SERVICES_VERSION = 1
 _ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
+_REMEMBERED = 16384
+
 table: dict[str, Process] = {}  # in order of starting
+_forgotten: dict[str, int | None] = {}  # exit codes by id, so that a late retry does not run a command twice
 
 
 def find(reference: str) -> Process:
@@ -40,6 +43,9 @@ def _trim(changed: Process) -> None:
         for process in sorted(finished, key=lambda one: one.ended_at)[:-KEPT_FINISHED]:
             if not process.readers:
                 table.pop(process.id).output.clear()
+                _forgotten[process.id] = process.exit_code
+        while len(_forgotten) > _REMEMBERED:
+            del _forgotten[next(iter(_forgotten))]
     while changed.output.stored and sum(one.output.stored for one in table.values()) > KEPT_BYTES_IN_ALL:
         min(
             (one for one in table.values() if one.output.stored),
@@ -69,6 +75,12 @@ def _start(spec: dict[str, Any], stdin: bytes) -> Process:
             message = "this idempotency key was used for another command; use a new key"
             raise CallError("idempotency_key_reused", message, "ConflictError")
         return process
+    if spec["id"] in _forgotten:
+        message = (
+            f"the command with this idempotency key exited with {_forgotten[spec['id']]}, "
+            "and its output is no longer kept; use a new key to run it again"
+        )
+        raise CallError("result_expired", message, "ConflictError")
     name = spec.get("name")
     if name and any(one.name == name and one.state != "exited" for one in table.values()):
         message = f"a process named {name!r} is running; kill it or choose another name"
@@ -86,11 +98,13 @@ def _start(spec: dict[str, Any], stdin: bytes) -> Process:
     return process
 
 
-async def _send_output(stream: Stream, process: Process, reader: Reader, follow: bool) -> dict[str, Any]:
+async def _send_output(
+    stream: Stream, process: Process, reader: Reader, follow: bool, joined: bool = False
+) -> dict[str, Any]:
     output, stop = process.output, process.output.end
     process.readers.add(reader)
     try:
-        info = dump(process.describe())
+        info = dump(process.describe() | {"joined": joined})
         await stream.send(RECORD.pack(INFO, reader.offset, len(info)) + info)
         while True:
             offset = reader.offset = max(reader.offset, output.start)
@@ -112,10 +126,11 @@ async def _send_output(stream: Stream, process: Process, reader: Reader, follow:
 async def start(stream: Stream) -> dict[str, Any]:
     """Start a process, or join the one with this id. With `follow`, go on as `process.output`."""
     stdin = await stream.receive_exactly(min(stream.params.get("stdin_bytes", 0), MAX_WRITE))
+    joined = stream.params["spec"]["id"] in table
     process = _start(stream.params["spec"], stdin)
     if not stream.params.get("follow"):
-        return process.describe()
-    return await _send_output(stream, process, Reader(0, is_owner=True), follow=True)
+        return process.describe() | {"joined": joined}
+    return await _send_output(stream, process, Reader(0, is_owner=True), follow=True, joined=joined)
 
 
 @agent.method("process.output")
