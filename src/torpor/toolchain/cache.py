@@ -15,6 +15,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from torpor.errors import SetupError
 Progress = Callable[[str], None]
 
 _FORMAT = 1
+_may_change = ContextVar("may_change", default=True)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ class Artifact:
 
 def silent(_message: str) -> None:
     """The `Progress` of a caller who shows none."""
+
+
+@contextlib.contextmanager
+def as_it_is() -> Iterator[None]:
+    """Within this block, what the cache lacks is an error and is not made."""
+    token = _may_change.set(False)
+    try:
+        yield
+    finally:
+        _may_change.reset(token)
 
 
 def key_for(name: str, *recipe: object) -> str:
@@ -64,6 +76,8 @@ def ensure(cache: Path, key: str, build: Callable[[Path], Path], progress: Progr
     cache = cache.absolute()
     if found := lookup(cache, key):
         return found
+    if not _may_change.get():
+        raise SetupError(f"{key.rpartition('-')[0]} is not in {cache} yet", code="not_set_up")
     with _cache_errors(cache), _locked(cache, key, progress):
         if found := lookup(cache, key):
             return found
@@ -97,6 +111,8 @@ def verified(obtain: Callable[[Path, Progress], Artifact], cache: Path, progress
     with _cache_errors(cache):
         if durable.digest(artifact.path) == artifact.digest:
             return artifact
+    if not _may_change.get():
+        raise SetupError(f"{artifact.path} is damaged", code="not_set_up")
     progress("the cached copy is damaged; making it again")
     forget(cache, artifact)
     return obtain(cache, progress)

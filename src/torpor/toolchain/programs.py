@@ -43,6 +43,8 @@ def ensure_program(cache: Path, name: str, progress: Progress | None = None) -> 
     try:
         return fetch_program(cache, name, progress or silent)
     except SetupError as error:
+        if error.code == "not_set_up":
+            raise
         raise SetupError(
             f"{name} is missing, and {error}. Or run: {install_command(PROGRAMS[name][0])}",
             code="program_missing",

@@ -1,0 +1,74 @@
+"""What a guest is made of, and a real guest made of it."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from torpor import toolchain
+from torpor.cli.checks import Check, Trial
+from torpor.core.booted import image_config
+from torpor.core.clock import Clock
+from torpor.core.guest import Guest
+from torpor.images.model import ImageInfo
+from torpor.runtime.base import Launch, Runtime
+from torpor.runtime.gvisor import Gvisor
+from torpor.toolchain.agent import write_agent
+from torpor.toolchain.cache import verified
+from torpor.units import format_duration
+
+
+def cached(obtain: Callable[[Path, toolchain.Progress], toolchain.Artifact]) -> Callable[[Trial], str]:
+    return lambda trial: str(verified(obtain, trial.cache, trial.progress).path)
+
+
+def try_guest(kind: Callable[[Path, Path], Runtime], trial: Trial) -> str:
+    """Boot, save and restore a guest on the home's disk. No daemon takes part, and no record is left."""
+    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=trial.home) as name:
+        scratch = Path(name)
+        runtime = kind(scratch / "instances", trial.cache)
+        write_agent(scratch / "agent")
+        image = toolchain.ensure_base(trial.cache)
+        launch = Launch(
+            program=runtime.obtain(trial.progress).path,
+            image=image.path,
+            interpreter=toolchain.ensure_interpreter(trial.cache).path,
+            agent=scratch / "agent",
+            cores=1,
+            memory_mb=256,
+            disk_mb=256,
+        )
+        info = ImageInfo(name="base", digest=image.digest, user="user")
+        return asyncio.run(_round_trip(runtime, launch, info, scratch / "saved", trial))
+
+
+async def _round_trip(runtime: Runtime, launch: Launch, image: ImageInfo, saved: Path, trial: Trial) -> str:
+    saved.mkdir()
+    began = time.monotonic()
+    for first in (True, False):
+        trial.progress("booting and saving" if first else "restoring")
+        guest = Guest(await runtime.prepare(launch), Clock())
+        try:
+            await (guest.instance.boot() if first else guest.instance.restore(saved))
+            await guest.greet(image_config(image))
+            if first:
+                await guest.hold("doctor")
+                await guest.save(saved)
+        finally:
+            await guest.kill()
+    return f"booted, saved and restored one in {format_duration(time.monotonic() - began)}"
+
+
+# What a guest needs on any runtime.
+PARTS = ("home", "network", "interpreter", "base image")
+
+CHECKS = [
+    Check("runsc", cached(toolchain.ensure_runsc), after=("kernel",), runtime="gvisor"),
+    Check("interpreter", cached(toolchain.ensure_interpreter), after=("kernel",)),
+    Check("base image", cached(toolchain.ensure_base), after=("user namespaces",)),
+    Check("guest", functools.partial(try_guest, Gvisor), after=(*PARTS, "runsc"), runtime="gvisor"),
+]

@@ -1,0 +1,56 @@
+"""daemon install."""
+
+from __future__ import annotations
+
+import subprocess
+from typing import Annotated
+
+import typer
+
+from torpor.cli import output
+from torpor.cli.app import Json
+from torpor.cli.commands.daemon import daemon
+from torpor.errors import SetupError
+
+_TO_START = "systemctl --user daemon-reload && systemctl --user enable --now torpor"
+
+
+@daemon.command()
+def install(
+    now: Annotated[
+        bool, typer.Option("--now", help="Also enable the unit, and start or restart it.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a systemd user unit that runs the daemon with the present settings."""
+    from torpor.sdk.local import require_linux
+
+    require_linux()
+    from torpor import durable
+    from torpor.daemon import unit
+
+    path = unit.path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    durable.write(path, unit.text().encode(), mode=0o600)
+    if now:
+        for arguments in (["daemon-reload"], ["enable", unit.NAME], ["restart", unit.NAME]):
+            _systemctl(arguments)
+    if as_json:
+        return output.print_json({"path": str(path), "unit": unit.NAME, "started": now})
+    print(f"wrote {output.printable(path)}")
+    print("the service is running" if now else f"To start it: {_TO_START}")
+    print("To keep it and its sandboxes while you are logged out: loginctl enable-linger")
+
+
+def _systemctl(arguments: list[str]) -> None:
+    try:
+        done = subprocess.run(["systemctl", "--user", *arguments], capture_output=True, text=True)
+        problem = done.returncode and (done.stderr.strip() or f"status {done.returncode}")
+    except OSError as error:
+        problem = str(error)
+    if problem:
+        raise SetupError(
+            f"the unit is written, but `systemctl --user {arguments[0]}` failed ({problem}); "
+            f"in a login session of this user, run: {_TO_START}",
+            code="no_systemd",
+        )

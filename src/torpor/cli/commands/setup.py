@@ -1,0 +1,120 @@
+"""setup and doctor."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from torpor import config
+from torpor.cli import output
+from torpor.cli.app import Json, app, request
+from torpor.errors import TorporError
+
+if TYPE_CHECKING:
+    from torpor.cli.checks import Outcome
+
+Runtimes = Annotated[
+    list[str] | None, typer.Option("--runtime", metavar="NAME", help="Default: gvisor. Can be repeated.")
+]
+
+
+@app.command()
+def setup(
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Ask nothing, and use sudo if the host needs a change.")
+    ] = False,
+    runtimes: Runtimes = None,
+    as_json: Json = False,
+) -> None:
+    """Obtain the runtime and build the base image, once, then try a guest."""
+    outcomes = _try_all(runtimes or (), lambda outcome: _mend(outcome, yes=yes), quiet=as_json)
+    _conclude(outcomes, as_json, "Torpor is ready. Try: torpor demo")
+
+
+@app.command()
+def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
+    """Try each thing that Torpor needs, and print the fix for what fails. It downloads nothing."""
+    from torpor.toolchain.cache import as_it_is
+
+    if url := config.text("url"):
+        outcomes = [_try_server(url)]
+        if not as_json:
+            _show(outcomes[0])
+    else:
+        with as_it_is():
+            outcomes = _try_all(runtimes or (), lambda _: False, quiet=as_json)
+    _conclude(outcomes, as_json, "Everything works.")
+
+
+def _try_server(url: str) -> Outcome:
+    from torpor.cli.checks import Outcome
+
+    try:
+        who = request("GET", "/whoami", timeout=30)
+    except TorporError as error:
+        return Outcome("server", "failed", str(error), error.code)
+    return Outcome("server", "ok", f"{url} takes you as {who['role']} in the project {who['project']}")
+
+
+def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet: bool) -> list[Outcome]:
+    from torpor.sdk.local import require_linux
+
+    require_linux()
+    from torpor.cli import checks
+    from torpor.cli.progress import showing
+
+    home, cache = config.home(), config.cache()
+    outcomes: list[Outcome] = []
+    for check in checks.chosen([name.lower() for name in runtimes]):
+        passed, tried = {each.name for each in outcomes if each.status == "ok"}, set()
+        while True:
+            with showing(check.name) as progress:
+                outcome = checks.attempt(check, checks.Trial(home, cache, progress), passed)
+            # One check can lack several things, which show one after another.
+            if outcome.status != "failed" or outcome.fix in (None, *tried) or not mend(outcome):
+                break
+            tried.add(outcome.fix)
+        outcomes.append(outcome)
+        if not quiet:
+            _show(outcome)
+    return outcomes
+
+
+def _mend(outcome: Outcome, *, yes: bool) -> bool:
+    """Run the fix if the user agrees. Whether it succeeded."""
+    if not yes and not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    print(f"{output.printable(outcome.detail)}. The fix is:\n  {outcome.fix}", file=sys.stderr)
+    if not yes and not typer.confirm("Run it?", err=True):
+        return False
+    # Root may have no sudo, and with --yes sudo must not ask for a password.
+    sudo = '"$@"' if os.geteuid() == 0 else f'command sudo {"-n" if yes else ""} "$@"'
+    script = f"sudo() {{ {sudo}; }}; {outcome.fix}"
+    return subprocess.run(["/bin/sh", "-c", script], stdout=sys.stderr).returncode == 0
+
+
+def _show(outcome: Outcome) -> None:
+    colour = {"ok": "green", "warning": "yellow", "failed": "red"}.get(outcome.status)
+    status = typer.style(f"{outcome.status:8}", fg=colour)
+    typer.echo(f"{status}{outcome.name:17} {output.printable(outcome.detail)}")
+    if outcome.fix:
+        typer.echo(f"{'':8}fix: {outcome.fix}")
+
+
+def _conclude(outcomes: list[Outcome], as_json: bool, success: str) -> None:
+    failed = [each for each in outcomes if each.status == "failed"]
+    if as_json:
+        checks = [vars(each) | {"ok": each.status == "ok"} for each in outcomes]
+        output.print_json({"ok": not failed, "checks": checks})
+    elif not failed:
+        print(success)
+    if failed:
+        first = failed[0]
+        line = f"{first.name}: {first.detail}" + (f". Run: {first.fix}" if first.fix else "")
+        print(f"error: {output.printable(line)} [{first.code}]", file=sys.stderr)
+        raise typer.Exit(1)
