@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from rich.table import Column
 
 from torpor.cli.output import printable
 
-_LOG_SECONDS = 3
+_LOG_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def showing(title: str) -> Iterator[Callable[[str], None]]:
 
 
 def _logger(title: str) -> Callable[[str], None]:
-    last = -math.inf
+    last = time.monotonic()
 
     def log(step: str) -> None:
         nonlocal last

@@ -71,12 +71,13 @@ def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet:
     home, cache = config.home(), config.cache()
     outcomes: list[Outcome] = []
     for check in checks.chosen([name.lower() for name in runtimes]):
-        passed, tried = {each.name for each in outcomes if each.status == "ok"}, set()
+        passed = {each.name for each in outcomes if each.status == "ok"}
+        tried: set[str | None] = {None}
         while True:
             with showing(check.name) as progress:
                 outcome = checks.attempt(check, checks.Trial(home, cache, progress), passed)
             # One check can lack several things, which show one after another.
-            if outcome.status != "failed" or outcome.fix in (None, *tried) or not mend(outcome):
+            if outcome.status != "failed" or outcome.fix in tried or not mend(outcome):
                 break
             tried.add(outcome.fix)
         outcomes.append(outcome)
