@@ -23,7 +23,7 @@ class Artifacts:
         self._lock = threading.Lock()
         root.mkdir(parents=True, exist_ok=True)
         for leftover in root.glob(".staged-*"):
-            _remove(leftover)
+            discard(leftover)
 
     def path(self, digest: str) -> Path:
         return self.root / digest
@@ -49,24 +49,36 @@ class Artifacts:
                 shutil.copytree(source, staged, symlinks=True)
             else:
                 shutil.copy(source, staged)
-            if durable.digest(staged) != digest:
-                return False
-            for path in (*staged.rglob("*"), staged):
-                if not path.is_symlink():
-                    durable.sync(path)
-            with self._lock:
-                if staged.is_dir():
-                    _remove(self.path(digest))
-                durable.publish(staged, self.path(digest))
-                self._checked[digest] = _signature(self.path(digest))
-            return True
+            return self.adopt(staged, digest)
         finally:
-            _remove(staged)
+            discard(staged)
+
+    def adopt(self, staged: Path, digest: str) -> bool:
+        """Like `pin`, but move it in. It must be on the home's disk."""
+        if durable.digest(staged) != digest:
+            return False
+        for path in (*staged.rglob("*"), staged):
+            if not path.is_symlink():
+                durable.sync(path)
+        with self._lock:
+            if staged.is_dir():
+                discard(self.path(digest))
+            durable.publish(staged, self.path(digest))
+            self._checked[digest] = _signature(self.path(digest))
+        return True
+
+    def digests(self) -> set[str]:
+        return {path.name for path in self.root.iterdir() if not path.name.startswith(".")}
+
+    def set_aside(self, digest: str) -> Path:
+        """Take it out of use in one quick step. Pass the result to `discard`."""
+        self._checked.pop(digest, None)
+        return self.path(digest).rename(self.root / f".staged-{secrets.token_hex(8)}")
 
     def remove(self, digest: str) -> None:
         with self._lock:
             self._checked.pop(digest, None)
-            _remove(self.path(digest))
+            discard(self.path(digest))
 
 
 def _signature(path: Path) -> tuple[int, ...]:
@@ -77,8 +89,12 @@ def _signature(path: Path) -> tuple[int, ...]:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _remove(path: Path) -> None:
+def discard(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def size_of(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if not each.is_dir())

@@ -101,6 +101,13 @@ class LocalCheckpoints:
             ) from error
         return found
 
+    def set_aside(self, checkpoint_id: str) -> Path:
+        """Take a folder out of use in one quick step, so that nobody finds half of it. Returns its path."""
+        aside = self.root / f".staged-{secrets.token_hex(8)}"
+        with contextlib.suppress(FileNotFoundError):
+            self.folder(checkpoint_id).rename(aside)
+        return aside
+
     def remove(self, checkpoint_id: str) -> None:
         shutil.rmtree(self.folder(checkpoint_id), ignore_errors=True)
 

@@ -1,0 +1,1 @@
+"""The `archive` tier, exports, and looking after what is stored."""

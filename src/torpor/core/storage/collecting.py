@@ -1,0 +1,101 @@
+"""`torpor gc`: freeing what no checkpoint needs, in the archive and in the home."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from torpor import faults
+from torpor.checkpoints.artifacts import discard, size_of
+from torpor.core.builds import BASE
+from torpor.core.storage.transfers import Transfers
+from torpor.records import archived, checkpoints, sandboxes
+from torpor.records.archived import Copy
+from torpor.records.sandboxes import State
+from torpor.records.spec import Build
+
+_BATCH = 500
+
+
+class Collection(BaseModel):
+    dry_run: bool
+    removed_checkpoints: int
+    removed_packs: int
+    removed_artifacts: int
+    freed_bytes: int
+    kept_bytes: int  # in the archive
+    problems: list[str]
+
+
+async def collect(transfers: Transfers, project_id: str, *, dry_run: bool = False) -> Collection:
+    """Any number of hosts may run this at once, beside any saves: the archive's own protocol sees to that."""
+    host = transfers.host
+    unwanted = await host.records.read(lambda connection: archived.ids(connection, project_id, Copy.UNWANTED))
+    if unwanted and not dry_run:
+        await transfers.run("forget", project_id, names=unwanted)
+        faults.point("gc-forgotten")
+    spare_since = min([host.clock.now(), *(t.started_at for t in transfers.running if t.job == "save")])
+    result = await transfers.run(
+        "collect", project_id, spare_since=spare_since, dry_run=dry_run, without=unwanted
+    )
+    faults.point("gc-collected")
+
+    def forget(connection: sa.Connection) -> None:
+        for start in range(0, len(unwanted), _BATCH):
+            chosen = archived.table.c.checkpoint_id.in_(unwanted[start : start + _BATCH])
+            connection.execute(archived.table.delete().where(chosen))
+
+    if not dry_run:
+        await host.records.write(forget)
+    artifacts, leftovers = await _unneeded(transfers, dry_run)
+    for path in (*artifacts, *leftovers):
+        result["freed_bytes"] += await asyncio.to_thread(size_of, path)
+        if not dry_run:
+            await asyncio.to_thread(discard, path)
+    return Collection(
+        dry_run=dry_run, removed_checkpoints=len(unwanted), removed_artifacts=len(artifacts), **result
+    )
+
+
+async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], list[Path]]:
+    """Artifacts, and what cut-off fetches left of things that are gone. These belong to no one project."""
+    host = transfers.host
+    artifacts, partial = host.artifacts.digests(), {path.name for path in transfers.partial.iterdir()}
+    needed = set(transfers.arriving) | await host.records.read(_named_by_records)
+    # Nothing is awaited from here until they are set aside, so nobody begins to use one in between.
+    needed |= set(transfers.arriving) | host.builds.in_use
+    place = host.artifacts.path if dry_run else host.artifacts.set_aside
+    return (
+        [place(digest) for digest in (artifacts & host.artifacts.digests()) - needed],
+        [transfers.partial / name for name in partial - needed],
+    )
+
+
+def _named_by_records(connection: sa.Connection) -> set[str]:
+    box, point = sandboxes.table.c, checkpoints.table.c
+    # The next sandbox is likely to be made of what the last one was, and the cache may have been cleared.
+    latest = sa.select(box.build).where(box.spec["image"].as_string() == BASE).order_by(box.number.desc())
+    queries = (
+        sa.select(box.build).where(box.state != State.TERMINATED),
+        sa.select(point.build),
+        latest.limit(1),
+    )
+    builds = (Build.model_validate(row) for query in queries for row in connection.scalars(query))
+    digests = {digest for build in builds for digest in build.digests.values()}
+    return digests | set(connection.scalars(sa.select(point.id)))
+
+
+async def step(transfers: Transfers) -> float | None:
+    """Collect by itself in a project, some time after it first has something to free."""
+    host, table = transfers.host, archived.table.c
+    first = sa.func.min(table.since)
+    query = sa.select(table.project_id, first).where(table.copy == Copy.UNWANTED).group_by(table.project_id)
+    row = await host.records.read(lambda connection: connection.execute(query.order_by(first)).first())
+    if row is None:
+        return None
+    if (due := float(row[1]) + transfers.settings.gc_delay) <= host.clock.now():
+        await collect(transfers, row[0])
+    return due

@@ -1,0 +1,62 @@
+"""Writing a sandbox or a checkpoint, with all that it runs on, as one file."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from torpor.checkpoints import manifest
+from torpor.core import history, launching, resting, saving
+from torpor.core.attaching import moving
+from torpor.core.commits import Change, commit
+from torpor.core.host import Host, coded_errors, operation
+from torpor.core.moves import Move
+from torpor.core.storage import parcel
+from torpor.errors import NotFoundError
+from torpor.records.checkpoints import Kind
+from torpor.records.sandboxes import SandboxRecord
+
+
+@operation
+async def _bring_up_to_date(host: Host, sandbox_id: str) -> None:
+    """Make its checkpoint hold its present state. This wakes nothing."""
+    async with moving(host, sandbox_id, Move.CHECKPOINT) as slot:
+        await resting.ensure_saved(host, slot)
+        if not slot.record.saved:
+            async with saving.draft(host, slot.record, Kind.AUTO) as new:
+                made = await saving.capture(host, slot, new)
+                await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
+
+
+async def export(host: Host, project_id: str, reference: str) -> AsyncGenerator[bytes, None]:
+    """`reference` names a sandbox, or else a checkpoint."""
+    from torpor.checkpoints.archive import export as file_format
+
+    async with contextlib.AsyncExitStack() as stack:
+        sandbox: SandboxRecord | None = None
+        try:
+            sandbox = await host.find(project_id, reference)
+        except NotFoundError as error:
+            try:
+                checkpoint_id = (await history.find(host, project_id, reference)).id
+            except NotFoundError:
+                raise error from None
+        stack.enter_context(coded_errors(sandbox.id if sandbox else None))
+        if sandbox is None:
+            checkpoint = await stack.enter_async_context(launching.pinned(host, checkpoint_id))
+        else:
+            await _bring_up_to_date(host, sandbox.id)
+            # Under the lock, or the next save could supersede the checkpoint before it is pinned.
+            async with host.slots.locked(sandbox.id) as slot:
+                sandbox = slot.record
+                pin = launching.pinned(host, sandbox.checkpoint_id or "")
+                checkpoint = await stack.enter_async_context(pin)
+        folder = await launching.on_disk(host, checkpoint)
+        await asyncio.to_thread(host.checkpoints.verify, checkpoint.id, checkpoint.digest)
+        sources = {parcel.CHECKPOINT: folder, **await parcel.artifacts_of(host, checkpoint)}
+        about = parcel.describe(checkpoint, sandbox, (folder / manifest.NAME).read_text())
+        pieces = file_format.write(about, sources)
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            yield piece
+        host.events.note(project_id, checkpoint.sandbox_id, "exported", {"checkpoint": checkpoint.id})

@@ -1,0 +1,30 @@
+"""Helpers for tests of what a home stores."""
+
+from support.counter import add, start_counter
+from torpor import Sandbox
+
+
+def counting(**options):
+    """A sandbox whose counter stands at 7, and a check that it is the same counter still."""
+    sandbox = Sandbox.create(**options)
+    _, who = start_counter(sandbox)
+    add(sandbox, 7)
+
+    def is_alive_in(other):
+        assert add(other, 0) == (7, who)
+
+    return sandbox, is_alive_in
+
+
+def files_in(folder):
+    return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+def flip(path, at=None):
+    """In a new file, since homes in tests share files by hard links."""
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if at is None else at] ^= 1
+    mode = path.stat().st_mode
+    path.unlink()
+    path.write_bytes(data)
+    path.chmod(mode)
