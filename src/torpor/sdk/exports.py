@@ -52,7 +52,7 @@ def _opened(file: File, mode: str) -> Iterator[BinaryIO]:
         raise InvalidError(f"cannot {verb} {path}: {error.strerror or error}", code="local_file") from error
 
 
-async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[], Any]) -> Any:
+async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[BinaryIO], Any]) -> Any:
     """From the start again if the connection breaks, where the file allows that."""
     start = file.tell() if file.seekable() else None
     if start is None:
@@ -60,7 +60,7 @@ async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[], Any]) 
     count = 0
     while True:
         try:
-            return await attempt()
+            return await attempt(file)
         except UnavailableError as error:
             if start is None:
                 raise
@@ -70,7 +70,7 @@ async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[], Any]) 
 
 
 async def export(client: Client, reference: str, file: File, progress: Progress | None = None) -> int:
-    async def attempt() -> int:
+    async def attempt(target: BinaryIO) -> int:
         size = 0
         async with client.stream("POST", f"/sandboxes/{segment(reference)}/export") as reply:
             while piece := await reply.piece():
@@ -107,7 +107,7 @@ class Exports(SandboxHandle[M], Generic[M, S]):
 
         client, key = cls._connect(), header_key(idempotency_key)
 
-        async def pieces() -> AsyncGenerator[bytes, None]:
+        async def pieces(source: BinaryIO) -> AsyncGenerator[bytes, None]:
             size = 0
             while piece := await client.offload(lambda: source.read(_PIECE)):
                 yield piece
@@ -115,9 +115,11 @@ class Exports(SandboxHandle[M], Generic[M, S]):
                 if progress is not None:
                     progress(size)
 
-        async def attempt() -> Any:
+        async def attempt(source: BinaryIO) -> Any:
             params = {"name": name, "trust_runtime": trust_runtime}
-            async with client.stream("POST", "/imports", params=params, content=pieces(), key=key) as reply:
+            async with client.stream(
+                "POST", "/imports", params=params, content=pieces(source), key=key
+            ) as reply:
                 return json.loads(await reply.read())
 
         with _opened(file, "rb") as source:
