@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
+from torpor.sdk.exports import Exports
 from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.modes import Async, M, Sync, call, class_call
 from torpor.sdk.processes import Commands
@@ -25,6 +26,7 @@ def _name_of(thing: Any) -> Any:
 class BaseSandbox(
     Checkpoints[M],
     Commands[M],
+    Exports[M, S],
     Lifecycle[M],
     Trail[M],
     Generic[M, S],

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import torpor
-from torpor.cli import output
+from torpor.cli import output, transfers
 from torpor.cli.app import Json, Key, Labels, SandboxRef, Ttl, app, pairs
 
 Tier = Annotated[str, typer.Option(help="memory, disk or archive.")]
 Wait = Annotated[bool, typer.Option(help="With --no-wait, return once it is frozen.")]
 
 
-def _report(info: torpor.SandboxInfo, as_json: bool) -> None:
+def _move(reference: str, move: Callable[[torpor.Sandbox], torpor.SandboxInfo], as_json: bool) -> None:
+    found = torpor.Sandbox.get(reference)
+    with transfers.watching(found.id):
+        info = move(found)
     tier = f" ({info.tier})" if info.state in ("paused", "sleeping") else ""
     output.report(info, as_json, f"{info.id} is {info.state}{tier}")
 
@@ -24,7 +28,7 @@ def pause(
     sandbox: SandboxRef, tier: Tier = "memory", wait: Wait = True, key: Key = None, as_json: Json = False
 ) -> None:
     """Freeze and save a sandbox until it is resumed."""
-    _report(torpor.Sandbox.get(sandbox).pause(tier, wait, idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.pause(tier, wait, idempotency_key=key), as_json)
 
 
 @app.command()
@@ -39,25 +43,25 @@ def sleep(
     as_json: Json = False,
 ) -> None:
     """Freeze and save a sandbox until something needs it."""
-    _report(torpor.Sandbox.get(sandbox).sleep(tier, wake_after, wait=wait, idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.sleep(tier, wake_after, wait=wait, idempotency_key=key), as_json)
 
 
 @app.command()
 def resume(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
     """Let a paused or sleeping sandbox go on."""
-    _report(torpor.Sandbox.get(sandbox).resume(idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.resume(idempotency_key=key), as_json)
 
 
 @app.command()
 def stop(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
     """End a sandbox's processes and keep its files."""
-    _report(torpor.Sandbox.get(sandbox).stop(idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.stop(idempotency_key=key), as_json)
 
 
 @app.command()
 def start(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
     """Boot a stopped or failed sandbox afresh."""
-    _report(torpor.Sandbox.get(sandbox).start(idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.start(idempotency_key=key), as_json)
 
 
 @app.command()
