@@ -56,8 +56,14 @@ class Gateway:
     async def close(self) -> None:
         await stop(*self._loops, *self._connections, *self._queries)
 
-    async def reset_connections(self) -> None:
-        await stop(*self._connections)
+    def cancel(self) -> None:
+        """`close`, for a caller who cannot wait. The sockets are free after one turn of the loop."""
+        for task in (*self._loops, *self._connections, *self._queries):
+            task.cancel()
+
+    def reset_connections(self) -> None:
+        for task in self._connections:
+            task.cancel()
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:

@@ -82,6 +82,7 @@ class Request:
     path: bytes  # with the query
     headers: Headers = field(repr=False)
     body: AsyncIterator[bytes] = field(default_factory=once)
+    origin: str = "proxy"  # or who had the daemon make it: "sdk", or "guest" for `torpor request`
 
     @classmethod
     def to(

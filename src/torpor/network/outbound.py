@@ -150,14 +150,17 @@ class Outbound:
             each.is_for(target) for each in await self.hooks.credentials(self.sandbox_id)
         )
 
-    async def exchange(
-        self, flow: Flow, client: Client, request: Request, *, wrapped: bool = True
-    ) -> Response:
-        asked, request = request.target, await self._mirrored(request)
-        mirror = request.target if request.target != asked else None
-        route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
-        forward: Forward = functools.partial(self._forward, client, route)
-        if wrapped and self.hooks.wrappers and await self.intercepts(request.target):
+    async def exchange(self, flow: Flow, client: Client, request: Request) -> Response:
+        """Wrappers see a request before its secrets are added, and may answer it with no server."""
+
+        async def send(request: Request) -> Response:
+            asked, request = request.target, await self._mirrored(request)
+            mirror = request.target if request.target != asked else None
+            route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
+            return await self._forward(client, route, request)
+
+        forward: Forward = send
+        if self.hooks.wrappers and (request.origin != "proxy" or await self.intercepts(request.target)):
             for wrapper in reversed(self.hooks.wrappers):
                 forward = functools.partial(
                     lambda wrap, rest, each: wrap(self.sandbox_id, each, rest), wrapper, forward
@@ -165,12 +168,12 @@ class Outbound:
         return await forward(request)
 
     @contextlib.asynccontextmanager
-    async def request(self, request: Request, *, wrapped: bool = True) -> AsyncIterator[Response]:
+    async def request(self, request: Request) -> AsyncIterator[Response]:
         """Make a request as the guest would, though the guest need not be running."""
         async with self.flow(proxied=True, by_guest=False) as flow:
             client = Client(self.dialer)
             try:
-                yield await self.exchange(flow, client, request, wrapped=wrapped)
+                yield await self.exchange(flow, client, request)
             finally:
                 await client.close()
 

@@ -1,0 +1,1 @@
+"""Joins `torpor.network` to sandboxes. `features.egress` is the way in."""

@@ -1,0 +1,94 @@
+"""The guest's side of the network: the proxy's port, the name table and the certificates that it trusts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+from typing import Any
+
+from .. import presets, system
+from ..agent import agent
+from ..names import NameTable
+from ..streams import CallError, Stream
+from ..tunnel import splice
+
+_RESOLVER = "nameserver 169.254.77.1\noptions timeout:5 attempts:2\n"
+_IMAGE_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+)
+_WINDOW = 1 << 20
+
+_names = NameTable()
+_roots = {"image": 0, "host": ""}  # the image's are kept only as the first so many bytes of the bundle
+
+
+@agent.on_boot
+async def start() -> None:
+    os.makedirs(presets.FOLDER, exist_ok=True)
+    with open(system.provide("/etc/resolv.conf"), "w") as file:
+        file.write(_RESOLVER)
+    with open(presets.APT_CONFIG, "w") as file:
+        file.write(f'Acquire::https::CAInfo "{presets.BUNDLE}";\n')
+    with open(presets.BUNDLE, "wb") as bundle:
+        for path in _IMAGE_BUNDLES:
+            with contextlib.suppress(OSError), open(path, "rb") as source:
+                _roots["image"] = bundle.write(source.read().rstrip() + b"\n")
+                break
+    server = await asyncio.start_server(_tunnel, "127.0.0.1", presets.PROXY_PORT, limit=1 << 18, backlog=512)
+    agent.background(server.serve_forever())
+
+
+async def _tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """The daemon is the proxy. This end is a loopback socket, so it is whole in every checkpoint."""
+    try:
+        with agent.open("proxy") as stream:
+            stream.widen(_WINDOW)
+            await splice(stream, reader, writer)
+            await stream.result()
+    except CallError:
+        # A reset, so that the program does not take a stream that was cut off for a whole one.
+        with contextlib.suppress(OSError):
+            linger = struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    finally:
+        writer.close()
+
+
+@agent.on_config
+def trust(former: dict[str, Any]) -> None:
+    given = agent.config.get("trust")
+    if given and given != former.get("trust"):
+        _write_bundles()
+    if given and not _roots["host"] and (given["partial"] or not _roots["image"]):
+        agent.background(_fetch_roots())
+
+
+def _write_bundles() -> None:
+    added = f"{agent.config['trust']['authorities']}{_roots['host']}".encode()
+    for path, kept in ((presets.BUNDLE, int(_roots["image"])), (presets.ADDED, 0)):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.seek(kept)
+            file.write(added)
+            file.truncate()
+
+
+async def _fetch_roots() -> None:
+    """All that the host trusts is too much for a handshake. After a failure the next config asks again."""
+    with contextlib.suppress(CallError), agent.open("trust") as stream:
+        _roots["host"] = b"".join([data async for data in stream]).decode()
+        _write_bundles()
+
+
+@agent.method("names.address")
+async def address_of(stream: Stream) -> dict[str, Any]:
+    return {"address": _names.address_of(stream.params["name"])}
+
+
+@agent.method("names.name")
+async def name_of(stream: Stream) -> dict[str, Any]:
+    return {"name": _names.name_of(stream.params["address"])}
