@@ -38,7 +38,7 @@ def _read(paths: Iterable[str | Path]) -> list[str]:
 
 @dataclass(frozen=True)
 class Trust:
-    public: str  # what Mozilla lists, and so what programs with their own list already have
+    public: str  # what Mozilla lists or has listed, and so what images and programs already have
     private: str
 
     @classmethod
@@ -51,7 +51,7 @@ class Trust:
         trusted = _read([*_SYSTEM_BUNDLES, *paths])
         if not any(map(Path.exists, map(Path, _SYSTEM_BUNDLES))):
             trusted = list(dict.fromkeys(mozilla + trusted))
-        listed = set(mozilla)
+        listed = {*mozilla, *_read(Path("/usr/share/ca-certificates/mozilla").glob("*.crt"))}
         return cls(
             "".join(each for each in trusted if each in listed),
             "".join(each for each in trusted if each not in listed),

@@ -7,6 +7,7 @@ import contextlib
 import os
 import socket
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 from .. import presets, system
@@ -23,8 +24,14 @@ _IMAGE_BUNDLES = (
 )
 _WINDOW = 1 << 20
 
-_names = NameTable()
-_roots = {"image": 0, "host": ""}  # the image's are kept only as the first so many bytes of the bundle
+
+@dataclass
+class _Roots:
+    image_bytes: int = 0  # the image's authorities are the start of the bundle
+    host: str = ""
+
+
+_names, _roots = NameTable(), _Roots()
 
 
 @agent.on_boot
@@ -37,7 +44,7 @@ async def start() -> None:
     with open(presets.BUNDLE, "wb") as bundle:
         for path in _IMAGE_BUNDLES:
             with contextlib.suppress(OSError), open(path, "rb") as source:
-                _roots["image"] = bundle.write(source.read().rstrip() + b"\n")
+                _roots.image_bytes = bundle.write(source.read().rstrip() + b"\n")
                 break
     server = await asyncio.start_server(_tunnel, "127.0.0.1", presets.PROXY_PORT, limit=1 << 18, backlog=512)
     agent.background(server.serve_forever())
@@ -64,13 +71,13 @@ def trust(former: dict[str, Any]) -> None:
     given = agent.config.get("trust")
     if given and given != former.get("trust"):
         _write_bundles()
-    if given and not _roots["host"] and (given["partial"] or not _roots["image"]):
+    if given and not _roots.host and (given["partial"] or not _roots.image_bytes):
         agent.background(_fetch_roots())
 
 
 def _write_bundles() -> None:
-    added = f"{agent.config['trust']['authorities']}{_roots['host']}".encode()
-    for path, kept in ((presets.BUNDLE, int(_roots["image"])), (presets.ADDED, 0)):
+    added = f"{agent.config['trust']['authorities']}{_roots.host}".encode()
+    for path, kept in ((presets.BUNDLE, _roots.image_bytes), (presets.ADDED, 0)):
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
             file.seek(kept)
             file.write(added)
@@ -80,7 +87,7 @@ def _write_bundles() -> None:
 async def _fetch_roots() -> None:
     """All that the host trusts is too much for a handshake. After a failure the next config asks again."""
     with contextlib.suppress(CallError), agent.open("trust") as stream:
-        _roots["host"] = b"".join([data async for data in stream]).decode()
+        _roots.host = b"".join([data async for data in stream]).decode()
         _write_bundles()
 
 
