@@ -18,6 +18,8 @@ async def channel(host: Host, sandbox_id: str, why: str = "call") -> Channel:
 
     A stream that is open when the sandbox goes to rest waits for it, in any tier.
     """
+    if slot := host.slots.get(sandbox_id):
+        slot.used_at = host.clock.steady()
     return _at_hand(host, sandbox_id) or await _woken(host, sandbox_id, why)
 
 

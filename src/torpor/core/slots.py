@@ -22,6 +22,7 @@ class Slot:
         self.parked: Channel | None = None  # streams that wait for the guest to come back from disk
         self.lock = asyncio.Lock()
         self.users = 0
+        self.used_at = 0.0  # the steady time of the last call that needed the guest
         self._changed = asyncio.Event()
 
     @property

@@ -1,6 +1,7 @@
 """The names that `torpor` exports."""
 
 from torpor.sdk.checkpoints import Checkpoint
+from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
 from torpor.sdk.trail import Event, Usage
@@ -11,6 +12,7 @@ __all__ = [
     "Checkpoint",
     "Chunk",
     "Event",
+    "Listener",
     "Process",
     "ProcessInfo",
     "Result",

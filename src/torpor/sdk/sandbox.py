@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.exports import Exports
 from torpor.sdk.lifecycle import Lifecycle
+from torpor.sdk.listeners import Listening, check_ports, start_service
 from torpor.sdk.modes import Async, M, Sync, call, class_call
 from torpor.sdk.processes import Commands
 from torpor.sdk.trail import Trail
@@ -28,6 +29,7 @@ class BaseSandbox(
     Commands[M],
     Exports[M, S],
     Lifecycle[M],
+    Listening[M],
     Trail[M],
     Generic[M, S],
 ):
@@ -80,6 +82,32 @@ class BaseSandbox(
         body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists)
         client = cls._connect()
         made: S = cls(client, await client.json("POST", "/sandboxes", body, key=idempotency_key))
+        return made
+
+    @class_call
+    async def create_service(
+        cls: Any,
+        /,
+        command: str | Sequence[str],
+        ports: Sequence[int] = (),
+        *,
+        public: bool = False,
+        tcp: bool = False,
+        host_header: str | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        ready_timeout: Duration = 60,
+        **options: Any,
+    ) -> S:
+        """A sandbox that runs the command as a service, with a listener on each port. See `listeners()`.
+
+        It returns once every port accepts connections. `options` are those of `create`.
+        """
+        check_ports(ports)
+        patience, key = seconds(ready_timeout), options.get("idempotency_key")
+        made: S = await vars(BaseSandbox)["create"].body(cls, **options)
+        listening = {"public": public, "tcp": tcp, "host_header": host_header}
+        await start_service(made, command, ports, listening, cwd=cwd, user=user, patience=patience, key=key)
         return made
 
     @class_call
