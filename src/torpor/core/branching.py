@@ -139,6 +139,8 @@ async def _replace(
 ) -> SandboxRecord:
     """Give the sandbox the target's state and let it run. What it had until now becomes a checkpoint."""
     record, undo_id = slot.record, None
+    for feature in host.features:
+        feature.replacing(record)
     build = await host.builds.to_restore(record.spec, target)
     planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
     async with (

@@ -43,6 +43,9 @@ class Feature:
         """Refuse or amend a new sandbox's settings. `origin` has those of the checkpoint that it copies."""
         return record.spec
 
+    def replacing(self, record: SandboxRecord) -> None:
+        """A rollback or a promotion is about to replace the sandbox's state. Raise to refuse."""
+
     async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
         """A guest is about to start. Raise if the host cannot take it."""
 
