@@ -4,11 +4,13 @@ from torpor.sdk.checkpoints import Checkpoint
 from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
+from torpor.sdk.secrets import AsyncSecret, Secret
 from torpor.sdk.trail import Event, Usage
 from torpor.sdk.values import SandboxInfo
 
 __all__ = [
     "AsyncSandbox",
+    "AsyncSecret",
     "Checkpoint",
     "Chunk",
     "Event",
@@ -18,5 +20,6 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxInfo",
+    "Secret",
     "Usage",
 ]

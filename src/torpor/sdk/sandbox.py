@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
+from torpor.sdk.egress import Outbound
 from torpor.sdk.exports import Exports
 from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.listeners import Listening, check_ports, start_service
@@ -29,7 +30,11 @@ class BaseSandbox(
     Commands[M],
     Exports[M, S],
     Lifecycle[M],
+<<<<<<< Updated upstream
     Listening[M],
+=======
+    Outbound[M],
+>>>>>>> Stashed changes
     Trail[M],
     Generic[M, S],
 ):
