@@ -1,7 +1,11 @@
 """The names that `torpor` exports."""
 
 from torpor.sdk.checkpoints import Checkpoint
+<<<<<<< Updated upstream
 from torpor.sdk.listeners import Listener
+=======
+from torpor.sdk.file_values import Difference, FileEvent, FileInfo
+>>>>>>> Stashed changes
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
 from torpor.sdk.secrets import AsyncSecret, Secret
@@ -13,8 +17,14 @@ __all__ = [
     "AsyncSecret",
     "Checkpoint",
     "Chunk",
+    "Difference",
     "Event",
+<<<<<<< Updated upstream
     "Listener",
+=======
+    "FileEvent",
+    "FileInfo",
+>>>>>>> Stashed changes
     "Process",
     "ProcessInfo",
     "Result",

@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.egress import Outbound
 from torpor.sdk.exports import Exports
+from torpor.sdk.files import HasFiles
 from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.listeners import Listening, check_ports, start_service
 from torpor.sdk.modes import Async, M, Sync, call, class_call
@@ -29,6 +30,7 @@ class BaseSandbox(
     Checkpoints[M],
     Commands[M],
     Exports[M, S],
+    HasFiles[M],
     Lifecycle[M],
 <<<<<<< Updated upstream
     Listening[M],
