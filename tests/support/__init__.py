@@ -1,2 +1,1 @@
-def tool(n):
-    return "/tmp/team/tools/bin/" + n
+"""What the tests share."""
