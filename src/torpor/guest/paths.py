@@ -88,7 +88,7 @@ class Describer:
         entry: dict[str, Any] = {
             "name": text(os.path.basename(path)) or "/",
             "path": text(path),
-            "type": _type(status),
+            "type": type_of(status.st_mode),
             "size": status.st_size,
             "mode": stat.S_IMODE(status.st_mode),
             "uid": status.st_uid,
@@ -101,12 +101,12 @@ class Describer:
             if entry["type"] == "symlink":
                 entry["link"] = text(os.readlink(path))
                 entry["target"] = text(os.path.realpath(path))
-                entry["target_type"] = _type(os.stat(path))
+                entry["target_type"] = type_of(os.stat(path).st_mode)
             xattrs = {k: v for k, v in read_xattrs(path).items() if k.startswith(b"user.")}
             if xattrs and sum(len(k) + len(v) for k, v in xattrs.items()) <= _MAX_XATTR_BYTES:
                 entry["xattrs"] = {text(key): text(value) for key, value in xattrs.items()}
         return entry
 
 
-def _type(status: os.stat_result) -> str:
-    return _TYPES.get(stat.S_IFMT(status.st_mode), "device")
+def type_of(mode: int) -> str:
+    return _TYPES.get(stat.S_IFMT(mode), "device")

@@ -1,11 +1,8 @@
 """The names that `torpor` exports."""
 
 from torpor.sdk.checkpoints import Checkpoint
-<<<<<<< Updated upstream
-from torpor.sdk.listeners import Listener
-=======
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
->>>>>>> Stashed changes
+from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
 from torpor.sdk.secrets import AsyncSecret, Secret
@@ -19,12 +16,9 @@ __all__ = [
     "Chunk",
     "Difference",
     "Event",
-<<<<<<< Updated upstream
-    "Listener",
-=======
     "FileEvent",
     "FileInfo",
->>>>>>> Stashed changes
+    "Listener",
     "Process",
     "ProcessInfo",
     "Result",

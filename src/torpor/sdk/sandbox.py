@@ -32,11 +32,8 @@ class BaseSandbox(
     Exports[M, S],
     HasFiles[M],
     Lifecycle[M],
-<<<<<<< Updated upstream
     Listening[M],
-=======
     Outbound[M],
->>>>>>> Stashed changes
     Trail[M],
     Generic[M, S],
 ):

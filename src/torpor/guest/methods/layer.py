@@ -9,9 +9,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from .. import steps
+from .. import steps, users
 from ..agent import LAYER, agent
-from ..paths import mounts
+from ..paths import locate, mounts
 from ..standstill import kill_all, standstill
 from ..streams import CallError, Stream
 from ..trees import layer, tar
@@ -48,7 +48,7 @@ async def import_(stream: Stream) -> dict[str, Any]:
 @agent.method("layer.list")
 async def list_(stream: Stream) -> None:
     """Send a line of JSON, [path, now, in the image], for each of `layer.differences` at or below `under`."""
-    under = tar.split(str(stream.params.get("under", "")).encode(errors="surrogateescape").lstrip(b"/"))
+    under = tar.split(locate(stream.params.get("under", "/"), users.resolve(None)).lstrip(b"/"))
 
     def lines(found: Iterator[layer.Difference | None]) -> Iterator[bytes]:
         for each in found:
