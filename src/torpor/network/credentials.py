@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torpor.errors import TorporError
 from torpor.network.messages import Headers, header, without
 from torpor.network.rules import Rule, Target
 
@@ -23,6 +24,7 @@ class Credential:
     value: bytes = field(repr=False)
     basic_user: bytes | None = None
     plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
+    failure: TorporError | None = None  # why there is no value
 
     def is_for(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.hosts)
@@ -55,6 +57,9 @@ def _basic(*login: bytes) -> bytes:
 
 def add(headers: Headers, credentials: Sequence[Credential]) -> Headers:
     """Set each credential's header. Of several for one header, the placeholder picks; else the first wins."""
+    for each in credentials:
+        if each.failure is not None:
+            raise each.failure
     for name in dict.fromkeys(each.header.lower() for each in credentials):
         rivals = [each for each in credentials if each.header.lower() == name]
         sent = header(headers, name) or b""

@@ -70,7 +70,7 @@ class Outbound:
             if not scope.expired():
                 raise
             message = f"the connection to {flow.target} was ended: the egress rules no longer allow it"
-            raise ForbiddenError(message, code="egress_denied", sandbox_id=self.sandbox_id) from None
+            raise ForbiddenError(message, code="egress_withdrawn", sandbox_id=self.sandbox_id) from None
         finally:
             self._all_flows.discard(flow)
             self.flows.discard(flow)

@@ -1,0 +1,72 @@
+"""A sandbox's egress rules, and requests that the daemon makes for it."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from fastapi import Request as Incoming
+from pydantic import Base64Bytes, BaseModel, Field
+
+from torpor.core.features.egress import Egress
+from torpor.core.features.requests import DEFAULT_SECONDS, MAX_SECONDS, Requests
+from torpor.errors import UnavailableError
+from torpor.network.messages import Request
+from torpor.records.sandboxes import SandboxRecord
+from torpor.routes.access import Run
+from torpor.routes.common import Body, make_router, while_connected
+from torpor.routes.views import SandboxView, sandbox_view
+
+router = make_router("egress")
+
+
+class SetEgress(Body):
+    egress: list[Annotated[Any, Field(json_schema_extra={"type": "string"})]] | None = Field(
+        description="Hosts, *.wildcards, addresses and ranges, each with an optional port. Null is no limit."
+    )
+    unlisted: Literal["deny", "ask"] = "deny"
+
+
+class MakeRequest(Body):
+    method: str = Field(default="GET", max_length=32)
+    url: str = Field(max_length=32768)
+    headers: list[tuple[str, str]] = Field(default=[], max_length=256)
+    content: Base64Bytes = b""
+    blocking: bool = Field(default=True, description="Whether the sandbox sleeps until the reply has come.")
+    timeout: float = Field(default=DEFAULT_SECONDS, gt=0, le=MAX_SECONDS)
+
+
+class ReplyView(BaseModel):
+    status_code: int
+    reason: str
+    headers: list[tuple[str, str]]
+    content: str = Field(description="In Base64, with any Content-Encoding still applied.")
+
+
+@router.put("/sandboxes/{sandbox}/egress")
+async def set_egress(call: Run, sandbox: str, body: SetEgress) -> SandboxView:
+    found, egress = await call.sandbox(sandbox), call.host.use(Egress)
+    record = await call.once(
+        SandboxRecord, lambda r: egress.set_rules(found.id, body.egress, body.unlisted, r)
+    )
+    return sandbox_view(call.host, record)
+
+
+@router.post("/sandboxes/{sandbox}/requests")
+async def make_request(call: Run, incoming: Incoming, sandbox: str, body: MakeRequest) -> ReplyView:
+    """Under the sandbox's rules and with its secrets. With an idempotency key, the reply is stored."""
+    found, requests = await call.sandbox(sandbox), call.host.use(Requests)
+    request = dataclasses.replace(Request.to(body.method, body.url, body.headers, body.content), origin="sdk")
+
+    async def work(_: object) -> ReplyView:
+        async with requests.at_most_once(found.project_id, call.key, request):
+            reply = await requests.send(found.id, request, blocking=body.blocking, timeout=body.timeout)
+        content = base64.b64encode(reply.content).decode()
+        return ReplyView(
+            status_code=reply.status, reason=reply.reason, headers=reply.headers, content=content
+        )
+
+    if (view := await while_connected(incoming.receive, call.once(ReplyView, work))) is None:
+        raise UnavailableError("the caller has gone", code="connection_lost")
+    return view
