@@ -53,6 +53,11 @@ class Channel:
     def idle(self) -> bool:
         return not self._session.streams
 
+    @property
+    def calls(self) -> set[str]:
+        """The methods of the daemon's calls that are under way."""
+        return {stream.method for number, stream in self._session.streams.items() if number % 2}
+
     def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:
         return self._session.open(method, params)
 

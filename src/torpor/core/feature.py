@@ -71,6 +71,9 @@ class Feature:
     def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         """A new or changed row is durable. Must not raise."""
 
+    async def before_rest(self, slot: Slot, guest: Guest) -> None:
+        """A running guest is about to be frozen for a pause or a sleep. Be quick. Must not raise."""
+
     def attached(self, slot: Slot, guest: Guest) -> None:
         """The guest has become the sandbox's, by any move or by adoption. Must not raise."""
 

@@ -83,6 +83,8 @@ async def rest(
         async with saving.draft(host, record, kind) as new:
             adds = []
             if guest is not None:
+                for feature in host.features if was_running else ():
+                    await feature.before_rest(slot, guest)
                 await guest.hold(HOLD)
                 faults.point("guest-frozen")
                 if wait and not record.saved:

@@ -15,7 +15,7 @@ from torpor.network.dialer import Dialer, Link, Route
 from torpor.network.flows import Flow, Hooks
 from torpor.network.http_client import Client
 from torpor.network.messages import Forward, Request, Response, header, without
-from torpor.network.rules import Policy, Rule, Target
+from torpor.network.rules import Policy, Rule, Target, naming
 from torpor.network.upstream import DEBIAN
 
 _LOOKUPS_AT_ONCE = 8  # of the dialer's threads, which all sandboxes share
@@ -41,7 +41,8 @@ class Outbound:
             if (route := flow.route) is None:
                 continue
             listed = _lists(rules, route.asked) or (flow.approved and self.policy.unlisted == "ask")
-            if not listed or not self._still_reachable(rules, route):
+            own = naming(route.asked) if flow.approved else ()
+            if not listed or not self._still_reachable((*rules, *own), route):
                 self._deny(route.asked, "the egress rules have changed, and its connection was ended")
                 flow.cut()
 
@@ -116,6 +117,7 @@ class Outbound:
                 found = ()  # behind a proxy, a host often cannot resolve outside names at all
             if changes == self._changes:
                 break
+        rules = rules if listed else (*rules, *naming(target))
         addresses = found if mirror else self._reachable(rules, target, found)
         # A proxy looks the name up again and may pick any of its addresses.
         if addresses != found and (proxy or not addresses):

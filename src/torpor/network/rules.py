@@ -197,6 +197,14 @@ def parse_rules(entries: Sequence[object], what: str = "egress rule") -> tuple[R
     return tuple(dict.fromkeys(Rule.parse(entry, what) for entry in entries))
 
 
+def naming(target: Target) -> tuple[Rule, ...]:
+    """The rules for exactly the destination that a person has approved. Cloud metadata stays closed."""
+    if target.address is None or target.address.is_link_local:
+        return (Rule(target.host, target.port),) if target.address is None else ()
+    address = Rule(ip_network(target.address), target.port)
+    return (Rule(target.host, target.port), address) if target.host == HOST_ALIAS else (address,)
+
+
 def beyond(rules: Iterable[Rule] | None, ceiling: Sequence[Rule] | None) -> list[str]:
     """The rules that allow something which the ceiling does not. None stands for the open internet."""
     limits = EVERYTHING if ceiling is None else ceiling

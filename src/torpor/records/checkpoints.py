@@ -18,6 +18,7 @@ from torpor.records.spec import Build, Spec
 class Kind(enum.StrEnum):
     MANUAL = "manual"
     FORK = "fork"
+    ASK = "ask"  # taken for an approval; the latest few are kept
     PROMOTE = "promote"
     UNDO = "undo"  # what a rollback or a promotion replaced
     # These last only while a sandbox stands on them.

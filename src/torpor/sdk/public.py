@@ -1,5 +1,6 @@
 """The names that `torpor` exports."""
 
+from torpor.sdk.approvals import Approval, AsyncApproval
 from torpor.sdk.checkpoints import Checkpoint
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
 from torpor.sdk.listeners import Listener
@@ -10,6 +11,8 @@ from torpor.sdk.trail import Event, Usage
 from torpor.sdk.values import SandboxInfo
 
 __all__ = [
+    "Approval",
+    "AsyncApproval",
     "AsyncSandbox",
     "AsyncSecret",
     "Checkpoint",

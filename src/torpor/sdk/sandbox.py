@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
+from torpor.sdk.approvals import Asking
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.egress import Outbound
 from torpor.sdk.exports import Exports
@@ -27,6 +28,7 @@ def _name_of(thing: Any) -> Any:
 
 
 class BaseSandbox(
+    Asking[M],
     Checkpoints[M],
     Commands[M],
     Exports[M, S],
