@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 DEFAULT_PROJECT = "default"
+RESERVED_NAMES = ("local", "daemon", "guest")  # actors that are no key
 
 
 class Role(enum.StrEnum):
@@ -21,6 +22,9 @@ class Principal:
     role: Role
     name: str  # what the events show as the actor
     key_id: str | None = None
+    # What an agent may give a sandbox. No ceiling stands for the public internet.
+    egress: tuple[str, ...] | None = None
+    secrets: tuple[str, ...] = ()
 
 
 LOCAL = Principal(DEFAULT_PROJECT, Role.ADMIN, "local")

@@ -7,26 +7,31 @@ import contextlib
 import fcntl
 import gc
 import logging
-import logging.handlers
 import os
 import resource
 import signal
 import socket
+import ssl
 import time
+import urllib.parse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 import uvloop
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from torpor import config, settings, wire
+from torpor import config, plugins, settings, wire
+from torpor.core.features.keys import Keys
+from torpor.core.features.serving import ServerSettings, Serving
 from torpor.core.host import Host
 from torpor.core.startup import open_host
+from torpor.daemon import logs, tls
+from torpor.daemon.requests import surround
 from torpor.errors import ConflictError
-from torpor.routes.access import LOCAL
 from torpor.routes.app import build_app
+from torpor.routes.ingress import listener_options
 
 _HANDOVER_SECONDS = 90  # a daemon that is stopping finishes the moves that it has begun
 _HOME_CHECK_SECONDS = 10
@@ -37,7 +42,9 @@ log = logging.getLogger(__name__)
 class Server(uvicorn.Server):
     """Serves one socket. Unlike its base it leaves signals alone, and does not tick while idle."""
 
-    def __init__(self, app: ASGIApp, stopping: asyncio.Event, **options: Any) -> None:
+    def __init__(
+        self, app: ASGIApp, stopping: asyncio.Event, context: ssl.SSLContext | None = None, **options: Any
+    ) -> None:
         quiet: dict[str, Any] = {
             "lifespan": "off",
             "log_config": None,
@@ -46,6 +53,8 @@ class Server(uvicorn.Server):
         }
         quiet |= {"proxy_headers": False, "timeout_keep_alive": 120, "timeout_graceful_shutdown": 1}
         super().__init__(uvicorn.Config(app, **quiet | options))
+        self.config.load()
+        self.config.ssl = context
         self._stopping = stopping
 
     @contextlib.contextmanager
@@ -62,22 +71,25 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def check_settings() -> ServerSettings:
+    """Refuse, before anything is stopped or started, what would keep the server from listening."""
+    wanted = ServerSettings.load()
+    wanted.refuse_contradictions()
+    if wanted.tls_cert is not None:
+        tls.load(wanted.tls_cert, wanted.tls_key)
+    return wanted
+
+
 def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. Sandboxes go on afterwards."""
     home = config.ensure_home(config.home())
+    check_settings()
     os.umask(0o022)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _only_daemon(home):
-        _log_to(home / "daemon.log" if log_file else None)
+        logs.configure(home / "daemon.log" if log_file else None)
         uvloop.run(_serve(home, ready))
-
-
-def _log_to(path: Path | None) -> None:
-    handler = logging.handlers.RotatingFileHandler(path, maxBytes=16 << 20, backupCount=1) if path else None
-    pattern = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-    logging.basicConfig(level=logging.WARNING, format=pattern, handlers=[handler or logging.StreamHandler()])
-    logging.getLogger("torpor").setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
@@ -118,18 +130,34 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with open_host(home, config.cache()) as host:
         app = build_app(host)
-        app.state.url = f"unix://{home / wire.SOCKET}"
+        for module in plugins.modules("torpor.daemon.mounts"):
+            module.mount(app)
         settings.refuse_unknown_keys()
-
-        async def local(scope: Scope, receive: Receive, send: Send) -> None:
-            await app({**scope, LOCAL: True}, receive, send)
-
+        serving = host.use(Serving)
+        local, remote = (surround(app, host.use(Keys), local=each) for each in (True, False))
         with _local_socket(home) as listener:
+            servers = [(Server(local, stopping), listener)]
+            if serving.listening is not None:
+                servers.append((_tcp_server(remote, stopping, serving), serving.listening))
             host.tasks.spawn(_end_with_home(host, stopping))
             gc.freeze()  # what start-up made stays, so collections need not walk it
-            log.info("serving %s", app.state.url)
+            log.info("serving %s", serving.listen_url or f"unix://{home / wire.SOCKET}")
             ready()
-            await Server(local, stopping).serve([listener])
+            async with asyncio.TaskGroup() as group:
+                for server, bound in servers:
+                    group.create_task(server.serve([bound]))
+                either: list[asyncio.Future[Any]] = [serving.loopback, group.create_task(stopping.wait())]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if not stopping.is_set():
+                    await Server(remote, stopping).serve([serving.loopback.result()])
+
+
+def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Server:
+    # Behind a proxy, visitors see its scheme and port.
+    seen = urllib.parse.urlsplit(serving.url())
+    port = seen.port or (443 if seen.scheme == "https" else 80)
+    options = listener_options(serving.host, serving.settings.listener_domain, scheme=seen.scheme, port=port)
+    return Server(app, stopping, tls.server_context(serving), **options)
 
 
 async def _end_with_home(host: Host, stopping: asyncio.Event) -> None:

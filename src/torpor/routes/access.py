@@ -7,19 +7,23 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Header
+from fastapi import Depends, Header, Security
+from fastapi.openapi.models import HTTPBearer
+from fastapi.security.base import SecurityBase
 from starlette.requests import HTTPConnection, Request
 
 from torpor.core import principal
+from torpor.core.features.keys import Keys
 from torpor.core.host import Host
 from torpor.core.principal import Principal, Role
 from torpor.core.receipts import Receipt
-from torpor.errors import ForbiddenError, UnauthorizedError
+from torpor.errors import ForbiddenError
 from torpor.records.sandboxes import SandboxRecord
 
 T = TypeVar("T")
 
 LOCAL = "torpor.local"  # in the scope of a request that came over the owner's Unix socket
+_SUBPROTOCOL = "bearer."
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,35 @@ class Call:
         return await self.host.receipts.once(self.project_id, self.key, fingerprint, kind, work)
 
 
+class _ApiKey(SecurityBase):
+    """Gives the key of a request or a WebSocket, and puts each route's roles in the OpenAPI document."""
+
+    model = HTTPBearer(description="An API key. Each route lists the roles that may call it.")
+    scheme_name = "key"
+
+    async def __call__(self, connection: HTTPConnection) -> str | None:
+        return _key_of(connection)
+
+
+def _key_of(connection: HTTPConnection) -> str | None:
+    if connection.scope["type"] == "websocket":  # a browser can set no other header on one
+        for offered in connection.scope.get("subprotocols", ()):
+            if offered.startswith(_SUBPROTOCOL):
+                return str(offered.removeprefix(_SUBPROTOCOL))
+    scheme, _, key = connection.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else connection.headers.get("x-api-key")
+
+
 async def authenticate(host: Host, connection: HTTPConnection) -> Principal:
-    if connection.scope.get(LOCAL):
+    if (key := _key_of(connection)) is None and connection.scope.get(LOCAL):
         return principal.LOCAL
-    raise UnauthorizedError("this server needs an API key; set TORPOR_API_KEY")
+    return await host.use(Keys).identify(key)
 
 
-def _allowed_to(*roles: Role) -> Any:
+def _allowed_to(*roles: Role, project_id: str | None = None) -> Any:
     async def call(
         connection: HTTPConnection,
+        _: object = Security(_ApiKey(), scopes=[role.value for role in roles]),
         idempotency_key: Annotated[
             str | None,
             Header(min_length=1, max_length=1024, description="A repeated key joins the first call."),
@@ -64,11 +88,13 @@ def _allowed_to(*roles: Role) -> Any:
     ) -> Call:
         host: Host = connection.app.state.host
         who = await authenticate(host, connection)
+        principal.current.set(who)
         if who.role not in roles:
             raise ForbiddenError(
                 f"a key with the role {who.role} may not do this; it takes {' or '.join(roles)}"
             )
-        principal.current.set(who)
+        if project_id not in (None, who.project_id):
+            raise ForbiddenError(f"this concerns the whole host; it takes a key of the project {project_id}")
         return Call(host, who, connection, idempotency_key)
 
     return Depends(call)
@@ -78,3 +104,6 @@ Read = Annotated[Call, _allowed_to(*Role)]  # changes nothing and wakes nothing
 Run = Annotated[Call, _allowed_to(Role.ADMIN, Role.AGENT)]
 Decide = Annotated[Call, _allowed_to(Role.ADMIN, Role.REVIEWER)]
 Admin = Annotated[Call, _allowed_to(Role.ADMIN)]
+Operator = Annotated[
+    Call, _allowed_to(Role.ADMIN, project_id=principal.DEFAULT_PROJECT)
+]  # for the whole host

@@ -70,6 +70,8 @@ async def _reply(request: Request, error: Exception) -> Response:
     status = coded.status
     if isinstance(error, HTTPException):
         status, headers = error.status_code, error.headers
+    elif status == 401:
+        headers = {"www-authenticate": "Bearer"}
     # A message may quote text that is not valid Unicode.
     message = str(coded).encode(errors="backslashreplace").decode()
     return JSONResponse({"error": {**body, "message": message}}, status, headers)

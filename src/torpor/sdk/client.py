@@ -45,7 +45,7 @@ def _client(
     endpoints = [_endpoint(url.strip(), ca_file) for url in (urls or "").split(",") if url.strip()]
     if not endpoints:
         raise InvalidError("TORPOR_URL names no server", code="invalid_setting")
-    return Client(endpoints, api_key=key and key.strip(), blocking=blocking)
+    return Client(endpoints, api_key=key and key.lstrip("\ufeff").strip(), blocking=blocking)
 
 
 def _endpoint(url: str, ca_file: str | None) -> Endpoint:
@@ -150,6 +150,9 @@ class Client:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 message = f"the certificate of {endpoint.url} is not trusted ({error}); set TORPOR_CA_FILE"
                 raise errors.SetupError(message, code="tls_untrusted") from error
+            if "WRONG_VERSION_NUMBER" in str(error):
+                message = f"{endpoint.url} does not speak TLS; write http:// in TORPOR_URL"
+                raise InvalidError(message, code="invalid_setting") from error
             raise _lost(endpoint, error) from error
 
     async def before_retry(self, error: TorporError, attempt: int) -> None:
@@ -192,7 +195,7 @@ class Client:
 def _lost(endpoint: Endpoint, error: Exception) -> UnavailableError:
     where = f"the daemon at {endpoint.socket}" if endpoint.socket else endpoint.url
     return UnavailableError(
-        f"no connection to {where}: {error or type(error).__name__}", code="connection_lost"
+        f"no connection to {where}: {str(error) or type(error).__name__}", code="connection_lost"
     )
 
 

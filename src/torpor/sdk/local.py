@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import select
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from torpor import config, errors, wire
 from torpor.errors import SetupError, UnavailableError
 
 _STOPPING_SECONDS = 120
+_IN_BACKGROUND = ("-m", "torpor.daemon")
 
 
 def require_linux() -> None:
@@ -27,22 +30,42 @@ def require_linux() -> None:
         )
 
 
-def ensure_daemon(home: Path) -> None:
-    """Return once a daemon answers in `home`. Of many callers at once, one starts it."""
+@contextlib.contextmanager
+def turn_to_start(home: Path) -> Iterator[None]:
+    """Within this block, nobody else starts a daemon in the home."""
     import fcntl  # absent on Windows, where this module must still import
 
+    with contextlib.suppress(OSError):
+        # As after `sudo -E`: it would leave files and guests that their owner could not touch.
+        if (owner := (home / wire.LOCK).stat().st_uid) != os.geteuid():
+            message = f"{home} belongs to the user with uid {owner}; run as them, or set TORPOR_HOME"
+            raise SetupError(message, code="home_unusable")
+    with (config.ensure_home(home) / "start.lock").open("a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
+
+
+def started_by_a_client(home: Path) -> bool:
+    with contextlib.suppress(OSError):
+        words = Path(f"/proc/{wire.daemon_pid(home)}/cmdline").read_text(errors="replace").split("\0")
+        return tuple(words[1:3]) == _IN_BACKGROUND
+    return False
+
+
+def ensure_daemon(home: Path) -> None:
+    """Return once a daemon answers in `home`. Of many callers at once, one starts it."""
     if wire.daemon_pid(home):
         return
-    config.ensure_home(home)
-    with (home / "start.lock").open("a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with turn_to_start(home):
         if wire.daemon_pid(home):
             return
         env = os.environ | {"TORPOR_HOME": str(home), "TORPOR_CACHE": str(config.cache())}
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+        for name in {"TORPOR_TLS_CERT", "TORPOR_TLS_KEY"} & env.keys():
+            env[name] = env[name] and os.path.abspath(os.path.expanduser(env[name]))
         started = subprocess.run(
-            [sys.executable, "-m", "torpor.daemon"],
+            [sys.executable, *_IN_BACKGROUND],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd="/",

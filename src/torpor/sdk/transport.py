@@ -33,7 +33,9 @@ class Endpoint:
         if not self.url.startswith("https:"):
             return False  # loading the certificates takes longer than most calls
         try:
-            return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True
+            return (
+                ssl.create_default_context(cafile=os.path.expanduser(self.ca_file)) if self.ca_file else True
+            )
         except OSError as error:
             raise InvalidError(f"cannot read TORPOR_CA_FILE: {error}", code="invalid_setting") from error
 

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from typing import Annotated
+
+import typer
+
 from torpor import config
 from torpor.cli import output
 from torpor.cli.app import Json, app, group, request
@@ -11,14 +17,47 @@ daemon = group("daemon", "Look at, stop or install the daemon.")
 
 
 @app.command()
-def serve() -> None:
-    """Run the daemon in the foreground."""
-    from torpor.sdk.local import require_linux
+def serve(
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Also answer here, to callers with an API key.")
+    ] = None,
+    tls_cert: Annotated[
+        str | None, typer.Option("--tls-cert", "--cert", metavar="FILE", help="A PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[
+        str | None, typer.Option("--tls-key", "--key", metavar="FILE", help="Its private key.")
+    ] = None,
+    tls_self_signed: Annotated[
+        bool, typer.Option("--tls-self-signed", help="Make a certificate. Clients need TORPOR_HOME/ca.pem.")
+    ] = False,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="How people reach this server, for links.")
+    ] = None,
+    listener_domain: Annotated[
+        str | None, typer.Option(metavar="DOMAIN", help="Serve listeners at PORT-ID.DOMAIN.")
+    ] = None,
+) -> None:
+    """Run the daemon in the foreground. Each option is also a setting, such as TORPOR_LISTEN."""
+    from torpor.sdk import local
 
-    require_linux()
-    from torpor.daemon.server import run
+    local.require_linux()
+    options = {
+        "LISTEN": listen,
+        "TLS_CERT": tls_cert,
+        "TLS_KEY": tls_key,
+        "TLS_SELF_SIGNED": "1" if tls_self_signed else None,
+        "PUBLIC_URL": public_url,
+        "LISTENER_DOMAIN": listener_domain,
+    }
+    os.environ.update({f"TORPOR_{name}": value for name, value in options.items() if value is not None})
+    with contextlib.ExitStack() as starting:
+        starting.enter_context(local.turn_to_start(home := config.home()))
+        from torpor.daemon import server
 
-    run()
+        # The first `torpor key create` has started a daemon. This one adopts its sandboxes.
+        if server.check_settings().listen and local.started_by_a_client(home):
+            local.stop_daemon(home)
+        server.run(ready=starting.close)
 
 
 @daemon.command()

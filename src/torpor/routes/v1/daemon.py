@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import os
+from typing import Literal
 
-from pydantic import BaseModel
+from fastapi import Request
+from pydantic import BaseModel, Field
 
 import torpor
+from torpor import wire
+from torpor.core.features.serving import Serving
+from torpor.core.host import Host
 from torpor.core.pool import PoolStatus
-from torpor.routes.access import Admin
+from torpor.errors import UnavailableError
+from torpor.records.keys import table
+from torpor.routes.access import Admin, Operator
 from torpor.routes.common import make_router
 
 router = make_router("daemon")
@@ -16,7 +23,7 @@ router = make_router("daemon")
 
 class DaemonView(BaseModel):
     pid: int
-    url: str
+    url: str = Field(description="What it listens on: the TCP address if it has one, else its socket.")
     version: str
     host: str
     home: str
@@ -24,22 +31,50 @@ class DaemonView(BaseModel):
     pool: PoolStatus
 
 
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Loopback(BaseModel):
+    url: str
+
+
+@router.get("/health")
+async def get_health(request: Request) -> Health:
+    """Whether the daemon answers and can read its records. It takes no key."""
+    host: Host = request.app.state.host
+    try:
+        await host.records.read(lambda connection: connection.scalar(table.select().limit(1)))
+    except Exception as error:
+        raise UnavailableError("the daemon cannot read its records", code="unhealthy") from error
+    return Health()
+
+
 @router.get("/daemon")
 async def get_daemon(call: Admin) -> DaemonView:
     host = call.host
     return DaemonView(
         pid=os.getpid(),
-        url=call.connection.app.state.url,
+        url=host.use(Serving).listen_url or f"unix://{host.home / wire.SOCKET}",
         version=torpor.__version__,
         host=host.name,
         home=str(host.home),
-        guests=len(host.slots.living()),
+        guests=sum(
+            call.who.key_id is None or slot.record.project_id == call.project_id
+            for slot, _ in host.slots.living()
+        ),
         pool=host.pool.status(),
     )
 
 
 @router.delete("/daemon/pool")
-async def empty_pool(call: Admin) -> PoolStatus:
+async def empty_pool(call: Operator) -> PoolStatus:
     """End the prepared guests. The next create or resume begins to fill the pool again."""
     await call.host.pool.empty()
     return call.host.pool.status()
+
+
+@router.post("/daemon/loopback")
+async def open_loopback(call: Operator) -> Loopback:
+    """Also answer on a port of 127.0.0.1, the same one from now on. Calls to it need a key."""
+    return Loopback(url=call.host.use(Serving).loopback_url())

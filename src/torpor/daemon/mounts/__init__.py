@@ -1,0 +1,1 @@
+"""Routes outside /v1. Each module here has `mount(app)`, which adds its own to the application."""

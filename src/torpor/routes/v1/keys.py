@@ -1,0 +1,115 @@
+"""API keys. Only the local socket reaches beyond one project."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import hmac
+import os
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from torpor.core.features.keys import Keys, spell
+from torpor.core.principal import Role
+from torpor.core.receipts import Receipt
+from torpor.errors import ForbiddenError
+from torpor.records.keys import KeyRecord
+from torpor.records.spec import Name, Seconds
+from torpor.routes.access import Admin, Call, Read
+from torpor.routes.common import Body, make_router
+
+router = make_router("keys")
+
+
+class CreateKey(Body):
+    name: Name | None = Field(default=None, description="What the trail shows as the actor. Default: the id.")
+    role: Role = Role.ADMIN
+    project: Name | None = Field(default=None, description="Default: the caller's.")
+    expires_in: Seconds | None = None
+    egress: list[Annotated[str, Field(max_length=1024)]] | None = Field(
+        default=None, description="An agent key's ceiling. Null is the public internet."
+    )
+    secrets: list[Name] = Field(default=[], max_length=256, description="Those that an agent key may use.")
+
+
+class KeyView(BaseModel):
+    id: str
+    name: str
+    project: str
+    role: Role
+    status: str = Field(description="`active`, `expired` or `revoked`.")
+    egress: list[str] | None
+    secrets: list[str]
+    created_at: float
+    expires_at: float | None
+    revoked_at: float | None
+    last_used_at: float | None = Field(description="To the minute.")
+
+
+class NewKey(KeyView):
+    key: str = Field(description="It is not stored, and cannot be shown again.")
+
+
+class Caller(BaseModel):
+    name: str
+    project: str
+    role: Role
+    key_id: str | None
+    egress: list[str] | None
+    secrets: list[str]
+
+
+def _view(call: Call, key: KeyRecord) -> KeyView:
+    return KeyView.model_validate(
+        vars(key) | {"project": key.project_id, "status": key.status(call.host.clock.now())}
+    )
+
+
+def _within(call: Call, project: str | None) -> str | None:
+    """The project to look in. None is all of them."""
+    if call.who.key_id is None:
+        return project
+    if project not in (None, call.project_id):
+        raise ForbiddenError(
+            f"this key belongs to the project {call.project_id}; for another one, run the command on the "
+            "server's host with TORPOR_URL unset"
+        )
+    return call.project_id
+
+
+@router.post("/keys")
+async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
+    keys, asked = call.host.use(Keys), body or CreateKey()
+    project = _within(call, asked.project) or call.project_id
+    # A repeated call must give the same key, which is stored nowhere. So the key derives from the
+    # idempotency key, and the receipt is filed under a digest of that.
+    seed = call.key.encode() if call.key else os.urandom(32)
+    filed = dataclasses.replace(call, key=call.key and hashlib.sha256(seed).hexdigest())
+
+    def key_of(record: KeyRecord) -> str:
+        return spell(hmac.digest(call.host.operator_key, b"api key " + record.id.encode() + seed, "sha256"))
+
+    async def create(receipt: Receipt[KeyRecord]) -> KeyRecord:
+        record = keys.plan(project, **asked.model_dump(exclude={"project"}))
+        return await keys.create(record, key_of(record), receipt)
+
+    made = await filed.once(KeyRecord, create)
+    return NewKey(**vars(_view(call, made)), key=key_of(made))
+
+
+@router.get("/keys")
+async def list_keys(call: Admin, project: Name | None = None) -> list[KeyView]:
+    return [_view(call, key) for key in await call.host.use(Keys).listed(_within(call, project))]
+
+
+@router.delete("/keys/{key}")
+async def revoke_key(call: Admin, key: str, project: Name | None = None) -> KeyView:
+    """Takes an id, a name or the key itself. Calls that are under way with the key are cut off."""
+    keys, within = call.host.use(Keys), _within(call, project)
+    return _view(call, await call.once(KeyRecord, lambda receipt: keys.revoke(within, key, receipt)))
+
+
+@router.get("/whoami")
+async def get_caller(call: Read) -> Caller:
+    return Caller.model_validate(vars(call.who) | {"project": call.project_id})
