@@ -2,7 +2,6 @@ import os
 import secrets
 
 import pytest
-import support
 from support import buckets
 from support.shelves import Depot
 
@@ -21,7 +20,8 @@ def small_packs(monkeypatch):
 
 @pytest.fixture(scope="session")
 def seaweedfs(tmp_path_factory):
-    with buckets.seaweedfs(support.tool("weed"), tmp_path_factory.mktemp("seaweedfs")) as port:
+    weed = f"{os.environ['TORPOR_TEST_TOOLS']}/conda/bin/weed"
+    with buckets.seaweedfs(weed, tmp_path_factory.mktemp("seaweedfs")) as port:
         yield port
 
 
