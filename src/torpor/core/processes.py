@@ -18,7 +18,7 @@ from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.errors import InvalidError, LimitError, TorporError
-from torpor.guest.frames import MAX_PAYLOAD
+from torpor.guest.frames import MAX_PAYLOAD, dump
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Env, Name, Seconds, is_text
 
@@ -127,6 +127,9 @@ async def _begin(
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
+    if len(dump(spec)) > MAX_PAYLOAD - 1024:
+        message = "the command and its environment are over 255 KiB; pass the bulk as stdin or in a file"
+        raise LimitError(message, code="command_too_large")
     channel = await calls.channel(host, record.id, "spawn" if background else "exec")
     stream = channel.open(
         "process.start", {"spec": spec, "stdin_bytes": len(stdin), "follow": not background}

@@ -96,6 +96,11 @@ class Process:
         """Raises if the command cannot start, unless a service is to `persist` and try again."""
         agent.background(self._supervise(self._relaunch() if persist else self._launch(stdin)))
 
+    def fail(self, why: str) -> None:
+        """End without ever having run."""
+        self._record(STDERR, f"torpor: {why}\n".encode(errors="replace"))
+        self.state, self.exit_code, self.ended_at = "exited", 1, time.time()
+
     def _launch(self, stdin: bytes = b"") -> asyncio.Future[int]:
         spec, user = self.spec, users.resolve(self.spec.get("user"))
         command, cwd = spec.get("command"), spec.get("cwd") or ""

@@ -90,14 +90,15 @@ def _locate(program: str, path: str) -> str:
 
 def start_error(program: str, error: OSError) -> CallError:
     name = repr(program[:200])
-    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+    if error.errno in (errno.ENOENT, errno.ENOTDIR):
         message = f"{name} or its interpreter was not found; install it, or check the name and the PATH"
         return CallError("command_not_found", message, "NotFoundError")
     if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE):
         message = "the sandbox is at its limit of processes; kill some, or run this one as root"
         return CallError("too_many_processes", message, "LimitError")
-    if error.errno == errno.E2BIG:
-        return CallError("command_too_large", "an argument is over 128 KiB; pass it as stdin", "LimitError")
+    if error.errno in (errno.E2BIG, errno.ENAMETOOLONG):  # gVisor gives the second for both
+        message = "the program's name is too long, or an argument or variable is over 128 KiB; use stdin"
+        return CallError("command_too_large", message, "LimitError")
     return CallError("command_not_executable", f"{name} cannot be run: {error.strerror}")
 
 

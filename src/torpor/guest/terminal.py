@@ -29,6 +29,7 @@ class Terminal:
         fcntl.ioctl(self.master, _TIOCSPTLCK, bytes(4))
         (number,) = struct.unpack("I", fcntl.ioctl(self.master, _TIOCGPTN, bytes(4)))
         self.path, self._echo = f"/dev/pts/{number}", echo
+        self._kept: int | None = None
         self.resize(rows, cols)
         try:
             os.tcgetpgrp(self.master)
@@ -38,6 +39,10 @@ class Terminal:
 
     def open_replica(self, flags: int = 0) -> int:
         return os.open(self.path, os.O_RDWR | os.O_NOCTTY | flags)
+
+    def keep_replica(self) -> None:
+        """For a caller that may no longer open it once the terminal has gone to another user."""
+        self._kept = self.open_replica(os.O_NONBLOCK)
 
     def resize(self, rows: int, cols: int) -> None:
         """Unless `is_complete`, the caller must send SIGWINCH."""
@@ -61,7 +66,7 @@ class Terminal:
             return os.write(self.master, data[:1])
 
     def _interrupt(self, key: bytes, modes: list[Any]) -> None:
-        replica = self.open_replica(os.O_NONBLOCK)
+        replica = self.open_replica(os.O_NONBLOCK) if self._kept is None else os.dup(self._kept)
         try:
             with contextlib.suppress(BlockingIOError):
                 for _ in range(_LINE):

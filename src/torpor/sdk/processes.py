@@ -9,7 +9,9 @@ import functools
 import json
 import os
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from signal import Signals
 from typing import TYPE_CHECKING, Any
 
 from torpor import errors, wire
@@ -134,21 +136,46 @@ async def read_output(
             attempt += 1
 
 
+class Tail:
+    """The last `KEPT_BYTES` of each stream."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, deque[bytes]] = {name: deque() for name in _STREAMS.values()}
+        self._sizes = dict.fromkeys(self._pieces, 0)
+
+    def add(self, chunk: Chunk) -> None:
+        pieces = self._pieces[chunk.stream]
+        pieces.append(chunk.data)
+        self._sizes[chunk.stream] += len(chunk.data)
+        while self._sizes[chunk.stream] - len(pieces[0]) >= KEPT_BYTES:
+            self._sizes[chunk.stream] -= len(pieces.popleft())
+
+    def result(self, info: ProcessInfo) -> Result:
+        if info.exit_code is None:
+            message = "the process's end was not reported; wait for it again"
+            raise UnavailableError(message, code="connection_lost")
+        stdout, stderr = (b"".join(pieces)[-KEPT_BYTES:] for pieces in self._pieces.values())
+        truncated = len(stdout) + len(stderr) < info.output_end
+        return Result(info.exit_code, stdout, stderr, info.timed_out, truncated)
+
+
 async def _collect(output: AsyncGenerator[ProcessInfo | Chunk, None]) -> Result:
-    kept = {"stdout": bytearray(), "stderr": bytearray()}
+    tail = Tail()
     async with contextlib.aclosing(output):
         async for item in output:
             if isinstance(item, Chunk):
-                kept[item.stream] += item.data
-                del kept[item.stream][:-KEPT_BYTES]
+                tail.add(item)
             else:
                 info = item
-    if info.exit_code is None:
-        raise UnavailableError(
-            "the process's end was not reported; wait for it again", code="connection_lost"
-        )
-    truncated = sum(map(len, kept.values())) < info.output_end
-    return Result(info.exit_code, bytes(kept["stdout"]), bytes(kept["stderr"]), info.timed_out, truncated)
+    return tail.result(info)
+
+
+def _signal_number(signal: int | str) -> int:
+    if isinstance(signal, int) or str(signal).isdecimal():
+        return int(signal)
+    if (found := Signals.__members__.get(f"SIG{str(signal).upper().removeprefix('SIG')}")) is None:
+        raise InvalidError(f"{signal!r:.40} is not a signal; give a number, or a name such as TERM")
+    return found
 
 
 def _as_bytes(data: str | bytes) -> bytes:
@@ -204,9 +231,10 @@ class Process(Handle[M]):
         return await _collect(self._read(seconds(timeout)))
 
     @call
-    async def kill(self, signal: int = 9, *, idempotency_key: str | None = None) -> None:
+    async def kill(self, signal: int | str = 9, *, idempotency_key: str | None = None) -> None:
         """Signal it. SIGKILL reaches all its descendants."""
-        await self._client.json("POST", f"{self._path}/signal", {"signal": int(signal)}, key=idempotency_key)
+        body = {"signal": _signal_number(signal)}
+        await self._client.json("POST", f"{self._path}/signal", body, key=idempotency_key)
 
     @call
     async def resize(self, rows: int, cols: int, *, idempotency_key: str | None = None) -> None:
@@ -238,18 +266,18 @@ class Commands(SandboxHandle[M]):
         idempotency_key: str | None = None,
     ) -> Result:
         """Run a command to its end: text in a shell, or a list as it is. `check` raises if it fails."""
-        from torpor.sdk.client import header_key
-
-        data, key = _as_bytes(stdin or b""), header_key(idempotency_key)
+        if command is None:
+            raise InvalidError("exec needs a command: text for a shell, or a list of arguments")
+        data, key = _as_bytes(stdin or b""), idempotency_key
         if len(data) > _MAX_WRITE:
             process = await Commands.spawn(
                 self, command, cwd=cwd, env=env, user=user, stdin=data, timeout=timeout, idempotency_key=key
             )
-            result = await Process.wait(process)
+            result = await _collect(process._read(owner=True))
         else:
-            body = start_body(command, data, timeout, cwd=cwd, env=env, user=user)
-            first = {"method": "POST", "path": f"{self._path}/exec/stream", "body": body, "key": key}
-            result = await _collect(read_output(self._client, self._path, first, {"owner": True}))
+            result = await _collect(
+                self._follow(start_body(command, data, timeout, cwd=cwd, env=env, user=user), key)
+            )
         if check and (result.exit_code or result.timed_out):
             how = "timed out" if result.timed_out else f"exited with {result.exit_code}"
             error = CommandError(
@@ -258,6 +286,30 @@ class Commands(SandboxHandle[M]):
             error.result = result
             raise error
         return result
+
+    @iteration
+    async def exec_stream(
+        self,
+        command: Argv,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        keep_stdin: bool = False,
+        idempotency_key: str | None = None,
+    ) -> AsyncGenerator[ProcessInfo | Chunk, None]:
+        """Like `exec`, with no limit on output: the process, its chunks, then the process at its end."""
+        body = start_body(command, b"", timeout, cwd=cwd, env=env, user=user, keep_stdin=keep_stdin or None)
+        async with contextlib.aclosing(self._follow(body, idempotency_key)) as items:
+            async for item in items:
+                yield item
+
+    def _follow(self, body: dict[str, Any], key: str | None) -> AsyncGenerator[ProcessInfo | Chunk, None]:
+        from torpor.sdk.client import header_key
+
+        first = {"method": "POST", "path": f"{self._path}/exec/stream", "body": body, "key": header_key(key)}
+        return read_output(self._client, self._path, first, {"owner": True})
 
     @call
     async def spawn(

@@ -11,13 +11,14 @@ _SCRIPT = """\
 #!/.torpor/python/bin/python3 -IS
 import sys
 sys.path.insert(0, "/.torpor/agent")
-from guest.{module} import main
+{prologue}from guest.{module} import main
 sys.exit(main({arguments}))
 """
+_COMPILED = 'sys.pycache_prefix = "/.torpor/state/bytecode"\n'  # filled by guest/methods/bytecode.py
 _COMMANDS = {
-    "init": ("init", ""),
-    "torpor": ("cli", "sys.argv[1:]"),
-    "sudo": ("cli", '["sudo", *sys.argv[1:]]'),
+    "init": ("init", "", ""),
+    "torpor": ("cli", "sys.argv[1:]", _COMPILED),
+    "sudo": ("cli", '["sudo", *sys.argv[1:]]', _COMPILED),
 }
 
 
@@ -29,7 +30,9 @@ def write_agent(folder: Path) -> None:
         copy_function=shutil.copyfile,
     )
     (folder / "bin").mkdir()
-    for name, (module, arguments) in _COMMANDS.items():
-        (folder / "bin" / name).write_text(_SCRIPT.format(module=module, arguments=arguments))
+    for name, (module, arguments, prologue) in _COMMANDS.items():
+        (folder / "bin" / name).write_text(
+            _SCRIPT.format(module=module, arguments=arguments, prologue=prologue)
+        )
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755 if path.is_dir() or path.parent.name == "bin" else 0o644)

@@ -195,8 +195,12 @@ async def start_services(stream: Stream) -> dict[str, Any]:
     except FileNotFoundError:
         return {"started": 0}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        message = f"{SERVICES} is damaged ({error}); remove it and spawn the services again"
-        raise CallError("services_damaged", message, "DamagedError") from None
+        # An error here would fail every start, and the file can be mended only from inside.
+        report = table["services"] = Process(
+            {"id": "services", "name": "services", "background": True}, _trim
+        )
+        report.fail(f"{SERVICES} is damaged ({error}); spawn the services again")
+        return {"started": 0}
     if version != _SERVICES_VERSION:
         message = f"{SERVICES} has version {version}; upgrade Torpor to start these services"
         raise CallError("format_too_new", message, "DamagedError")

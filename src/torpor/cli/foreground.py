@@ -1,0 +1,124 @@
+"""Running a command in a sandbox as if it were local: its output, its input and its signals."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from torpor.cli import output
+from torpor.errors import TorporError
+from torpor.sdk.modes import Sync
+from torpor.sdk.processes import Chunk, Commands, Process, ProcessInfo, Tail
+
+TIMED_OUT = 124
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PATIENCE = 2  # signals that are passed on before the next one kills
+
+
+def exit_code(info: ProcessInfo) -> int:
+    if info.timed_out:
+        print("torpor: the command timed out and was killed", file=sys.stderr)
+    return TIMED_OUT if info.timed_out else 1 if info.exit_code is None else info.exit_code
+
+
+def show(chunk: Chunk) -> None:
+    target = sys.stdout if chunk.stream == "stdout" else sys.stderr
+    target.buffer.write(chunk.data)
+    target.buffer.flush()
+
+
+def follow(
+    sandbox: Commands[Sync], command: str | list[str], *, piped: bool, as_json: bool, **options: Any
+) -> int:
+    """Returns the code to exit with."""
+    started: Future[Process[Sync]] = Future()
+    tail = Tail()
+    with _passing_signals(started):
+        for item in sandbox.exec_stream(command, keep_stdin=piped, **options):
+            if isinstance(item, ProcessInfo):
+                info = item
+                if not started.done():
+                    started.set_result(Process(sandbox._client, sandbox._path, vars(info)))
+                    if piped:
+                        threading.Thread(target=_feed, args=[started.result()], daemon=True).start()
+            elif as_json:
+                tail.add(item)
+            else:
+                try:
+                    show(item)
+                except BrokenPipeError:
+                    started.result().kill(signal.SIGPIPE)
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails too
+                    return 128 + signal.SIGPIPE
+    if as_json:
+        result = tail.result(info)
+        names = ("exit_code", "stdout", "stderr", "timed_out", "truncated")
+        output.print_json({name: getattr(result, name) for name in names})
+    return exit_code(info)
+
+
+def _feed(process: Process[Sync]) -> None:
+    while True:
+        try:
+            select.select([0], [], [])
+            data = os.read(0, 1 << 20)
+        except BlockingIOError:
+            continue
+        except OSError:
+            data = b""
+        try:
+            _deliver(process, data)
+        except TorporError as error:
+            if error.code not in ("process_finished", "stdin_closed"):
+                print(f"torpor: the input was cut off: {error}", file=sys.stderr)
+            return
+        if not data:
+            return
+
+
+def _deliver(process: Process[Sync], data: bytes) -> None:
+    """Input waits out a pause, as the output does."""
+    while True:
+        try:
+            return process.write(data, close=not data)
+        except TorporError as error:
+            if error.code != "sandbox_paused":
+                raise
+        time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def _passing_signals(started: Future[Process[Sync]]) -> Iterator[None]:
+    received: list[int] = []
+    unreachable = threading.Event()
+
+    def send(number: int, kill: bool) -> None:
+        try:
+            started.result(timeout=10).kill(signal.SIGKILL if kill else number)
+        except (TorporError, TimeoutError) as error:
+            print(f"torpor: the command could not be signalled and may go on: {error}", file=sys.stderr)
+            unreachable.set()
+            os.kill(os.getpid(), number)
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if unreachable.is_set() or len(received) > _PATIENCE + 1:
+            raise SystemExit(128 + number)
+        # In a thread, because the interrupted code may hold a lock of the connection pool.
+        threading.Thread(target=send, args=[number, len(received) > _PATIENCE], daemon=True).start()
+
+    wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+    former = {number: signal.signal(number, handle) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)

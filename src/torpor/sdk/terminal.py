@@ -1,0 +1,139 @@
+"""A blocking connection to a process's terminal. One thread may read while another types."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+from urllib.parse import urlencode
+
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from torpor import errors, wire
+from torpor.errors import TorporError, UnavailableError
+from torpor.sdk.client import _error
+from torpor.sdk.modes import Sync, finish
+from torpor.sdk.processes import Process, ProcessInfo
+
+
+class Terminal:
+    def __init__(
+        self,
+        process: Process[Sync],
+        offset: int | None = None,
+        *,
+        owner: bool = False,
+        on_refusal: Callable[[TorporError], object] = lambda error: None,
+    ) -> None:
+        """Without `offset`, output begins with the scrollback. `on_refusal` hears of input that was lost."""
+        self.ending: ProcessInfo | None = None
+        self._client, self._path = process._client, f"/v1{process._path}/terminal"
+        self._params: dict[str, Any] = {"owner": owner} | ({} if offset is None else {"offset": offset})
+        self._on_refusal = on_refusal
+        self._connection: ClientConnection | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+
+    @property
+    def offset(self) -> int:
+        """That of the next byte."""
+        return int(self._params.get("offset", 0))
+
+    def output(self) -> Generator[bytes, None, None]:
+        """What the process prints, until it exits or `close` is called, whatever connections break."""
+        attempt = 0
+        while not self._closed:
+            try:
+                try:
+                    with self._connect() as connection:
+                        self._switch(connection)
+                        while not self._closed and self.ending is None:
+                            message = connection.recv()
+                            attempt = 0
+                            if isinstance(message, bytes):
+                                self._params["offset"] += len(message)
+                                yield message
+                            else:
+                                self._note(json.loads(message))
+                        return
+                except InvalidStatus as error:
+                    raise _error(error.response.status_code, bytes(error.response.body)) from None
+                except (WebSocketException, OSError) as error:
+                    if self._closed:
+                        return
+                    message = f"the terminal's connection broke: {error}"
+                    raise UnavailableError(message, code="connection_lost") from error
+                finally:
+                    self._switch(None)
+            except UnavailableError as error:
+                finish(self._client.before_retry(error, attempt))
+                attempt += 1
+
+    def write(self, data: bytes) -> None:
+        """Waits while there is no connection, so `output` must be being read."""
+        self._send(data)
+
+    def resize(self, rows: int, cols: int) -> None:
+        self._send(json.dumps({"type": "resize", "rows": rows, "cols": cols}))
+
+    def end_input(self) -> None:
+        self._send(json.dumps({"type": "close"}))
+
+    def close(self) -> None:
+        """Detach. The process goes on."""
+        with self._changed:
+            self._closed, connection = True, self._connection
+            self._changed.notify_all()
+        if connection is not None:
+            connection.close()
+
+    def _send(self, message: bytes | str) -> None:
+        broken = None
+        while True:
+            with self._changed:
+                while self._connection in (None, broken) and not self._closed and self.ending is None:
+                    self._changed.wait()
+                connection = self._connection
+            if connection is None or connection is broken:
+                return
+            with contextlib.suppress(WebSocketException, OSError):
+                return connection.send(message)
+            broken = connection
+
+    def _switch(self, connection: ClientConnection | None) -> None:
+        with self._changed:
+            self._connection = connection
+            self._changed.notify_all()
+
+    def _note(self, message: dict[str, Any]) -> None:
+        if message["type"] == "attached":
+            self._params["generation"] = message["process"]["generation"]
+        elif message["type"] == "offset":
+            self._params["offset"] = message["offset"]
+        elif message["type"] == "exited":
+            self.ending = ProcessInfo.from_json(message["process"])
+        elif message["type"] == "refused":
+            self._on_refusal(errors.from_json(message["error"]))
+        elif message["type"] == "error":
+            raise errors.from_json(message["error"])
+
+    def _connect(self) -> ClientConnection:
+        endpoint = self._client.endpoint
+        options: dict[str, Any] = {"compression": None, "proxy": None, "close_timeout": 1}
+        # Pings go unanswered behind output that a slow terminal has yet to take.
+        options |= {"additional_headers": self._client.headers, "ping_timeout": None}
+        if not isinstance(context := endpoint.tls(), bool):
+            options["ssl"] = context
+        with contextlib.ExitStack() as undo:
+            if endpoint.socket is not None:
+                options |= {"sock": undo.enter_context(socket.socket(socket.AF_UNIX)), "unix": True}
+                with wire.short_path(endpoint.socket) as name:
+                    options["sock"].connect(name)
+            url = f"ws{endpoint.url.removeprefix('http')}{self._path}?{urlencode(self._params)}"
+            connection = connect(url, **options)
+            undo.pop_all()
+        return connection
