@@ -134,6 +134,6 @@ class Terminal:
                 with wire.short_path(endpoint.socket) as name:
                     options["sock"].connect(name)
             url = f"ws{endpoint.url.removeprefix('http')}{self._path}?{urlencode(self._params)}"
-            connection = connect(url, **options)
+            connection: ClientConnection = connect(url, **options)
             undo.pop_all()
         return connection
