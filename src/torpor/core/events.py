@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.clock import Clock
-from torpor.records import events
+from torpor.records import events, sandboxes
 from torpor.records.database import Records, after_commit
-from torpor.records.events import EventRecord
+from torpor.records.events import EVERYTHING, EventRecord, Filter
 
 PAGE = 1000
 _INSERT = events.table.insert()
@@ -51,24 +51,40 @@ class Events:
         self._records.write_later(lambda c: self.add(c, project_id, sandbox_id, kind, data, at=at))
 
     async def page(
-        self, project_id: str, sandbox_id: str | None, after: int, limit: int
+        self,
+        project_id: str,
+        sandbox_id: str | None,
+        after: int,
+        limit: int,
+        only: Filter = EVERYTHING,
+        *,
+        last: bool = False,
     ) -> list[EventRecord]:
         await self._records.caught_up()
-        return await self._records.read(lambda c: events.page(c, project_id, sandbox_id, after, limit))
+        return await self._records.read(
+            lambda c: events.page(c, project_id, sandbox_id, after, limit, only, last=last)
+        )
 
-    async def follow(
-        self, project_id: str, sandbox_id: str | None, after: int
-    ) -> AsyncGenerator[EventRecord, None]:
-        """Every event after this one, for ever, or for one sandbox until it is terminated."""
+    async def pages(
+        self, project_id: str, sandbox_id: str | None, after: int, only: Filter = EVERYTHING, *, follow: bool
+    ) -> AsyncGenerator[list[EventRecord], None]:
+        """Every event after this one. With `follow`, for ever, or for one sandbox until it is terminated."""
+
+        def read(connection: sa.Connection) -> tuple[list[EventRecord], bool]:
+            record = sandboxes.get(connection, sandbox_id) if follow and sandbox_id else None
+            ended = record is not None and record.state is sandboxes.State.TERMINATED
+            return events.page(connection, project_id, sandbox_id, after, PAGE, only), ended
+
         while True:
             news = self._news.setdefault((project_id, sandbox_id), asyncio.Event())
-            found = await self.page(project_id, sandbox_id, after, PAGE)
-            for event in found:
-                yield event
-                after = event.id
-            if sandbox_id and any(event.kind == "terminated" for event in found):
-                return
+            await self._records.caught_up()
+            found, ended = await self._records.read(read)
+            if found:
+                yield found
+                after = found[-1].id
             if len(found) < PAGE:
+                if ended or not follow:
+                    return
                 await news.wait()
 
     def _announce(self, project_id: str, sandbox_id: str | None) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,14 +10,14 @@ from pydantic import Field
 
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest, Reading
-from torpor.core.slots import Slots
-from torpor.records import checkpoints
+from torpor.core.slots import Slot, Slots
 from torpor.records.database import Records
 from torpor.records.intervals import table
-from torpor.records.sandboxes import RESTING, SandboxRecord, State
+from torpor.records.sandboxes import SandboxRecord, State
 from torpor.settings import Section
 
 BEAT_SECONDS = 10  # the most that a running sandbox goes unmetered if its host is lost
+_CHANGE_OF_PACE = 0.25  # in the share of the time that is spent frozen, or on one CPU
 
 _OPEN = table.select().where(table.c.sandbox_id == sa.bindparam("sandbox"), table.c.is_open)
 _UPDATE = table.update().where(table.c.id == sa.bindparam("row"))
@@ -28,15 +27,7 @@ _INSERT = table.insert()
 class Prices(Section):
     price_vcpu_hour: float = Field(default=0.0362, ge=0, allow_inf_nan=False)
     price_gib_hour: float = Field(default=0.0116, ge=0, allow_inf_nan=False)
-
-
-@dataclass
-class Usage:
-    active_seconds: float = 0
-    resting_seconds: float = 0
-    cpu_seconds: float = 0
-    stored_bytes: int = 0
-    cost: float = 0
+    price_stored_gb_hour: float = Field(default=0.00016, ge=0, allow_inf_nan=False)
 
 
 class Sample:
@@ -77,25 +68,48 @@ class Meter:
     ) -> None:
         """Bring the open interval up to the steady time `at`. With None it ends where it was last seen."""
         for row in connection.execute(_OPEN, {"sandbox": sandbox_id}).all():
+            seconds = row.seconds if at is None else self._length(row, at)
+            ending = {"cpu_mark": sample.now.cpu_seconds, "is_open": not close}
+            if _pace_changed(row, seconds - row.seconds, sample):
+                # A period that cuts an interval gets a share of it, so each interval must be of one kind.
+                connection.execute(_UPDATE, {"row": row.id, "is_open": False})
+                new = {name: value for name, value in row._asdict().items() if name != "id"} | ending
+                new |= {name: new[name] + row.seconds for name in ("started_at", "started_steady")}
+                new |= {"frozen_seconds": sample.frozen_seconds, "cpu_seconds": sample.cpu_seconds}
+                connection.execute(_INSERT, new | {"seconds": seconds - row.seconds})
+                continue
             changes = {
-                "seconds": row.seconds if at is None else self._length(row, at),
+                "seconds": seconds,
                 "frozen_seconds": row.frozen_seconds + sample.frozen_seconds,
                 "cpu_seconds": row.cpu_seconds + sample.cpu_seconds,
-                "cpu_mark": sample.now.cpu_seconds,
             }
-            connection.execute(_UPDATE, changes | {"row": row.id, "is_open": not close})
+            connection.execute(_UPDATE, changes | ending | {"row": row.id})
 
-    def cpu_mark(self, connection: sa.Connection, sandbox_id: str) -> float | None:
-        row = connection.execute(_OPEN, {"sandbox": sandbox_id}).first()
-        return row.cpu_mark if row else None
+    async def adopt(self, sandbox_id: str, guest: Guest) -> None:
+        """Go on where the former daemon's records end. A guest that it left frozen has not run since."""
+        row = await self._records.read(lambda c: c.execute(_OPEN, {"sandbox": sandbox_id}).first())
+        if row is None or row.cpu_mark is None:
+            guest.metered = Reading(0, guest.instance.usage().cpu_seconds)
+            return
+        unseen = self._length(row, self._clock.steady()) - row.seconds
+        left_frozen = guest.instance.frozen and row.state == State.RUNNING
+        guest.metered = Reading(guest.frozen_seconds() - unseen if left_frozen else 0, row.cpu_mark)
 
     async def beat(self) -> None:
         """Write down how far each running sandbox has got."""
+        await self._write([slot for slot, _ in self._slots.living() if not slot.lock.locked()])
+
+    async def catch_up(self, sandbox_id: str | None) -> None:
+        """Before reading the intervals of one sandbox, or of all. No crash takes back what was read."""
+        if sandbox_id is None:
+            return await self.beat()
+        async with self._slots.locked(sandbox_id) as slot:
+            await self._write([slot])
+
+    async def _write(self, slots: Sequence[Slot]) -> None:
         at = self._clock.steady()
         samples = {
-            slot.id: Sample(guest)
-            for slot, guest in self._slots.living()
-            if slot.record.state is State.RUNNING and not slot.lock.locked()
+            slot.id: Sample(slot.guest) for slot in slots if slot.guest and slot.record.state is State.RUNNING
         }
 
         def write(connection: sa.Connection) -> None:
@@ -108,36 +122,11 @@ class Meter:
                 sample.written()
             await self._records.write(write)
 
-    async def usage(self, sandbox_id: str, since: float | None = None, until: float | None = None) -> Usage:
-        mine = table.select().where(table.c.sandbox_id == sandbox_id)
-        sizes = sa.select(sa.func.sum(checkpoints.table.c.size_bytes))
-        stored = sizes.where(checkpoints.table.c.sandbox_id == sandbox_id)
-        async with self._slots.locked(sandbox_id) as slot:
-            at = self._clock.steady()
-            sample = Sample(slot.guest, running=slot.record.state is State.RUNNING)
-            # Behind any beat that is being written, and ahead of the next.
-            rows, size = await self._records.write(lambda c: (c.execute(mine).all(), c.scalar(stored)))
-        usage = Usage(stored_bytes=int(size or 0))
-        for row in rows:
-            seconds = self._length(row, at) if row.is_open else row.seconds
-            frozen = row.frozen_seconds + (sample.frozen_seconds if row.is_open else 0)
-            start = max(row.started_at, -math.inf if since is None else since)
-            end = min(row.started_at + seconds, math.inf if until is None else until)
-            if end <= start:
-                continue
-            whole = start == row.started_at and end == row.started_at + seconds
-            share = 1 if whole else (end - start) / seconds
-            if row.state == State.RUNNING:
-                active = max(0, seconds - frozen) * share
-                hourly = (
-                    row.cpus * self.prices.price_vcpu_hour + row.memory_mb / 1024 * self.prices.price_gib_hour
-                )
-                usage.active_seconds += active
-                usage.cost += active / 3600 * hourly
-                usage.cpu_seconds += (row.cpu_seconds + (sample.cpu_seconds if row.is_open else 0)) * share
-            elif row.state in RESTING:
-                usage.resting_seconds += seconds * share
-        return usage
+    def seconds_of(self, row: sa.Row[Any]) -> float:
+        """A running interval counts as far as it is written down; any other, until now."""
+        if row.is_open and row.state != State.RUNNING:
+            return self._length(row, self._clock.steady())
+        return float(row.seconds)
 
     def _length(self, row: sa.Row[Any], at: float) -> float:
         if row.boot_id == self._clock.boot_id:
@@ -145,3 +134,10 @@ class Meter:
         if row.state == State.RUNNING:  # no guest outlives its host
             return float(row.seconds)
         return max(float(row.seconds), self._clock.now() - float(row.started_at))
+
+
+def _pace_changed(row: sa.Row[Any], seconds: float, sample: Sample) -> bool:
+    if row.state != State.RUNNING or min(row.seconds, seconds) < 1:
+        return False
+    pairs = (row.frozen_seconds, sample.frozen_seconds), (row.cpu_seconds, sample.cpu_seconds)
+    return any(abs(before / row.seconds - now / seconds) > _CHANGE_OF_PACE for before, now in pairs)

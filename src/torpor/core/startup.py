@@ -14,7 +14,7 @@ from torpor.core import attaching, commits, launching, resting
 from torpor.core.clock import Clock
 from torpor.core.commits import Change, commit
 from torpor.core.guest import RESTING as HOLD
-from torpor.core.guest import Guest, Reading
+from torpor.core.guest import Guest
 from torpor.core.host import Host, coded_errors, operation
 from torpor.errors import TorporError, UnavailableError
 from torpor.records import checkpoints, sandboxes
@@ -94,8 +94,7 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
                 return
             guest = Guest(instance, host.clock)
             guest.use_channel(sandbox_id)
-            mark = await host.records.read(lambda connection: host.meter.cpu_mark(connection, sandbox_id))
-            guest.metered = Reading(0, mark or instance.usage().cpu_seconds)
+            await host.meter.adopt(sandbox_id, guest)
             attaching.attach(host, slot, guest)
             locked.set()
             if slot.record.state is not State.RUNNING:

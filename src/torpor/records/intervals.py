@@ -27,3 +27,16 @@ table = sa.Table(
     sa.Index("ix_intervals_sandbox", "sandbox_id", "is_open"),
     sa.Index("ix_intervals_project", "project_id", "started_at"),
 )
+
+# Checkpoints that are gone, so that the time for which their bytes were stored still counts.
+released = sa.Table(
+    "released_bytes",
+    metadata,
+    sa.Column("id", Serial, primary_key=True),
+    sa.Column("project_id", sa.String, nullable=False),
+    sa.Column("sandbox_id", sa.String, nullable=False, index=True),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, nullable=False),
+    sa.Index("ix_released_bytes_project", "project_id", "ended_at"),
+)

@@ -7,7 +7,8 @@ from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
 from torpor.sdk.secrets import AsyncSecret, Secret
-from torpor.sdk.trail import Event, Usage
+from torpor.sdk.trail import Event
+from torpor.sdk.usage import Usage, UsageReport
 from torpor.sdk.values import SandboxInfo
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "SandboxInfo",
     "Secret",
     "Usage",
+    "UsageReport",
 ]

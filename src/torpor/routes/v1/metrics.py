@@ -1,0 +1,97 @@
+"""Figures for Prometheus. Like everything else, they are those of the key's project."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from fastapi import Response
+
+from torpor.core import usage
+from torpor.core.features.listeners import Listeners
+from torpor.core.host import Host
+from torpor.core.principal import DEFAULT_PROJECT, Role
+from torpor.records import events, listeners, sandboxes
+from torpor.records.sandboxes import State, Tier
+from torpor.routes.access import Read
+from torpor.routes.common import make_router
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+router = make_router("metrics")
+router.prefix = ""  # where Prometheus looks unless it is told otherwise
+
+_COUNTERS = {
+    "active_seconds": "Time that sandboxes have run, less the time frozen.",
+    "resting_seconds": "Time that sandboxes have spent sleeping or paused.",
+    "frozen_seconds": "Time that running sandboxes have spent frozen.",
+    "cpu_seconds": "CPU time that sandboxes have used.",
+    "cost": "What sandboxes have cost at the configured prices.",
+    "saved": "What the resting time would have cost awake.",
+}
+
+
+class _Collected:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = list(families)
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _count(
+    connection: sa.Connection, project_id: str, *columns: sa.Column[Any]
+) -> dict[tuple[Any, ...], int]:
+    query = sa.select(*columns, sa.func.count()).where(columns[0].table.c.project_id == project_id)
+    return {tuple(row[:-1]): row[-1] for row in connection.execute(query.group_by(*columns))}
+
+
+def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -> Iterator[Metric]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    counts = _count(connection, project_id, sandboxes.table.c.state, sandboxes.table.c.tier)
+    by_state = GaugeMetricFamily("torpor_sandboxes", "Sandboxes in each state.", labels=["state"])
+    for state in State:
+        by_state.add_metric([state], sum(count for key, count in counts.items() if key[0] == state))
+    by_tier = GaugeMetricFamily(
+        "torpor_resting_sandboxes", "Resting sandboxes in each tier.", labels=["tier"]
+    )
+    for tier in Tier:
+        by_tier.add_metric([tier], sum(counts.get((state, tier), 0) for state in sandboxes.RESTING))
+    by_kind = CounterMetricFamily("torpor_events", "Events of each kind.", labels=["kind"])
+    for kind, count in _count(connection, project_id, events.table.c.kind).items():
+        by_kind.add_metric(kind, count)
+    yield from (by_state, by_tier, by_kind)
+    opened = sum(_count(connection, project_id, listeners.table.c.tcp).values())
+    yield GaugeMetricFamily("torpor_listeners", "Open listeners.", opened)
+    yield GaugeMetricFamily("torpor_stored_bytes", "Bytes in checkpoints.", used.stored_bytes)
+    for name, meaning in _COUNTERS.items():
+        yield CounterMetricFamily(f"torpor_{name}", meaning, getattr(used, name))
+
+
+def _of_daemon(host: Host) -> Iterator[Metric]:
+    from prometheus_client import PROCESS_COLLECTOR
+    from prometheus_client.core import GaugeMetricFamily
+
+    yield GaugeMetricFamily(
+        "torpor_guests", "Guests that hold memory on this host.", len(host.slots.living())
+    )
+    visits = host.use(Listeners).ports.open_visits()
+    yield GaugeMetricFamily("torpor_inbound_connections", "Inbound requests and connections open.", visits)
+    yield from PROCESS_COLLECTOR.collect()
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def get_metrics(call: Read) -> Response:
+    """An admin of the default project also gets the daemon's own figures."""
+    from prometheus_client import generate_latest
+
+    host, project_id = call.host, call.project_id
+    used = await usage.total(host, usage.Query(project_id))
+    families = await host.records.read(lambda connection: list(_of_project(connection, project_id, used)))
+    operator = call.who.role is Role.ADMIN and project_id == DEFAULT_PROJECT
+    collected: Any = _Collected(itertools.chain(families, _of_daemon(host) if operator else ()))
+    return Response(generate_latest(collected), media_type="text/plain; version=0.0.4; charset=utf-8")
