@@ -1,6 +1,6 @@
 """A program whose state exists only in its memory."""
 
-_PROGRAM = """
+PROGRAM = """
 import os, sys
 count, token = 0, os.urandom(8).hex()
 for line in sys.stdin:
@@ -10,7 +10,7 @@ for line in sys.stdin:
 
 
 def start_counter(sandbox, name="counter"):
-    sandbox.spawn(["python3", "-c", _PROGRAM], name=name)
+    sandbox.spawn(["python3", "-c", PROGRAM], name=name)
     return add(sandbox, 0, name)
 
 

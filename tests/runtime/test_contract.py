@@ -1,0 +1,270 @@
+"""What the core expects of every runtime, tried on real guests."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+
+import pytest
+from support.counter import PROGRAM
+
+from torpor import TorporError, config, durable, plugins, toolchain, wire
+from torpor.core.clock import Clock
+from torpor.core.guest import Guest
+from torpor.runtime.base import Launch, Runtime
+from torpor.toolchain.agent import write_agent
+
+plugins.modules("torpor.runtime", packages_only=True)
+CONFIG = {"id": "contract", "generation": 1, "env": {}, "user": "user"}
+
+
+class Rig:
+    def __init__(self, kind, folder, booted):
+        self.kind, self.folder, self.booted, self.guests = kind, folder, booted, []
+        self.runtime = kind(folder / "instances", config.cache())
+        write_agent(folder / "agent")
+        self.launch = Launch(
+            program=self.runtime.obtain(None).path,
+            image=toolchain.ensure_base(config.cache()).path,
+            interpreter=toolchain.ensure_interpreter(config.cache()).path,
+            agent=folder / "agent",
+            cores=1,
+            memory_mb=512,
+            disk_mb=256,
+        )
+
+    def wrap(self, instance):
+        self.guests.append(guest := Guest(instance, Clock()))
+        return guest
+
+    async def prepare(self):
+        return self.wrap(await self.runtime.prepare(self.launch))
+
+    async def restore(self, folder):
+        guest = await self.prepare()
+        await guest.instance.restore(folder)
+        await guest.greet(CONFIG)
+        return guest
+
+    async def start(self):
+        """One boot serves all the tests of a runtime."""
+        if not self.booted.exists():
+            guest = await self.prepare()
+            await guest.instance.boot()
+            await guest.greet(CONFIG)
+            (await self.save(guest, "booted")).rename(self.booted)
+            await guest.kill()
+        return await self.restore(self.booted)
+
+    async def save(self, guest, name):
+        (folder := self.folder / name).mkdir()
+        await guest.instance.freeze()
+        await guest.instance.save(folder)
+        return folder
+
+    def processes(self):
+        found = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+                found += [pid] if os.fsencode(self.runtime.folder) in file.read() else []
+        return found
+
+
+@pytest.fixture(scope="module")
+def booted_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("booted")
+
+
+@pytest.fixture(params=Runtime.__subclasses__(), ids=lambda kind: kind.name)
+async def rig(request, tmp_path, booted_folder, monkeypatch):
+    monkeypatch.setenv("TORPOR_MICROVM_ACCEL", "tcg")
+    made = Rig(request.param, tmp_path, booted_folder / request.param.name)
+    yield made
+    for guest in made.guests:
+        await guest.kill()
+
+
+async def start(guest, command, **spec):
+    spec = {"id": os.urandom(4).hex(), "command": command, **spec}
+    return (await guest.channel.call("process.start", {"spec": spec}))["id"]
+
+
+async def read(guest, process, offset=0, lines=None):
+    output = b""
+    with guest.channel.open("process.output", {"process": process, "offset": offset}) as stream:
+        while lines is None or output.count(b"\n") < lines:
+            if not (first := await stream.receive(1)):
+                break
+            kind, _, length = wire.RECORD.unpack(first + await stream.receive_exactly(wire.RECORD.size - 1))
+            data = await stream.receive_exactly(length)
+            output += data if kind != wire.INFO else b""
+    return output.decode()
+
+
+async def run(guest, command):
+    return await read(guest, await start(guest, command))
+
+
+async def add(guest, process, amount):
+    end = (await guest.channel.call("process.get", {"process": process}))["output_end"]
+    with guest.channel.open(
+        "process.write", {"process": process, "bytes": len(line := b"%d\n" % amount)}
+    ) as stream:
+        await stream.send(line)
+        await stream.result()
+    count, *who = (await read(guest, process, end, lines=1)).split()
+    return int(count), who
+
+
+async def test_a_guest_has_its_own_size_and_cannot_see_the_host(rig, tmp_path):
+    guest = await rig.start()
+    said = await run(guest, f"nproc; df -m --output=size / | tail -1; test -e {tmp_path} || echo hidden")
+    cores, disk_mb, hidden = said.split()
+    assert (cores, hidden) == ("1", "hidden")
+    assert 200 <= int(disk_mb) <= 256
+
+
+async def test_a_frozen_guest_does_nothing_until_thawed(rig):
+    guest = await rig.start()
+    for _ in range(2):
+        await guest.instance.freeze()
+    assert guest.instance.frozen
+    ping = asyncio.ensure_future(guest.channel.call("ping"))
+    assert not (await asyncio.wait([ping], timeout=0.5))[0]
+    for _ in range(2):
+        await guest.instance.thaw()
+    assert not guest.instance.frozen
+    assert await ping == {}
+
+
+async def test_a_save_holds_memory_and_files_and_restores_many_times(rig):
+    source = await rig.start()
+    counter = await start(source, ["python3", "-c", PROGRAM], keep_stdin=True)
+    _, who = await add(source, counter, 5)
+    await run(source, "echo saved > note")
+    folder = await rig.save(source, "first")
+    digest = durable.digest(folder)
+    assert source.instance.frozen
+    await source.instance.thaw()
+    assert await add(source, counter, 1) == (6, who)
+    await run(source, "echo later > note")
+
+    one, two = await rig.restore(folder), await rig.restore(folder)
+    assert await add(one, counter, 10) == (15, who)
+    await run(one, "echo one > note")
+    assert await add(two, counter, 20) == (25, who)
+    assert await run(two, "cat note") == "saved\n"
+    assert durable.digest(folder) == digest
+
+    again = await rig.restore(await rig.save(one, "second"))
+    assert await add(again, counter, 1) == (16, who)
+    assert await run(again, "cat note") == "one\n"
+
+
+async def test_each_restore_has_the_right_time_and_its_own_randomness(rig):
+    guests = [await rig.start(), await rig.start()]
+    await guests[0].instance.freeze()
+    await asyncio.sleep(2)
+    await guests[0].instance.thaw()
+    for guest in guests:
+        before = time.time()
+        assert before - 0.5 < float(await run(guest, "date +%s.%N")) < time.time() + 0.5
+    assert len({await run(guest, "od -An -N16 -tx1 /dev/urandom") for guest in guests}) == 2
+
+
+async def test_a_failed_save_leaves_the_guest_whole(rig, tmp_path):
+    guest = await rig.start()
+    await guest.instance.freeze()
+    (tmp_path / "file").touch()
+    with pytest.raises((TorporError, OSError)):
+        await guest.instance.save(tmp_path / "file")
+    await guest.instance.thaw()
+    assert await run(guest, "echo alive") == "alive\n"
+
+
+async def test_restoring_nonsense_is_an_error(rig, tmp_path):
+    await rig.start()
+    (folder := tmp_path / "nonsense").mkdir()
+    for path in rig.booted.iterdir():
+        (folder / path.name).write_bytes(b"nonsense")
+    with pytest.raises(TorporError):
+        await rig.restore(folder)
+
+
+async def test_all_tcp_and_dns_end_at_the_gateway(rig):
+    guest, loop = await rig.start(), asyncio.get_running_loop()
+    program = (  # an address that is set aside for documentation
+        "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'query', ('192.0.2.1', 53));"
+        "print(socket.create_connection(('192.0.2.1', 80)).recv(9).decode())"
+    )
+    process = await start(guest, ["python3", "-c", program])
+    connection, _ = await loop.sock_accept(guest.instance.gateway.tcp)
+    with connection:
+        original = connection.getsockopt(socket.SOL_IP, 80, 16)
+        connection.send(b"gateway")
+        assert await read(guest, process) == "gateway\n"
+    assert (socket.inet_ntoa(original[4:8]), int.from_bytes(original[2:4])) == ("192.0.2.1", 80)
+    assert guest.instance.gateway.dns.recv(100) == b"query"
+
+
+async def test_usage_follows_the_guest(rig):
+    guest = await rig.start()
+    before = guest.instance.usage()
+    hold = "import sys, time; kept = b'x' * (128 << 20)\nwhile time.process_time() < 0.6: sum(range(99999))\nprint(flush=True); sys.stdin.read()"
+    await read(guest, await start(guest, ["python3", "-c", hold], keep_stdin=True), lines=1)
+    after = guest.instance.usage()
+    assert after.memory_bytes - before.memory_bytes > 100 << 20
+    assert after.cpu_seconds - before.cpu_seconds > 0.03
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+async def test_a_kept_guest_is_adopted_and_the_others_are_cleaned_up(rig, frozen):
+    kept, unkept = await rig.start(), await rig.start()
+    await run(kept, "echo mine > note")
+    kept.instance.keep()
+    if frozen:
+        await kept.instance.freeze()
+    for guest in (kept, unkept):
+        guest.channel.detach()
+        guest.instance.release()
+    for _ in range(600):
+        if not any(unkept.instance.id.encode() in cmdline(pid) for pid in rig.processes()):
+            break
+        await asyncio.sleep(0.05)
+    (instance,) = await rig.kind(rig.runtime.folder, config.cache()).adopt()
+    assert (instance.id, instance.frozen) == (kept.instance.id, frozen)
+    assert os.listdir(rig.runtime.folder) == [instance.id]
+    adopted = rig.wrap(instance)
+    await instance.thaw()
+    await adopted.greet(CONFIG)
+    assert await run(adopted, "cat note") == "mine\n"
+
+
+def cmdline(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read()
+    return b""
+
+
+async def test_killing_leaves_no_process_file_or_descriptor(rig):
+    await (await rig.start()).kill()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    guests = [await rig.start(), await rig.prepare()]
+    await guests[0].instance.freeze()
+    assert rig.processes()
+    for guest in guests * 2:
+        await guest.kill()
+    assert (rig.processes(), os.listdir(rig.runtime.folder)) == ([], [])
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert guests[0].instance.usage().memory_bytes == 0
+
+
+async def test_a_death_shows_on_the_channel(rig):
+    guest, died = await rig.start(), asyncio.Event()
+    guest.on_death = lambda why: died.set()
+    for pid in rig.processes():
+        if b"torpor-keeper" in cmdline(pid):
+            os.kill(int(pid), 9)
+    await asyncio.wait_for(died.wait(), 30)
+    assert guest.death
