@@ -211,7 +211,14 @@ async def test_all_tcp_and_dns_end_at_the_gateway(rig):
 async def test_usage_follows_the_guest(rig):
     guest = await rig.start()
     before = guest.instance.usage()
-    hold = "import sys, time; kept = b'x' * (128 << 20)\nwhile time.process_time() < 0.6: sum(range(99999))\nprint(flush=True); sys.stdin.read()"
+    hold = """
+import sys, time
+kept = b"x" * (128 << 20)
+while time.process_time() < 0.6:
+    sum(range(99999))
+print(flush=True)
+sys.stdin.read()
+"""
     await read(guest, await start(guest, ["python3", "-c", hold], keep_stdin=True), lines=1)
     after = guest.instance.usage()
     assert after.memory_bytes - before.memory_bytes > 100 << 20

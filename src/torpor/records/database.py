@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import logging
+import os
+import shutil
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +25,7 @@ metadata = sa.MetaData()
 # SQLite numbers rows by itself only for a key that is declared INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 _READERS = 4
+_RESERVE_BYTES = 8 << 20
 
 
 def after_commit(connection: sa.Connection, callback: Callable[[], None]) -> None:
@@ -54,12 +58,32 @@ def _engine(path: Path, begin: str, size: int) -> sa.Engine:
     return engine
 
 
+class _Reserve:
+    """Disk space that is kept back, so that a sandbox can still be terminated when the disk is full."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._held = path, path.exists()
+
+    def spend(self) -> bool:
+        held, self._held = self._held, False
+        self._path.unlink(missing_ok=True)
+        return held
+
+    def renew(self) -> None:
+        with contextlib.suppress(OSError):
+            if not self._held and shutil.disk_usage(self._path.parent).free > 4 * _RESERVE_BYTES:
+                with self._path.open("wb") as file:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+                self._held = True
+
+
 class Records:
     def __init__(self, path: Path) -> None:
         self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
         self._reader = _engine(path, "BEGIN", _READERS)
         self._writing = ThreadPoolExecutor(1, "records-write")
         self._reading = ThreadPoolExecutor(_READERS, "records-read")
+        self._reserve = _Reserve(path.with_suffix(".reserve"))
         self._later: deque[Callable[[sa.Connection], object]] = deque()
         self._latest: asyncio.Future[None] | None = None
         try:
@@ -102,7 +126,7 @@ class Records:
     def _submit(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
 
-        def run() -> T:
+        def attempt() -> T:
             callbacks: list[Callable[[], None]] = []
             try:
                 with self._writer.begin() as connection:
@@ -115,6 +139,16 @@ class Records:
                 raise UnavailableError(message, code="host_disk_full") from error
             for callback in callbacks:
                 loop.call_soon_threadsafe(callback)
+            return result
+
+        def run() -> T:
+            try:
+                result = attempt()
+            except UnavailableError as error:
+                if error.code != "host_disk_full" or not self._reserve.spend():
+                    raise
+                return attempt()
+            self._reserve.renew()
             return result
 
         return loop.run_in_executor(self._writing, contextvars.copy_context().run, run)

@@ -1,0 +1,144 @@
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.counter import add, start_counter
+from support.homes import TORPOR
+from support.waiting import refused, until
+
+from torpor import Sandbox
+
+
+def largest(folder):
+    return max((path for path in folder.iterdir() if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 1]))
+
+
+HARMS = {
+    "altered": lambda folder: flip(largest(folder)),
+    "truncated": lambda folder: os.truncate(largest(folder), 4096),
+    "missing": lambda folder: largest(folder).unlink(),
+    "manifest": lambda folder: flip(folder / "manifest.json"),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_checkpoint_never_runs(home, sandbox, harm):
+    _, who = start_counter(sandbox)
+    good = sandbox.checkpoint()
+    HARMS[harm](home.path / "checkpoints" / sandbox.pause(tier="disk").checkpoint_id)
+    for call in (sandbox.resume, sandbox.fork):
+        with refused("checkpoint_damaged") as caught:
+            call()
+        assert sandbox.id in str(caught.value) and not caught.value.retryable
+    assert (sandbox.info().state, Sandbox.list(state="running")) == ("paused", [])
+    if harm == "altered":
+        sandbox.rollback(good)
+        assert add(sandbox, 1) == (1, who)
+    assert sandbox.terminate().state == "terminated"
+
+
+def test_a_rollback_to_damage_leaves_the_sandbox_running(home, sandbox):
+    _, who = start_counter(sandbox)
+    checkpoint = sandbox.checkpoint()
+    add(sandbox, 4)
+    HARMS["altered"](home.path / "checkpoints" / checkpoint.id)
+    with refused("checkpoint_damaged"):
+        sandbox.rollback(checkpoint)
+    assert add(sandbox, 0) == (4, who)
+
+
+def test_a_guest_in_memory_is_not_traded_for_a_damaged_checkpoint(home, sandbox):
+    _, who = start_counter(sandbox)
+    HARMS["altered"](home.path / "checkpoints" / sandbox.pause().checkpoint_id)
+    sandbox.pause(tier="disk")
+    sandbox.resume()
+    assert add(sandbox, 1) == (1, who)
+
+
+@pytest.mark.slow
+def test_a_damaged_image_is_reported_and_then_replaced(new_home):
+    home = new_home(like=None)
+    sandbox = Sandbox.create()
+    _, who = start_counter(sandbox)
+    sandbox.pause(tier="disk")
+    for harm, call in (("altered", sandbox.resume), ("truncated", Sandbox.create)):
+        HARMS[harm](home.path / "artifacts")
+        with refused("image_damaged"):
+            call()
+        call()
+        assert add(sandbox, 0) == (0, who)
+        sandbox.pause(tier="disk")
+    HARMS["altered"](next((home.path / "booted").iterdir()))
+    assert Sandbox.create().exec("echo booted again").stdout == "booted again\n"
+
+
+def test_a_cleared_cache_strands_nothing(new_home, tmp_path):
+    home = new_home()
+    sandbox = Sandbox.create()
+    _, who = start_counter(sandbox)
+    sandbox.pause(tier="disk")
+    home.stop_daemon()
+    os.environ["TORPOR_CACHE"] = str(tmp_path)
+    sandbox.resume()
+    assert add(sandbox, 1) == (1, who)
+    assert not list(tmp_path.glob("artifacts/*"))
+
+
+@contextlib.contextmanager
+def on_a_small_disk(home):
+    """A daemon whose home is a tmpfs in a mount namespace of its own. Yields that home as seen from here."""
+    home.path.mkdir()
+    script = 'mount -t tmpfs -o size=1g disk "$TORPOR_HOME" && exec "$@"'
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    with subprocess.Popen([*unshare, "sh", "-c", script, "sh", *TORPOR, "serve"]) as daemon:
+        try:
+            inside = Path(f"/proc/{daemon.pid}/root{home.path}")
+            until((inside / "daemon.sock").exists)
+            os.environ["TORPOR_URL"] = f"unix://{inside}/daemon.sock"
+            yield inside
+        finally:
+            daemon.kill()
+
+
+def fill(folder, leave):
+    with (folder / "filler").open("ab") as file:
+        os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(folder).free - leave)
+
+
+@pytest.mark.slow
+def test_a_full_host_disk_costs_nothing(new_home):
+    with on_a_small_disk(new_home(like=None)) as folder:
+        sandbox, other = Sandbox.create(), Sandbox.create()
+        _, who = start_counter(sandbox)
+        good = sandbox.checkpoint()
+        add(sandbox, 3)
+        fill(folder, leave=6 << 20)
+        for call in (sandbox.pause, sandbox.checkpoint, sandbox.fork, lambda: sandbox.pause(tier="disk")):
+            with refused("host_disk_full") as caught:
+                call()
+            assert caught.value.retryable
+            assert (sandbox.info().state, add(sandbox, 0)) == ("running", (3, who))
+        assert os.listdir(folder / "checkpoints") == [good.id]
+
+        sandbox.pause(tier="disk", wait=False)
+        assert "full" in until(lambda: sandbox.info().reason)
+        assert (sandbox.info().tier, sandbox.info().saved) == ("memory", False)
+        fill(folder, leave=0)
+        assert other.terminate().state == "terminated"
+        (folder / "filler").unlink()
+        sandbox.pause(tier="disk")
+        sandbox.resume()
+        assert add(sandbox, 0) == (3, who)
+        sandbox.rollback(good)
+        assert add(sandbox, 0) == (0, who)
