@@ -55,6 +55,9 @@ class Feature:
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         """Add to what the agent is told. Runs on every create and wake, so it must be quick."""
 
+    async def greeted(self, record: SandboxRecord, guest: Guest) -> None:
+        """A new guest has taken its config. Raise if it is not fit to be the sandbox's."""
+
     async def find_image(self, project_id: str, name: str) -> tuple[ImageInfo, Path] | None:
         """An image other than `base`, and its file."""
         return None

@@ -94,7 +94,8 @@ async def start_guest(
     try:
         for feature in host.features:
             await feature.make_room(record, checkpoint)
-        mounts = [mount for feature in host.features for mount in await feature.mounts(record)]
+        # Its processes run for a moment before they are ended, and must not reach the volumes meanwhile.
+        mounts = [] if halt else [mount for each in host.features for mount in await each.mounts(record)]
         launch = await host.builds.launch(record.project_id, record.build, record.spec.memory_mb, mounts)
         config = await config_of(host, record) | ({"halt": True} if halt else {})
         guest = await _obtain(host, record, launch, checkpoint, verified)
@@ -104,6 +105,9 @@ async def start_guest(
         faults.point("guest-restored")
         guest.use_channel(record.id, channel)
         await guest.greet(config)
+        with ending_with(guest):
+            for feature in host.features:
+                await feature.greeted(record, guest)
         if checkpoint is not None and not checkpoint.memory:
             await _import_files(guest, host.checkpoints.folder(checkpoint.id) / LAYER)
             if not halt:

@@ -10,12 +10,14 @@ from torpor.sdk.secrets import AsyncSecret, Secret
 from torpor.sdk.trail import Event
 from torpor.sdk.usage import Usage, UsageReport
 from torpor.sdk.values import SandboxInfo
+from torpor.sdk.volumes import AsyncVolume, Volume
 
 __all__ = [
     "Approval",
     "AsyncApproval",
     "AsyncSandbox",
     "AsyncSecret",
+    "AsyncVolume",
     "Checkpoint",
     "Chunk",
     "Difference",
@@ -31,4 +33,5 @@ __all__ = [
     "Secret",
     "Usage",
     "UsageReport",
+    "Volume",
 ]

@@ -143,10 +143,16 @@ class BaseSandbox(
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
         *,
+        volumes: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
     ) -> builtins.list[S]:
-        """Running copies of this moment, processes included. They have this sandbox's labels and `labels`."""
-        body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl)}
+        """Running copies of this moment, processes included. They have this sandbox's labels and `labels`.
+
+        They get its volumes read-only, or else those in `volumes`.
+        """
+        if isinstance(volumes, Mapping):
+            volumes = {path: _name_of(volume) for path, volume in volumes.items()}
+        body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": volumes}
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
         return [self._like(each) for each in forks]
 

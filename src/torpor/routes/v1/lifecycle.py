@@ -32,6 +32,9 @@ class Fork(Body):
     count: int = Field(default=1, ge=1, le=MAX_FORKS)
     labels: Labels = {}
     ttl: Seconds | None = None
+    volumes: dict[str, str] | None = Field(
+        default=None, max_length=16, description="In place of the source's, which forks get read-only."
+    )
 
 
 class Rollback(Body):
@@ -83,7 +86,9 @@ async def promote_sandbox(call: Run, sandbox: str) -> SandboxView:
 
 @router.post("/sandboxes/{sandbox}/fork")
 async def fork_sandbox(call: Run, sandbox: str, body: Fork | None = None) -> list[SandboxView]:
-    found, options = await call.sandbox(sandbox), vars(body or Fork())
+    found, options = await call.sandbox(sandbox), (body or Fork()).model_dump()
+    if (volumes := options.pop("volumes")) is not None:
+        options["settings"] = {"volumes": volumes}
     forks = await call.once(
         list[SandboxRecord], lambda r: branching.fork(call.host, found.id, **options, receipt=r)
     )

@@ -1,0 +1,66 @@
+"""Named folders that outlive sandboxes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from torpor.core import volumes
+from torpor.records import volumes as rows
+from torpor.records.spec import Name
+from torpor.records.volumes import Access, VolumeRecord
+from torpor.routes.access import Read, Run
+from torpor.routes.common import Body, make_router
+
+router = make_router("volumes")
+
+
+class CreateVolume(Body):
+    name: Name
+    if_exists: Literal["error", "get"] = "error"
+
+
+class VolumeView(BaseModel):
+    id: str
+    name: str
+    host: str
+    created_at: float
+    writer: str | None = Field(description="The sandbox that may write it.")
+    readers: list[str]
+
+
+def _view(volume: VolumeRecord) -> VolumeView:
+    writer = next((each for each, access in volume.users.items() if access == Access.WRITE), None)
+    readers = [each for each in volume.users if each != writer]
+    return VolumeView(**vars(volume), writer=writer, readers=readers)
+
+
+@router.post("/volumes")
+async def create_volume(call: Run, body: CreateVolume) -> VolumeView:
+    or_get = body.if_exists == "get"
+    return _view(
+        await call.once(
+            VolumeRecord,
+            lambda r: volumes.create(call.host, call.project_id, body.name, or_get=or_get, receipt=r),
+        )
+    )
+
+
+@router.get("/volumes")
+async def list_volumes(call: Read) -> list[VolumeView]:
+    mine = rows.table.c.project_id == call.project_id
+    return [_view(each) for each in await call.host.records.read(lambda c: rows.where(c, mine))]
+
+
+@router.get("/volumes/{volume}")
+async def get_volume(call: Read, volume: str) -> VolumeView:
+    return _view(await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume)))
+
+
+@router.delete("/volumes/{volume}")
+async def delete_volume(call: Run, volume: str) -> VolumeView:
+    """Its files go for good. Refused while a sandbox that is not terminated has it."""
+    return _view(
+        await call.once(VolumeRecord, lambda r: volumes.delete(call.host, call.project_id, volume, r))
+    )
