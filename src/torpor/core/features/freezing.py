@@ -20,9 +20,10 @@ from torpor.records.sandboxes import SandboxRecord, State
 
 HOLD = "waiting"
 _CALM_SECONDS = 0.25  # with no traffic and hardly any CPU, before the first freeze
-_CALM_CPU = 0.2  # of one core. It is counted in ticks of 10 ms, so the agent's word decides in the end.
+_CALM_CPU = 0.1  # of one core. It is counted in ticks of 10 ms, so the agent's word decides in the end.
 _FROZEN_SECONDS = 0.235  # with the freeze and the thaw themselves, a round takes 250 ms
 _LONGEST_BACKOFF = 1.0
+_ASKINGS = 4  # before a guest counts as computing. Each takes about 15 ms.
 
 
 class _Watch:
@@ -91,14 +92,15 @@ class _Watch:
 
     async def _is_idle(self) -> bool:
         """Lets overdue timers run, and tells whether every thread has gone back to waiting."""
-        if not self._may_freeze():
-            return False
-        try:
-            with self._guest.channel.open("idle") as stream:
-                self._stirred.clear()  # that was our own frame
-                return (await stream.result()).get("idle") is True
-        except TorporError:
-            return False
+        with contextlib.suppress(TorporError):
+            for _ in range(_ASKINGS):
+                if not self._may_freeze():
+                    break
+                with self._guest.channel.open("idle") as stream:
+                    self._stirred.clear()  # that was our own frame
+                    if (await stream.result()).get("idle") is True:
+                        return True
+        return False
 
 
 class Freezing(Feature, Observer):

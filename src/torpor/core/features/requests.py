@@ -19,7 +19,14 @@ from torpor.core.feature import Feature
 from torpor.core.features.egress import Egress
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.moves import Move
-from torpor.errors import ConflictError, InvalidError, LimitError, TorporError, UnavailableError
+from torpor.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidError,
+    LimitError,
+    TorporError,
+    UnavailableError,
+)
 from torpor.network import messages
 from torpor.network.messages import Request
 from torpor.network.outbound import Outbound
@@ -93,7 +100,8 @@ class Requests(Feature):
         """Under the sandbox's rules and with its secrets. If `blocking`, it is awake again on return."""
         with coded_errors(sandbox_id), contextlib.ExitStack() as stack:
             stack.enter_context(_counted(self._open, sandbox_id, 1, MAX_AT_ONCE))
-            async with self.host.slots.locked(sandbox_id) as slot:
+            slot = stack.enter_context(self.host.slots.kept(sandbox_id))
+            async with self.host.slots.locked(sandbox_id):
                 moves.require(slot.record, Move.USE)
                 outbound = stack.enter_context(self.host.use(Egress).using(slot.record))
             exchange = asyncio.create_task(_exchange(outbound, request, timeout))
@@ -103,9 +111,13 @@ class Requests(Feature):
                     with contextlib.suppress(TorporError):  # the request matters more than the sleep
                         await _sleep(self.host, sandbox_id, timeout)
                 return await exchange
+            except ForbiddenError:
+                if slot.record.state is State.TERMINATED:  # which cuts its connections as a new rule would
+                    raise moves.refusal(slot.record, Move.USE) from None
+                raise
             finally:
                 try:
-                    if blocking:
+                    if blocking or request.origin == "guest":
                         await resting.wake(self.host, sandbox_id, "reply")
                 finally:
                     await stop(exchange)
