@@ -1,0 +1,104 @@
+"""What may be asked. The same checks serve the API and the guest."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from torpor.errors import InvalidError, LimitError
+from torpor.network.rules import Target
+from torpor.records.spec import Seconds, is_text
+from torpor.units import parse_duration
+
+MAX_QUESTION = MAX_COMMENT = 8000  # characters
+MAX_DETAIL = 64 * 1024  # bytes of JSON, for the action and for the command
+MAX_GUARDS = 32
+MAX_ALLOWED = 16
+
+
+def bounded_text(what: str, most: int) -> AfterValidator:
+    def check(text: str) -> str:
+        if len(text) > most:
+            message = f"the {what} has {len(text):,} characters, and the limit is {most:,}; shorten it"
+            raise LimitError(message, code=f"{what}_too_large")
+        if not is_text(text):
+            raise InvalidError(f"the {what} must be Unicode text without NUL", code=f"invalid_{what}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _not_blank(question: str) -> str:
+    if not question.strip():
+        raise InvalidError("the question is empty; say what you want to do", code="invalid_question")
+    return question
+
+
+def _bounded_json(what: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        try:
+            size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+        except (ValueError, RecursionError):
+            raise InvalidError(f"the {what} must be plain JSON", code=f"invalid_{what}") from None
+        if size > MAX_DETAIL:
+            message = f"the {what} is over 64 KiB; put the details in a file and guard that"
+            raise LimitError(message, code=f"{what}_too_large")
+        if _deeper_than(value, 32):
+            raise InvalidError(f"the {what} is nested more than 32 deep", code=f"invalid_{what}")
+        return value
+
+    return check
+
+
+def _deeper_than(value: Any, depth: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth < 0 or any(_deeper_than(each, depth - 1) for each in inner)
+
+
+def _guards(paths: list[str]) -> list[str]:
+    if len(paths := list(dict.fromkeys(paths))) > MAX_GUARDS:
+        message = f"an approval guards at most {MAX_GUARDS} files; guard an archive of them"
+        raise LimitError(message, code="too_many_guards")
+    return paths
+
+
+def _destination(text: str) -> str:
+    """One host and one port: a reviewer should not have to work out what a pattern covers."""
+    return str(Target.parse(text.strip()))
+
+
+Path = Annotated[str, bounded_text("path", 4096)]
+Comment = Annotated[str, bounded_text("comment", MAX_COMMENT)]
+
+
+class Ask(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    question: Annotated[str, bounded_text("question", MAX_QUESTION), AfterValidator(_not_blank)]
+    action: Annotated[Any, AfterValidator(_bounded_json("action"))] = Field(
+        default=None, description="Any JSON, shown to the reviewer."
+    )
+    guard: Annotated[list[Path], AfterValidator(_guards)] = Field(
+        default=[], description="Files that the reviewer sees. A change makes the approval stale."
+    )
+    expires_in: Annotated[
+        Seconds | None,
+        BeforeValidator(lambda value: parse_duration(value) if isinstance(value, str) else value),
+    ] = None
+
+    def binding(self) -> str:
+        fields = self.model_dump(exclude={"expires_in", "key", "wait", "within"})
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+class GuestAsk(Ask):
+    command: Annotated[list[str] | None, AfterValidator(_bounded_json("command"))] = None
+    cwd: Path | None = None
+    allow: list[Annotated[str, AfterValidator(_destination)]] = Field(default=[], max_length=MAX_ALLOWED)
+    key: Annotated[str, Field(min_length=1), bounded_text("key", 256)] | None = None
+    wait: bool = True
+    within: Path | None = None  # the approval whose command is asking

@@ -1,0 +1,279 @@
+"""`torpor ask`, as the guest's agent calls it.
+
+The agent repeats the call with the same token after a fork, a rollback, a daemon restart and a wake
+from disk. So nothing here has to outlive the guest's process, and each call starts from the records.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any, Literal, TypeVar
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field, ValidationError
+
+from torpor import faults
+from torpor.channel import Stream
+from torpor.core import calls
+from torpor.core.approvals import deciding, guards, opening
+from torpor.core.approvals.asks import GuestAsk
+from torpor.core.approvals.connections import Connections
+from torpor.core.approvals.desk import PENDING, Desk
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.host import Host, operation
+from torpor.core.slots import Slot
+from torpor.errors import InvalidError, TorporError, UnavailableError
+from torpor.records import approvals
+from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.sandboxes import SandboxRecord, State
+
+B = TypeVar("B", bound=BaseModel)
+
+_INSIDE = table.c.kind == Kind.INSIDE
+_LASTING = {"process.output", "files.watch", "connect"}  # calls that are made to wait through a sleep
+_BUSY_SECONDS = 0.5
+_ANSWER_SECONDS = 60
+
+
+class _Call(BaseModel):
+    token: str = Field(pattern="^[0-9a-f]{32}$")
+    attempt: Literal["first", "repeated", "moved"]
+
+
+class _Asking(_Call):
+    ask: GuestAsk
+
+
+class _Ended(_Call):
+    exit_code: int | None = Field(ge=0, le=255)
+
+
+def _parse(kind: type[B], stream: Stream) -> B:
+    try:
+        return kind.model_validate(stream.params)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(str(part) for part in first["loc"] if part != "ask")[:80]
+        raise InvalidError(f"bad value for {field}: {first['msg'][:200].lower()}") from None
+
+
+def _answer(approval: ApprovalRecord, **changes: Any) -> dict[str, Any]:
+    told = {name: getattr(approval, name) for name in ("id", "status", "comment", "decided_by", "reason")}
+    return told | {"run": False, "exit_code": None} | changes
+
+
+def _cut_off() -> UnavailableError:
+    return UnavailableError("the guest has been replaced or put away", code="stream_reset")
+
+
+class GuestAsks(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._waiting: dict[str, set[Stream]] = {}
+
+    async def start(self) -> None:
+        self.host.guest_methods["ask"] = self._ask
+        self.host.guest_methods["ask.ended"] = self._ended
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        """A sandbox that waits on disk holds no task here. Its agent asks again when it wakes."""
+        for stream in list(self._waiting.get(slot.id, ())):
+            stream.reset()
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if before is not None and before.generation != after.generation:
+            self.host.tasks.spawn(_cancel_orphans(self.host, after))
+
+    async def _ask(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
+        call, host = _parse(_Asking, stream), self.host
+        if call.ask.allow and not call.ask.command:
+            raise InvalidError("--allow opens a destination while a command runs; give one after --")
+        self._waiting.setdefault(record.id, set()).add(stream)
+        try:
+            while True:
+                with host.slots.kept(f"ask/{record.id}") as turn:
+                    async with turn.lock:
+                        approval, awake = await _join(host, record, call)
+                if approval.status is Status.PENDING and not call.ask.wait:
+                    return _answer(approval)
+                if (
+                    approval.status in (Status.PENDING, Status.APPROVED)
+                    and approval.binding != call.ask.binding()
+                ):
+                    reason = "its key was used for another question, command or set of files; use a new key"
+                    return _answer(approval, status=Status.STALE, comment=None, reason=reason)
+                while awake and not await _sleep_if_free(host, record.id, record.generation, approval, call):
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_BUSY_SECONDS):
+                            await host.use(Desk).decided(approval.id)
+                if (approval := await host.use(Desk).decided(approval.id)).status is not Status.CANCELLED:
+                    return await _deliver(host, record, approval, call.token)
+        finally:
+            self._waiting[record.id].discard(stream)
+            if not self._waiting[record.id]:
+                del self._waiting[record.id]
+
+    async def _ended(self, record: SandboxRecord, stream: Stream) -> None:
+        """The approved command has exited, or `torpor ask` was killed."""
+        call, desk = _parse(_Ended, stream), self.host.use(Desk)
+        own = table.c.sandbox_id == record.id
+
+        def write(connection: sa.Connection) -> None:
+            unnamed = table.c.asker == call.token, table.c.key.is_(None)
+            desk.cancel(connection, "the process that asked has ended", own, PENDING, *unnamed)
+            running = table.c.delivered_to == call.token, table.c.finished_at.is_(None)
+            for approval in approvals.where(
+                connection, own, *running, table.c.generation == record.generation
+            ):
+                values = {
+                    "finished_at": self.host.clock.now(),
+                    "exit_code": call.exit_code,
+                    "open_until": None,
+                }
+                desk.change(connection, approval, "approval_finished", **values)
+
+        with self.host.slots.kept(f"ask/{record.id}") as turn:
+            async with turn.lock, self.host.slots.locked(record.id):  # behind an ask that is being written
+                await self.host.records.write(write)
+        await self.host.use(Connections).refresh(record.id)
+
+
+def _current(connection: sa.Connection, record: SandboxRecord, call: _Asking) -> ApprovalRecord | None:
+    """The approval that this call names, unless it has to be asked again."""
+    named = table.c.asker == call.token if call.ask.key is None else table.c.key == call.ask.key
+    found = approvals.latest(connection, table.c.sandbox_id == record.id, _INSIDE, named)
+    if found is None or found.undone or found.status is Status.CANCELLED:
+        return None
+    unheard = found.delivered_to == call.token and found.generation != record.generation
+    return None if unheard else found
+
+
+def _lineage(connection: sa.Connection, record: SandboxRecord, call: _Asking) -> dict[str, Any]:
+    """Where a new approval comes from, if it repeats one."""
+    own = table.c.sandbox_id == record.id
+    copies = table.c.asker == call.token
+    if call.ask.key is not None:
+        copies |= table.c.sandbox_id.in_([record.id, record.source_id or ""]) & (table.c.key == call.ask.key)
+    earlier = approvals.where(connection, table.c.project_id == record.project_id, _INSIDE, copies)
+    # After a rollback to before the question, a new process asks it.
+    alike = approvals.latest(connection, own, table.c.binding == call.ask.binding())
+    if not earlier and alike and alike.undone:
+        earlier = [alike]
+    if not earlier:
+        return {}
+    # A fork names its source rather than a sibling that happened to ask first.
+    parents = [each for each in earlier if each.sandbox_id in (record.id, record.source_id)]
+    previous = (parents if record.source_id and parents else earlier)[-1]
+    return {
+        "previous_id": previous.id,
+        "from_sandbox_id": None if previous.sandbox_id == record.id else previous.sandbox_id,
+        "may_have_run": any(each.status is Status.APPROVED and each.delivered_at for each in earlier),
+    }
+
+
+async def _join(host: Host, record: SandboxRecord, call: _Asking) -> tuple[ApprovalRecord, bool]:
+    """Find or open the approval. Also says whether the sandbox has yet to be put to sleep for it."""
+    ask = call.ask
+    if found := await host.records.read(lambda connection: _current(connection, record, call)):
+        return found, found.status is Status.PENDING and call.attempt != "repeated"
+    fields = ask.model_dump(include={"command", "cwd", "allow", "key"})
+    fields |= await host.records.read(lambda connection: _lineage(connection, record, call))
+    await calls.channel_once_awake(host, record.id)
+    new = await opening.draft(host, record, Kind.INSIDE, ask, asker=call.token, **fields)
+    return new.approval, await _open(host, record.id, record.generation, new, call)
+
+
+@operation
+async def _open(host: Host, sandbox_id: str, generation: int, new: opening.Draft, call: _Asking) -> bool:
+    async with host.slots.locked(sandbox_id) as slot:
+        if slot.record.generation != generation or slot.record.instance_id is None:
+            raise _cut_off()
+        free = await _is_free(host, slot, call)
+        if call.ask.wait and free and slot.record.state is not State.PAUSED:
+            await opening.sleep_on(host, slot, new)
+            return False
+        await opening.put(host, new)
+        return True
+
+
+@operation
+async def _sleep_if_free(
+    host: Host, sandbox_id: str, generation: int, approval: ApprovalRecord, call: _Asking
+) -> bool:
+    """False if it is worth trying again."""
+    async with host.slots.locked(sandbox_id) as slot:
+        pending = (await host.use(Desk).get(approval.id)).status is Status.PENDING
+        if pending and slot.record.state is State.RUNNING and slot.record.generation == generation:
+            if not await _is_free(host, slot, call):
+                return False
+            await opening.sleep_on(host, slot, approval)
+        return True
+
+
+async def _is_free(host: Host, slot: Slot, call: _Asking) -> bool:
+    """Whether sleeping now would strand nothing but what expects it.
+
+    Another approved command must be left to finish. And a question that repeats itself after a fork or
+    a rollback comes as a surprise to whoever is using the sandbox, so their calls end first.
+    """
+    running = table.c.generation == slot.record.generation, table.c.finished_at.is_(None)
+    others = table.c.sandbox_id == slot.id, table.c.id != (call.ask.within or ""), _INSIDE
+    if await host.records.read(lambda connection: approvals.latest(connection, *others, *running)):
+        return False
+    return call.attempt == "first" or slot.guest is None or not slot.guest.channel.calls - _LASTING
+
+
+async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, token: str) -> dict[str, Any]:
+    """Record the delivery, and only then make it."""
+    desk = host.use(Desk)
+    channel = await calls.channel_once_awake(host, record.id)
+    spent = approval.command is not None and approval.delivered_at is not None
+    checked = approval.status is Status.APPROVED and not spent
+    change = await guards.change(channel, approval.guards) if checked else None
+
+    def write(connection: sa.Connection) -> dict[str, Any]:
+        found, now = approvals.get(connection, approval.id) or approval, host.clock.now()
+        if found.status is not Status.APPROVED:
+            return _answer(found)
+        if found.command and found.delivered_to not in (None, token):
+            if found.exit_code is None:
+                reason = "its command was started before, and may still run; use a new key to run it again"
+                return _answer(found, status=Status.STALE, reason=reason)
+            return _answer(found, exit_code=found.exit_code, reason="its command has already run")
+        if change and found.delivered_at is not None:
+            return _answer(found, status=Status.STALE, reason=change)
+        if change:
+            return _answer(deciding.mark_stale(desk, connection, found, change))
+        if found.delivered_at is None:
+            values = {"delivered_at": now, "delivered_to": token, "generation": record.generation}
+            values["finished_at"] = None if found.command else now
+            values["open_until"] = now + desk.settings.approval_allow_time if found.allow else None
+            desk.change(connection, found, "approval_delivered", unchecked=False, **values)
+        # If this token has had it before, a crash kept the answer from it, or it would not be asking.
+        return _answer(found, run=bool(found.command))
+
+    async with host.slots.locked(record.id) as slot:
+        if slot.record.generation != record.generation:
+            raise _cut_off()
+        answer = await host.records.write(write)
+    faults.point("approval-delivered")
+    return answer
+
+
+async def _cancel_orphans(host: Host, record: SandboxRecord) -> None:
+    """After a rollback to before a question, nobody waits for its answer any more."""
+    unnamed = table.c.sandbox_id == record.id, PENDING, _INSIDE, table.c.key.is_(None)
+    if not (pending := await host.records.read(lambda connection: approvals.where(connection, *unnamed))):
+        return
+    with contextlib.suppress(TorporError, TimeoutError):
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            tokens = (await (await calls.channel_once_awake(host, record.id)).call("asks.waiting")).get(
+                "tokens"
+            )
+        gone = table.c.id.in_(
+            [a.id for a in pending if not isinstance(tokens, list) or a.asker not in tokens]
+        )
+        reason = "its sandbox has gone back to before the question"
+        await host.records.write(lambda c: host.use(Desk).cancel(c, reason, PENDING, gone))

@@ -1,0 +1,8 @@
+"""The features that `core.approvals` is made of."""
+
+from torpor.core.approvals.connections import Connections
+from torpor.core.approvals.deciding import Decisions
+from torpor.core.approvals.desk import Desk
+from torpor.core.approvals.inside import GuestAsks
+
+__all__ = ["Connections", "Decisions", "Desk", "GuestAsks"]

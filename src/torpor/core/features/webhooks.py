@@ -1,0 +1,212 @@
+"""Telling people of approvals, by the Standard Webhooks convention (standardwebhooks.com).
+
+A message joins the outbox in the transaction of the change that it tells of, and leaves it once the
+receiver has taken it. So it arrives at least once, and a receiver that is down delays nothing else.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import binascii
+import datetime
+import hmac
+import json
+import logging
+import shlex
+from typing import TYPE_CHECKING, Any, Literal
+
+import sqlalchemy as sa
+from pydantic import HttpUrl, SecretStr, ValidationInfo, field_validator
+
+from torpor.core.approvals import links, views
+from torpor.core.approvals.desk import Desk
+from torpor.core.feature import Feature
+from torpor.core.host import Host
+from torpor.core.ids import new_id
+from torpor.core.tasks import Job
+from torpor.records.approvals import ApprovalRecord, Status
+from torpor.records.database import after_commit
+from torpor.records.outbox import table
+from torpor.settings import Section
+
+if TYPE_CHECKING:
+    import httpx
+
+# Seconds before each further attempt: about three days in all.
+_BACKOFF = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 18000, 36000, 50400, 72000, 86400)
+_ATTEMPT_SECONDS = 15
+_AT_ONCE = 8
+_UNTOLD = ("approval_delivered", "approval_finished")
+
+log = logging.getLogger(__name__)
+
+
+def _key(secret: str) -> bytes:
+    return (
+        base64.b64decode(secret.removeprefix("whsec_") + "==")
+        if secret.startswith("whsec_")
+        else secret.encode()
+    )
+
+
+class WebhookSettings(Section):
+    webhook_url: HttpUrl | None = None
+    webhook_format: Literal["standard", "slack"] = "standard"
+    webhook_secret: SecretStr | None = None
+
+    @field_validator("webhook_format", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _usable(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        advice = "make one with: echo whsec_$(openssl rand -base64 32)"
+        if secret is None:
+            if info.data.get("webhook_url") and info.data.get("webhook_format") == "standard":
+                raise ValueError(f"a webhook needs a secret to sign with; {advice}")
+            return None
+        try:
+            if _key(text := secret.get_secret_value().strip()):
+                return SecretStr(text)
+        except (binascii.Error, ValueError):
+            pass
+        raise ValueError(f"what follows whsec_ must be base64; {advice}")
+
+
+def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
+    digest = hmac.digest(_key(secret), f"{message_id}.{timestamp}.".encode() + body, "sha256")
+    return f"v1,{base64.b64encode(digest).decode()}"
+
+
+def slack_body(approval: dict[str, Any]) -> dict[str, Any]:
+    """The guest's words go in plain-text blocks, and escaped elsewhere, so they mention and link nobody."""
+    pending = approval["status"] == Status.PENDING
+    by = f" by {approval['decided_by']}" if approval["decided_by"] else ""
+    title = f"Sandbox {approval['sandbox_id']} " + ("asks" if pending else f"({approval['status']}{by})")
+    command = approval["command"] and f"$ {shlex.join(approval['command'])}"
+    parts = [f"{title}: {approval['question']}", command, approval["note"], approval["comment"]]
+    plain = [{"type": "plain_text", "text": part[:2900], "emoji": False} for part in parts if part]
+    text = parts[0][:2900].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    if approval["url"]:
+        plain.append(
+            {"type": "mrkdwn", "text": (link := f"<{approval['url']}|{'Review' if pending else 'See'} it>")}
+        )
+        text += f"\n{link}"
+    return {
+        "text": text,
+        "blocks": [{"type": "section", "text": each} for each in plain],
+        "unfurl_links": False,
+    }
+
+
+class Webhooks(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._settings = WebhookSettings.load()
+        self._job: Job | None = None
+
+    async def start(self) -> None:
+        if self._settings.webhook_url is not None:
+            self.host.use(Desk).watchers.append(self._queue)
+
+    async def started(self) -> None:
+        if self._settings.webhook_url is not None:
+            self._job = self.host.tasks.job(self._send_due)
+
+    def _queue(self, connection: sa.Connection, approval: ApprovalRecord, event: str) -> None:
+        if event in _UNTOLD:
+            return
+        now = self.host.clock.now()
+        message = {
+            "version": 1,
+            "type": f"approval.{'requested' if event == 'asked' else approval.status}",
+            "timestamp": datetime.datetime.fromtimestamp(now, datetime.UTC).isoformat(),
+            "data": views.view(self.host, approval).model_dump(mode="json")
+            | {"project_id": approval.project_id},
+        }
+        row = {"id": new_id("msg_"), "project_id": approval.project_id, "message": message}
+        connection.execute(table.insert(), row | {"attempts": 0, "due_at": now})
+        after_commit(connection, lambda: self._job.run_by() if self._job else None)
+
+    async def _send_due(self) -> float | None:
+        def claim(connection: sa.Connection) -> list[sa.Row[Any]]:
+            """Putting `due_at` off first keeps other hosts away, and survives a crash in mid-send."""
+            now = self.host.clock.now()
+            due = table.select().where(table.c.due_at <= now).order_by(table.c.due_at).limit(_AT_ONCE)
+            lease = table.update().values(due_at=now + _ATTEMPT_SECONDS + 1)
+            return [
+                row
+                for row in connection.execute(due).all()
+                if connection.execute(
+                    lease.where(table.c.id == row.id, table.c.due_at == row.due_at)
+                ).rowcount
+            ]
+
+        if rows := await self.host.records.write(claim):
+            async with await asyncio.to_thread(_client) as client:
+                await asyncio.gather(*(self._attempt(client, row) for row in rows))
+        soonest: float | None = await self.host.records.read(
+            lambda c: c.scalar(sa.select(sa.func.min(table.c.due_at)))
+        )
+        return soonest
+
+    async def _attempt(self, client: httpx.AsyncClient, row: sa.Row[Any]) -> None:
+        failure, mine = await self._post(client, row.id, row.message), table.c.id == row.id
+
+        def write(connection: sa.Connection) -> None:
+            if failure and row.attempts < len(_BACKOFF):
+                due_at = self.host.clock.now() + _BACKOFF[row.attempts]
+                connection.execute(
+                    table.update().where(mine), {"attempts": row.attempts + 1, "due_at": due_at}
+                )
+                return
+            connection.execute(table.delete().where(mine))
+            if failure:
+                approval = row.message["data"]
+                data = {"approval": approval["id"], "reason": failure}
+                self.host.events.add(
+                    connection, row.project_id, approval["sandbox_id"], "webhook_failed", data
+                )
+
+        if failure:
+            log.warning("webhook %s was not taken (attempt %d): %s", row.id, row.attempts + 1, failure)
+        await self.host.records.write(write)
+
+    async def _post(self, client: httpx.AsyncClient, message_id: str, message: dict[str, Any]) -> str | None:
+        """Why it failed, without the URL, which may be a secret itself."""
+        import httpx
+
+        settings, now, approval = self._settings, int(self.host.clock.now()), message["data"]
+        approval = approval | {"url": links.url(self.host, approval["id"])}
+        slack = settings.webhook_format == "slack"
+        body = json.dumps(slack_body(approval) if slack else message | {"data": approval}).encode()
+        headers = {
+            "content-type": "application/json",
+            "webhook-id": message_id,
+            "webhook-timestamp": str(now),
+        }
+        if settings.webhook_secret is not None:
+            headers["webhook-signature"] = sign(
+                settings.webhook_secret.get_secret_value(), message_id, now, body
+            )
+        try:
+            async with (
+                asyncio.timeout(_ATTEMPT_SECONDS),
+                client.stream("POST", str(settings.webhook_url), content=body, headers=headers) as reply,
+            ):
+                return None if reply.is_success else f"the receiver answered {reply.status_code}"
+        except (httpx.HTTPError, TimeoutError) as error:
+            return type(error).__name__
+
+
+def _client() -> httpx.AsyncClient:
+    """Loading httpx and the certificates takes long enough to be kept off the event loop."""
+    import httpx
+
+    direct = {
+        f"all://{name}": None for name in ("localhost", "127.0.0.1", "[::1]")
+    }  # no proxy can reach these
+    return httpx.AsyncClient(timeout=None, mounts=direct)

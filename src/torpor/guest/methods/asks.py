@@ -1,0 +1,101 @@
+"""The agent's part in approvals: it carries `torpor ask` to the daemon, and reads guarded files."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import stat
+from typing import Any
+
+from .. import paths, users
+from ..agent import Caller, agent
+from ..streams import CallError, Stream
+
+_PIECE = 1 << 18
+
+waiting: set[str] = set()  # the token of each `torpor ask` that has no answer yet
+
+
+async def _digest(path: bytes, keep: int, limit: int) -> tuple[dict[str, Any], bytes]:
+    digest, size, kept = hashlib.sha256(), 0, bytearray()
+    found: dict[str, Any] = {"path": path.decode(errors="replace")}
+    try:
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return found | {"problem": "not a regular file"}, b""
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", 0) as file:
+            while max(size, status.st_size) <= limit and (piece := file.read(_PIECE)):
+                digest.update(piece)
+                size += len(piece)
+                kept += piece[: keep - len(kept)]
+                await asyncio.sleep(0)
+    except OSError as error:
+        return found | {"problem": error.strerror or "unreadable"}, b""
+    return found | {"size": max(size, status.st_size), "sha256": digest.hexdigest()}, bytes(kept)
+
+
+@agent.method("asks.guards")
+async def guards(stream: Stream) -> None:
+    """For each path, a message with its digest, and then its first bytes while `keep` lasts."""
+    user, keep = users.resolve(None), stream.params["keep"]
+    for path in stream.params["paths"]:
+        most = min(keep, stream.params["keep_each"])
+        found, kept = await _digest(paths.locate(path, user), most, stream.params["limit"])
+        keep -= len(kept)
+        await stream.send_message(found | {"kept": len(kept)})
+        await stream.send(kept)
+
+
+@agent.method("asks.waiting")
+async def list_waiting(stream: Stream) -> dict[str, Any]:
+    return {"tokens": list(waiting)}
+
+
+def _identity() -> tuple[Any, Any]:
+    return agent.config.get("id"), agent.config.get("generation")
+
+
+async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """Repeat the call whenever the session changes under it, saying whether the sandbox is the same."""
+    attempt = "first"
+    while True:
+        identity = _identity()
+        try:
+            with agent.open(method, params | {"attempt": attempt}) as stream:
+                return await stream.result()
+        except CallError as error:
+            if error.code not in ("stream_reset", "daemon_stopping"):
+                raise
+        if attempt != "first" and identity == _identity():
+            await asyncio.sleep(0.002)
+        attempt = "repeated" if identity == _identity() else "moved"
+
+
+@agent.local_method("ask")
+async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    """If the command may run, send the answer early. The caller replies with a line: its exit code."""
+    token = os.urandom(16).hex()
+    waiting.add(token)
+    asking = agent.background(_call("ask", {"ask": params, "token": token}))
+    reply = agent.background(_line(caller))
+    try:
+        await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)
+        waiting.discard(token)
+        if asking.done():
+            answer: dict[str, Any] = asking.result()
+            if not answer["run"]:
+                return answer
+            caller.writer.write(json.dumps({"result": answer}).encode() + b"\n")
+        asking.cancel()
+        line = await reply
+        return await _call("ask.ended", {"token": token, "exit_code": int(line) if line else None})
+    finally:
+        reply.cancel()
+
+
+async def _line(caller: Caller) -> bytes:
+    with contextlib.suppress(OSError):
+        return await caller.reader.readline()
+    return b""

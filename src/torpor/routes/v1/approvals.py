@@ -1,0 +1,137 @@
+"""Asking a person, reading the question and deciding it."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from pydantic import BaseModel, Field
+
+from torpor.core.approvals import opening, views
+from torpor.core.approvals.asks import Ask, Comment
+from torpor.core.approvals.deciding import Decisions
+from torpor.core.approvals.desk import Desk
+from torpor.core.approvals.views import ApprovalView, Exhibits
+from torpor.core.features.glimpses import Glimpse, Glimpses
+from torpor.core.principal import Role
+from torpor.errors import NotFoundError
+from torpor.records import approvals
+from torpor.records.approvals import ApprovalRecord, Status, table
+from torpor.routes.access import Call, Decide, Read, Run
+from torpor.routes.common import Body, Cursor, PageSize, make_router, while_connected
+
+router = make_router("approvals")
+
+
+class Deny(Body):
+    comment: Comment | None = None
+
+
+class Approve(Deny):
+    always: bool = Field(default=False, description="For a held connection: add it to the egress rules.")
+
+
+class ApprovalPage(BaseModel):
+    items: list[ApprovalView]
+    next: int | None = Field(description="Pass it as `after` for the next page. Null on the last.")
+
+
+async def _find(call: Call, approval_id: str) -> ApprovalRecord:
+    return await call.host.use(Desk).get(approval_id, call.project_id)
+
+
+def _shown(call: Call, approval: ApprovalRecord) -> ApprovalView:
+    return views.view(call.host, approval, with_url=call.who.role is not Role.AGENT)
+
+
+async def _view(call: Call, approval_id: str) -> ApprovalView:
+    return _shown(call, await _find(call, approval_id))
+
+
+@router.post("/sandboxes/{sandbox}/approvals")
+async def ask_approval(call: Run, sandbox: str, body: Ask) -> ApprovalView:
+    """Take a checkpoint, and sleep until a person decides."""
+    found = await call.sandbox(sandbox)
+    return await _view(
+        call, await call.once(str, lambda r: opening.ask(call.host, found.id, body, receipt=r))
+    )
+
+
+@router.get("/approvals")
+async def list_approvals(
+    call: Read,
+    status: Annotated[list[Status] | None, Query(description="By default, any.")] = None,
+    sandbox: str | None = None,
+    newest_first: bool = False,
+    after: Cursor = 0,
+    limit: PageSize = 100,
+) -> ApprovalPage:
+    conditions = [table.c.project_id == call.project_id]
+    conditions += [table.c.status.in_(status)] if status else []
+    conditions += [table.c.number < after if newest_first else table.c.number > after] if after else []
+    if sandbox is not None:
+        conditions.append(table.c.sandbox_id == (await call.sandbox(sandbox)).id)
+    found = await call.host.records.read(
+        lambda connection: approvals.where(connection, *conditions, limit=limit, newest_first=newest_first)
+    )
+    return ApprovalPage(
+        items=[_shown(call, each) for each in found], next=found[-1].number if len(found) == limit else None
+    )
+
+
+@router.get("/approvals/{approval}")
+async def get_approval(
+    call: Read,
+    approval: str,
+    request: Request,
+    wait: Annotated[float, Query(ge=0, le=300, description="Seconds to wait for it to be `settled`.")] = 0,
+) -> ApprovalView:
+    found = await _find(call, approval)
+    if wait:
+        found = await while_connected(request.receive, call.host.use(Decisions).outcome(found, wait)) or found
+    return _shown(call, found)
+
+
+@router.get("/approvals/{approval}/exhibits")
+async def get_exhibits(call: Read, approval: str) -> Exhibits:
+    """The guarded files and the recent output. This wakes nothing."""
+    return await views.exhibits(call.host, await _find(call, approval))
+
+
+@router.get("/approvals/{approval}/file", response_class=Response)
+async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
+    """The record's copy of a guarded file, named by its path or by the end of it."""
+    found = await _find(call, approval)
+    paths = [guard.path for guard in found.guards]
+    matches = [each for each in paths if each == path] or [
+        each for each in paths if each.endswith(f"/{path}")
+    ]
+    if len(matches) != 1:
+        message = f"approval {found.id} guards no single file {path[:200]!r}; its `guards` lists the paths"
+        raise NotFoundError(message, code="guard_not_found")
+    kept = await call.host.records.read(lambda connection: approvals.exhibits(connection, found.id))
+    return Response(kept[paths.index(matches[0])], media_type="application/octet-stream")
+
+
+async def _decide(call: Call, approval: str, status: Status, body: Deny) -> ApprovalView:
+    found, decide = await _find(call, approval), call.host.use(Decisions).decide
+    return await _view(
+        call, await call.once(str, lambda r: decide(found, status, call.who.name, **vars(body), receipt=r))
+    )
+
+
+@router.post("/approvals/{approval}/approve")
+async def approve(call: Decide, approval: str, body: Approve | None = None) -> ApprovalView:
+    """The first decision wins. The reply's status is `stale` if a guarded file has changed."""
+    return await _decide(call, approval, Status.APPROVED, body or Approve())
+
+
+@router.post("/approvals/{approval}/deny")
+async def deny(call: Decide, approval: str, body: Deny | None = None) -> ApprovalView:
+    return await _decide(call, approval, Status.DENIED, body or Deny())
+
+
+@router.get("/sandboxes/{sandbox}/glimpse")
+async def get_glimpse(call: Read, sandbox: str) -> Glimpse:
+    """Its processes and their last output: now if it runs, or else from when it went to rest."""
+    return await call.host.use(Glimpses).of(await call.sandbox(sandbox))
