@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -15,7 +16,7 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LocalCheckpoints
 from torpor.core.builds import image_of
 from torpor.core.guest import Guest
-from torpor.errors import DamagedError
+from torpor.errors import DamagedError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.records.spec import Build
 from torpor.runtime.base import Launch
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torpor.core.host import Host
 
 KEPT = 32
+START = "start"  # the id and the name of a warm image's process
 
 
 def image_config(image: ImageInfo) -> dict[str, Any]:
@@ -35,6 +37,17 @@ def image_config(image: ImageInfo) -> dict[str, Any]:
         "user": image.user,
         "workdir": image.workdir,
     }
+
+
+def start_spec(image: ImageInfo) -> dict[str, Any]:
+    return {"id": START, "name": START, "command": image.start, "background": True}
+
+
+async def start_again(guest: Guest, image: ImageInfo) -> None:
+    """After a fresh boot on a sandbox's own files, which may no longer hold the program."""
+    if image.start:
+        with contextlib.suppress(InvalidError, NotFoundError):
+            await guest.channel.call("process.start", {"spec": start_spec(image)})
 
 
 def key_of(build: Build, *, warm: bool) -> str:

@@ -47,7 +47,7 @@ class Builds:
             return ImageInfo(name=BASE, digest=digest, user="user")
         for feature in self._host.features:
             if found := await feature.find_image(project_id, name):
-                return await self._take_image(*found)
+                return await self.take_image(*found)
         message = f"there is no image {name[:80]!r}; `torpor image ls` shows those that exist"
         raise NotFoundError(message, code="image_not_found")
 
@@ -118,17 +118,25 @@ class Builds:
                     self._makers[self._digests[name]] = make
         return self._digests[name]
 
-    async def _take_image(self, image: ImageInfo, path: Path) -> ImageInfo:
+    async def take_image(self, image: ImageInfo, path: Path) -> ImageInfo:
+        """Copy the image's file into the home, unless it is there."""
+
         def make() -> str:
             if not self._pin(Artifact(path, image.digest)):
                 message = f"the file of image {image.name!r}, {path}, is damaged or missing; build it again"
                 raise DamagedError(message, code="image_damaged")
             return image.digest
 
+        if image.digest not in self._digests.values():
+            self._makers[image.digest] = make  # first, so that nothing collects the copy
         if not self._host.artifacts.path(image.digest).exists():
             await asyncio.to_thread(make)
-        self._makers[image.digest] = make
         return image
+
+    def forget(self, digest: str | None) -> None:
+        """Let an image's file be collected once no record names it."""
+        if digest and digest not in self._digests.values():
+            self._makers.pop(digest, None)
 
     def _pin(self, artifact: Artifact) -> bool:
         artifacts = self._host.artifacts

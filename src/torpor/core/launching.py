@@ -112,6 +112,7 @@ async def start_guest(
             await _import_files(guest, host.checkpoints.folder(checkpoint.id) / LAYER)
             if not halt:
                 await guest.channel.call("services.start")
+                await booted.start_again(guest, image_of(record.build))
         cpu_seconds = guest.metered.cpu_seconds or guest.instance.usage().cpu_seconds
         guest.metered = Reading(guest.frozen_seconds(), cpu_seconds)
     except BaseException:

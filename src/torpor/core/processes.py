@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from torpor import wire
-from torpor.channel import Stream
+from torpor.channel import Channel, Stream
 from torpor.core import calls
 from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
@@ -179,6 +179,13 @@ async def run(
                 _note(host, record, "exec", first := item, command)
             elif isinstance(item, ProcessInfo) and first and not (first.joined and first.state == "exited"):
                 _note_end(host, record.id, item)
+            yield item
+
+
+async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
+    """Like `run`, in a guest that is no sandbox."""
+    with channel.open("process.start", {"spec": spec, "follow": True}) as stream:
+        async for item in _read(channel.sandbox_id, stream):
             yield item
 
 

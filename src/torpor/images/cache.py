@@ -90,12 +90,15 @@ class StepCache:
             path.unlink(missing_ok=True)
             os.close(descriptor)
 
+    def path(self, digest: str) -> Path:
+        return self._root / "blobs" / digest
+
     def get(self, key: str, workspace: Path) -> Blob | None:
         try:
             record = json.loads((path := self._root / "steps" / key).read_bytes())
             blob = Blob(workspace / record["digest"], record["digest"], record["facts"])
             with contextlib.suppress(FileExistsError):
-                os.link(self._root / "blobs" / blob.digest, blob.path)
+                os.link(self.path(blob.digest), blob.path)
             if blob.path.stat().st_size != record["size"]:
                 blob.path.unlink()
                 return None
@@ -114,7 +117,7 @@ class StepCache:
     def forget(self, digest: str) -> None:
         """Drop a file, and its record if it was an upload. Steps that gave it will run again."""
         (self._root / "steps" / digest).unlink(missing_ok=True)
-        (self._root / "blobs" / digest).unlink(missing_ok=True)
+        self.path(digest).unlink(missing_ok=True)
 
     def sweep(self) -> None:
         """Remove what killed builds left."""

@@ -13,5 +13,7 @@ class ImageInfo(BaseModel):
     env: dict[str, str] = {}
     workdir: str | None = None
     user: str | None = None
-    start: str | None = None  # of a warm image: run once, and captured in the booted checkpoint
-    ready: str | None = None
+    start: str | list[str] | None = None  # of a warm image: run once, and captured in the booted checkpoint
+    ready: str | list[str] | None = None
+    ready_timeout: float = 120
+    egress: list[str] | None = None  # what `start` may reach until it is ready

@@ -3,6 +3,7 @@
 from torpor.sdk.approvals import Approval, AsyncApproval
 from torpor.sdk.checkpoints import Checkpoint
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
+from torpor.sdk.images import AsyncImage, Image, ImageInfo
 from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
@@ -15,6 +16,7 @@ from torpor.sdk.volumes import AsyncVolume, Volume
 __all__ = [
     "Approval",
     "AsyncApproval",
+    "AsyncImage",
     "AsyncSandbox",
     "AsyncSecret",
     "AsyncVolume",
@@ -24,6 +26,8 @@ __all__ = [
     "Event",
     "FileEvent",
     "FileInfo",
+    "Image",
+    "ImageInfo",
     "Listener",
     "Process",
     "ProcessInfo",

@@ -12,6 +12,7 @@ from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.egress import Outbound
 from torpor.sdk.exports import Exports
 from torpor.sdk.files import HasFiles
+from torpor.sdk.images import BaseImage
 from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.listeners import Listening, check_ports, start_service
 from torpor.sdk.modes import Async, M, Sync, call, class_call
@@ -67,6 +68,8 @@ class BaseSandbox(
         From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
         With `if_exists="get"`, a sandbox that already has the name is returned as it is.
         """
+        if isinstance(image, BaseImage):
+            image = await image._build(cls._connect())
         if isinstance(secrets, builtins.list | tuple):
             secrets = [_name_of(secret) for secret in secrets]
         if isinstance(volumes, Mapping):

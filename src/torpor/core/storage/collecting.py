@@ -12,7 +12,7 @@ from torpor import faults
 from torpor.checkpoints.artifacts import discard, size_of
 from torpor.core.builds import BASE
 from torpor.core.storage.transfers import Transfers
-from torpor.records import archived, checkpoints, sandboxes
+from torpor.records import archived, checkpoints, images, sandboxes
 from torpor.records.archived import Copy
 from torpor.records.sandboxes import State
 from torpor.records.spec import Build
@@ -85,7 +85,7 @@ def _named_by_records(connection: sa.Connection) -> set[str]:
     )
     builds = (Build.model_validate(row) for query in queries for row in connection.scalars(query))
     digests = {digest for build in builds for digest in build.digests.values()}
-    return digests | set(connection.scalars(sa.select(point.id)))
+    return digests | images.digests(connection) | set(connection.scalars(sa.select(point.id)))
 
 
 async def step(transfers: Transfers) -> float | None:

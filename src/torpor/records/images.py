@@ -1,0 +1,27 @@
+"""The catalogue: which file and settings each of a project's image names stands for."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from torpor.records.database import metadata
+
+table = sa.Table(
+    "images",
+    metadata,
+    sa.Column("project_id", sa.String, primary_key=True),
+    sa.Column("name", sa.String, primary_key=True),
+    sa.Column("digest", sa.String, nullable=False),
+    sa.Column("description", sa.JSON, nullable=False),
+)
+
+
+def put(connection: sa.Connection, project_id: str, name: str, digest: str, description: BaseModel) -> None:
+    connection.execute(table.delete().where(table.c.project_id == project_id, table.c.name == name))
+    row = {"project_id": project_id, "name": name, "digest": digest}
+    connection.execute(table.insert(), row | {"description": description.model_dump(mode="json")})
+
+
+def digests(connection: sa.Connection) -> set[str]:
+    return set(connection.scalars(sa.select(table.c.digest)))

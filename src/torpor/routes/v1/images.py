@@ -1,0 +1,111 @@
+"""The catalogue of images, and builds. A recipe names uploads by digest, and never a path on the server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+from pydantic import BaseModel
+
+from torpor.core.features.images import Images
+from torpor.core.host import coded_errors
+from torpor.core.images import catalogue
+from torpor.core.images.catalogue import Image
+from torpor.images.recipe import Recipe
+from torpor.routes.access import Admin, Read, Run
+from torpor.routes.common import Body, make_router
+from torpor.routes.streaming import BYTES, LINES, json_lines, streamed_body
+
+router = make_router("images")
+
+_MAX_UNSENT = 4 << 20
+
+
+class Order(Body):
+    name: str | None = None
+    recipe: Recipe
+
+
+class Upload(BaseModel):
+    digest: str
+    present: bool
+
+
+class Logged(BaseModel):
+    log: str
+
+
+class Built(BaseModel):
+    image: Image
+
+
+class Pruned(BaseModel):
+    freed_bytes: int
+
+
+@router.post("/image-uploads", openapi_extra={"requestBody": {"content": BYTES}})
+async def upload_for_image(call: Run, request: Request) -> Upload:
+    """The body is an archive, or a build's context as a tar."""
+    declared = request.headers.get("content-length", "")
+    body, size = streamed_body(request), int(declared) if declared.isdecimal() else 0
+    return Upload(digest=await call.host.use(Images).upload(body, size), present=True)
+
+
+@router.get("/image-uploads/{digest}")
+async def get_image_upload(call: Run, digest: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]) -> Upload:
+    return Upload(digest=digest, present=await call.host.use(Images).has_upload(digest))
+
+
+@router.post("/images", response_class=Response, responses=LINES)
+async def build_image(call: Run, body: Order) -> Response:
+    """Lines of `{"log"}`, then `{"image"}`. Without an idempotency key, hanging up stops the build."""
+    unsent, news = "", asyncio.Event()
+
+    def log(text: str) -> None:
+        nonlocal unsent
+        unsent = (unsent + text)[-_MAX_UNSENT:]
+        news.set()
+
+    async def lines() -> AsyncGenerator[BaseModel, None]:
+        nonlocal unsent
+        images = call.host.use(Images)
+        build = asyncio.ensure_future(
+            call.once(Image, lambda _: images.build(call.project_id, body.name, body.recipe, log))
+        )
+        build.add_done_callback(lambda _: news.set())
+        try:
+            while unsent or not build.done():
+                await news.wait()
+                news.clear()
+                text, unsent = unsent, ""
+                if text:
+                    yield Logged(log=text)
+            with coded_errors():
+                yield Built(image=build.result())
+        finally:
+            build.cancel()
+
+    return json_lines(lines())
+
+
+@router.get("/images")
+async def list_images(call: Read) -> list[Image]:
+    return await catalogue.listed(call.host, call.project_id)
+
+
+@router.get("/images/{name}")
+async def get_image(call: Read, name: str) -> Image:
+    return await catalogue.get(call.host, call.project_id, name)
+
+
+@router.delete("/images/{name}")
+async def remove_image(call: Run, name: str) -> Image:
+    """Its sandboxes and checkpoints are not affected."""
+    return await call.once(Image, lambda _: catalogue.remove(call.host, call.project_id, name))
+
+
+@router.delete("/image-cache")
+async def prune_image_cache(call: Admin) -> Pruned:
+    return Pruned(freed_bytes=await asyncio.to_thread(call.host.use(Images).cache.trim, 0))

@@ -1,0 +1,208 @@
+"""`Image` and `AsyncImage`: a recipe that is put together here and built by the server."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from torpor.errors import UnavailableError
+from torpor.sdk import transfers
+from torpor.sdk.image_uploads import Part, absolute, uploaded
+from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
+from torpor.sdk.values import Duration, Value, seconds, segment
+
+if TYPE_CHECKING:
+    from torpor.sdk.client import Client
+
+Path = str | os.PathLike[str]
+Command = str | Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageInfo(Value):
+    name: str
+    digest: str | None  # None for a built-in image that has yet to be built
+    size: int | None
+    built_at: float | None
+    env: dict[str, str]
+    workdir: str
+    user: str
+    labels: dict[str, str]
+    ports: list[str]
+    cmd: list[str]
+    entrypoint: list[str]
+    start: str | list[str] | None
+    ready: str | list[str] | None
+
+
+def _login(username: str | None, password: str | None) -> dict[str, Any] | None:
+    return None if username is password is None else {"username": username, "password": password}
+
+
+def _path_of(image: str | ImageInfo) -> str:
+    return f"/images/{segment(getattr(image, 'name', image))}"
+
+
+class BaseImage(Handle[M]):
+    """Each step returns a new recipe. Nothing happens before `build`."""
+
+    def __init__(self, source: Part) -> None:
+        self._source = source
+        self._steps: tuple[Part, ...] = ()
+        self._warm: Part | None = None
+
+    @property
+    def _client(self) -> Client:  # type: ignore[override]
+        return self._connect()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from {self._source['kind']}, {len(self._steps)} steps>"
+
+    @classmethod
+    def base(cls) -> Self:
+        return cls.from_image("base")
+
+    @classmethod
+    def from_image(cls, image: str | ImageInfo) -> Self:
+        return cls({"kind": "image", "name": getattr(image, "name", image)})
+
+    @classmethod
+    def from_registry(
+        cls, reference: str, *, username: str | None = None, password: str | None = None
+    ) -> Self:
+        return cls({"kind": "registry", "reference": reference, "login": _login(username, password)})
+
+    @classmethod
+    def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:
+        """An OCI layout, the output of `docker save`, or a tar of a root file system."""
+        return cls({"kind": "archive", "local": absolute(path), "tag": tag})
+
+    @classmethod
+    def from_dockerfile(
+        cls,
+        path: Path,
+        context: Path | None = None,
+        *,
+        args: Mapping[str, str] | None = None,
+        username: str | None = None,
+        password: str | None = None,
+    ) -> Self:
+        """A Dockerfile or its folder, which is also the context unless another is given."""
+        files = {"local": absolute(path), "root": None if context is None else absolute(context)}
+        return cls({"kind": "dockerfile", "args": args or {}, "login": _login(username, password), **files})
+
+    def _then(self, kind: str, **step: Any) -> Self:
+        longer = copy.copy(self)
+        longer._steps += ({"kind": kind, **step},)
+        return longer
+
+    def _install(self, kind: str, packages: Sequence[Command]) -> Self:
+        lists = (each if isinstance(each, list | tuple) else [each] for each in packages)
+        return self._then(kind, packages=[name for each in lists for name in each])
+
+    def apt(self, *packages: Command) -> Self:
+        return self._install("apt", packages)
+
+    def pip(self, *packages: Command) -> Self:
+        return self._install("pip", packages)
+
+    def npm(self, *packages: Command) -> Self:
+        return self._install("npm", packages)
+
+    def run(self, command: Command, *, user: str | None = None, env: Mapping[str, str] | None = None) -> Self:
+        """Text runs in the image's shell, and a list as it is. `env` holds for this step only."""
+        return self._then("run", command=command, user=user, env=env or {})
+
+    def copy(self, local: Path, remote: Path, *, owner: str | None = None, mode: int | None = None) -> Self:
+        """A file, or a folder's contents."""
+        return self._then(
+            "copy", local=absolute(local), destination=remote, owner=owner, mode=mode, for_user=True
+        )
+
+    def env(self, variables: Mapping[str, str] | str | None = None, value: str = "", /, **named: str) -> Self:
+        given = {variables: value} if isinstance(variables, str) else variables or {}
+        return self._then("configure", env={**given, **named})
+
+    def workdir(self, path: Path) -> Self:
+        return self._then("workdir", path=path)
+
+    def user(self, name: str | int) -> Self:
+        return self._then("configure", user=str(name))
+
+    def start(
+        self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
+    ) -> Self:
+        """New sandboxes begin with `command` running, from the moment at which `ready` first succeeded."""
+        warm = copy.copy(self)
+        given = {"start": command, "ready": ready, "timeout": seconds(timeout)}
+        warm._warm = (self._warm or {}) | {key: value for key, value in given.items() if value is not None}
+        return warm
+
+    def ready(self, command: Command, timeout: Duration = 120) -> Self:
+        return self.start(ready=command, timeout=timeout)
+
+    @call
+    async def build(
+        self,
+        name: str | None = None,
+        *,
+        on_log: Callable[[str], object] | None = None,
+        start: Command | None = None,
+        ready: Command | None = None,
+        cache: bool = True,
+        pull: bool = False,
+        egress: Sequence[str] | None = None,
+        idempotency_key: str | None = None,
+    ) -> ImageInfo:
+        """An image that has the name is replaced once the build has succeeded."""
+        recipe = self if start is ready is None else self.start(start, ready)
+        return await recipe._build(
+            self._client, name, on_log, idempotency_key, cache=cache, pull=pull, egress=egress
+        )
+
+    async def _build(
+        self,
+        client: Client,
+        name: str | None = None,
+        on_log: Callable[[str], object] | None = None,
+        key: str | None = None,
+        **options: Any,
+    ) -> ImageInfo:
+        from torpor.sdk.client import header_key
+
+        source, *steps = [await uploaded(client, part) for part in (self._source, *self._steps)]
+        body = {"name": name, "recipe": {"source": source, "steps": steps, "warm": self._warm, **options}}
+        lines = transfers.lines(client, "POST", "/images", body, key=None if key is None else header_key(key))
+        async with contextlib.aclosing(lines):
+            async for line in lines:
+                if "image" in line:
+                    return ImageInfo.from_json(line["image"])
+                if on_log is not None:
+                    on_log(line["log"])
+        raise UnavailableError("the build's connection ended early; build again", code="connection_lost")
+
+    @class_call
+    async def list(cls: Any) -> builtins.list[ImageInfo]:
+        return [ImageInfo.from_json(each) for each in await cls._connect().json("GET", "/images")]
+
+    @class_call
+    async def get(cls: Any, name: str) -> ImageInfo:
+        return ImageInfo.from_json(await cls._connect().json("GET", _path_of(name)))
+
+    @class_call
+    async def remove(cls: Any, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
+        """Its sandboxes and checkpoints are not affected."""
+        await cls._connect().json("DELETE", _path_of(image), key=idempotency_key)
+
+
+class Image(BaseImage[Sync]):
+    _blocking = True
+
+
+class AsyncImage(BaseImage[Async]):
+    _blocking = False
