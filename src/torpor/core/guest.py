@@ -35,6 +35,7 @@ class Guest:
         self.metered = Reading()  # how much of its reading the records already hold
         self.death: str | None = None
         self.on_death: Callable[[str], None] | None = None
+        self._cpus: float | None = None
         self._clock = clock
         self._holds: set[str] = set()
         self._switching = asyncio.Lock()
@@ -106,10 +107,22 @@ class Guest:
             with contextlib.suppress(TorporError):  # it has died, which the channel reports
                 await self.release(reason)
 
+    def limit_cpu(self, cpus: float | None) -> bool:
+        """False if the host's kernel cannot do it."""
+        done = self.instance.limit_cpu(cpus)
+        self._cpus = cpus if done else None
+        return done
+
     async def save(self, folder: Path) -> None:
         async with self.held():
             before = self.instance.usage().cpu_seconds
-            await self.instance.save(folder)
+            if self._cpus is not None:
+                self.instance.limit_cpu(None)  # saving is the host's work, not the guest's
+            try:
+                await self.instance.save(folder)
+            finally:
+                if self._cpus is not None:
+                    self.instance.limit_cpu(self._cpus)
             spent = max(0, self.instance.usage().cpu_seconds - before)
         self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)
 
@@ -127,6 +140,11 @@ class Guest:
         if self.channel.handler == self._serve:
             self.channel.detach()
         await self.instance.kill()
+
+    def declare_dead(self, why: str) -> None:
+        """Have its sandbox treat it as a guest that has died, which also ends its processes."""
+        if self.death is None:
+            self._broken(why)
 
     def _broken(self, why: str) -> None:
         self.death = why

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ class Pool:
         self._filler: asyncio.Task[None] | None = None
         self._quiet_at = 0.0
         self.starting = 0  # guests that callers are waiting for
+        self.has_room: Callable[[], bool] = lambda: True  # whether the host can spare the memory for one more
 
     async def prepared(self, build: Build, launch: Launch) -> Guest:
         """A guest that has yet to boot or restore."""
@@ -124,6 +126,8 @@ class Pool:
             if (left := self._quiet_at - loop.time()) > 0:
                 await asyncio.sleep(left)
                 continue
+            if not self.has_room():
+                return
             kind, build = wanted
             self._guests.append((kind, await self._make(kind, build)))
             await self._drop_surplus()

@@ -12,7 +12,7 @@ from typing import Any
 
 from .agent import LAYER, STATE, agent
 
-BIND, READ_ONLY, _RECURSIVE, _DETACH = 4096, 1, 16384, 2
+BIND, READ_ONLY, REMOUNT, _RECURSIVE, _DETACH = 4096, 1, 32, 16384, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ROOT = "/.torpor/root"
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{name}\n"

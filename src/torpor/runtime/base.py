@@ -48,7 +48,10 @@ class Gateway:
 @dataclass(frozen=True)
 class Usage:
     cpu_seconds: float  # since the instance was prepared
-    memory_bytes: int
+    memory_bytes: int  # the guest's and the runtime's own
+    guest_bytes: int = 0  # the part that `memory_mb` limits; 0 if the guest's own kernel sees to that
+    processes: int = 0  # at least the guest's processes, if each is one of the host's too; else 0
+    stalled: bool = False  # whether it waits at `Instance.limit_memory`
 
 
 class Instance(ABC):
@@ -100,7 +103,15 @@ class Instance(ABC):
 
     @abstractmethod
     def usage(self) -> Usage:
-        """What the instance costs the host now. Zeros when dead."""
+        """What the instance costs the host now. Zeros when dead. Cheap, since limits poll it."""
+
+    def limit_cpu(self, cpus: float | None) -> bool:
+        """Have the host's kernel hold it to this many CPUs, or to none. False if it cannot."""
+        return False
+
+    def limit_memory(self, size: int) -> bool:
+        """Have the host's kernel stall it past this many bytes in all. False if it cannot. May block."""
+        return False
 
     @abstractmethod
     def last_words(self) -> str:

@@ -14,12 +14,13 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torpor.errors import SetupError
 from torpor.runtime import children
 from torpor.runtime.base import Gateway
+from torpor.runtime.cgroups import Cgroup, Place
 from torpor.toolchain import ensure_program
 
 GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
@@ -33,8 +34,10 @@ _programs: dict[str, Path] = {}
 
 
 class Enclosure:
-    def __init__(self, folder: Path, cache: Path) -> None:
-        self.folder, self._cache = folder, cache
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
+        """`cgroups` is where to make its control groups, from `cgroups.claim`."""
+        self.folder, self._cache, self._places = folder, cache, cgroups or {}
+        self.cgroup = Cgroup({})
         self.keeper = 0
         self.reader = self.writer = -1
         self.gateway: Gateway
@@ -50,16 +53,24 @@ class Enclosure:
         cores: int,
         hide: Sequence[str] = (),
         binds: Sequence[tuple[Path, Path, bool]] = (),
+        shared: Sequence[Path] = (),
+        owners: bool = False,
     ) -> None:
         """Run a command that leaves the runtime behind, with the channel as its input and output.
 
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
-        target, writable) mounted.
+        target, writable) mounted. What is mounted below `shared` later reaches it too. With `owners`,
+        it can chown files on volumes whoever runs the daemon.
         """
         # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         allowed = sorted(os.sched_getaffinity(0))
+        self.cgroup = Cgroup.make(self._places, self.folder.name)
         plan = {
+            "cgroups": self.cgroup.entrances(),
+            "groups": {name: [each.version, each.folder] for name, each in self.cgroup.groups.items()},
+            "shared": shared,
+            "owners": owners,
             "command": command,
             "cpus": random.sample(allowed, min(cores, len(allowed))),
             "hide": hide,
@@ -77,6 +88,11 @@ class Enclosure:
 
     async def rejoin(self) -> bool:
         """Take up an enclosure that a former daemon built. False if its runtime has died."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            groups = json.loads((self.folder / "plan.json").read_text())["groups"]
+            self.cgroup = Cgroup(
+                {name: Place(version, Path(path)) for name, (version, path) in groups.items()}
+            )
         try:
             self._find_keeper()
             if not self.keeper:
@@ -129,13 +145,18 @@ class Enclosure:
         if self._pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            self.cgroup.limit_cpu(None)  # dying takes CPU time too
             await children.readable(self._pidfd)
             with contextlib.suppress(ChildProcessError):
                 os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
         self.keeper = 0
         self._read_log()
         self.release()
-        await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+        await asyncio.to_thread(self._remove_files)
+
+    def _remove_files(self) -> None:
+        self.cgroup.remove()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def last_words(self) -> str:
         self._read_log()

@@ -15,6 +15,7 @@ import sys
 
 _NEWNS, _NEWUSER, _NEWPID, _NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
+_SHARED = 1 << 20
 _TCP_PORT, _DNS_PORT, _CLOSED_PORT = 15001, 15053, 9
 
 # Every guest has the same addresses, so that any checkpoint restores in any enclosure.
@@ -109,11 +110,20 @@ def _bind(source: str, target: str, writable: bool) -> None:
         _mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
 
 
+def _keep_owners() -> None:
+    sys.path.append(os.path.dirname(__file__))
+    owners = __import__("owners")
+    if owners.needed():
+        owners.start()
+
+
 def enter(folder: str) -> None:
     os.chdir(folder)
     with open("plan.json") as file:
         plan = json.load(file)
     os.dup2(0, 9)  # reserved for `_make_network`
+    for path in plan["cgroups"]:
+        _write(path, "0")
     uid, gid = os.geteuid(), os.getegid()
     if uid:
         _checked(_libc.unshare(_NEWUSER), "a user namespace")
@@ -132,6 +142,10 @@ def enter(folder: str) -> None:
         _mount("tmpfs", path, "tmpfs", _RDONLY)
     for source, target, writable in plan["binds"]:
         _bind(source, target, writable)
+    for path in plan["shared"]:
+        _mount("none", path, None, _REC | _SHARED)
+    if plan["owners"]:
+        _keep_owners()
 
     # Opened for both reading and writing, so that the guest sees no end when the daemon goes away.
     stdio = [(os.POSIX_SPAWN_OPEN, n, name, os.O_RDWR, 0) for n, name in enumerate(("in", "out", "log"))]

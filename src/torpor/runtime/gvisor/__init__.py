@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import secrets
 
+from torpor.runtime import cgroups
 from torpor.runtime.base import Instance, Launch, Runtime
 from torpor.runtime.gvisor.instance import GvisorInstance
 from torpor.toolchain import Artifact, Progress, ensure_runsc
@@ -13,11 +15,15 @@ from torpor.toolchain import Artifact, Progress, ensure_runsc
 class Gvisor(Runtime):
     name = "gvisor"
 
+    @functools.cached_property
+    def _cgroups(self) -> dict[str, cgroups.Place]:
+        return cgroups.claim()
+
     def obtain(self, progress: Progress | None) -> Artifact:
         return ensure_runsc(self.cache, progress)
 
     async def prepare(self, launch: Launch) -> Instance:
-        instance = GvisorInstance(self.folder / secrets.token_hex(8), self.cache)
+        instance = GvisorInstance(self.folder / secrets.token_hex(8), self.cache, self._cgroups)
         try:
             await instance.prepare(launch)
         except BaseException:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torpor.runtime.base import Launch
 from torpor.runtime.enclosure import GUEST_NETWORK
+from torpor.runtime.gvisor.volumes import SHARED
 
 _STATE_MB = 2048  # the agent's own space, mostly for the output that it keeps
 
@@ -23,7 +24,7 @@ _CAPABILITIES = [
 
 
 def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
-    for name in ("root", "disk", "state", "volumes", *(f"volumes/{mount.name}" for mount in launch.mounts)):
+    for name in ("root", "disk", "state"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755)
 
@@ -64,7 +65,7 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
             bind("agent", launch.agent, "ro"),
             bind("disk", folder / "disk"),
             bind("state", folder / "state"),
-            bind("volumes", folder / "volumes", "rbind"),
+            bind("volumes", folder / SHARED, "rbind"),
         ],
         "linux": {
             "namespaces": [

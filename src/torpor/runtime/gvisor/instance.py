@@ -8,12 +8,16 @@ import json
 import os
 import shutil
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 
 from torpor.errors import TorporError, UnavailableError
 from torpor.runtime.base import Instance, Launch, Usage
+from torpor.runtime.cgroups import Place
 from torpor.runtime.enclosure import Enclosure
+from torpor.runtime.gauge import Gauge
 from torpor.runtime.gvisor import bundle
+from torpor.runtime.gvisor.volumes import SHARED, Volumes
 from torpor.units import MIB
 
 NAME = "guest"
@@ -30,11 +34,15 @@ _FULL_DISK_MARGIN = 4 * MIB
 
 
 class GvisorInstance(Instance):
-    def __init__(self, folder: Path, cache: Path) -> None:
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
         self.id = folder.name
         self.frozen = False
         self._folder = folder
-        self._enclosure = Enclosure(folder, cache)
+        self._enclosure = Enclosure(folder, cache, cgroups)
+        self._volumes = Volumes(folder, self._enclosure)
+        self._gauge = Gauge(self._enclosure.processes)
+        self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
+        self._memory_file = ""
         # runsc cannot be asked whether a guest is frozen, and thawing a running one crashes it. So
         # this file exists only while the guest is surely frozen. It says how it was done.
         self._marker = folder / "frozen"
@@ -44,13 +52,20 @@ class GvisorInstance(Instance):
         self._folder.mkdir(parents=True)
         self._runsc.symlink_to(launch.program)
         bundle.write(self._folder, launch)
-        volumes = [(m.source, self._folder / "volumes" / m.name, m.writable) for m in launch.mounts]
+        # Root in the guest can remount what runsc alone makes read-only, and all guests share these.
+        sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
         await self._enclosure.build(
             [launch.program, *FLAGS, "create", f"--bundle={self._folder}", NAME],
             cores=launch.cores,
             # On Linux 6.10 and later, runsc takes any namespace with these files for the host's own.
             hide=["/proc/sys/net"],
-            binds=[(self._folder / "meminfo", Path("/proc/meminfo"), True), *volumes],
+            binds=[
+                (self._folder / "meminfo", Path("/proc/meminfo"), True),
+                *sealed,
+                *self._volumes.binds(launch.mounts),
+            ],
+            shared=[self._folder / SHARED],
+            owners=bool(launch.mounts),
         )
         self._take_descriptors()
 
@@ -63,11 +78,14 @@ class GvisorInstance(Instance):
 
     async def boot(self) -> None:
         await self._command("boot", "start")
+        self._memory_file = ""
 
     async def restore(self, folder: Path) -> None:
-        await self._command(
-            "restore", "restore", "--detach", f"--bundle={self._folder}", f"--image-path={folder}"
-        )
+        async with self._volumes.as_saved(folder):
+            await self._command(
+                "restore", "restore", "--detach", f"--bundle={self._folder}", f"--image-path={folder}"
+            )
+        self._memory_file = ""
 
     async def freeze(self) -> None:
         if self.frozen:
@@ -91,6 +109,13 @@ class GvisorInstance(Instance):
             await self._command(
                 "save", "checkpoint", f"--image-path={folder}", "--compression=none", "--leave-running"
             )
+        except TorporError:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._volumes.refuse_deleted, self._find_kernel())
+            raise
+        else:
+            if self._volumes.in_use():
+                await asyncio.to_thread(self._volumes.record, self._find_kernel(), folder)
         finally:
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
             if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
@@ -106,20 +131,41 @@ class GvisorInstance(Instance):
         await self._enclosure.destroy()
 
     def usage(self) -> Usage:
-        ticks = memory = 0
-        for pid in self._enclosure.processes():
-            with contextlib.suppress(OSError, IndexError):
-                rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
-                ticks += sum(map(int, rest.split()[11:15]))
-                if (
-                    Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"runsc-")
-                    and int(rest.split()[1]) == self._enclosure.keeper
-                ):
-                    memory += _memory_of(pid)
-        return Usage(ticks / os.sysconf("SC_CLK_TCK"), memory)
+        try:
+            kernel = self._find_kernel()
+            own = _private_bytes(kernel) + _private_bytes(self._gofer)
+            guest = os.stat(self._memory_file).st_blocks * 512 if self._memory_file else 0
+        except OSError:
+            return Usage(0, 0)
+        cpu_seconds = self._gauge.read(kernel)
+        return Usage(cpu_seconds, own + guest, guest, self._gauge.count, self._enclosure.cgroup.stalled())
+
+    def limit_cpu(self, cpus: float | None) -> bool:
+        return self._enclosure.cgroup.limit_cpu(cpus)
+
+    def limit_memory(self, size: int) -> bool:
+        return self._enclosure.cgroup.limit_memory(size)
 
     def last_words(self) -> str:
         return self._enclosure.last_words()
+
+    def _find_kernel(self) -> int:
+        """Also finds the memfd that holds the guest's memory, which no process need have mapped."""
+        if not (keeper := self._enclosure.keeper):
+            raise ProcessLookupError
+        if not self._kernel:
+            for pid in map(int, Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split()):
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0]
+                    if name == b"runsc-gofer":
+                        self._gofer = pid
+                    elif name == b"runsc-sandbox":
+                        self._kernel = self._kernel or pid
+        if not _is_guest_memory(self._memory_file):  # a restore replaces it
+            with os.scandir(f"/proc/{self._kernel}/fd") as links:
+                files = [link.path for link in links if _is_guest_memory(link.path)]
+            self._memory_file = max(files, key=lambda file: os.stat(file).st_blocks, default="")
+        return self._kernel
 
     def _take_descriptors(self) -> None:
         self.reader, self.writer = self._enclosure.reader, self._enclosure.writer
@@ -167,13 +213,14 @@ class GvisorInstance(Instance):
         return accepted
 
 
-def _memory_of(pid: int) -> int:
-    """A runsc process's own memory, and the guest's, which it holds in a memfd and need not have mapped."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    total = int(status.split("RssAnon:")[1].split()[0]) * 1024
-    with contextlib.suppress(OSError):
-        for entry in os.scandir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(entry.path).startswith("/memfd:runsc-memory"):
-                    return total + os.stat(entry.path).st_blocks * 512
-    return total
+def _private_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read(256).split()
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGESIZE")
+
+
+def _is_guest_memory(link: str) -> bool:
+    try:
+        return os.readlink(link).startswith("/memfd:runsc-memory")
+    except OSError:
+        return False

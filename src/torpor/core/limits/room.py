@@ -1,0 +1,93 @@
+"""Admission by measured RAM. Resting sandboxes make way for running ones, oldest first."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from torpor.core import resting
+from torpor.core.host import Host
+from torpor.core.limits import LimitSettings
+from torpor.core.slots import Slot
+from torpor.errors import TorporError, UnavailableError
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord, Tier
+from torpor.runtime import cgroups
+from torpor.units import MIB, format_size
+
+FRESH_GUEST = 48 * MIB  # a little more than a guest holds once it has booted
+_SINK_SECONDS = 60
+
+
+def host_available() -> int:
+    text = Path("/proc/meminfo").read_text()
+    return int(text.partition("MemAvailable:")[2].split(None, 1)[0]) * 1024
+
+
+class Room:
+    def __init__(self, host: Host, settings: LimitSettings) -> None:
+        self._host, self._settings = host, settings
+        self._cgroup = cgroups.own().get("memory")
+        self._promised: dict[str, int] = {}  # to guests that are starting, which no measurement shows yet
+        self._sinking: dict[str, asyncio.Task[None]] = {}
+
+    def held(self) -> int:
+        guests = sum(guest.instance.usage().memory_bytes for _, guest in self._host.slots.living())
+        return guests + self._host.pool.status().memory_bytes
+
+    def free(self) -> int:
+        """Negative under pressure."""
+        if not self._host.pool.starting:  # what is left was promised to starts that failed
+            self._promised.clear()
+        available, capped = host_available(), cgroups.memory_left(self._cgroup)
+        free = min(available, available if capped is None else capped) - self._settings.memory_reserve
+        if self._settings.memory_budget is not None:
+            free = min(free, self._settings.memory_budget - self.held())
+        return free - sum(self._promised.values())
+
+    def arrived(self, sandbox_id: str) -> None:
+        self._promised.pop(sandbox_id, None)
+
+    async def admit(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+        if self._host.pool.starting == 1:
+            self._promised.clear()
+        # A checkpoint's size includes the guest's files, which do not come back into RAM.
+        saved = checkpoint.size_bytes if checkpoint and checkpoint.memory else 0
+        need = max(FRESH_GUEST, min(saved, record.spec.memory_mb * MIB) + FRESH_GUEST // 2)
+        if (free := await self.clear(need)) < need:
+            raise UnavailableError(
+                f"the host is out of memory: it needs {format_size(need)} and {format_size(max(0, free))} is "
+                "free; pause or terminate a running sandbox, or try again later",
+                code="host_full",
+            )
+        self._promised[record.id] = need
+
+    def resting(self) -> list[Slot]:
+        slots = [slot for slot, _ in self._host.slots.living() if slot.record.tier is Tier.MEMORY]
+        return sorted(slots, key=lambda slot: slot.record.changed_at)
+
+    async def clear(self, need: int) -> int:
+        """Free `need` bytes if that can be done, and return what is free."""
+        if (free := self.free()) >= need:
+            return free
+        await self._host.pool.empty()
+        tried: set[str] = set()
+        while (free := self.free()) < need:
+            # The caller may hold a sandbox's lock, so one that is busy, its own too, is not waited for.
+            slots = [slot for slot in self.resting() if slot.id not in tried]
+            slot = next((each for each in slots if each.id in self._sinking or not each.lock.locked()), None)
+            if slot is None:
+                break
+            tried.add(slot.id)
+            if slot.id not in self._sinking:
+                self._sinking[slot.id] = self._host.tasks.spawn(self._sink(slot.id))
+            await asyncio.wait([self._sinking[slot.id]], timeout=_SINK_SECONDS)
+        return free
+
+    async def _sink(self, sandbox_id: str) -> None:
+        try:
+            with contextlib.suppress(TorporError):
+                await resting.sink(self._host, sandbox_id)
+        finally:
+            del self._sinking[sandbox_id]

@@ -1,0 +1,63 @@
+"""What a guest kernel would do about limits, and gVisor does not. The daemon says when."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import signal
+from typing import Any
+
+from .. import spawning
+from ..agent import agent
+from ..streams import Stream
+from ..system import mount
+
+_SHM = "/dev/shm"
+_SPARE_PROCESSES = 32  # so that root can still work when a user has reached the cap
+
+
+@agent.on_config
+def size_shared_memory(former: dict[str, Any]) -> None:
+    """Half of the memory, as on Linux. A tmpfs cannot be resized here, so only an empty one is replaced."""
+    if (memory_mb := agent.config.get("memory_mb")) and memory_mb != former.get("memory_mb"):
+        status = os.statvfs(_SHM)
+        if status.f_blocks * status.f_frsize != memory_mb << 19 and not os.listdir(_SHM):
+            mount("shm", _SHM, "tmpfs", options=f"mode=1777,size={memory_mb << 9}k")
+
+
+def _read(pid: int | str, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read(256)
+    return b""
+
+
+def _describe(pid: int) -> dict[str, Any]:
+    return {"pid": pid, "command": _read(pid, "comm").decode(errors="replace").strip()}
+
+
+def _others() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+
+@agent.method("limits.kill_largest")
+async def kill_largest(stream: Stream) -> dict[str, Any]:
+    sizes = {pid: int((_read(pid, "statm").split() or [b"0", b"0"])[1]) for pid in _others()}
+    pid = max(sizes, key=sizes.__getitem__, default=0)
+    if not sizes.get(pid):
+        return {}
+    victim = _describe(pid) | {"bytes": sizes[pid] * os.sysconf("SC_PAGESIZE")}
+    spawning.send(pid, signal.SIGKILL)
+    return victim
+
+
+@agent.method("limits.cap_processes")
+async def cap_processes(stream: Stream) -> dict[str, Any]:
+    """RLIMIT_NPROC does not hold root, so past the cap the command with the most processes is killed."""
+    allowed = agent.config["max_processes"] + _SPARE_PROCESSES
+    if len(_others()) <= allowed or len(everyone := list(spawning.living())) <= allowed:
+        return {}
+    mark, count = collections.Counter(one.mark for one in everyone).most_common(1)[0]
+    victim = _describe(min(one.pid for one in everyone if one.mark == mark)) | {"processes": count}
+    await spawning.kill_family(mark, None)
+    return victim

@@ -1,0 +1,40 @@
+"""The CPU time of a tree of host processes, cheap enough to read many times a second."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+_STIRRED_SECONDS = 0.002
+
+
+def cpu_seconds(pid: int) -> float | None:
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid would give
+    except OSError:
+        return None
+
+
+class Gauge:
+    def __init__(self, processes: Callable[[], list[int]]) -> None:
+        self._processes = processes
+        self._seen: dict[int, float] = {}
+        self._ended = self._listed_at = 0.0
+
+    @property
+    def count(self) -> int:
+        return len(self._seen)
+
+    def read(self, parent: int) -> float:
+        """Listing the tree is the dear part, and it changes only when `parent` has done some work."""
+        worked = cpu_seconds(parent) or 0
+        pids = list(self._seen)
+        if not pids or abs(worked - self._listed_at) > _STIRRED_SECONDS:
+            pids, self._listed_at = list({*pids, *self._processes()}), worked
+        for pid in pids:
+            now = cpu_seconds(pid)
+            if now is None or now < self._seen.get(pid, 0):
+                self._ended += self._seen.pop(pid, 0)
+            else:
+                self._seen[pid] = now
+        return self._ended + sum(self._seen.values())

@@ -1,0 +1,95 @@
+"""Makes the volumes look as a checkpoint expects, for as long as its restore takes.
+
+runsc opens again, by name, every file and folder that the guest held, and fails if it cannot. So one
+that has gone gets an empty stand-in. One that was open for writing, on a volume that is now read-only,
+is covered with a private copy.
+
+This runs as a script inside the enclosure, and so imports nothing of Torpor's. Guests write the
+volumes, so it follows no symbolic link in them.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_BIND = 4096
+
+
+@contextlib.contextmanager
+def entry(root: str, path: str) -> Iterator[tuple[int, str]]:
+    """The folder that holds `path`, open, and the last name."""
+    *folders, name = path.split("/")
+    folder = os.open(root, os.O_PATH)
+    try:
+        for step in folders:
+            inner = os.open(step, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=folder)
+            os.close(folder)
+            folder = inner
+        yield folder, name
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def _regular_file(root: str, path: str) -> Iterator[str]:
+    with entry(root, path) as (folder, name):
+        file = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            raise OSError("it is no longer a regular file")
+        yield f"/proc/self/fd/{file}"
+    finally:
+        os.close(file)
+
+
+def _stand_in(held: dict[str, Any]) -> int | None:
+    """The inode of what had to be made."""
+    with entry(held["root"], held["path"]) as (folder, name):
+        try:
+            if held["kind"] == stat.S_IFDIR:
+                os.mkdir(name, 0o755, dir_fd=folder)
+            elif held["kind"] == stat.S_IFLNK:
+                os.symlink("gone", name, dir_fd=folder)
+            else:
+                os.mknod(name, stat.S_IFREG | 0o644, dir_fd=folder)
+        except FileExistsError:
+            if stat.S_IFMT(os.lstat(name, dir_fd=folder).st_mode) != held["kind"]:
+                raise OSError("another kind of file has taken its place") from None
+            return None
+        return os.lstat(name, dir_fd=folder).st_ino
+
+
+def _cover(held: dict[str, Any], shared: str) -> None:
+    with _regular_file(shared, f"{held['volume']}/{held['path']}") as real:
+        shutil.copyfile(held["content"] or real, held["cover"])
+        status = os.stat(real)
+        os.chmod(held["cover"], stat.S_IMODE(status.st_mode) & 0o777)
+        os.chown(held["cover"], status.st_uid, status.st_gid)
+        for key in os.listxattr(real):
+            if key.startswith("user."):
+                os.setxattr(held["cover"], key, os.getxattr(real, key))
+        libc = ctypes.CDLL(None, use_errno=True)
+        if libc.mount(os.fsencode(held["cover"]), real.encode(), None, ctypes.c_ulong(_BIND), None):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def main(plan_file: str, made_file: str, shared: str) -> None:
+    with open(plan_file) as plan, open(made_file, "w", buffering=1) as made:
+        for held in json.load(plan):
+            try:
+                if inode := _stand_in(held):
+                    made.write(json.dumps(held | {"inode": inode}) + "\n")
+                if held["cover"]:
+                    _cover(held, shared)
+            except OSError as error:
+                sys.exit(f"{held['path'][:300]!r} on the volume {held['volume']} ({error.strerror or error})")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
