@@ -1,0 +1,120 @@
+"""Files that a process holds on a volume, across saves and restores."""
+
+import pytest
+from support.commands import out
+from support.waiting import refused, until
+
+from torpor import Sandbox
+
+
+def hold(sandbox, first):
+    """A shell that has run `first`, and then runs each line that `tell` gives it."""
+    shell = sandbox.spawn(
+        f'{first}; touch ~/done; while read -r line; do eval "$line"; touch ~/done; done', name="holder"
+    )
+    wait(sandbox)
+    return shell
+
+
+def wait(sandbox):
+    until(lambda: sandbox.exec("rm ~/done").exit_code == 0)
+
+
+def tell(sandbox, line):
+    sandbox.process("holder").write(f"{line}\n")
+    wait(sandbox)
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_open_files_go_on_where_they_were(writer, tier):
+    hold(
+        writer,
+        "mkdir /data/in; cd /data/in; seq 3 > read; exec 3> 'a (deleted)' 4< read; echo 1 >&3; read n <&4",
+    )
+    writer.pause(tier=tier)
+    writer.resume()
+    tell(writer, "read n <&4; echo $n >&3; echo here > relative")
+    assert out(writer, "cat /data/in/a* /data/in/relative").split() == ["1", "2", "here"]
+
+
+def test_a_deleted_open_file_fails_the_pause_and_nothing_is_lost(writer):
+    hold(writer, "echo secret > /data/f; exec 3< /data/f; rm /data/f")
+    for tier in ("memory", "disk"):
+        with refused("volume_file_deleted") as caught:
+            writer.pause(tier=tier)
+        assert "'f'" in str(caught.value) and writer.info().state == "running"
+    tell(writer, "sleep 0.1; cat <&3 > ~/read; exec 3<&-")
+    writer.pause(tier="disk")
+    writer.resume()
+    assert out(writer, "cat read") == "secret"
+
+
+def test_a_file_that_was_deleted_and_closed_does_not_fail_a_readers_pause(writer):
+    out(writer, "echo 1 | tee /data/closed /data/held")
+    (fork,) = writer.fork()
+    hold(fork, "cat /data/closed; exec 3< /data/held")
+    out(writer, "rm /data/closed")
+    fork.checkpoint()
+    out(writer, "rm /data/held")
+    with refused("volume_file_deleted"):
+        fork.pause()
+    assert out(fork, "ls /data") == ""
+
+
+def test_a_fork_cannot_write_through_a_file_that_its_source_had_open(writer):
+    hold(writer, "exec 3>> /data/log; echo before >&3")
+    (fork,) = writer.fork()
+    tell(fork, "echo fork >&3")
+    tell(writer, "echo source >&3")
+    assert "Read-only" in fork.exec("echo x >> /data/log").stderr
+    fork.pause(tier="disk")
+    fork.resume()
+    assert out(fork, "cat /data/log").split() == ["before", "fork"]
+    assert out(writer, "cat /data/log").split() == ["before", "source"]
+    fork.promote()
+    tell(writer, "echo promoted >&3")
+    assert out(writer, "cat /data/log").split() == ["before", "source", "promoted"]
+
+
+def test_a_rollback_does_not_bring_back_an_open_file_that_has_gone(writer):
+    hold(writer, "mkdir /data/in; cd /data/in; exec 3> f")
+    saved = writer.checkpoint()
+    tell(writer, "cd; exec 3>&-; rm -r /data/in")
+    writer.rollback(saved)
+    tell(writer, "echo lost >&3; cd; exec 3>&-")
+    assert out(writer, "ls -A /data") == ""
+    assert writer.pause().saved
+
+
+def test_a_reader_resumes_after_its_open_file_has_gone(writer):
+    out(writer, "echo 1 > /data/f")
+    (fork,) = writer.fork()
+    hold(fork, "exec 3< /data/f")
+    fork.pause(tier="disk")
+    out(writer, "rm /data/f")
+    fork.resume()
+    assert out(fork, "ls -A /data") == out(writer, "ls -A /data") == ""
+
+
+def test_a_link_in_place_of_an_open_file_is_reported_and_never_followed(writer, tmp_path):
+    hold(writer, "mkdir /data/in; exec 3> /data/in/f")
+    saved = writer.checkpoint()
+    tell(writer, f"exec 3>&-; rm -r /data/in; ln -s {tmp_path} /data/in")
+    with refused("volume_changed"):
+        writer.rollback(saved)
+    assert not any(tmp_path.iterdir()) and writer.info().state == "running"
+
+
+def test_a_checkpoint_restores_without_its_volume(volume, writer):
+    hold(writer, "cd /data; exec 3> f")
+    saved = writer.checkpoint(volume.name)
+    writer.pause(tier="disk")
+    assert writer.stop().state == "stopped"
+    writer.terminate()
+    volume.delete()
+    with refused("volume_not_found"):
+        Sandbox.create(checkpoint=saved)
+    copy = Sandbox.create(checkpoint=saved, volumes={})
+    tell(copy, "echo x >&3")
+    copy.pause(tier="disk")
+    assert copy.resume().state == "running"
