@@ -1,0 +1,169 @@
+"""Sandboxes that wait for a reply: asleep, or frozen in place."""
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from egress.servers import BLOCK
+from network.setting import ALLOWED, daemon_variables, kinds, place, read_until, talker
+from support.waiting import refused, until
+
+from torpor import Sandbox
+
+FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+def frozen_seconds(sandbox, began):
+    return time.monotonic() - began - sandbox.usage().active_seconds
+
+
+def test_a_blocking_request_sleeps_down_to_disk_and_the_reply_wakes_it(new_home, tmp_path, threads, web):
+    new_home(**daemon_variables(tmp_path), TORPOR_MEMORY_TIER_TIME="0.2")
+    sandbox = Sandbox.create(egress=ALLOWED)
+    reply = threads.submit(sandbox.request, "POST", web.url("/slow"), json={"prompt": "hi"})
+    until(lambda: place(sandbox) == ("sleeping", "disk"))
+    web.proceed.release()
+    assert (reply.result(60).status_code, reply.result().content) == (200, b"at last")
+    assert place(sandbox) == ("running", None)
+    assert web.seen[0].headers["Content-Type"] == "application/json"
+
+    process = sandbox.spawn(["torpor", "request", web.url("/slow")])
+    until(lambda: place(sandbox) == ("sleeping", "disk"))
+    web.proceed.release()
+    until(lambda: place(sandbox) == ("running", None))
+    assert (process.wait(60).stdout, len(web.seen)) == ("at last", 2)
+
+
+def test_a_request_that_fails_leaves_the_sandbox_running(sandbox, web):
+    with refused("egress_denied"):
+        sandbox.request("GET", web.url(host="unlisted.test"))
+    with refused("request_timeout"):
+        sandbox.request("GET", web.url("/slow"), timeout=1)
+    with refused("invalid_url"):
+        sandbox.request("GET", "ftp://api.test/")
+    with refused("invalid_request"):
+        sandbox.request("GET", web.url(), headers={"A": "b\r\nC: d"})
+    with refused("body_too_large"):
+        sandbox.request("GET", web.url("/blocks?count=33"))
+    assert place(sandbox) == ("running", None)
+    sandbox.pause()
+    with refused("sandbox_paused"):
+        sandbox.request("GET", web.url())
+
+
+def test_terminating_a_sandbox_ends_its_request(sandbox, web, threads):
+    reply = threads.submit(sandbox.request, "GET", web.url("/slow"))
+    until(lambda: web.seen)
+    sandbox.terminate()
+    with refused("sandbox_terminated"):
+        reply.result(60)
+
+
+def test_a_program_that_only_waits_goes_to_idle_sleep(sandbox, web):
+    process = sandbox.spawn(["python3", "-c", FETCH, web.url("/slow")])
+    until(lambda: web.seen)
+    sandbox.update(idle_timeout=2)
+    until(lambda: sandbox.info().saved)
+    web.proceed.release()
+    assert process.wait(60).stdout == "at last\n"
+
+
+def test_a_request_with_a_key_is_sent_once(sandbox, web):
+    for _ in range(2):
+        reply = sandbox.request("POST", web.url("/gzip"), blocking=False, idempotency_key="once")
+        assert (reply.content, reply.headers["x-mixed"]) == (b"torpor " * 1000, "case")
+    for code in ("request_timeout", "outcome_unknown"):
+        with refused(code):
+            sandbox.request("POST", web.url("/slow"), blocking=False, timeout=3, idempotency_key="cut")
+    assert [each.path for each in web.seen] == ["/gzip", "/slow"]
+    assert "slept" not in kinds(sandbox)
+
+
+def test_torpor_request_takes_bodies_and_reports_failures(sandbox, web):
+    piped = f"torpor request '{web.url('/blocks?count=3')}' | torpor request POST {web.url('/digest')} -d @-"
+    assert sandbox.exec(piped).stdout == hashlib.sha256(BLOCK * 3).hexdigest()
+    missing = sandbox.exec(["torpor", "request", "-fi", "-H", "X-Mine: 1", web.url("/missing")])
+    assert (missing.exit_code, missing.stdout[:12], web.seen[-1].headers["X-Mine"]) == (
+        22,
+        "HTTP/1.1 404",
+        "1",
+    )
+    denied = sandbox.exec(["torpor", "request", web.url(host="unlisted.test")])
+    assert denied.exit_code == 1 and "unlisted.test" in denied.stderr
+
+
+def test_a_new_daemon_wakes_those_whose_request_was_lost(home, sandbox, web):
+    process = sandbox.spawn(["torpor", "request", web.url("/slow")])
+    until(lambda: sandbox.info().saved)
+    home.kill_daemon()
+    until(lambda: place(sandbox) == ("running", None))
+    assert "request_lost" in process.wait(60).stderr
+
+
+def test_a_reply_waits_for_a_paused_sandbox_on_disk(sandbox, web):
+    processes = [
+        sandbox.spawn(["torpor", "request", "--no-blocking", web.url("/slow")]),
+        sandbox.spawn(["python3", "-c", FETCH, web.url("/slow", scheme="http")]),
+    ]
+    until(lambda: len(web.seen) == 2)
+    sandbox.pause(tier="disk")
+    web.proceed.release(2)
+    time.sleep(2.5)  # past the time for which the proxy lingers
+    assert sandbox.update(labels={"a": "b"}).state == "paused"
+    sandbox.resume()
+    assert [each.wait(60).stdout.strip() for each in processes] == ["at last", "at last"]
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_a_proxied_tls_stream_survives_a_sleep_and_its_data_wakes_the_sandbox(sandbox, web, tier):
+    stream = sandbox.spawn(["curl", "-sSN", web.url("/events")])
+    read_until(stream, b"data: 1\n\n")
+    assert sandbox.sleep(tier=tier).state == "sleeping"
+    web.proceed.release()
+    until(lambda: place(sandbox) == ("running", None))
+    assert (stream.wait(60).stdout, len(web.seen)) == ("data: 1\n\ndata: 2\n\n", 1)
+
+
+def test_a_direct_connection_is_reset_and_a_forks_are_too(sandbox, echo):
+    direct, proxied = talker(sandbox, echo, "direct"), talker(sandbox, echo, "proxied")
+    sandbox.sleep(tier="disk")
+    (fork,) = sandbox.fork()
+    proxied.write("again\n")
+    read_until(proxied, b"again")
+    assert direct.wait(60).stdout.endswith("reset")
+    assert fork.process(proxied.id).wait(60).stdout.endswith("reset")
+    assert len(echo.seen) == 2
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_waiting_program_is_frozen_and_its_timers_go_on(sandbox, web, scheme):
+    began = time.monotonic() - sandbox.usage().active_seconds
+    ticker = "import threading, time; threading.Timer(3, print, ['tick']).start()\n"
+    process = sandbox.spawn(["python3", "-u", "-c", ticker + FETCH, web.url("/slow", scheme=scheme)])
+    read_until(process, b"tick")
+    until(lambda: frozen_seconds(sandbox, began) > 2, every=0.2)
+    assert sandbox.exec("echo awake").stdout == "awake\n"
+    assert (place(sandbox), sandbox.info().saved) == (("running", None), False)
+    sandbox.checkpoint()
+    web.proceed.release()
+    assert process.wait(60).stdout == "tick\nat last\n"
+    assert not {"slept", "woke", "paused"} & set(kinds(sandbox))
+
+
+@pytest.mark.parametrize("why", ["it computes", "it is turned off"])
+def test_a_guest_is_not_frozen_when(new_home, tmp_path, web, why):
+    home = new_home(**daemon_variables(tmp_path), TORPOR_FREEZE_WAITING=str(why == "it computes"))
+    sandbox = Sandbox.create(egress=ALLOWED)
+    (instance,) = (home.path / "instances/gvisor").iterdir()
+    if why == "it computes":
+        read_until(sandbox.spawn("echo go; timeout 9 sh -c 'while :; do :; done'"), b"go")
+    sandbox.spawn(["curl", web.url("/slow")])
+    until(lambda: web.seen)
+    assert not any(time.sleep(0.02) or (instance / "frozen").is_symlink() for _ in range(100))
