@@ -2,6 +2,7 @@
 
 from torpor.sdk.approvals import Approval, AsyncApproval
 from torpor.sdk.checkpoints import Checkpoint
+from torpor.sdk.code import CodeError, CodeResult, Context, Execution
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
 from torpor.sdk.images import AsyncImage, Image, ImageInfo
 from torpor.sdk.listeners import Listener
@@ -22,8 +23,12 @@ __all__ = [
     "AsyncVolume",
     "Checkpoint",
     "Chunk",
+    "CodeError",
+    "CodeResult",
+    "Context",
     "Difference",
     "Event",
+    "Execution",
     "FileEvent",
     "FileInfo",
     "Image",

@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 from torpor.sdk.approvals import Asking
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
+from torpor.sdk.code import Code
 from torpor.sdk.egress import Outbound
 from torpor.sdk.exports import Exports
 from torpor.sdk.files import HasFiles
@@ -31,6 +32,7 @@ def _name_of(thing: Any) -> Any:
 class BaseSandbox(
     Asking[M],
     Checkpoints[M],
+    Code[M],
     Commands[M],
     Exports[M, S],
     HasFiles[M],
