@@ -77,6 +77,7 @@ def test_a_damaged_image_is_reported_and_then_replaced(new_home):
         with refused("image_damaged"):
             call()
         call()
+        sandbox.resume()
         assert add(sandbox, 0) == (0, who)
         sandbox.pause(tier="disk")
     HARMS["altered"](next((home.path / "booted").iterdir()))

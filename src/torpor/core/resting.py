@@ -71,6 +71,8 @@ async def rest(
     first: Callable[[sa.Connection], object] | None = None,
 ) -> SandboxRecord:
     """Under the lock: pause or sleep. `first` joins the transaction. A failure leaves the state as it was."""
+    if wait and tier is not Tier.MEMORY:
+        await _doubt_save(host, slot)
     record, guest = slot.record, slot.guest
     was_running = record.state is State.RUNNING
     values: dict[str, Any] = {"state": state, "wake_at": wake_at}
@@ -149,15 +151,21 @@ async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> Sandbo
         return slot.record
 
 
+async def _doubt_save(host: Host, slot: Slot) -> None:
+    """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
+    if slot.guest is not None and slot.record.saved:
+        try:
+            await launching.verify(host, await saving.head(host, slot.record))
+        except TorporError:
+            await commit(host, Change(slot, None, saved=False))
+
+
 async def _settle(host: Host, slot: Slot, *, evict: bool) -> None:
     """Save, and perhaps evict. A sandbox that cannot be saved stays in memory, and its record says why."""
     try:
         with coded_errors():
-            if evict and slot.guest is not None and slot.record.saved:
-                try:
-                    await launching.verify(host, await saving.head(host, slot.record))
-                except TorporError:  # the only whole copy is the one in memory
-                    await commit(host, Change(slot, None, saved=False))
+            if evict:
+                await _doubt_save(host, slot)
             await ensure_saved(host, slot)
     except TorporError as error:
         reason, again = f"not saved: {error.message}", host.clock.now() + _RETRY_SECONDS
