@@ -1,0 +1,66 @@
+"""Watches every running guest's limits, and admits guests by the host's free memory."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.host import Host
+from torpor.core.limits import LimitSettings
+from torpor.core.limits.room import FRESH_GUEST, Room
+from torpor.core.limits.watch import Watch
+from torpor.core.slots import Slot
+from torpor.core.tasks import Job
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.runtime.cgroups import CgroupSettings
+
+_PRESSURE_SECONDS = 2
+
+
+class Limits(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        CgroupSettings.load()  # a bad value stops the daemon now, and not each create
+        self.settings = LimitSettings.load()
+        self.room = Room(host, self.settings)
+        self._watches: dict[Guest, asyncio.Task[None]] = {}
+        self._pressure: Job | None = None
+        host.pool.has_room = lambda: self.room.free() > 2 * FRESH_GUEST
+
+    async def started(self) -> None:
+        self._pressure = self.host.tasks.job(self._ease_pressure)
+
+    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+        await self.room.admit(record, checkpoint)
+
+    async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
+        config.update(max_processes=self.settings.max_processes, memory_mb=record.spec.memory_mb)
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        self.room.arrived(slot.id)
+        self._watch(slot, guest)
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        if task := self._watches.pop(guest, None):
+            task.cancel()
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if (slot := self.host.slots.get(after.id)) and slot.guest:
+            self._watch(slot, slot.guest)
+        if after.tier is Tier.MEMORY and self._pressure is not None:
+            self._pressure.run_by(self.host.clock.now() + _PRESSURE_SECONDS)
+
+    def _watch(self, slot: Slot, guest: Guest) -> None:
+        if slot.record.state is State.RUNNING and (guest not in self._watches or self._watches[guest].done()):
+            watch = Watch(self.host, slot, guest, self.settings.max_processes)
+            self._watches[guest] = self.host.tasks.spawn(watch.run())
+
+    async def _ease_pressure(self) -> float | None:
+        """Running guests grow, so there can be pressure with nobody asking for room."""
+        if not self.room.resting():
+            return None
+        await self.room.clear(0)
+        return self.host.clock.now() + _PRESSURE_SECONDS
