@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import tarfile
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -115,8 +116,15 @@ def test_npm_and_nodes_fetch(sandbox, web, tmp_path):
     ]
 
 
-def test_as_an_ordinary_user(shared_home, web, tmp_path):
-    with OrdinaryHome(like=shared_home, reach=[tmp_path], **daemon_variables(tmp_path)) as user:
+@pytest.fixture
+def open_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+def test_as_an_ordinary_user(shared_home, web, open_folder):
+    with OrdinaryHome(like=shared_home, **daemon_variables(open_folder)) as user:
         Secret.set("login", "the-password", hosts=["pkg.test"], basic_user="me")
         sandbox, web.password = Sandbox.create(egress=ALLOWED, secrets=["login"]), LOGIN
         for disturb in (lambda: sandbox.sleep(tier="disk"), user.kill_daemon):

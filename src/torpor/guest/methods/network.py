@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import socket
 import struct
@@ -23,6 +24,7 @@ _IMAGE_BUNDLES = (
     "/etc/ssl/cert.pem",
 )
 _WINDOW = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -32,6 +34,14 @@ class _Roots:
 
 
 _names, _roots = NameTable(), _Roots()
+
+
+@agent.on_boot
+async def keep_buffers() -> None:
+    """glibc returns each large buffer to the kernel, and in a guest every fresh page costs a fault."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 6 << 20)
 
 
 @agent.on_boot
