@@ -103,10 +103,8 @@ class Process:
 
     def _launch(self, stdin: bytes = b"") -> asyncio.Future[int]:
         spec, user = self.spec, users.resolve(self.spec.get("user"))
-        command, cwd = spec.get("command"), spec.get("cwd") or ""
-        if cwd == "~" or cwd.startswith("~/"):
-            cwd = user.home + cwd[1:]
-        self._user, self._cwd = user.name, os.path.join(users.working_folder(user), cwd).rstrip("/") or "/"
+        command = spec.get("command")
+        self._user, self._cwd = user.name, spawning.folder_for(user, spec.get("cwd"))
         env = spawning.environment(user, spec.get("env") or {})
         if command is None:
             command = [
@@ -172,7 +170,7 @@ class Process:
         while True:
             began = time.monotonic()
             if status is not None:
-                if self.spec.get("timeout") and not await _within(status, self.spec["timeout"]):
+                if self.spec.get("timeout") and not await within(status, self.spec["timeout"]):
                     self.timed_out = True
                     await spawning.kill_family(self._mark, self.pid)
                 self.exit_code = spawning.exit_code(await status)
@@ -236,7 +234,7 @@ class Process:
             for source in self._sources:
                 self._loop.remove_reader(source)
             self._held = self._loop.call_later(_PATIENCE, self._listen)
-        elif data := _read(descriptor):
+        elif data := read_some(descriptor):
             if len(data) == 65536:  # a full pipe of the default size: this is bulk output
                 with contextlib.suppress(OSError):
                     fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
@@ -268,7 +266,7 @@ class Process:
         sources, self._sources, self._held = self._sources, {}, None
         for descriptor, kind in sources.items():
             data, budget = None, _PIPE_SIZE
-            while budget > 0 and (data := _read(descriptor)):
+            while budget > 0 and (data := read_some(descriptor)):
                 self._record(kind, data)
                 budget -= len(data)
             if data == b"":
@@ -335,7 +333,7 @@ def _is_shell(path: str) -> bool:
     return os.access(path, os.X_OK) and os.path.basename(path) not in ("nologin", "false")
 
 
-def _read(descriptor: int) -> bytes | None:
+def read_some(descriptor: int) -> bytes | None:
     """None if there is nothing yet, and b"" at the end."""
     try:
         return os.read(descriptor, _PIPE_SIZE // 4)
@@ -346,12 +344,12 @@ def _read(descriptor: int) -> bytes | None:
 
 
 def _discard(descriptor: int) -> None:
-    if _read(descriptor) == b"":
+    if read_some(descriptor) == b"":
         asyncio.get_running_loop().remove_reader(descriptor)
         os.close(descriptor)
 
 
-async def _within(status: asyncio.Future[int], seconds: float) -> bool:
+async def within(status: asyncio.Future[Any], seconds: float) -> bool:
     """Whether it ends in time. The clock jumps over a pause, so a tick that comes very late counts as one."""
     while seconds > 0 and not status.done():
         began, step = time.monotonic(), min(seconds, _TICK)

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from .agent import BIN, agent
 from .streams import CallError
-from .users import User
+from .users import User, working_folder
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 FIRST_MARK = 1 << 52
@@ -64,7 +64,15 @@ def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
-def _enter(folder: str) -> None:
+def folder_for(user: User, cwd: str | None) -> str:
+    """A working directory as an absolute path."""
+    cwd = cwd or ""
+    if cwd == "~" or cwd.startswith("~/"):
+        cwd = user.home + cwd[1:]
+    return os.path.join(working_folder(user), cwd).rstrip("/") or "/"
+
+
+def enter(folder: str) -> None:
     try:
         os.chdir(folder)
     except NotADirectoryError:
@@ -139,7 +147,7 @@ def launch(
     resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
     try:
         with acting_as(user):
-            _enter(cwd)
+            enter(cwd)
             if not isinstance(command, str):
                 return spawn(command)
             # As make does, spare the shell when it would only split words. Any failure is left to it.

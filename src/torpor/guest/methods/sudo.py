@@ -14,7 +14,7 @@ from ..streams import CallError
 _running: dict[str, int] = {}  # the caller's secret token -> pid
 
 
-def _sudoer(proof: int) -> users.User:
+def check_sudoer(proof: int) -> users.User:
     """gVisor does not tell a socket's peer, but a fresh pipe belongs to whoever made it."""
     status = os.fstat(proof)
     user = users.resolve(str(status.st_uid))
@@ -28,7 +28,7 @@ def _sudoer(proof: int) -> users.User:
 @agent.local_method("sudo.run")
 async def run(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     *stdio, proof = caller.descriptors
-    sudoer, user = _sudoer(proof), users.resolve(params["user"])
+    sudoer, user = check_sudoer(proof), users.resolve(params["user"])
     argv, env = params["argv"], spawning.environment(user, {})
     if params["login"]:
         argv = [user.shell, "-l", *argv]

@@ -1,0 +1,190 @@
+"""The stateful interpreter. The agent owns its contexts and cells; this checks all that it says of them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from torpor.core import calls
+from torpor.core.features.commands import CommandActivity
+from torpor.core.host import Host
+from torpor.core.processes import id_for
+from torpor.errors import InvalidError, LimitError, TorporError
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Env, Name, Seconds
+
+T = TypeVar("T")
+
+MAX_CODE = 1 << 20
+
+
+def _check_code(code: str) -> str:
+    if len(code.encode(errors="surrogatepass")) > MAX_CODE:
+        raise LimitError("the code is over 1 MiB; put its data in a file", code="input_too_large")
+    return code.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _check_language(language: str) -> str:
+    if language.lower() not in ("python", "python3", "py"):
+        message = f"run_code runs Python, not {language[:40]!r}; use exec for other languages"
+        raise InvalidError(message, code="unsupported_language")
+    return "python"
+
+
+Language = Annotated[str, AfterValidator(_check_language)]
+
+
+class Cell(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    code: Annotated[str, AfterValidator(_check_code)]
+    context: Name | None = None
+    language: Language = "python"
+    env: Env = Field(default={}, description="For this cell only.")
+    timeout: Seconds | None = None
+
+
+class ContextInfo(BaseModel):
+    id: str
+    language: str
+    cwd: str
+    pid: int | None
+
+
+class Accepted(BaseModel):
+    type: Literal["accepted"]
+    generation: str
+    joined: bool
+
+
+class Gap(BaseModel):
+    """Events are no longer kept. The next one has the number `offset`."""
+
+    type: Literal["gap"]
+    offset: int
+
+
+class Printed(BaseModel):
+    type: Literal["stdout", "stderr"]
+    text: str
+    timestamp: float = Field(allow_inf_nan=False)
+
+
+class Shown(BaseModel):
+    """One value in all its forms. `png`, `jpeg` and `pdf` are base64."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    type: Literal["result"]
+    is_main_result: bool
+    text: str | None = None
+    html: str | None = None
+    markdown: str | None = None
+    latex: str | None = None
+    svg: str | None = None
+    png: str | None = None
+    jpeg: str | None = None
+    pdf: str | None = None
+    javascript: str | None = None
+    data: Any = Field(default=None, alias="json")
+    extra: dict[str, Any] = {}
+    truncated: bool = False
+
+
+class Raised(BaseModel):
+    type: Literal["error"]
+    name: str
+    value: str
+    traceback: str
+
+
+class Ended(BaseModel):
+    type: Literal["end"] = "end"
+    execution_count: int
+    timed_out: bool
+
+
+Event = Accepted | Gap | Printed | Shown | Raised | Ended
+
+_EVENT: TypeAdapter[Accepted | Gap | Printed | Shown | Raised]
+_EVENT = TypeAdapter(Annotated[Accepted | Gap | Printed | Shown | Raised, Field(discriminator="type")])
+_ENDED, _CONTEXT, _CONTEXTS = TypeAdapter(Ended), TypeAdapter(ContextInfo), TypeAdapter(list[ContextInfo])
+
+
+def _checked(sandbox_id: str, kind: TypeAdapter[T], said: object) -> T:
+    try:
+        # Through UTF-8, because a Python string may hold half of a surrogate pair and a reply may not.
+        text = json.dumps(said, ensure_ascii=False).encode(errors="replace")
+        return kind.validate_python(json.loads(text))
+    except (ValidationError, ValueError, RecursionError) as error:
+        message = "its agent sent nonsense about the interpreter"
+        raise TorporError(message, code="protocol_error", sandbox_id=sandbox_id) from error
+
+
+async def run(
+    host: Host,
+    record: SandboxRecord,
+    cell: Cell,
+    key: str | None = None,
+    *,
+    create: bool = False,
+    offset: int = 0,
+    generation: str | None = None,
+) -> AsyncGenerator[Event, None]:
+    """`Accepted`, the cell's events from `offset` on, and `Ended`. Closing this leaves the cell running.
+
+    With `create`, a context that does not exist is made. With `generation`, the caller is going on with
+    the same key where a connection broke, and wakes nothing.
+    """
+    params = {"id": id_for("c", key), "create": create, "offset": offset, "generation": generation}
+    origin = None if record.source_id else record.id
+    with host.use(CommandActivity).waiting(record.id):
+        if generation is None:
+            channel = await calls.channel(host, record.id, "run_code")
+        else:
+            channel = await calls.channel_once_awake(host, record.id)
+        with channel.open("code.run", params) as stream:
+            stream.widen()
+            await stream.send_message(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
+            noted = False
+            while said := await stream.receive_message():
+                event = _checked(record.id, _EVENT, said)
+                if isinstance(event, Accepted) and not event.joined and not noted:
+                    code, noted = cell.code[:4096].encode(errors="replace").decode(), True
+                    host.events.note(
+                        record.project_id, record.id, "run_code", {"code": code, "context": cell.context}
+                    )
+                yield event
+            yield _checked(record.id, _ENDED, await stream.result())
+
+
+async def _call(host: Host, sandbox_id: str, method: str, context: str, **params: object) -> ContextInfo:
+    channel = await calls.channel(host, sandbox_id, "run_code")
+    return _checked(sandbox_id, _CONTEXT, await channel.call(method, {"context": context[:256], **params}))
+
+
+async def create_context(
+    host: Host, sandbox_id: str, name: str | None = None, cwd: str | None = None, key: str | None = None
+) -> ContextInfo:
+    """One that already has the name is returned as it is."""
+    return await _call(host, sandbox_id, "code.create", name or id_for("x", key), cwd=cwd)
+
+
+async def contexts(host: Host, sandbox_id: str) -> list[ContextInfo]:
+    said = await (await calls.channel(host, sandbox_id)).call("code.list")
+    return _checked(sandbox_id, _CONTEXTS, said.get("contexts"))
+
+
+async def interrupt(host: Host, sandbox_id: str, context: str) -> ContextInfo:
+    return await _call(host, sandbox_id, "code.interrupt", context)
+
+
+async def restart(host: Host, sandbox_id: str, context: str) -> ContextInfo:
+    return await _call(host, sandbox_id, "code.restart", context)
+
+
+async def delete_context(host: Host, sandbox_id: str, context: str) -> ContextInfo:
+    return await _call(host, sandbox_id, "code.delete", context)

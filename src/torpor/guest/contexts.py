@@ -1,0 +1,264 @@
+"""The agent's side of `run_code`: an interpreter's process, and the cells that it has been given."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+from collections import deque
+from typing import Any
+
+from . import spawning, users
+from .agent import agent
+from .process import read_some, within
+from .streams import MAX_MESSAGE
+
+KEPT_BYTES = 32 << 20
+_EVENT_COST = 128
+_OWN_PYTHON = "/.torpor/python/bin/python3"
+# It replaces the working folder in the path, where a json.py of the user's would break the start.
+_START = "import sys; sys.path[0] = '/.torpor/agent'; from guest.interpreter.serving import main; main()"
+_INTERRUPTS, _INTERVAL = 10, 0.5  # before a cell that will not stop costs the interpreter its life
+
+
+class Cell:
+    """Its events are numbered from 0 and kept as JSON. The oldest go when there are too many."""
+
+    def __init__(self, request: dict[str, Any] | None = None, fingerprint: str = "") -> None:
+        self.request, self.fingerprint = request or {}, fingerprint
+        self.events: deque[bytes] = deque()
+        self.first = self.size = 0
+        self.ending: dict[str, Any] | None = None
+        self.timed_out = False
+        self.changed = asyncio.Event()
+
+    def add(self, event: dict[str, Any]) -> None:
+        self.events.append(json.dumps(event | {"timestamp": time.time()}).encode())
+        self.size += len(self.events[-1]) + _EVENT_COST
+        self.trim(KEPT_BYTES)
+        self._notify()
+
+    def trim(self, size: int) -> None:
+        while self.size > size:
+            self.size -= len(self.events.popleft()) + _EVENT_COST
+            self.first += 1
+
+    def since(self, index: int) -> list[bytes]:
+        return list(itertools.islice(self.events, index - self.first, index - self.first + 64))
+
+    def end(self, count: int) -> None:
+        self.ending, self.request = {"execution_count": count, "timed_out": self.timed_out}, {}
+        self._notify()
+
+    def _notify(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class Interpreter:
+    """One process. What it prints while no cell runs is dropped."""
+
+    def __init__(self, cwd: str, cell: Cell) -> None:
+        self.cell: Cell | None = cell
+        self.count = 0
+        self.seeded_for: str | None = None
+        self._loop, self._mark = asyncio.get_running_loop(), next(spawning.marks)
+        self.started, self.ended = self._loop.create_future(), self._loop.create_future()
+        self._sources: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
+        self._unparsed = bytearray()
+        user = users.resolve(None)
+        self.env = spawning.environment(user, {})
+        python = shutil.which("python3", path=self.env["PATH"]) or _OWN_PYTHON
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._socket, far = socket.socketpair()
+            ours.enter_context(self._socket)
+            stdio = [theirs.enter_context(open(os.devnull)).fileno()]
+            for kind in ("stdout", "stderr"):
+                with spawning.acting_as(user):
+                    reading, writing = os.pipe()
+                ours.callback(os.close, reading)
+                theirs.callback(os.close, writing)
+                stdio.append(writing)
+                self._sources[reading] = kind, codecs.getincrementaldecoder("utf-8")("replace")
+            stdio.append(theirs.enter_context(far).fileno())
+            argv = [python, "-c", _START]
+            self.pid = spawning.launch(argv, user=user, cwd=cwd, env=self.env, stdio=stdio, mark=self._mark)
+            ours.pop_all()
+        self.status = agent.watch_child(self.pid)
+        self.status.add_done_callback(self._exited)
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket.fileno(), self._answered)
+        for descriptor in self._sources:
+            os.set_blocking(descriptor, False)
+            self._loop.add_reader(descriptor, self._printed, descriptor)
+
+    async def run(self, cell: Cell) -> None:
+        request, env = cell.request, spawning.environment(users.resolve(None), {})
+        changed = {name: env.get(name) for name in env | self.env if env.get(name) != self.env.get(name)}
+        # An interpreter from a warm image has never been seeded. A fork names no origin, and keeps its state.
+        origin = request.get("origin")
+        reseed = self.seeded_for is None or origin not in (None, self.seeded_for)
+        if reseed and agent.config.get("generation"):
+            self.seeded_for = origin or agent.config["id"]
+        self.cell, self.env, self.count = cell, env, self.count + 1
+        self.started, self.ended = self._loop.create_future(), self._loop.create_future()
+        message = {"code": request["code"], "env": request.get("env", {}), "lasting_env": changed}
+        line = json.dumps(message | {"reseed": reseed}).encode() + b"\n"
+        sending = agent.background(self._send(line))
+        if timeout := request.get("timeout"):
+            await asyncio.wait([self.started, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            if not await within(self.ended, timeout):
+                cell.timed_out = True
+                await self.stop_cell()
+        await self.ended
+        sending.cancel()
+        self.cell = None
+
+    async def _send(self, line: bytes) -> None:
+        with contextlib.suppress(OSError):  # its death is reported by its status
+            await self._loop.sock_sendall(self._socket, line)
+
+    async def stop_cell(self) -> None:
+        """The interpreter alone is asked first, to spare the servers that earlier cells have started."""
+        ended = self.ended
+        for attempt in range(_INTERRUPTS):
+            spawning.send(-self.pid if attempt > 1 else self.pid, signal.SIGINT)
+            if await within(ended, _INTERVAL):
+                return
+        await self.kill()
+
+    async def kill(self) -> None:
+        await spawning.kill_family(self._mark, None if self.status.done() else self.pid)
+        await asyncio.shield(self.status)
+
+    def _printed(self, descriptor: int) -> bool:
+        data, (kind, decoder) = read_some(descriptor), self._sources[descriptor]
+        if data is not None and (text := decoder.decode(data, final=not data)) and self.cell:
+            self.cell.add({"type": kind, "text": text})
+        if data == b"":
+            self._loop.remove_reader(descriptor)
+            del self._sources[descriptor]
+            os.close(descriptor)
+        return bool(data)
+
+    def _drain(self) -> None:
+        """Text that was printed before a message comes before it."""
+        for descriptor in list(self._sources):
+            for _ in range(8):  # a pipe holds no more, and a thread may print for ever
+                if not self._printed(descriptor):
+                    break
+
+    def _answered(self) -> bool:
+        data = read_some(self._socket.fileno())
+        if data == b"" or len(self._unparsed) > MAX_MESSAGE:
+            self._give_up()
+        elif data:
+            self._unparsed += data
+            if b"\n" in data:
+                *lines, self._unparsed = self._unparsed.split(b"\n")
+                try:
+                    for line in lines:
+                        self._accept(json.loads(line))
+                except (ValueError, KeyError, TypeError):
+                    self._give_up()
+        return bool(data)
+
+    def _give_up(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._unparsed.clear()
+        if not self.status.done():
+            spawning.send(self.pid, signal.SIGKILL)
+
+    def _accept(self, message: dict[str, Any]) -> None:
+        if message["type"] == "started":
+            return _settle(self.started)
+        self._drain()
+        if message["type"] == "end":
+            _settle(self.ended)
+        elif self.cell is not None and not (message["type"] == "error" and self.cell.timed_out):
+            self.cell.add(message)
+        elif self.cell is not None:
+            self.cell.request["traceback"] = message["traceback"]
+
+    def _exited(self, _: object) -> None:
+        for _ in range(64):
+            if not self._answered():
+                break
+        self._drain()
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        _settle(self.ended)
+
+
+def _settle(future: asyncio.Future[Any]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Context:
+    """A place for variables. Its interpreter starts with the first cell, and again after a death."""
+
+    def __init__(self, name: str, cwd: str) -> None:
+        self.name, self.cwd = name, cwd
+        self.interpreter: Interpreter | None = None
+        self.removed = False
+        self._turn = asyncio.Lock()
+
+    def describe(self) -> dict[str, Any]:
+        living = self.interpreter if self.interpreter and not self.interpreter.status.done() else None
+        return {"id": self.name, "language": "python", "cwd": self.cwd, "pid": living and living.pid}
+
+    async def run(self, cell: Cell) -> None:
+        count = 0
+        async with self._turn:
+            try:
+                interpreter = self._living(cell)
+                await interpreter.run(cell)
+                count = interpreter.count
+                self._explain(cell, interpreter)
+            except Exception as error:
+                cell.add({"type": "error", "name": "InterpreterError", "value": str(error), "traceback": ""})
+            cell.end(count)
+
+    def _living(self, cell: Cell) -> Interpreter:
+        if self.removed:
+            raise RuntimeError("the context was removed before this cell's turn")
+        if self.interpreter is not None and self.interpreter.status.done():
+            text = f"torpor: {_death(self.interpreter)}; this cell runs in a new one\n"
+            cell.add({"type": "stderr", "text": text})
+            self.interpreter = None
+        self.interpreter = self.interpreter or Interpreter(self.cwd, cell)
+        return self.interpreter
+
+    def _explain(self, cell: Cell, interpreter: Interpreter) -> None:
+        name, value = "InterpreterDied", ""
+        if interpreter.status.done():
+            value = _death(interpreter)
+            if self.interpreter is interpreter:
+                self.interpreter = None
+        if cell.timed_out:
+            late = f"the cell ran past its timeout of {cell.request['timeout']:g} s"
+            name, value = "TimeoutError", f"{late} and would not stop: {value}" if value else late
+        if value:
+            where = cell.request.get("traceback", "").removesuffix("KeyboardInterrupt\n")
+            cell.add(
+                {"type": "error", "name": name, "value": value, "traceback": f"{where}{name}: {value}\n"}
+            )
+
+    async def restart(self) -> None:
+        if (interpreter := self.interpreter) is not None:
+            self.interpreter = None
+            await interpreter.kill()
+
+
+def _death(interpreter: Interpreter) -> str:
+    code = spawning.exit_code(interpreter.status.result())
+    why = " (killed, perhaps for want of memory)" if code == 128 + signal.SIGKILL else ""
+    return f"the interpreter ended with code {code}{why} and its variables are lost"

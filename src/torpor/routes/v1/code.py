@@ -1,0 +1,95 @@
+"""The stateful interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import Response
+from pydantic import Field
+
+from torpor.core import code
+from torpor.core.code import Cell, ContextInfo, Event, Language
+from torpor.core.processes import Text
+from torpor.errors import TorporError
+from torpor.records.spec import Name
+from torpor.routes.access import Run
+from torpor.routes.common import Body, Cursor, Streamed, make_router
+
+router = make_router("code")
+
+_LINES = "application/x-ndjson"
+_EVENTS: dict[int | str, dict[str, Any]] = {
+    200: {
+        "content": {_LINES: {"schema": {"type": "string"}}},
+        "description": "One JSON object a line, by `type`: `accepted`; then `stdout`, `stderr`, `result` and "
+        "`error`, which `offset` counts, and `gap`; last `end`, or `failure` if the call itself fails.",
+    }
+}
+
+
+class Submission(Cell):
+    create: bool = Field(default=False, description="Make the context if it does not exist.")
+
+
+class NewContext(Body):
+    name: Name | None = None
+    cwd: Text | None = Field(default=None, max_length=4096)
+    language: Language = "python"
+
+
+async def _lines(events: AsyncGenerator[Event, None]) -> AsyncGenerator[bytes, None]:
+    began = False
+    try:
+        async with contextlib.aclosing(events):
+            async for event in events:
+                yield json.dumps(event.model_dump(by_alias=True, exclude_none=True)).encode() + b"\n"
+                began = True
+    except TorporError as error:
+        if not began:
+            raise
+        yield json.dumps({"type": "failure", "error": error.to_json()}).encode() + b"\n"
+
+
+@router.post("/sandboxes/{sandbox}/code", response_class=Response, responses=_EVENTS)
+async def run_code(
+    call: Run, sandbox: str, body: Submission, offset: Cursor = 0, generation: str | None = None
+) -> Response:
+    """Run a cell. After a broken connection, repeat the call with its key, `offset` and `generation`."""
+    found = await call.sandbox(sandbox)
+    events = code.run(
+        call.host, found, body, call.key, create=body.create, offset=offset, generation=generation
+    )
+    return Streamed(_lines(events), _LINES)
+
+
+@router.post("/sandboxes/{sandbox}/contexts")
+async def create_context(call: Run, sandbox: str, body: NewContext) -> ContextInfo:
+    return await code.create_context(
+        call.host, (await call.sandbox(sandbox)).id, body.name, body.cwd, call.key
+    )
+
+
+@router.get("/sandboxes/{sandbox}/contexts")
+async def list_contexts(call: Run, sandbox: str) -> list[ContextInfo]:
+    return await code.contexts(call.host, (await call.sandbox(sandbox)).id)
+
+
+@router.post("/sandboxes/{sandbox}/contexts/{context}/interrupt")
+async def interrupt_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    found = await call.sandbox(sandbox)
+    return await call.once(ContextInfo, lambda _: code.interrupt(call.host, found.id, context))
+
+
+@router.post("/sandboxes/{sandbox}/contexts/{context}/restart")
+async def restart_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    found = await call.sandbox(sandbox)
+    return await call.once(ContextInfo, lambda _: code.restart(call.host, found.id, context))
+
+
+@router.delete("/sandboxes/{sandbox}/contexts/{context}")
+async def delete_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    found = await call.sandbox(sandbox)
+    return await call.once(ContextInfo, lambda _: code.delete_context(call.host, found.id, context))
