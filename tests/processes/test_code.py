@@ -76,7 +76,8 @@ def test_a_death_is_reported_and_the_next_cell_runs(box):
 
 
 def test_cells_can_use_processes_and_new_modules(box):
-    code = "import multiprocessing as m\ndef twice(n): return 2 * n\nwith m.Pool(2) as p: r = p.map(twice, [1, 2])\nr"
+    code = "import multiprocessing as m\ndef twice(n): return 2 * n\n"
+    code += "with m.Pool(2) as p: r = p.map(twice, [1, 2])\nr"
     assert box.run_code(code).text == "[2, 4]"
     assert box.run_code("import os\nif os.fork(): os.wait()\n'once'").text == "'once'"
     box.exec("mkdir own; cd own; echo 'a = 5' > guest.py; echo 'raise Exception' > json.py", check=True)
