@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,11 +16,13 @@ from torpor.core.host import Host, operation
 from torpor.core.moves import Move
 from torpor.core.principal import Principal, Role
 from torpor.core.slots import Slot
-from torpor.errors import NotFoundError, TorporError
+from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.records.sandboxes import RESTING, State, Tier
 
 NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
 RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
+
+_DURING_A_REPLAY = (Move.RESUME, Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
 
 
 @contextlib.asynccontextmanager
@@ -37,12 +40,16 @@ async def committing(*guests: Guest) -> AsyncIterator[None]:
     faults.point("guest-recorded")
 
 
+def _guest_of(project_id: str) -> Principal:
+    return Principal(project_id, Role.AGENT, "guest")
+
+
 def attach(host: Host, slot: Slot, guest: Guest) -> None:
     async def serve(stream: Stream) -> dict[str, Any] | None:
         if stream.method not in host.guest_methods:
             raise NotFoundError(f"the daemon has no method {stream.method[:80]!r}", code="unknown_method")
         record = (host.slots.get(slot.id) or slot).record
-        principal.current.set(Principal(record.project_id, Role.AGENT, "guest"))
+        principal.current.set(_guest_of(record.project_id))
         return await host.guest_methods[stream.method](record, stream)
 
     def died(why: str) -> None:
@@ -115,11 +122,29 @@ async def fail(host: Host, slot: Slot, why: str) -> None:
         await detach(host, slot, moves.refusal(change.after, Move.USE))
 
 
+async def replayed(slot: Slot) -> None:
+    """Not under the lock: wait until a recovered guest has caught up with its journal."""
+    while (replay := slot.replay) is not None:
+        if replay.done():
+            raise UnavailableError("the daemon stopped in the middle of its recovery", code="daemon_stopping")
+        await asyncio.wait([replay])
+
+
 @contextlib.asynccontextmanager
 async def moving(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]:
-    """Lock a sandbox whose true state allows the move."""
-    async with host.slots.locked(sandbox_id) as slot:
-        if move is not Move.TERMINATE:
-            await notice_death(host, slot)
-        moves.require(slot.record, move)
-        yield slot
+    """Lock a sandbox whose true state allows the move.
+
+    A caller waits out a replay. The guest and the daemon do not, since the replay may need their moves.
+    """
+    who = principal.current.get()
+    waits = who is not None and who != _guest_of(who.project_id) and move not in _DURING_A_REPLAY
+    with host.slots.kept(sandbox_id):
+        while True:
+            async with host.slots.locked(sandbox_id) as slot:
+                if move is not Move.TERMINATE:
+                    await notice_death(host, slot)
+                moves.require(slot.record, move)
+                if not (waits and slot.replay):
+                    yield slot
+                    return
+            await replayed(slot)

@@ -56,7 +56,7 @@ async def fork(
                 starting = asyncio.ensure_future(start(point))
             else:
                 async with saving.draft(host, source, Kind.AUTO) as point:
-                    await saving.write_memory(host, slot.guest, point)
+                    await saving.write_memory(host, slot, slot.guest, point)
                     starting = asyncio.ensure_future(start(point))  # while the disk flushes
                     async with _or_kill(starting):
                         await commit(

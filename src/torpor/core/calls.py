@@ -6,7 +6,7 @@ import asyncio
 
 from torpor.channel import Channel, Stream
 from torpor.core import launching, resting
-from torpor.core.attaching import moving
+from torpor.core.attaching import moving, replayed
 from torpor.core.host import Host, operation
 from torpor.core.moves import Move
 from torpor.errors import UnavailableError
@@ -25,7 +25,7 @@ async def channel(host: Host, sandbox_id: str, why: str = "call") -> Channel:
 
 def _at_hand(host: Host, sandbox_id: str) -> Channel | None:
     slot = host.slots.get(sandbox_id)
-    if slot and slot.guest and not slot.lock.locked() and slot.record.state is State.RUNNING:
+    if slot and slot.guest and not (slot.lock.locked() or slot.replay) and slot.record.state is State.RUNNING:
         return slot.guest.channel if slot.guest.channel.connected else None
     return None
 
@@ -55,6 +55,8 @@ async def channel_once_awake(host: Host, sandbox_id: str) -> Channel:
 
 async def connect(host: Host, sandbox_id: str, port: int, why: str = "traffic") -> Stream:
     """A TCP connection to a port on the guest's loopback. The caller resets the stream when it is done."""
+    if slot := host.slots.get(sandbox_id):
+        await replayed(slot)
     stream = (await channel(host, sandbox_id, why)).open("connect", {"port": port})
     try:
         await stream.receive_message(limit=1024)

@@ -86,6 +86,9 @@ class Feature:
     def killed(self, guest: Guest) -> None:
         """A guest that was attached has no process any more. Must not raise."""
 
+    async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
+        """The guest has been written to a checkpoint that has no record yet, and has not run since."""
+
     async def recover(self, slot: Slot, reason: str) -> bool:
         """The guest died with unsaved state. True if this has dealt with it; if not, the sandbox fails."""
         return False

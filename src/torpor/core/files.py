@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from torpor.channel import Stream
 from torpor.core import calls
 from torpor.core.host import Host
+from torpor.core.recovery import calling
 from torpor.errors import InvalidError, TorporError
 from torpor.records.sandboxes import SandboxRecord
 
@@ -169,15 +170,16 @@ async def apply(
     paths = {
         key: check_path(change.params[key]) for key in ("path", "source", "target") if key in change.params
     }
-    channel = await calls.channel(host, record.id, "files")
-    with channel.open(f"files.{change.method}", change.params) as stream:
-        size = 0
-        if body is not None:
-            async for data in body:
-                await stream.send(data)
-                size += len(data)
-            stream.end()
-        said = await stream.result()
+    size = 0
+
+    async def counted(pieces: AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
+        nonlocal size
+        async for data in pieces:
+            size += len(data)
+            yield data
+
+    sent = None if body is None else counted(body)
+    said = await calling.change(host, record.id, f"files.{change.method}", change.params, sent, why="files")
     shown = {key: path.encode(errors="backslashreplace").decode() for key, path in paths.items()}
     facts: dict[str, Any] = {"change": change.method, "bytes": size}
     host.events.note(record.project_id, record.id, "file_changed", facts | shown)

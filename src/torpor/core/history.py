@@ -35,7 +35,9 @@ async def checkpoint(
         async with saving.draft(host, slot.record, kind, name, memory=memory) as new:
             made = await saving.capture(host, slot, new)
             # One that does not run goes on standing on the checkpoint that it will run from.
-            head = made.id if slot.record.state is State.RUNNING else slot.record.checkpoint_id
+            # So does one that would recover from it, if the new one has no processes.
+            moves_on = slot.record.state is State.RUNNING and (made.memory or not slot.record.spec.recover)
+            head = made.id if moves_on else slot.record.checkpoint_id
             data = {"checkpoint": made.id, "name": name, "memory": made.memory}
             change = Change(slot, "checkpointed", data, adds=[made], checkpoint_id=head)
             await commit(host, change, receipt=lambda connection, _: receipt(connection, made))

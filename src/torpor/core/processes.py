@@ -17,6 +17,7 @@ from torpor.core import calls
 from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
 from torpor.core.ids import new_id
+from torpor.core.recovery import calling
 from torpor.errors import InvalidError, LimitError, TorporError
 from torpor.guest.frames import MAX_PAYLOAD, dump
 from torpor.records.sandboxes import SandboxRecord
@@ -121,25 +122,14 @@ def _info(sandbox_id: str, said: dict[str, Any] | bytes) -> ProcessInfo:
         raise _nonsense(sandbox_id) from error
 
 
-async def _begin(
-    host: Host, record: SandboxRecord, command: Command, stdin: bytes, key: str | None, *, background: bool
-) -> Stream:
+def _start_params(command: Command, stdin: bytes, key: str | None, *, background: bool) -> dict[str, Any]:
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
     if len(dump(spec)) > MAX_PAYLOAD - 1024:
         message = "the command and its environment are over 255 KiB; pass the bulk as stdin or in a file"
         raise LimitError(message, code="command_too_large")
-    channel = await calls.channel(host, record.id, "spawn" if background else "exec")
-    stream = channel.open(
-        "process.start", {"spec": spec, "stdin_bytes": len(stdin), "follow": not background}
-    )
-    try:
-        await stream.send(stdin)
-    except BaseException:
-        stream.reset()
-        raise
-    return stream
+    return {"spec": spec, "stdin_bytes": len(stdin)}
 
 
 def _note(host: Host, record: SandboxRecord, kind: str, info: ProcessInfo, command: Command) -> None:
@@ -159,8 +149,9 @@ def _note_end(host: Host, sandbox_id: str, info: ProcessInfo) -> None:
 async def spawn(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> ProcessInfo:
-    with await _begin(host, record, command, stdin, key, background=True) as stream:
-        info = _info(record.id, await stream.result())
+    params = _start_params(command, stdin, key, background=True)
+    said = await calling.change(host, record.id, calling.START, params, calling.once(stdin), why="spawn")
+    info = _info(record.id, said)
     _note(host, record, "spawn", info, command)
     return info
 
@@ -169,16 +160,26 @@ async def run(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> Output:
     """Start a command and follow it to its end. Closing this early leaves the command running."""
-    with (
-        host.use(CommandActivity).waiting(record.id),
-        await _begin(host, record, command, stdin, key, background=False) as stream,
-    ):
-        first = None
-        async for item in _read(record.id, stream):
-            if isinstance(item, ProcessInfo) and first is None:
-                _note(host, record, "exec", first := item, command)
-            elif isinstance(item, ProcessInfo) and first and not (first.joined and first.state == "exited"):
-                _note_end(host, record.id, item)
+    params = _start_params(command, stdin, key, background=False)
+    with host.use(CommandActivity).waiting(record.id):
+        begin = _begin_journalled if record.spec.recover else _begin
+        async with contextlib.aclosing(begin(host, record.id, params, stdin)) as items:
+            first = None
+            async for item in items:
+                if isinstance(item, ProcessInfo) and first is None:
+                    _note(host, record, "exec", first := item, command)
+                elif (
+                    isinstance(item, ProcessInfo) and first and not (first.joined and first.state == "exited")
+                ):
+                    _note_end(host, record.id, item)
+                yield item
+
+
+async def _begin(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+    channel = await calls.channel(host, sandbox_id, "exec")
+    with channel.open(calling.START, params | {"follow": True}) as stream:
+        await stream.send(stdin)
+        async for item in _read(sandbox_id, stream):
             yield item
 
 
@@ -187,6 +188,44 @@ async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
     with channel.open("process.start", {"spec": spec, "follow": True}) as stream:
         async for item in _read(channel.sandbox_id, stream):
             yield item
+
+
+async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+    said = await calling.change(host, sandbox_id, calling.START, params, calling.once(stdin), why="exec")
+    yield (info := _info(sandbox_id, said))
+    reading = {"process": params["spec"]["id"], "offset": 0, "owner": True, "generation": info.generation}
+    async with contextlib.aclosing(_follow(host, sandbox_id, reading)) as items:
+        await anext(items)
+        async for item in items:
+            yield item
+
+
+async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output:
+    """Output that goes on after a recovery: an exec's where it was, a background process's at the marker."""
+    began, params = False, dict(params)
+    with host.slots.kept(sandbox_id) as slot:
+        while True:
+            channel = await calling.caught_up(host, sandbox_id, wake=params["generation"] is None)
+            watch, found = calling.Watch(host, slot), None
+            try:
+                with channel.open("process.output", params) as stream:
+                    async for item in _read(sandbox_id, stream):
+                        if isinstance(item, Chunk):
+                            params["offset"] = item.offset + len(item.data)
+                            watch.read(params["process"], params["offset"])
+                        elif found is None:
+                            found = item
+                            params |= {"process": item.id, "generation": item.generation}
+                            if began:
+                                continue
+                        elif item.state == "exited":
+                            await watch.ended(item.id, item.pid, item.exit_code)
+                        began = True
+                        yield item
+                return
+            except TorporError as error:
+                if not watch.interrupted(error):
+                    raise
 
 
 async def output(
@@ -203,7 +242,6 @@ async def output(
 
     An `owner` holds the process back as a pipe would. A negative offset counts from the end.
     """
-    reach = calls.channel if generation is None else calls.channel_once_awake
     params = {
         "process": process,
         "offset": offset,
@@ -211,16 +249,14 @@ async def output(
         "owner": owner,
         "generation": generation,
     }
-    with (
-        host.use(CommandActivity).waiting(sandbox_id) if owner else contextlib.nullcontext(),
-        (await reach(host, sandbox_id)).open("process.output", params) as stream,
-    ):
-        began = False
-        async for item in _read(sandbox_id, stream):
-            if owner and began and isinstance(item, ProcessInfo):
-                _note_end(host, sandbox_id, item)
-            began = True
-            yield item
+    with host.use(CommandActivity).waiting(sandbox_id) if owner else contextlib.nullcontext():
+        async with contextlib.aclosing(_follow(host, sandbox_id, params)) as items:
+            began = False
+            async for item in items:
+                if owner and began and isinstance(item, ProcessInfo):
+                    _note_end(host, sandbox_id, item)
+                began = True
+                yield item
 
 
 async def _read(sandbox_id: str, stream: Stream) -> Output:
@@ -239,8 +275,12 @@ async def _read(sandbox_id: str, stream: Stream) -> Output:
 
 
 async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
-    channel = await calls.channel(host, sandbox_id)
-    return _info(sandbox_id, await channel.call("process.get", {"process": process}))
+    with host.slots.kept(sandbox_id) as slot:
+        channel, watch = await calling.caught_up(host, sandbox_id), calling.Watch(host, slot)
+        info = _info(sandbox_id, await channel.call("process.get", {"process": process}))
+        if info.state == "exited":
+            await watch.ended(info.id, info.pid, info.exit_code)
+    return info
 
 
 async def listed(host: Host, sandbox_id: str) -> list[ProcessInfo]:
@@ -256,19 +296,17 @@ async def write(
 ) -> None:
     if len(data) > MAX_WRITE:
         raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
-    params = {"process": process, "bytes": len(data), "close": close, "key": key}
-    with (await calls.channel(host, sandbox_id, "input")).open("process.write", params) as stream:
-        activity = host.use(CommandActivity)
-        activity.stamp(activity.input_at, sandbox_id)
-        await stream.send(data)
-        await stream.result()
+    # Always with a key, by which the agent knows a write that a replay repeats.
+    params = {"process": process, "bytes": len(data), "close": close, "key": key or new_id("w")}
+    await calling.change(host, sandbox_id, "process.write", params, calling.once(data), why="input")
+    activity = host.use(CommandActivity)
+    activity.stamp(activity.input_at, sandbox_id)
 
 
 async def send_signal(host: Host, sandbox_id: str, process: str, number: int) -> ProcessInfo:
-    channel = await calls.channel(host, sandbox_id)
-    return _info(sandbox_id, await channel.call("process.signal", {"process": process, "signal": number}))
+    params = {"process": process, "signal": number}
+    return _info(sandbox_id, await calling.change(host, sandbox_id, "process.signal", params))
 
 
 async def resize(host: Host, sandbox_id: str, process: str, rows: int, cols: int) -> None:
-    channel = await calls.channel(host, sandbox_id)
-    await channel.call("process.resize", {"process": process, "rows": rows, "cols": cols})
+    await calling.change(host, sandbox_id, "process.resize", {"process": process, "rows": rows, "cols": cols})

@@ -64,9 +64,12 @@ async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
     return found
 
 
-async def write_memory(host: Host, guest: Guest, new: CheckpointRecord) -> None:
+async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointRecord) -> None:
     """`seal` comes next, and the guest may run meanwhile."""
-    await guest.save(host.checkpoints.begin(new.id))
+    async with guest.held():
+        await guest.save(host.checkpoints.begin(new.id))
+        for feature in host.features:
+            await feature.memory_saved(slot, guest, new)
     faults.point("checkpoint-written")
 
 
@@ -86,7 +89,7 @@ async def capture(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRe
     """Fill a draft with the sandbox's present state, whichever tier it is in, and make it durable."""
     record, guest = slot.record, slot.guest
     if guest is not None and not record.saved and new.memory:
-        await write_memory(host, guest, new)
+        await write_memory(host, slot, guest, new)
         return await seal(host, new)
     if guest is not None and not record.saved and record.tier is None:
         await write_files(host, guest, new)

@@ -20,6 +20,7 @@ class Slot:
         self.known = record
         self.guest: Guest | None = None
         self.parked: Channel | None = None  # streams that wait for the guest to come back from disk
+        self.replay: asyncio.Task[None] | None = None  # its guest is catching up after a recovery
         self.lock = asyncio.Lock()
         self.users = 0
         self.used_at = 0.0  # the steady time of the last call that needed the guest

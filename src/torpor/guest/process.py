@@ -61,6 +61,8 @@ class Process:
         self._input_ends = False
         self._write_keys: deque[str] = deque(maxlen=256)
         self._changed = asyncio.Event()
+        # The latest recovery that rewound it, where in the output, and the length of the marker there.
+        self.recovery, self.recovered_at, self.marked_bytes = "", 0, 0
 
     def describe(self) -> dict[str, Any]:
         command = self.spec.get("command")
@@ -82,8 +84,13 @@ class Process:
             "ended_at": self.ended_at or None,
             "output_start": self.output.start,
             "output_end": self.output.end,
-            "generation": str(agent.config.get("generation")),
+            "generation": f"{agent.config.get('generation')}{self.recovery}",
         }
+
+    def mark_recovered(self, recovery: str) -> None:
+        marker = b"\r\n[torpor: recovered]\r\n" if self.spec.get("pty") else b"[torpor: recovered]\n"
+        self.recovery, self.recovered_at, self.marked_bytes = f".{recovery}", self.output.end, len(marker)
+        self._record(STDOUT if self.spec.get("pty") else STDERR, marker)
 
     async def change(self) -> None:
         await self._changed.wait()

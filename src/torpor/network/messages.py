@@ -83,6 +83,7 @@ class Request:
     headers: Headers = field(repr=False)
     body: AsyncIterator[bytes] = field(default_factory=once)
     origin: str = "proxy"  # or who had the daemon make it: "sdk", or "guest" for `torpor request`
+    ticket: str | None = None  # names one run of `torpor request`, which may ask again after a recovery
 
     @classmethod
     def to(

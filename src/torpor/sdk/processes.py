@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 KEPT_BYTES = 64 << 20
 _MAX_WRITE = 1 << 20
+_RECOVERED = b"[torpor: recovered]"
 _STREAMS = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 
 Argv = str | Sequence[str | os.PathLike[str]]
@@ -119,10 +120,9 @@ async def read_output(
                         yield ProcessInfo.from_json(json.loads(payload))
                         return
                     elif kind == wire.INFO:
-                        attempt = 0
+                        attempt, params["generation"] = 0, json.loads(payload)["generation"]
                         if request is first:
                             yield (info := ProcessInfo.from_json(json.loads(payload)))
-                            params["generation"] = info.generation
                             request = {
                                 "method": "GET",
                                 "path": f"{path}/processes/{info.id}/output",
@@ -228,7 +228,10 @@ class Process(Handle[M]):
     @call
     async def wait(self, timeout: Duration | None = None) -> Result:
         """Raises `WaitTimeoutError` if it has not exited in time. The process goes on."""
-        return await _collect(self._read(seconds(timeout)))
+        result = await _collect(self._read(seconds(timeout)))
+        if _RECOVERED in result.stderr_bytes:  # it was rewound, so some of its output may have come twice
+            return await _collect(self._read())
+        return result
 
     @call
     async def kill(self, signal: int | str = 9, *, idempotency_key: str | None = None) -> None:

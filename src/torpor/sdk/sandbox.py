@@ -18,6 +18,7 @@ from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.listeners import Listening, check_ports, start_service
 from torpor.sdk.modes import Async, M, Sync, call, class_call
 from torpor.sdk.processes import Commands
+from torpor.sdk.recovery import Recovering
 from torpor.sdk.trail import Trail
 from torpor.sdk.values import UNSET, Duration, Unset, given, seconds, segment
 
@@ -39,6 +40,7 @@ class BaseSandbox(
     Lifecycle[M],
     Listening[M],
     Outbound[M],
+    Recovering[M],
     Trail[M],
     Generic[M, S],
 ):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import re
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,7 @@ DEFAULT_SECONDS, MAX_SECONDS = 3600.0, 7 * 86400.0
 _GUEST_BUDGET = 128 << 20  # of the bodies that one guest has the daemon hold
 _GRACE_SECONDS = 0.1  # a reply or a refusal that comes sooner is not worth a checkpoint
 _WHY = "request"
-_NEVER_SENT = (
+NEVER_SENT = (
     *("egress_denied", "too_many_requests", "too_many_connections", "secret_unreadable"),
     *("upstream_unknown", "upstream_unreachable", "upstream_untrusted"),
 )
@@ -59,6 +60,7 @@ class Requests(Feature):
         super().__init__(host)
         self._open: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
+        self.on_delivered: list[Callable[[SandboxRecord, str], None]] = []  # the agent has a ticket's reply
 
     async def start(self) -> None:
         self.host.guest_methods["request"] = self._for_guest
@@ -88,7 +90,7 @@ class Requests(Feature):
         try:
             yield
         except TorporError as error:
-            if error.code in _NEVER_SENT or error.code in [f"sandbox_{state}" for state in State]:
+            if error.code in NEVER_SENT or error.code in [f"sandbox_{state}" for state in State]:
                 await self.host.records.write(
                     lambda c: c.execute(receipts.table.delete().where(*this)).close()
                 )
@@ -140,7 +142,9 @@ class Requests(Feature):
             raise LimitError(f"a body can be {MAX_BODY_BYTES >> 20} MiB at most", code="body_too_large")
         with _counted(self._held, record.id, size, _GUEST_BUDGET):
             request = Request.to(method, url, headers, await stream.receive_exactly(size))
-            request = dataclasses.replace(request, origin="guest")
+            ticket = stream.params.get("ticket")
+            ticket = ticket if isinstance(ticket, str) and re.fullmatch("[0-9a-f]{32}", ticket) else None
+            request = dataclasses.replace(request, origin="guest", ticket=ticket)
             reply = await self.send(record.id, request, blocking=blocking, timeout=timeout)
         with _counted(self._held, record.id, len(reply.content), _GUEST_BUDGET):
             await stream.send_message(
@@ -149,6 +153,8 @@ class Requests(Feature):
             await stream.send(reply.content)
             stream.end()
             await stream.receive()  # its end: a paused sandbox's channel is kept only while a stream is open
+        for tell in self.on_delivered if ticket else ():
+            tell(record, str(ticket))
         return {}
 
 

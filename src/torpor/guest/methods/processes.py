@@ -69,7 +69,7 @@ def _save_services() -> None:
         raise CallError("service_not_saved", message, "LimitError") from None
 
 
-def _start(spec: dict[str, Any], stdin: bytes) -> Process:
+def start_or_join(spec: dict[str, Any], stdin: bytes) -> Process:
     if (process := table.get(spec["id"])) is not None:
         if process.spec != spec:
             message = "this idempotency key was used for another command; use a new key"
@@ -127,7 +127,7 @@ async def start(stream: Stream) -> dict[str, Any]:
     """Start a process, or join the one with this id. With `follow`, go on as `process.output`."""
     stdin = await stream.receive_exactly(min(stream.params.get("stdin_bytes", 0), MAX_WRITE))
     joined = stream.params["spec"]["id"] in table
-    process = _start(stream.params["spec"], stdin)
+    process = start_or_join(stream.params["spec"], stdin)
     if not stream.params.get("follow"):
         return process.describe() | {"joined": joined}
     return await _send_output(stream, process, Reader(0, is_owner=True), follow=True, joined=joined)
@@ -136,7 +136,8 @@ async def start(stream: Stream) -> dict[str, Any]:
 @agent.method("process.output")
 async def read_output(stream: Stream) -> dict[str, Any]:
     params = stream.params
-    if params.get("generation") not in (None, str(agent.config.get("generation"))):
+    generation, dot, recovery = (params.get("generation") or "").partition(".")
+    if params.get("generation") is not None and generation != str(agent.config.get("generation")):
         message = (
             "a rollback, promote or restart replaced the process while it was being read; look it up again"
         )
@@ -144,6 +145,8 @@ async def read_output(stream: Stream) -> dict[str, Any]:
     process, offset = find(params["process"]), params.get("offset", 0)
     if offset < 0:
         offset = max(process.output.end + offset, process.output.start)
+    if process.recovery not in ("", dot + recovery) and (generation or offset > process.output.end):
+        offset = min(offset, process.recovered_at)  # the reader has come from before the recovery
     reader = Reader(offset, bool(params.get("owner")))
     return await _send_output(stream, process, reader, params.get("follow", True))
 

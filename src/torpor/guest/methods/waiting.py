@@ -8,10 +8,10 @@ import os
 from typing import Any
 
 from ..agent import Caller, agent
-from ..frames import MAX_PAYLOAD
 from ..streams import CallError, Stream
 
 _LOOKS, _BETWEEN_LOOKS = 6, 0.002
+_MAX_BODY_BYTES = 32 << 20
 
 
 def _runs(path: str) -> bool:
@@ -50,26 +50,53 @@ async def idle(stream: Stream) -> dict[str, Any]:
 @agent.local_method("request")
 async def request(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     """The caller sends `size` bytes of body. It gets the reply's body in counted pieces, then its head."""
+    own, reply = _identity(), _Reply(caller)
+    params["ticket"] = os.urandom(16).hex()  # by which the daemon knows this request if it comes again
     try:
-        with agent.open("request", params) as stream:
-            left = params["size"]
-            while left and (data := await caller.reader.read(min(left, MAX_PAYLOAD))):
-                left -= len(data)
-                await stream.send(data)
-            hang_up = asyncio.ensure_future(caller.reader.read(1))
-            hang_up.add_done_callback(lambda done: None if done.cancelled() else stream.reset())
+        body = await caller.reader.readexactly(min(params["size"], _MAX_BODY_BYTES))
+        while True:
             try:
-                head = await stream.receive_message()
+                return await reply.ask(params, body)
+            except CallError as error:
+                if error.code != "stream_reset":
+                    raise
+            if not agent.config.get("recover") or _identity() != own or reply.unwanted:
+                cause = "a fork, a rollback or a daemon restart"
+                raise CallError("request_lost", f"the request was cut off by {cause}; it may have been sent")
+    except (ConnectionError, asyncio.IncompleteReadError):
+        return {}
+
+
+class _Reply:
+    """Passes each byte on once, however often it has to be asked for."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self._passed_on = caller, 0
+        self.unwanted = False
+
+    async def ask(self, params: dict[str, Any], body: bytes) -> dict[str, Any]:
+        def hung_up(done: asyncio.Future[bytes]) -> None:
+            if not done.cancelled():
+                self.unwanted = True
+                stream.reset()
+
+        with agent.open("request", params) as stream:
+            await stream.send(body)
+            hang_up = asyncio.ensure_future(self._caller.reader.read(1))
+            hang_up.add_done_callback(hung_up)
+            try:
+                head, offset = await stream.receive_message(), 0
                 async for data in stream:
-                    caller.writer.write(json.dumps({"piece": len(data)}).encode() + b"\n" + data)
-                    await caller.writer.drain()
+                    news, offset = data[max(0, self._passed_on - offset) :], offset + len(data)
+                    self._passed_on += len(news)
+                    self._caller.writer.write(json.dumps({"piece": len(news)}).encode() + b"\n" + news)
+                    await self._caller.writer.drain()
             finally:
                 hang_up.cancel()
+                await asyncio.wait([hang_up])
             return head or {}
-    except ConnectionError:
-        return {}
-    except CallError as error:
-        if error.code != "stream_reset":
-            raise
-        message = "the request was cut off by a fork, a rollback or a daemon restart; it may have been sent"
-        raise CallError("request_lost", message) from None
+
+
+def _identity() -> tuple[object, object]:
+    """A fork or a rollback changes it. A recovery or a new daemon does not."""
+    return agent.config.get("id"), agent.config.get("generation")

@@ -1,0 +1,86 @@
+"""Checkpoints in the background, which keep the journal, and so a recovery, short."""
+
+from __future__ import annotations
+
+import asyncio
+
+from torpor.core import saving
+from torpor.core.commits import Change, commit
+from torpor.core.features.egress import Egress
+from torpor.core.guest import Guest
+from torpor.core.host import Host, operation
+from torpor.core.recovery.journal import Journal
+from torpor.core.slots import Slot
+from torpor.errors import TorporError
+from torpor.records.checkpoints import Kind
+from torpor.records.sandboxes import State
+
+_LOOK_SECONDS = 0.5
+_QUIET_CPU = 0.1  # of one core
+_CONNECTION_AGES = 10  # how many times its age a checkpoint waits for connections that it would reset
+_ASKING_SECONDS = 10
+
+
+async def keep_up(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> None:
+    """Runs for as long as the guest is the sandbox's."""
+    journal = host.use(Journal)
+    book, age = journal.book(slot), journal.settings.recovery_checkpoint_age
+    async with slot.lock:  # whoever attached the guest holds it until the guest is ready for calls
+        pass
+    saved_activity = None if adopted else await _activity(slot, guest)
+    while True:
+        saves = book.saves
+        await host.clock.wait(book.outgrown, host.clock.now() + age)
+        if slot.record.state is not State.RUNNING:
+            await slot.next_change().wait()
+            continue
+        if saves != book.saves:
+            continue
+        if not book.size and saved_activity is not None and await _activity(slot, guest) == saved_activity:
+            continue
+        await _await_lull(host, slot, guest, 2 * _LOOK_SECONDS if book.outgrown.is_set() else age)
+        try:
+            activity = await _activity(slot, guest)
+            if saves == book.saves and await _take(host, slot.id, guest):
+                saved_activity = activity
+        except TorporError as error:
+            if guest.death is None:
+                data = {"code": error.code, "reason": error.message}
+                host.events.note(slot.record.project_id, slot.id, "save_failed", data)
+        book.outgrown.clear()
+
+
+async def _activity(slot: Slot, guest: Guest) -> object:
+    """None if the guest cannot say, which counts as a change."""
+    if slot.record.state is not State.RUNNING or slot.replay is not None:
+        return None
+    try:
+        async with asyncio.timeout(_ASKING_SECONDS):
+            return (await guest.channel.call("recovery.activity")).get("activity")
+    except (TimeoutError, TorporError):
+        return None
+
+
+async def _await_lull(host: Host, slot: Slot, guest: Guest, patience: float) -> None:
+    """A guest that waits loses nothing by being frozen, unless it has a connection that avoids the proxy."""
+    began = host.clock.steady()
+    while True:
+        before = guest.reading().cpu_seconds
+        await asyncio.sleep(_LOOK_SECONDS)
+        waited, way = host.clock.steady() - began, host.use(Egress).ways.get(slot.id)
+        if way and any(not flow.proxied for flow in way.outbound.flows):
+            if waited > _CONNECTION_AGES * patience:
+                return
+        elif waited > patience or guest.reading().cpu_seconds - before <= _QUIET_CPU * _LOOK_SECONDS:
+            return
+
+
+@operation
+async def _take(host: Host, sandbox_id: str, guest: Guest) -> bool:
+    async with host.slots.locked(sandbox_id) as slot:
+        if slot.guest is not guest or guest.death or slot.replay or slot.record.state is not State.RUNNING:
+            return False
+        async with saving.draft(host, slot.record, Kind.AUTO) as new:
+            made = await saving.capture(host, slot, new)
+            await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
+        return True

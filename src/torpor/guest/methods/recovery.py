@@ -1,0 +1,82 @@
+"""The agent's part in bringing a sandbox back from a checkpoint and a journal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import zlib
+from typing import Any
+
+from ..agent import agent
+from ..streams import Stream
+from . import processes
+
+_MAX_SKIPPED_PIDS = 4096
+_SPAWN_GAP = 8
+
+
+@agent.method("recovery.mark")
+async def mark(stream: Stream) -> None:
+    """Show in the output of each background process that it has been rewound."""
+    for process in processes.table.values():
+        if process.spec.get("background") and process.state != "exited":
+            process.mark_recovered(stream.params["recovery"])
+
+
+@agent.method("recovery.start")
+async def start(stream: Stream) -> dict[str, Any]:
+    """`process.start` for a call that is journalled. In a replay, the process gets the `pid` that it had."""
+    params, spec = stream.params, stream.params["spec"]
+    stdin = await stream.receive_exactly(params["stdin_bytes"])
+    if not (joined := spec["id"] in processes.table):
+        _skip_pids(params.get("pid"), _SPAWN_GAP if spec.get("background") else 1)
+    process = processes.start_or_join(spec, stdin)
+    if "recovery" in params and spec.get("background") and not joined:
+        process.mark_recovered(params["recovery"])
+    return process.describe() | {"joined": joined}
+
+
+@agent.method("recovery.output")
+async def await_output(stream: Stream) -> dict[str, Any]:
+    """Return once a process has printed as much as it had the first time, or has exited."""
+    process = processes.find(stream.params["process"])
+    while process.state != "exited" and process.output.end < stream.params["offset"] + process.marked_bytes:
+        await process.change()
+    return process.describe()
+
+
+def _skip_pids(wanted: int | None, gap: int) -> None:
+    """Use up pids until the next is the one that is wanted, unless that has been passed.
+
+    gVisor has no ns_last_pid, but numbers threads from the same counter. Finding where that stands uses up a
+    number, so the first run leaves a gap, which also lets a replay use a few more pids than it did.
+    """
+    with contextlib.suppress(RuntimeError):  # the guest is at its limit of threads
+        last = _use_a_pid()
+        wanted = wanted or last + gap
+        for _ in range(wanted - last - 1 if wanted - last <= _MAX_SKIPPED_PIDS else 0):
+            if _use_a_pid() >= wanted - 1:
+                break
+
+
+def _use_a_pid() -> int:
+    thread = threading.Thread(target=int)
+    thread.start()
+    return thread.native_id or 0
+
+
+@agent.method("recovery.activity")
+async def activity(stream: Stream) -> dict[str, Any]:
+    """A number that changes when a program starts, ends, computes, reads or writes."""
+    seen = []
+    for pid in sorted(name for name in os.listdir("/proc") if name.isdecimal()):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+            times = stat.read().rpartition(b")")[2].split()[11:15]
+            if int(pid) == os.getpid():
+                seen += times[2:]  # of its children alone
+                continue
+            seen += [pid.encode(), *times]
+            with open(f"/proc/{pid}/io", "rb") as counts:
+                seen.append(counts.read())
+    return {"activity": zlib.crc32(b" ".join(seen))}

@@ -1,0 +1,42 @@
+"""Which of a sandbox's requests are made at most once."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from torpor.core import updating
+from torpor.core.recovery.settings import EXTRA, spelt
+from torpor.errors import ConflictError
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Spec
+from torpor.routes.access import Read, Run
+from torpor.routes.common import Body, make_router
+
+router = make_router("recovery")
+
+
+class RecoveryHosts(Body):
+    intercept: list[str] = Field(default=[], description="Requests to these are recorded, like a secret's.")
+    idempotent: list[str] = Field(default=[], description="Likewise, and they honour `Idempotency-Key`.")
+
+
+@router.get("/sandboxes/{sandbox}/recovery")
+async def get_recovery_hosts(call: Read, sandbox: str) -> RecoveryHosts:
+    return RecoveryHosts(**(await call.sandbox(sandbox)).spec.extra.get(EXTRA, {}))
+
+
+@router.put("/sandboxes/{sandbox}/recovery")
+async def set_recovery_hosts(call: Run, sandbox: str, body: RecoveryHosts) -> RecoveryHosts:
+    """It applies to the connections that the guest opens from now on."""
+    found, hosts = await call.sandbox(sandbox), {name: spelt(listed) for name, listed in body}
+    if not found.spec.recover:
+        message = "it keeps no journal; create it with recover=True"
+        raise ConflictError(message, code="not_recoverable", sandbox_id=found.id)
+
+    def amend(spec: Spec) -> Spec:
+        return spec.changed(extra=spec.extra | {EXTRA: hosts})
+
+    await call.once(
+        SandboxRecord, lambda r: updating.update(call.host, found.id, hosts, amend=amend, receipt=r)
+    )
+    return RecoveryHosts(**hosts)
