@@ -10,8 +10,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from torpor.core import creating
+from torpor.core.builds import BASE
 from torpor.core.feature import Feature
-from torpor.core.features.egress import Egress
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.images import catalogue, warming
@@ -23,7 +24,6 @@ from torpor.images.cache import Blob, StepCache, key_of
 from torpor.images.layers import too_large
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import Recipe
-from torpor.network.rules import parse_rules
 from torpor.records.spec import Spec
 from torpor.settings import Duration, Section, Size
 from torpor.units import MIB, format_duration
@@ -87,13 +87,17 @@ class Images(Feature):
         """As the caller. Cancelling it stops the build, and keeps the steps that are done."""
         if name is not None:
             catalogue.check_name(name)
-        rules = None if recipe.egress is None else [str(rule) for rule in parse_rules(recipe.egress)]
-        for guard in self.host.use(Egress).guards:
-            guard(None, Spec(egress=rules))
+        recipe = recipe.model_copy(update={"egress": await self._admitted(project_id, recipe.egress)})
         if self._running.locked():
             log("waiting for other builds\n")
         async with self._running:
             return await self._build(project_id, name, recipe, log)
+
+    async def _admitted(self, project_id: str, egress: list[str] | None) -> list[str] | None:
+        """The rules that a sandbox would get if the caller asked for these, so that a key's ceiling holds."""
+        host, spec = self.host, Spec(egress=egress)
+        build = await host.builds.fresh(spec, await host.builds.image(project_id, BASE))
+        return (await creating.new_record(host, creating.Order(project_id), spec, build, None)).spec.egress
 
     async def _build(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
         try:
