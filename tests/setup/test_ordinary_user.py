@@ -3,13 +3,15 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.counter import add, start_counter
 from support.ordinary import UID, OrdinaryHome
-from support.waiting import until
+from support.waiting import refused, until
 
 from torpor import Sandbox
+from torpor.sdk.local import turn_to_start
 
 
 @pytest.fixture
@@ -74,3 +76,10 @@ def test_the_first_setup_needs_no_privilege():
         assert built == {path: path.stat().st_mtime_ns for path in (user.cache / "artifacts").iterdir()}
         script = "for p in bash python3 pip git curl ps; do command -v $p; done | wc -l; stat -c %U ~ /etc"
         assert Sandbox.create().exec(script).stdout == "6\nuser\nroot\n"
+
+
+def test_a_home_is_refused_to_another_user(user):
+    user.start_daemon()
+    user.stop_daemon()
+    with mock.patch("os.geteuid", return_value=UID + 1), refused("home_unusable"), turn_to_start(user.path):
+        pass
