@@ -162,8 +162,13 @@ def test_a_guest_is_not_frozen_when(new_home, tmp_path, web, why):
     home = new_home(**daemon_variables(tmp_path), TORPOR_FREEZE_WAITING=str(why == "it computes"))
     sandbox = Sandbox.create(egress=ALLOWED)
     (instance,) = (home.path / "instances/gvisor").iterdir()
-    if why == "it computes":
-        read_until(sandbox.spawn("echo go; timeout 9 sh -c 'while :; do :; done'"), b"go")
-    sandbox.spawn(["curl", web.url("/slow")])
+    sandbox.spawn(["curl", web.url("/slow", scheme="http")])
     until(lambda: web.seen)
-    assert not any(time.sleep(0.02) or (instance / "frozen").is_symlink() for _ in range(100))
+    if why == "it computes":  # for 9 s from its first word, however long it took to start
+        busy = "import time; print('go'); end = time.time() + 9\nwhile time.time() < end: pass"
+        read_until(sandbox.spawn(["python3", "-uc", busy]), b"go")
+        until(lambda: not (instance / "frozen").is_symlink(), every=0.01)
+    end = time.monotonic() + 2
+    while time.monotonic() < end:
+        assert not (instance / "frozen").is_symlink()
+        time.sleep(0.02)
