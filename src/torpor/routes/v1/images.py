@@ -14,7 +14,7 @@ from torpor.core.host import coded_errors
 from torpor.core.images import catalogue
 from torpor.core.images.catalogue import Image
 from torpor.images.recipe import Recipe
-from torpor.routes.access import Admin, Read, Run
+from torpor.routes.access import Operator, Read, Run
 from torpor.routes.common import Body, make_router
 from torpor.routes.streaming import BYTES, LINES, json_lines, streamed_body
 
@@ -107,5 +107,5 @@ async def remove_image(call: Run, name: str) -> Image:
 
 
 @router.delete("/image-cache")
-async def prune_image_cache(call: Admin) -> Pruned:
+async def prune_image_cache(call: Operator) -> Pruned:
     return Pruned(freed_bytes=await asyncio.to_thread(call.host.use(Images).cache.trim, 0))
