@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 from torpor import faults
 from torpor.channel import Stream
 from torpor.core import calls
-from torpor.core.approvals import deciding, guards, opening
+from torpor.core.approvals import deciding, guards, lineage, opening
 from torpor.core.approvals.asks import GuestAsk
 from torpor.core.approvals.connections import Connections
 from torpor.core.approvals.desk import PENDING, Desk
@@ -150,36 +150,13 @@ def _current(connection: sa.Connection, record: SandboxRecord, call: _Asking) ->
     return None if unheard else found
 
 
-def _lineage(connection: sa.Connection, record: SandboxRecord, call: _Asking) -> dict[str, Any]:
-    """Where a new approval comes from, if it repeats one."""
-    own = table.c.sandbox_id == record.id
-    copies = table.c.asker == call.token
-    if call.ask.key is not None:
-        copies |= table.c.sandbox_id.in_([record.id, record.source_id or ""]) & (table.c.key == call.ask.key)
-    earlier = approvals.where(connection, table.c.project_id == record.project_id, _INSIDE, copies)
-    # After a rollback to before the question, a new process asks it.
-    alike = approvals.latest(connection, own, table.c.binding == call.ask.binding())
-    if not earlier and alike and alike.undone:
-        earlier = [alike]
-    if not earlier:
-        return {}
-    # A fork names its source rather than a sibling that happened to ask first.
-    parents = [each for each in earlier if each.sandbox_id in (record.id, record.source_id)]
-    previous = (parents if record.source_id and parents else earlier)[-1]
-    return {
-        "previous_id": previous.id,
-        "from_sandbox_id": None if previous.sandbox_id == record.id else previous.sandbox_id,
-        "may_have_run": any(each.status is Status.APPROVED and each.delivered_at for each in earlier),
-    }
-
-
 async def _join(host: Host, record: SandboxRecord, call: _Asking) -> tuple[ApprovalRecord, bool]:
     """Find or open the approval. Also says whether the sandbox has yet to be put to sleep for it."""
     ask = call.ask
     if found := await host.records.read(lambda connection: _current(connection, record, call)):
         return found, found.status is Status.PENDING and call.attempt != "repeated"
     fields = ask.model_dump(include={"command", "cwd", "allow", "key"})
-    fields |= await host.records.read(lambda connection: _lineage(connection, record, call))
+    fields |= await host.records.read(lambda connection: lineage.of(connection, record, call.token, ask))
     await calls.channel_once_awake(host, record.id)
     new = await opening.draft(host, record, Kind.INSIDE, ask, asker=call.token, **fields)
     return new.approval, await _open(host, record.id, record.generation, new, call)

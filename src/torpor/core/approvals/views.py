@@ -49,7 +49,7 @@ class ApprovalView(BaseModel):
 def _note(approval: ApprovalRecord) -> str | None:
     if approval.previous_id is None:
         return None
-    place = f" in sandbox {approval.from_sandbox_id}" if approval.from_sandbox_id else ""
+    place = f", and came here from sandbox {approval.from_sandbox_id}" if approval.from_sandbox_id else ""
     warning = "; it may already have run" if approval.may_have_run else ""
     return f"Repeats approval {approval.previous_id}{place}{warning}"
 

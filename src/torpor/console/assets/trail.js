@@ -1,0 +1,54 @@
+// A sandbox's processes and its events. Neither wakes it.
+
+import { get } from "./api.js";
+import { action, badge, empty, h, outputBlock, redraw, table, visible } from "./dom.js";
+import { ago, moment } from "./format.js";
+
+const PAGE = 100;
+
+function processCard({ command, name, pid, state, exit_code, started_at, output }) {
+  const status = state === "exited" ? badge(exit_code ? "failed" : "stopped", `exited ${exit_code}`) : badge("running", state);
+  return h("article.card.process", {},
+    h("header", {}, status, h("code", {}, visible(command || "a login shell")), h("span.faint", {}, name && `${name} · `, `pid ${pid} · `, ago(started_at))),
+    output.trim() && outputBlock(output, "Output"));
+}
+
+export function processesTab(path) {
+  const [note, list] = [h("div"), h("div.stack")];
+  const cards = new Map();
+  async function refresh({ state }) {
+    const { live, at, processes } = await get(`${path}/glimpse`);
+    redraw(note, [live || at, processes.length > 0, state], ([, any]) => [
+      !live && at && h("p.notice", {}, "As they were when it went to rest, ", ago(at), "."),
+      !any && (live || at ? empty("No processes yet", "Commands that are run in this sandbox appear here.") : empty("No processes are known", `This sandbox is ${state}.`)),
+    ]);
+    redraw(list, processes.map(({ id }) => id), (ids) => {
+      cards.clear();
+      return ids.map((id) => cards.set(id, h("div")).get(id));
+    });
+    for (const each of processes) redraw(cards.get(each.id), each, processCard);
+  }
+  return { element: h("div", {}, note, list), refresh };
+}
+
+const details = (data) =>
+  Object.entries(data)
+    .filter(([, value]) => value !== null && value !== false && value.length !== 0)
+    .map(([name, value]) => h("span.detail", {}, h("span.faint", {}, `${name} `),
+      visible((typeof value === "string" ? value : JSON.stringify(value)).slice(0, 1000))));
+
+export function eventsTab(path) {
+  const element = h("div");
+  const cursors = [0];
+  async function refresh() {
+    const events = await get(`${path}/latest-events`, { before: cursors.at(-1), limit: PAGE });
+    redraw(element, [events, cursors], () => [
+      table(["Time", "Event", "By", "Details"], events.map(({ at, kind, actor, data }) =>
+        [h("time", {}, moment(at)), h("strong.whole", {}, kind.replaceAll("_", " ")), actor, details(data)])),
+      h("div.buttons.pages", {},
+        cursors.length > 1 && action("Newer", () => (cursors.pop(), refresh())),
+        events.length === PAGE && action("Older", () => (cursors.push(events.at(-1).id), refresh()))),
+    ]);
+  }
+  return { element, refresh };
+}

@@ -1,0 +1,56 @@
+"""Keeping other sites out: one that posts here from its own page, and one whose name it has pointed here."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from torpor.core.features.serving import Serving
+from torpor.errors import ForbiddenError
+
+_PAGES = ("/console", "/a/")
+
+
+def _is_ours(serving: Serving, scheme: str, authority: str) -> bool:
+    """Only a name can be pointed here by a stranger, and under TLS it would fail the certificate check."""
+    with contextlib.suppress(ValueError):
+        name = urlsplit(f"//{authority}").hostname or ""
+        known = [urlsplit(url).hostname for url in (serving.settings.public_url, serving.listen_url) if url]
+        return scheme in ("https", "wss") or name in ("localhost", *known) or bool(ipaddress.ip_address(name))
+    return False
+
+
+def _refusal(scope: Scope) -> ForbiddenError | None:
+    is_page = scope["path"] == "/" or scope["path"].startswith(_PAGES)
+    if not is_page and not (
+        scope["path"].startswith("/v1/") and any(k == b"origin" for k, _ in scope["headers"])
+    ):
+        return None
+    headers, serving = Headers(scope=scope), scope["app"].state.host.use(Serving)
+    authority, origin = headers.get("host", "").lower(), headers.get("origin")
+    if not _is_ours(serving, scope["scheme"], authority):
+        message = "this server does not go by that name; if it should, start it with --public-url"
+        return ForbiddenError(message, code="wrong_host")
+    if origin is not None and origin.lower() not in (
+        f"http://{authority}",
+        f"https://{authority}",
+        serving.settings.public_url,
+    ):
+        return ForbiddenError("a page of another site may not call this server", code="wrong_origin")
+    return None
+
+
+class SameSiteOnly:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or (error := _refusal(scope)) is None:
+            await self._app(scope, receive, send)
+        else:
+            await JSONResponse({"error": error.to_json()}, error.status)(scope, receive, send)
