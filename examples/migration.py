@@ -15,9 +15,8 @@ migration = pathlib.Path("0042.sql")
 migration.write_text("ALTER TABLE users ADD COLUMN email;\\nALTER TABLE users DROP COLUMN fax;\\n")
 print("0042.sql is ready. It drops a column, so I will ask first.", flush=True)
 
-answer = subprocess.run(
-    ["torpor", "ask", "Apply migration 0042 to shop.db?", "--guard", migration], stdout=subprocess.PIPE, text=True
-)
+ask = ["torpor", "ask", "Apply migration 0042 to shop.db?", "--guard", migration]
+answer = subprocess.run(ask, stdout=subprocess.PIPE, text=True)
 # Days may have passed. The database is still open, and `migration` is still in memory.
 print("The reviewer said:", answer.stdout.strip() or "nothing")
 if answer.returncode == 0:

@@ -18,7 +18,7 @@ MARKUP = "<img src=x onerror=alert(1)></script>"
 
 @pytest.fixture
 def tab(page):  # noqa: F811
-    """A page that fails its test on a script error, a breach of the policy, or a request to another server."""
+    """A page that fails its test on a script error, a breach of the policy, or a call elsewhere."""
     faults, servers = [], set()
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog.message))

@@ -85,7 +85,7 @@ export function toast(content) {
 
 /** A button that cannot be pressed again while its work runs, and that shows the work's error. */
 export function action(label, work, { kind = "", name, fail = (error) => toast(problem(error)) } = {}) {
-  const button = h(`button.${kind}`, { type: "button", "aria-label": name }, label);
+  const button = h(`button.${kind}`, { type: "button", "aria-label": name, title: name }, label);
   button.addEventListener("click", async () => {
     if (button.ariaBusy === "true") return;
     button.ariaBusy = "true";

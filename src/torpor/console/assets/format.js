@@ -2,9 +2,9 @@
 
 import { h } from "./dom.js";
 
-export function duration(seconds) {
+export function duration(seconds, decimals = 1) {
   const [name, length] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, each]) => seconds >= each) ?? ["s", 1];
-  return `${Number((seconds / length).toFixed(seconds / length < 10 ? 1 : 0))} ${name}`;
+  return `${Number((seconds / length).toFixed(seconds / length < 10 ? decimals : 0))} ${name}`;
 }
 
 export function size(bytes) {
@@ -19,7 +19,7 @@ export const moment = (at) => new Date(at * 1000).toLocaleString([], { dateStyle
 
 function relative(at) {
   const ahead = at - Date.now() / 1000;
-  return Math.abs(ahead) < 10 ? "just now" : ahead > 0 ? `in ${duration(ahead)}` : `${duration(-ahead)} ago`;
+  return Math.abs(ahead) < 10 ? "just now" : ahead > 0 ? `in ${duration(ahead, 0)}` : `${duration(-ahead, 0)} ago`;
 }
 
 export const ago = (at) => h("time", { title: moment(at), "data-at": at }, relative(at));

@@ -20,7 +20,7 @@ const row = (each) => [
 ];
 
 export function sandboxList(again) {
-  const [filters, body] = [h("div.filters", { role: "group", "aria-label": "State" }), h("div")];
+  const [filters, body] = [h("div.filters", { role: "group", "aria-label": "State" }), h("div.listing")];
   const search = h("input", { type: "search", "aria-label": "Find a sandbox", placeholder: "A whole name or id, or label=value", oninput: () => restart(state) });
   let state = null;
   let cursors = [0];

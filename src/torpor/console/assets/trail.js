@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { action, badge, empty, h, outputBlock, redraw, table, visible } from "./dom.js";
-import { ago, moment } from "./format.js";
+import { ago, moment, shellLine } from "./format.js";
 
 const PAGE = 100;
 
@@ -31,11 +31,16 @@ export function processesTab(path) {
   return { element: h("div", {}, note, list), refresh };
 }
 
+function asText(value) {
+  if (typeof value === "string") return value;
+  return Array.isArray(value) && value.every((each) => typeof each === "string") ? shellLine(value) : JSON.stringify(value);
+}
+
 const details = (data) =>
   Object.entries(data)
     .filter(([, value]) => value !== null && value !== false && value.length !== 0)
     .map(([name, value]) => h("span.detail", {}, h("span.faint", {}, `${name} `),
-      visible((typeof value === "string" ? value : JSON.stringify(value)).slice(0, 1000))));
+      visible(asText(value).slice(0, 1000))));
 
 export function eventsTab(path) {
   const element = h("div");

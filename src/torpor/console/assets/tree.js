@@ -53,7 +53,7 @@ export function tree(path, again) {
       h("div.grow", {}, h("div", {}, title), h("div.faint", {}, ago(point.created_at), ` · ${size(point.size_bytes)}${point.memory ? "" : ", files only"} · ${point.id}`)),
       mayRun() && [
         family.own.includes(point.id) && family.sandboxes[0].state !== "terminated" && action("Roll back", rollBack, { name: `Roll back to ${title}` }),
-        action("Copy", copy, { name: `Copy ${title} to a new sandbox` }),
+        action("New", copy, { name: `New sandbox from ${title}` }),
       ],
     ];
   }

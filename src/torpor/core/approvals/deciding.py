@@ -102,8 +102,10 @@ class Decisions(Feature):
         return self._busy[approval_id]
 
     async def _meet(self, approval_id: str) -> None:
+        next_look = self.host.clock.now() + _RETRY_SECONDS  # if even the failure cannot be written
         try:
             await _follow_up(self.host, approval_id)
+            next_look = 0
         except TorporError as error:
             log.warning("approval %s has not reached its sandbox yet: %s", approval_id, error)
             owed = table.update().where(table.c.id == approval_id, table.c.status != Status.PENDING)
@@ -111,8 +113,8 @@ class Decisions(Feature):
             await self.host.records.write(lambda connection: connection.execute(owed, again).close())
         finally:
             del self._busy[approval_id]
-        if self._job is not None:
-            self._job.run_by()
+            if self._job is not None:
+                self._job.run_by(next_look)
 
 
 def is_settled(approval: ApprovalRecord) -> bool:

@@ -44,6 +44,7 @@ class _Call(BaseModel):
 
 class _Asking(_Call):
     ask: GuestAsk
+    exec: str | None  # the id of the `exec` that is waiting for it
 
 
 class _Ended(_Call):
@@ -76,6 +77,10 @@ class GuestAsks(Feature):
     async def start(self) -> None:
         self.host.guest_methods["ask"] = self._ask
         self.host.guest_methods["ask.ended"] = self._ended
+
+    def execs_waiting(self, sandbox_id: str) -> int:
+        """How many `exec` calls only wait for a person, and so are no reason to stay awake."""
+        return len({each.params["exec"] for each in self._waiting.get(sandbox_id, ())} - {None})
 
     def detached(self, slot: Slot, guest: Guest) -> None:
         """A sandbox that waits on disk holds no task here. Its agent asks again when it wakes."""
@@ -110,6 +115,11 @@ class GuestAsks(Feature):
                             await host.use(Desk).decided(approval.id)
                 if (approval := await host.use(Desk).decided(approval.id)).status is not Status.CANCELLED:
                     return await _deliver(host, record, approval, call.token)
+        except UnavailableError as error:
+            slot = host.slots.get(record.id)
+            if error.code == "agent_silent" and slot and slot.record.state is not State.RUNNING:
+                raise _cut_off() from error  # it went to rest while its guarded files were being read
+            raise
         finally:
             self._waiting[record.id].discard(stream)
             if not self._waiting[record.id]:

@@ -17,8 +17,8 @@ from torpor.errors import TorporError
 from torpor.records.glimpses import table
 from torpor.records.sandboxes import RESTING, SandboxRecord, State
 
-_BEFORE_REST_SECONDS = 0.25  # a busy or hostile guest must not hold up a pause
-_LOOK_SECONDS = 3
+_BEFORE_REST_SECONDS = 1  # it takes milliseconds, but a hostile guest must not hold up a pause
+_LOOK_SECONDS = 5
 
 _Text = Annotated[str, AfterValidator(lambda text: text[-8192:].replace("\0", "\ufffd"))]
 

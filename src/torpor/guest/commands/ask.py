@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
         folder = "/"
     params = {name: getattr(options, name) for name in ("question", "allow", "key", "expires_in", "action")}
     params |= {"command": command, "cwd": folder if command else None, "wait": not options.no_wait}
-    params["within"] = os.environ.get(_APPROVAL)
+    params |= {"within": os.environ.get(_APPROVAL), "session": os.getsid(0)}
     params["guard"] = [os.path.join(folder, path) for path in options.guard]
     with local.connect("ask", params) as connection:
         answer = local.answer(connection.dup())

@@ -13,6 +13,7 @@ from typing import Any
 from .. import paths, users
 from ..agent import Caller, agent
 from ..streams import CallError, Stream
+from .processes import table
 
 _PIECE = 1 << 18
 
@@ -78,7 +79,9 @@ async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     """If the command may run, send the answer early. The caller replies with a line: its exit code."""
     token = os.urandom(16).hex()
     waiting.add(token)
-    asking = agent.background(_call("ask", {"ask": params, "token": token}))
+    session = params.pop("session")
+    execs = (each.id for each in table.values() if each.pid == session and not each.spec.get("background"))
+    asking = agent.background(_call("ask", {"ask": params, "token": token, "exec": next(execs, None)}))
     reply = agent.background(_line(caller))
     try:
         await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)

@@ -53,7 +53,7 @@ async def get_overview(call: Read) -> Overview:
         pending = asked.project_id == call.project_id, asked.status == approvals.Status.PENDING
         last = sa.select(sa.func.max(trail.id)).where(trail.project_id == call.project_id)
         return Overview(
-            states={state: count for state, count in connection.execute(states.group_by(box.state))},
+            states=dict(connection.execute(states.group_by(box.state)).tuples().all()),
             pending=connection.scalar(sa.select(sa.func.count()).where(*pending)) or 0,
             last_event=connection.scalar(last) or 0,
         )
