@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.feature import Feature
-from torpor.core.features.egress import Egress
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
 from torpor.network.rules import beyond, parse_rules
@@ -17,16 +16,13 @@ from torpor.records.spec import Spec
 
 
 class Ceilings(Feature):
-    async def start(self) -> None:
-        self.host.use(Egress).guards.append(_guard)
-
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         spec = record.spec
         if who := _agent():
             if origin is not None:
                 _refuse_widening(origin, spec)
-            else:
-                spec = spec.changed(egress=or_ceiling(spec.egress))
+            elif spec.egress is None and who.egress is not None:
+                spec = spec.changed(egress=list(who.egress))
             _refuse_excess(who, spec)
         return spec
 
@@ -38,18 +34,6 @@ class Ceilings(Feature):
         if who := _agent():
             _refuse_widening(before.spec, after.spec)
             _refuse_secrets(who, set(after.spec.secrets) - set(before.spec.secrets))
-
-
-def or_ceiling(rules: list[str] | None) -> list[str] | None:
-    """The rules of a new guest: those asked for, or with none the most that the caller may have."""
-    who = _agent()
-    return list(who.egress) if rules is None and who and who.egress is not None else rules
-
-
-def _guard(former: Spec | None, spec: Spec) -> None:
-    """For guests that are no sandbox, such as a build's. A sandbox passes through `admit` as well."""
-    if former is None and (who := _agent()):
-        _refuse_excess(who, spec.changed(egress=or_ceiling(spec.egress)))
 
 
 def _agent() -> Principal | None:
