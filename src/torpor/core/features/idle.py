@@ -17,6 +17,7 @@ from torpor.channel import Stream
 from torpor.core import processes, resting
 from torpor.core.feature import Feature
 from torpor.core.features.egress import Egress
+from torpor.core.features.freezing import Freezing
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.receipts import KEPT_SECONDS, Receipt
@@ -178,7 +179,9 @@ class Idle(Feature):
         if before is None:
             return False
         used, name = max(0.0, watch.host_cpu - before), None
-        if used >= BUSY_SHARE * (now - began) / 2:
+        if self.host.use(Freezing).waits(watch.slot.id):
+            used = 0  # what it costs to freeze and thaw is not the guest's
+        elif used >= BUSY_SHARE * (now - began) / 2:
             used, name = await _ask_guest(watch, used)
         watch.samples.append((began, used))
         window = min(timeout, _WINDOW_SECONDS)
