@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from torpor.channel import Stream
 from torpor.core import processes, resting
+from torpor.core.approvals.inside import GuestAsks
 from torpor.core.feature import Feature
 from torpor.core.features.egress import Egress
 from torpor.core.features.freezing import Freezing
@@ -100,7 +101,7 @@ class Idle(Feature):
 
     def awake_because(self, slot: Slot) -> list[str]:
         reasons = list(dict.fromkeys(self._busy.get(slot.id, ())))
-        if processes.pending(self.host, slot.id):
+        if processes.pending(self.host, slot.id) > self.host.use(GuestAsks).execs_waiting(slot.id):
             reasons.append("a pending exec")
         if watch := self._watches.get(slot.id):
             self._catch_up(watch)
