@@ -21,7 +21,8 @@ ROUTES = {
 # The policy is stated here, apart from the code, so that a slip in a route's annotation shows.
 PUBLIC = r"GET /health"
 DECISIONS = r"POST /approvals/\{\w+\}/(approve|deny)"
-NOT_FOR_AGENTS = rf"{DECISIONS}|\w+ /(keys|daemon|gc|console)\b.*|(PUT|POST|PATCH|DELETE) /secrets\b.*"
+NOT_FOR_AGENTS = rf"{DECISIONS}|\w+ /(keys|daemon|gc)\b.*|(PUT|POST|PATCH|DELETE) /secrets\b.*"
+# Anybody may sign in to the console: a session has the role and the ceiling of the key that opened it.
 FOR_REVIEWERS = rf"{DECISIONS}|GET .*|POST /console/.*"
 # These make a thing of the caller's own under the name, whoever else has one.
 MAKES_BY_NAME = r"PUT /\w+/\{\w+\}"
