@@ -74,6 +74,19 @@ def test_callers_in_mid_call_see_a_delay(home, sandbox, meanwhile):
     assert sorted(sandbox.files.read("log").split()) == [b"exec", b"spawn"]
 
 
+def test_the_interpreter_comes_back_with_its_variables(home, sandbox, meanwhile):
+    sandbox.run_code("import os, time; x = 40")
+    cell = "x += 1; print('a', flush=True); open('began', 'w')\n"
+    cell += "while not os.path.exists('go'): time.sleep(0.05)\nx"
+    running = meanwhile(sandbox.run_code, cell)
+    until(lambda: sandbox.files.exists("began"))
+    home.kill_guest(sandbox)
+    sandbox.files.write("go", b"")
+    assert (running.result(60).text, running.result().stdout) == ("41", "a\n")
+    home.kill_guest(sandbox)
+    assert sandbox.run_code("x + 1").text == "42"
+
+
 def test_a_command_that_ends_otherwise_is_reported(home, sandbox):
     command = "exit $(($(date +%s) % 200))"
     first = sandbox.exec(command).exit_code

@@ -12,7 +12,9 @@ from torpor.core import calls
 from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
 from torpor.core.processes import id_for
+from torpor.core.recovery import calling
 from torpor.errors import InvalidError, LimitError, TorporError
+from torpor.guest.frames import dump
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Env, Name, Seconds
 
@@ -141,29 +143,48 @@ async def run(
     """
     params = {"id": id_for("c", key), "create": create, "offset": offset, "generation": generation}
     origin = None if record.source_id else record.id
-    with host.use(CommandActivity).waiting(record.id):
-        if generation is None:
-            channel = await calls.channel(host, record.id, "run_code")
-        else:
-            channel = await calls.channel_once_awake(host, record.id)
-        with channel.open("code.run", params) as stream:
-            stream.widen()
-            await stream.send_message(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
-            noted = False
-            while said := await stream.receive_message():
-                event = _checked(record.id, _EVENT, said)
-                if isinstance(event, Accepted) and not event.joined and not noted:
-                    code, noted = cell.code[:4096].encode(errors="replace").decode(), True
-                    host.events.note(
-                        record.project_id, record.id, "run_code", {"code": code, "context": cell.context}
-                    )
-                yield event
-            yield _checked(record.id, _ENDED, await stream.result())
+    request = dump(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
+    message, accepted = len(request).to_bytes(4, "little") + request, False
+    with host.use(CommandActivity).waiting(record.id), host.slots.kept(record.id) as slot:
+        async with calling.joinable(host, record.id, "code.run", params, message, why="run_code"):
+            while True:  # again after a recovery, from the event that it had come to
+                channel = await calling.caught_up(host, record.id, "run_code", wake=generation is None)
+                watch = calling.Watch(host, slot)
+                try:
+                    with channel.open(
+                        "code.run", params | {"offset": offset, "generation": generation}
+                    ) as stream:
+                        stream.widen()
+                        await stream.send(message)
+                        while said := await stream.receive_message():
+                            event = _checked(record.id, _EVENT, said)
+                            if not isinstance(event, Accepted):
+                                offset = event.offset if isinstance(event, Gap) else offset + 1
+                                yield event
+                            elif not accepted:
+                                accepted, generation = True, event.generation
+                                _note(host, record, cell, event)
+                                yield event
+                        ended = _checked(record.id, _ENDED, await stream.result())
+                    watch.require_current()
+                    break
+                except TorporError as error:
+                    if not watch.interrupted(error):
+                        raise
+        yield ended
+
+
+def _note(host: Host, record: SandboxRecord, cell: Cell, accepted: Accepted) -> None:
+    if not accepted.joined:
+        code = cell.code[:4096].encode(errors="replace").decode()
+        host.events.note(record.project_id, record.id, "run_code", {"code": code, "context": cell.context})
 
 
 async def _call(host: Host, sandbox_id: str, method: str, context: str, **params: object) -> ContextInfo:
-    channel = await calls.channel(host, sandbox_id, "run_code")
-    return _checked(sandbox_id, _CONTEXT, await channel.call(method, {"context": context[:256], **params}))
+    said = await calling.change(
+        host, sandbox_id, method, {"context": context[:256], **params}, why="run_code"
+    )
+    return _checked(sandbox_id, _CONTEXT, said)
 
 
 async def create_context(

@@ -185,6 +185,11 @@ class Watch:
         """Whether the look is worth repeating, because the sandbox is coming back."""
         return self._life is not None and self._life.is_over and error.code in CUT_OFF
 
+    def require_current(self) -> None:
+        """What a dead guest had finished, the next may still be doing."""
+        if self._life is not None and self._life.is_over:
+            raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
+
     def read(self, process_id: str, offset: int) -> None:
         if self._book and process_id in self._book.driven:
             self._book.read_to[process_id] = offset
@@ -193,8 +198,7 @@ class Watch:
         """Before a caller hears that a process has exited."""
         if (book := self._book) is None:
             return
-        if self._life and self._life.is_over:  # this is old news, and the process may be running again
-            raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
+        self.require_current()
         if process_id in book.ended:
             await self._journal.host.records.write(lambda connection: None)  # the entry may be on its way
             return
