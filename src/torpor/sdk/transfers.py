@@ -146,6 +146,7 @@ async def lines(
 async def receive(
     client: Client, reply: Reply, take: Callable[[bytes], object], progress: Callable[[int], object] | None
 ) -> None:
+    reply.widen()
     held: list[bytes] = []
     size = done = 0
     while True:
