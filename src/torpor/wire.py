@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SOCKET, LOCK = "daemon.sock", "daemon.lock"
+AS_AGENT = "torpor-as-agent"  # the header by which an admin acts in the agent role
 _MAX_SOCKET_PATH = 100
 
 # A process's output travels as records: kind (1) | offset (8) | length (4) | payload.

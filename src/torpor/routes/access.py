@@ -12,6 +12,7 @@ from fastapi.openapi.models import HTTPBearer
 from fastapi.security.base import SecurityBase
 from starlette.requests import HTTPConnection, Request
 
+from torpor import wire
 from torpor.core import principal
 from torpor.core.features.keys import Keys
 from torpor.core.host import Host
@@ -73,8 +74,13 @@ def _key_of(connection: HTTPConnection) -> str | None:
 
 async def authenticate(host: Host, connection: HTTPConnection) -> Principal:
     if (key := _key_of(connection)) is None and connection.scope.get(LOCAL):
-        return principal.LOCAL
-    return await host.use(Keys).identify(key)
+        who = principal.LOCAL
+    else:
+        who = await host.use(Keys).identify(key)
+    if who.role is Role.ADMIN and (name := connection.headers.get(wire.AS_AGENT)):
+        # An admin may hand its reach to a model, which then has no more than a plain agent key gives.
+        return Principal(who.project_id, Role.AGENT, f"{who.name} as {name[:32]}", who.key_id)
+    return who
 
 
 def _allowed_to(*roles: Role, project_id: str | None = None) -> Any:

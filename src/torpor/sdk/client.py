@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import json
@@ -87,6 +88,12 @@ class Client:
         self._transports: weakref.WeakKeyDictionary[object, dict[Endpoint, Transport]] = (
             weakref.WeakKeyDictionary()
         )
+
+    def with_headers(self, headers: Mapping[str, str]) -> Client:
+        """The same server and connections, with other credentials."""
+        other = copy.copy(self)
+        other.headers = dict(headers)
+        return other
 
     @property
     def endpoint(self) -> Endpoint:
