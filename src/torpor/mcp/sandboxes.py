@@ -7,6 +7,8 @@ from pydantic import Field
 
 from torpor import AsyncApproval, AsyncSandbox, SandboxInfo
 from torpor.mcp.toolbox import SandboxRef, client_of, find, tool
+from torpor.sdk.approvals import BaseApproval
+from torpor.sdk.modes import Async
 from torpor.sdk.values import segment
 
 _LISTED = 100
@@ -143,7 +145,7 @@ _MEANINGS = {
 }
 
 
-def _decision(approval: AsyncApproval) -> dict[str, Any]:
+def _decision(approval: BaseApproval[Async, Any]) -> dict[str, Any]:
     found = {
         "id": approval.id,
         "status": approval.status,
