@@ -41,6 +41,20 @@ def test_the_same_process_goes_on(sandbox, tier):
     assert trail == expected
 
 
+def test_a_sandbox_that_was_woken_sleeps_again_though_its_exec_still_waits(sandbox):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(sandbox.exec, "torpor ask Go?")
+        asked = pending(sandbox)
+        try:
+            sandbox.exec("true")
+            sandbox.update(idle_timeout=1)
+            falls_asleep(sandbox)
+            sandbox.update(idle_timeout=None)
+        finally:
+            asked.approve()
+        assert running.result(60).exit_code == 0
+
+
 def test_exit_codes(sandbox):
     sandbox.exec("echo one > plan")
     process, asked = asks(sandbox, f"No? {COUNTED}")

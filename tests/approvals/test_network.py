@@ -70,6 +70,19 @@ def test_a_connection_is_held_until_a_person_decides(home, web):
     assert len(Approval.list(None, sandbox)) == 3
 
 
+def test_a_program_that_gave_up_gets_its_one_connection_when_it_tries_again(home, web):
+    sandbox = Sandbox.create(egress=[], unlisted="ask")
+    process = sandbox.spawn(web.fetch)
+    asked = pending(sandbox)
+    process.kill()
+    process.wait(60)
+    sandbox.exec("sleep 1")  # for the end of the connection to reach the daemon
+    asked.approve()
+    assert sandbox.exec(web.fetch, timeout=30).stdout == "hello"
+    sandbox.spawn(web.fetch)
+    assert pending(sandbox) != asked
+
+
 def test_stopping_cancels_a_held_connection(home, web):
     sandbox = Sandbox.create(egress=[], unlisted="ask")
     process = sandbox.spawn(web.fetch)

@@ -8,7 +8,7 @@ import pytest
 from support.asking import kinds
 from support.waiting import refused, until
 
-from torpor import Approval, AsyncApproval, AsyncSandbox, TorporError
+from torpor import Approval, AsyncApproval, AsyncSandbox, Sandbox, TorporError
 from torpor.core.approvals.guards import KEPT_OF_EACH
 from torpor.core.approvals.opening import KEPT_CHECKPOINTS
 
@@ -165,3 +165,12 @@ def test_the_command_line(home, sandbox):
     assert home.cli("deny", second.id).stdout == f"{second.id} denied\n"
     late = home.cli("approve", second.id, "--json", check=False)
     assert (late.returncode, json.loads(late.stdout)["error"]["code"]) == (1, "approval_decided")
+
+
+def test_questions_that_lapse_are_limited_too(new_home):
+    new_home(TORPOR_MAX_PENDING_APPROVALS="1")
+    sandbox = Sandbox.create()
+    sandbox.exec("for n in $(seq 10); do torpor ask Now? --expires-in 1ms; done")
+    assert [each.status for each in Approval.list(None)] == ["expired"] * 10
+    with refused("too_many_approvals"):
+        sandbox.ask("Again?")

@@ -3,7 +3,6 @@
 
 export const session = { caller: null, onEnd: () => {} };
 export const mayRun = () => session.caller.role !== "reviewer";
-export const mayDecide = () => session.caller.role !== "agent";
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export async function send(url, { method = "GET", body, key, signal } = {}) {

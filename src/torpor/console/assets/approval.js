@@ -25,7 +25,7 @@ function outcome(approval) {
 }
 
 /**
- * `decide(verb, body)` sends a decision, and is absent for somebody who may not make one.
+ * `decide(verb, body)` sends a decision. With `signed`, the person is asked for their name.
  * `update` on the result takes a newer state, and leaves a half-written comment alone.
  */
 export function approvalCard(approval, exhibits, { decide, sandboxHref, signed = false }) {
@@ -39,12 +39,10 @@ export function approvalCard(approval, exhibits, { decide, sandboxHref, signed =
       update(await decide(verb, { comment: comment.value || null, ...(name && { name: name.value }), ...more }));
     }, { kind, fail: (error) => show(errors, problem(error)) });
   const held = approval.kind === "connection";
-  const form = decide
-    ? h("div.decide", {}, comment, name, h("div.buttons", {},
-        button("Deny", "danger", "deny"),
-        held && button("Allow always", "", "approve", { always: true }),
-        button(held ? "Allow once" : "Approve", "primary", "approve")))
-    : h("p.faint", {}, "An agent's key cannot decide.");
+  const form = h("div.decide", {}, comment, name, h("div.buttons", {},
+    button("Deny", "danger", "deny"),
+    held && button("Allow always", "", "approve", { always: true }),
+    button(held ? "Allow once" : "Approve", "primary", "approve")));
 
   function update(now) {
     if (approval.status !== "pending" && now.status === "pending") return; // a reply that was overtaken

@@ -1,6 +1,6 @@
 // The approvals that wait, and those that were decided lately.
 
-import { get, mayDecide, post } from "./api.js";
+import { get, post } from "./api.js";
 import { approvalCard } from "./approval.js";
 import { action, badge, empty, h, redraw, table, visible } from "./dom.js";
 import { ago } from "./format.js";
@@ -9,7 +9,7 @@ const AT_A_TIME = 20;
 const ENDED = ["approved", "denied", "expired", "stale", "cancelled"];
 
 async function cardFor(approval) {
-  const decide = mayDecide() && ((verb, body) => post(`/approvals/${approval.id}/${verb}`, body));
+  const decide = (verb, body) => post(`/approvals/${approval.id}/${verb}`, body);
   const sandboxHref = `#/sandboxes/${approval.sandbox_id}`;
   return approvalCard(approval, await get(`/approvals/${approval.id}/exhibits`), { decide, sandboxHref });
 }

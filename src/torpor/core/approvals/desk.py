@@ -20,6 +20,7 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.settings import Duration, Section
 
 PENDING = table.c.status == Status.PENDING
+_LAPSED_PER_PENDING = 10
 _DOWN = (State.PAUSED, State.STOPPED, State.FAILED)
 
 # Called inside the transaction, with the approval as it now is and the kind of the event.
@@ -66,11 +67,18 @@ class Desk(Feature):
             await news.wait()
 
     def refuse_too_many(self, connection: sa.Connection, sandbox_id: str) -> None:
+        """A guest that lets its questions lapse at once could otherwise fill the disk with them."""
         most = self.settings.max_pending_approvals
-        count = sa.select(sa.func.count()).where(table.c.sandbox_id == sandbox_id, PENDING)
-        if (connection.scalar(count) or 0) >= most:
-            message = f"it has {most} approvals pending, which is the limit; have some decided first"
-            raise LimitError(message, code="too_many_approvals", sandbox_id=sandbox_id)
+        lapsed = table.c.status.in_([Status.EXPIRED, Status.CANCELLED])
+        lately = table.c.created_at > self.host.clock.now() - 86400
+        for which, limit, what, advice in (
+            (PENDING, most, "pending", "have some decided first"),
+            (lapsed & lately, _LAPSED_PER_PENDING * most, "that lapsed within a day", "ask again later"),
+        ):
+            count = sa.select(sa.func.count()).where(table.c.sandbox_id == sandbox_id, which)
+            if (connection.scalar(count) or 0) >= limit:
+                message = f"it has {limit} approvals {what}, which is the limit; {advice}"
+                raise LimitError(message, code="too_many_approvals", sandbox_id=sandbox_id)
 
     def add(
         self, connection: sa.Connection, approval: ApprovalRecord, exhibits: dict[int, bytes]

@@ -10,7 +10,7 @@ from torpor.core.features.sign_ins import CODE_SECONDS, SignIns
 from torpor.records import approvals, checkpoints, events, sandboxes
 from torpor.records.events import EventRecord
 from torpor.records.sandboxes import State
-from torpor.routes.access import Read
+from torpor.routes.access import Decide, Read
 from torpor.routes.common import Cursor, PageSize, make_router
 from torpor.routes.views import CheckpointView, SandboxView, checkpoint_view, sandbox_view
 
@@ -38,7 +38,7 @@ class Family(BaseModel):
 
 
 @router.post("/console/sign-in")
-async def sign_in(call: Read) -> SignIn:
+async def sign_in(call: Decide) -> SignIn:
     code = call.host.use(SignIns).offer(call.who)
     return SignIn(
         url=f"{call.host.use(Serving).url()}/console/#code={code}", code=code, expires_in=CODE_SECONDS
@@ -46,7 +46,7 @@ async def sign_in(call: Read) -> SignIn:
 
 
 @router.get("/console/overview")
-async def get_overview(call: Read) -> Overview:
+async def get_overview(call: Decide) -> Overview:
     def look(connection: sa.Connection) -> Overview:
         box, asked, trail = sandboxes.table.c, approvals.table.c, events.table.c
         states = sa.select(box.state, sa.func.count()).where(box.project_id == call.project_id)
