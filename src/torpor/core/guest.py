@@ -18,6 +18,7 @@ from torpor.runtime.base import Instance
 
 RESTING = "resting"  # the hold on a guest in the `memory` tier
 GREETING_SECONDS = 120
+_NO_CEILING = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Guest:
         self.metered = Reading()  # how much of its reading the records already hold
         self.death: str | None = None
         self.on_death: Callable[[str], None] | None = None
+        self.ceiling: int | None = None  # where the host's kernel stalls it, if that is known
         self._cpus: float | None = None
+        self._saving = asyncio.Lock()
         self._clock = clock
         self._holds: set[str] = set()
         self._switching = asyncio.Lock()
@@ -113,8 +116,18 @@ class Guest:
         self._cpus = cpus if done else None
         return done
 
+    async def limit_memory(self, size: int) -> bool:
+        """False if the host's kernel cannot do it. A save lifts the ceiling, and this waits for its end."""
+        async with self._saving:
+            done = await asyncio.to_thread(self.instance.limit_memory, size)  # it may drop caches first
+            self.ceiling = size if done else self.ceiling
+            return done
+
     async def save(self, folder: Path) -> None:
-        async with self.held():
+        async with self.held(), self._saving:
+            # What a save writes counts as the guest's page cache, and a frozen guest cannot grow.
+            self.instance.limit_memory(_NO_CEILING)
+            self.ceiling = None
             before = self.instance.usage().cpu_seconds
             if self._cpus is not None:
                 self.instance.limit_cpu(None)  # saving is the host's work, not the guest's
