@@ -70,15 +70,15 @@ def test_a_connection_is_held_until_a_person_decides(home, web):
     assert len(Approval.list(None, sandbox)) == 3
 
 
-def test_a_program_that_gave_up_gets_its_one_connection_when_it_tries_again(home, web):
+def test_allow_once_goes_to_the_next_connection_if_the_held_one_was_cut(new_home, web):
+    home = new_home()
     sandbox = Sandbox.create(egress=[], unlisted="ask")
     process = sandbox.spawn(web.fetch)
     asked = pending(sandbox)
-    process.kill()
-    process.wait(60)
-    sandbox.exec("sleep 1")  # for the end of the connection to reach the daemon
+    home.kill_daemon()
+    assert process.wait(60).exit_code != 0
     asked.approve()
-    assert sandbox.exec(web.fetch, timeout=30).stdout == "hello"
+    assert sandbox.exec(web.fetch, timeout=60).stdout == "hello"
     sandbox.spawn(web.fetch)
     assert pending(sandbox) != asked
 

@@ -21,7 +21,7 @@ from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Kind, Status, table
 
 _UNUSED = sa.and_(table.c.status == Status.APPROVED, table.c.delivered_at.is_(None), ~table.c.always)
-_ONCE_SECONDS = 3600  # how long "allow once" waits for a program that gave up to try again
+_ONCE_SECONDS = 3600  # how long "allow once" waits for a connection that was cut to be made again
 
 
 class Connections(Feature):

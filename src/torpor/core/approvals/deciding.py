@@ -25,6 +25,7 @@ from torpor.records.spec import Spec
 
 _AT_ONCE = 16
 _RETRY_SECONDS = 10
+_DELIVERY_SECONDS = 0.5
 _WAKING_SECONDS = 30  # how long a decision's caller waits for it to take effect
 
 log = logging.getLogger(__name__)
@@ -174,7 +175,12 @@ async def _follow_up(host: Host, approval_id: str) -> None:
             amend=lambda spec: _allowing(rule, spec),
             event="egress_widened",
         )
+    news = desk.news(approval_id)
     record = await resting.wake(host, record.id, "approval")
+    if approval.status is Status.APPROVED and approval.kind is Kind.INSIDE and approval.key is None:
+        # Its delivery compares the files too, and the agent's next line is waiting for that one.
+        await host.clock.wait(news, host.clock.now() + _DELIVERY_SECONDS * (record.state is State.RUNNING))
+        approval = await desk.get(approval_id)
     checked, change = approval.unchecked and record.state is State.RUNNING, None
     if checked:
         change = await guards.change(await calls.channel(host, record.id, "approval"), approval.guards)

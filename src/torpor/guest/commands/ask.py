@@ -9,7 +9,7 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import local
 
@@ -43,7 +43,12 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str] | None]:
     return options, command or None
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> NoReturn:
+    # The agent's next line waits for this exit, and the interpreter's orderly one is slow after a restore.
+    os._exit(_ask(argv))
+
+
+def _ask(argv: list[str]) -> int:
     options, command = _parse(argv)
     try:
         folder = os.getcwd()
@@ -83,7 +88,7 @@ def _run(command: list[str]) -> int:
     try:
         child = subprocess.Popen(command, close_fds=False)
     except OSError as error:
-        print(f"torpor: {command[0]}: {error.strerror}", file=sys.stderr)
+        print(f"torpor: {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
         return 127 if isinstance(error, FileNotFoundError) else 126
     for number in (signal.SIGINT, signal.SIGQUIT):  # a terminal sends these to the child as well
         signal.signal(number, signal.SIG_IGN)
