@@ -210,6 +210,13 @@ class Effects:
         self._host.records.write_later(lambda connection: connection.execute(query).close())
 
 
+def under_key(request: Request, key: str) -> Request:
+    """With this `Idempotency-Key`, unless it has its own."""
+    if header(request.headers, _KEY) is not None:
+        return request
+    return dataclasses.replace(request, headers=[*request.headers, (b"Idempotency-Key", key.encode())])
+
+
 async def _outliving(life: Life, work: Awaitable[T]) -> T:
     """A guest's death cancels its requests. But the response is worth having: the replay will ask for it."""
     task = asyncio.ensure_future(work)

@@ -11,6 +11,8 @@ from pydantic import Base64Bytes, BaseModel, Field
 
 from torpor.core.features.egress import Egress
 from torpor.core.features.requests import DEFAULT_SECONDS, MAX_SECONDS, Requests
+from torpor.core.recovery import effects
+from torpor.core.recovery.journal import Journal
 from torpor.errors import UnavailableError
 from torpor.network.messages import Request
 from torpor.records.sandboxes import SandboxRecord
@@ -59,8 +61,12 @@ async def make_request(call: Run, incoming: Incoming, sandbox: str, body: MakeRe
     found, requests = await call.sandbox(sandbox), call.host.use(Requests)
     request = dataclasses.replace(Request.to(body.method, body.url, body.headers, body.content), origin="sdk")
 
+    unrepeatable_key = call.key
+    if call.key and call.host.use(Journal).settings.honours_keys(found.spec, request.target):
+        unrepeatable_key, request = None, effects.under_key(request, call.key)
+
     async def work(_: object) -> ReplyView:
-        async with requests.at_most_once(found.project_id, call.key, request):
+        async with requests.at_most_once(found.project_id, unrepeatable_key, request):
             reply = await requests.send(found.id, request, blocking=body.blocking, timeout=body.timeout)
         content = base64.b64encode(reply.content).decode()
         return ReplyView(
