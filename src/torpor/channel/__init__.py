@@ -47,6 +47,7 @@ class Channel:
         self._greeted: asyncio.Future[None] | None = None
         self.connected = False
         self.on_send: Callable[[], None] | None = None  # told of every frame for the guest
+        self.sent = asyncio.Event()  # set by every such frame, and cleared by whoever waits for one
         self._begin_session()
 
     @property
@@ -121,6 +122,7 @@ class Channel:
     def _write(self, frame: bytes) -> None:
         if self._pipe is not None:
             self._pipe.write(frame)
+            self.sent.set()
             if self.on_send is not None:
                 self.on_send()
 
