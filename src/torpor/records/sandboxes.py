@@ -144,10 +144,15 @@ def page(
     limit: int,
 ) -> list[SandboxRecord]:
     conditions = [table.c.project_id == project_id, table.c.state.in_(states), table.c.number > after]
-    for key, value in labels.items():
-        match = label_table.c.project_id == project_id, label_table.c.key == key, label_table.c.value == value
-        conditions.append(table.c.id.in_(sa.select(label_table.c.sandbox_id).where(*match)))
-    return where(connection, *conditions, limit=limit)
+    return where(connection, *conditions, *labelled(project_id, labels), limit=limit)
+
+
+def labelled(project_id: str, labels: Mapping[str, str]) -> list[sa.ColumnElement[bool]]:
+    owners = sa.select(label_table.c.sandbox_id).where(label_table.c.project_id == project_id)
+    return [
+        table.c.id.in_(owners.where(label_table.c.key == key, label_table.c.value == value))
+        for key, value in labels.items()
+    ]
 
 
 def insert(connection: sa.Connection, record: SandboxRecord) -> SandboxRecord:

@@ -91,6 +91,15 @@ def _owner(path: str) -> bytes | None:
         return None
 
 
+def stored(path: str) -> tuple[int, int]:
+    uid, gid = struct.unpack("II", _owner(path) or bytes(8))
+    return uid, gid
+
+
+def store(path: str, uid: int, gid: int) -> None:
+    os.setxattr(path, _ATTRIBUTE, f"{uid}:{gid}".encode())
+
+
 def _stat(path: str, thread: int, address: int) -> bool:
     status = ctypes.create_string_buffer(_STAT_SIZE)
     if (owner := _owner(path)) is None or _libc.stat(path.encode(), status):
@@ -105,7 +114,6 @@ def _chown(path: str, uid: int, gid: int) -> bool:
     if "/.torpor/volumes/" not in os.readlink(path):
         return False
     if os.path.isfile(path) or os.path.isdir(path):  # a symbolic link cannot have the attribute
-        former = struct.unpack("II", _owner(path) or bytes(8))
-        owner = (old if new == _UNCHANGED else new for old, new in zip(former, (uid, gid), strict=True))
-        os.setxattr(path, _ATTRIBUTE, ":".join(map(str, owner)).encode())
+        old_uid, old_gid = stored(path)
+        store(path, old_uid if uid == _UNCHANGED else uid, old_gid if gid == _UNCHANGED else gid)
     return True
