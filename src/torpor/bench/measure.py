@@ -34,7 +34,10 @@ sys.stdin.read()
 
 @dataclass(frozen=True)
 class Row:
-    """The target is met if the median is at most `limit`, or with `at_least` at least that."""
+    """The target is met if the median is at most `limit`, or with `at_least` at least that.
+
+    A row with no samples could not be measured here, and its `target` says what is missing.
+    """
 
     name: str
     samples: Sequence[float]
@@ -58,7 +61,7 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        if self.limit is None:
+        if self.limit is None or not self.samples:
             return None
         return self.median >= self.limit if self.at_least else self.median <= self.limit
 

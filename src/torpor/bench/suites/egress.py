@@ -18,6 +18,16 @@ from torpor.bench.measure import Bench, Row
 
 _HOST = "host.torpor.internal"
 _BLOCK = bytes(1 << 20)
+_METERED = "metered while {} waits 10 s a reply"
+# curl reads and writes in small pieces, and in a guest each system call is dear. This reads large ones.
+_READER = """
+import sys, time, urllib.request
+buffer, total, began = bytearray(1 << 20), 0, time.perf_counter()
+with urllib.request.urlopen(sys.argv[1]) as reply:
+    while count := reply.readinto(buffer):
+        total += count
+print(total / (time.perf_counter() - began) / (1 << 20))
+"""
 _PYTHON = """
 import sys, urllib.request
 for turn in range(int(sys.argv[2])):
@@ -81,7 +91,7 @@ def _metered(sandbox: Sandbox, name: str, argv: list[str], turns: int) -> Row:
     share = (sandbox.usage().active_seconds - before) / (time.monotonic() - began)
     if said != [_answer(str(turn)) for turn in range(turns)]:
         raise TorporError(f"the {name} client got other replies than were sent: {said}")
-    return Row(f"metered while {name} waits 10 s a reply", [100 * share], "%", target="at most 15%", limit=15)
+    return Row(_METERED.format(name), [100 * share], "%", target="at most 15%", limit=15)
 
 
 def _current_node() -> Path | None:
@@ -104,6 +114,9 @@ def run(bench: Bench) -> Iterator[Row]:
             speeds = [_download(sandbox, f"{url}/{size}", *options) for _ in range(min(bench.rounds, 5))]
             target = "at least 100 MiB/s"
             yield Row(f"download by proxy, {name}", speeds, "MiB/s", target=target, limit=100, at_least=True)
+        reader = ["python3", "-c", _READER, f"{url}/{size}"]
+        speeds = [float(sandbox.exec(reader, check=True).stdout) for _ in range(min(bench.rounds, 5))]
+        yield Row("download by proxy, to Python", speeds, "MiB/s", target=target, limit=100, at_least=True)
         yield Row(
             "download without the proxy", [_download(sandbox, f"{url}/{size}", "--noproxy", "*")], "MiB/s"
         )
@@ -112,3 +125,5 @@ def run(bench: Bench) -> Iterator[Row]:
             node.pack(program, bench.scratch / "node.tar")
             sandbox.exec(f"curl -fsS {url}/node.tar | tar -xC /tmp", check=True)
             yield _metered(sandbox, "Node", [node.NODE, "-e", _NODE, f"{url}/10"], turns)
+        else:
+            yield Row(_METERED.format("Node"), [], "%", target="needs Node 22.21 or later on PATH")

@@ -39,12 +39,11 @@ def bench(
     with open_bench(1 if quick else rounds, quick) as run:
         for name in suites or known:
             for row in known[name].run(run):
-                print(f"{name}: {row.name}: {_figure(row.median)} {row.unit}", file=sys.stderr)
-                rows.append(
-                    vars(row)
-                    | {"suite": name}
-                    | {key: getattr(row, key) for key in ("median", "p95", "ratio", "met")}
-                )
+                said = f"{_figure(row.median)} {row.unit}" if row.samples else f"not measured: {row.target}"
+                print(f"{name}: {row.name}: {said}", file=sys.stderr)
+                keys = ("median", "p95", "ratio", "met")
+                figures = {key: getattr(row, key) if row.samples else None for key in keys}
+                rows.append(vars(row) | {"suite": name} | figures)
             run.clear()
     if as_json:
         return output.print_json({"cores": os.cpu_count(), "kernel": platform.release(), "rows": rows})
@@ -55,7 +54,7 @@ def bench(
             row["unit"],
             *(_figure(row[key]) for key in ("median", "p95", "baseline", "ratio")),
             row["target"],
-            verdicts[row["met"]],
+            verdicts[row["met"]] if row["samples"] else "NOT MEASURED",
         )
         for row in rows
     ]
