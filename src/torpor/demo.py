@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from torpor import Sandbox, config
+from torpor import Approval, Sandbox, config
 from torpor.errors import TorporError
 from torpor.units import format_duration, format_size
 
@@ -74,6 +74,7 @@ def run() -> None:
         tour.claim(total == 41, f"a program holds the total 41, in RAM alone ({who})")
         _pause_and_resume(tour, sandbox, who)
         _branch(tour, sandbox, who, made)
+        _ask(tour, sandbox)
     finally:
         for each in made:
             each.terminate()
@@ -123,3 +124,20 @@ def _branch(tour: _Tour, sandbox: Sandbox, who: str, made: list[Sandbox]) -> Non
     with tour.step("Roll back to the checkpoint"):
         sandbox.rollback(checkpoint.id)
     tour.claim(_add(sandbox, 0) == (42, who), f"the total is 42 again ({who})")
+
+
+def _ask(tour: _Tour, sandbox: Sandbox) -> None:
+    with tour.step("A script asks for approval"):
+        script = sandbox.spawn('answer=$(torpor ask "Drop the old table?") && echo "$$ heard: $answer"')
+        deadline = time.monotonic() + 120
+        while sandbox.info().state != "sleeping" and time.monotonic() < deadline:
+            time.sleep(0.02)
+    pending, info = Approval.list(sandbox=sandbox), sandbox.info()
+    tour.claim(
+        len(pending) == 1 and info.state == "sleeping" and info.saved,
+        "the sandbox is saved and asleep, for as long as the answer takes",
+    )
+    with tour.step("The demo approves, in place of a person"):
+        pending[0].approve("go ahead")
+        said = script.wait(120).stdout.strip()
+    tour.claim(said == f"{script.pid} heard: go ahead", f"the script goes on from that line: pid {said}")

@@ -17,6 +17,12 @@ from torpor.errors import InvalidError, NotFoundError, TorporError
 
 _SIZES = ("cpus", "memory_mb", "disk_mb")
 _DURATIONS = ("ttl", "timeout", "idle_timeout", "wake_after", "expires_in")
+_DESCRIPTION = """\
+Sandboxes for AI agents that cost nothing while they wait. Durations are seconds, and moments are seconds
+since 1970. `{sandbox}` is an id or a name. A request that changes something may carry `Idempotency-Key`.
+Every error has a stable `code`, and `retryable` says whether sending it again is safe and may succeed.
+
+Terminals are WebSockets, which this document cannot describe: see the manual's page on processes."""
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +32,7 @@ def build_app(host: Host | None) -> FastAPI:
     app = FastAPI(
         title="Torpor",
         version=torpor.__version__,
+        description=_DESCRIPTION,
         openapi_url="/v1/openapi.json",
         docs_url=None,
         redoc_url=None,

@@ -98,7 +98,11 @@ async def get_exhibits(call: Read, approval: str) -> Exhibits:
     return await views.exhibits(call.host, await _find(call, approval))
 
 
-@router.get("/approvals/{approval}/file", response_class=Response)
+@router.get(
+    "/approvals/{approval}/file",
+    response_class=Response,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+)
 async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
     """The record's copy of a guarded file, named by its path or by the end of it."""
     found = await _find(call, approval)

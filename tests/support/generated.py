@@ -1,0 +1,174 @@
+"""The files of the manual that come from the code. `scripts/generate` writes them."""
+
+import ast
+import inspect
+import json
+import re
+from pathlib import Path
+
+import typer
+
+import torpor
+from torpor import errors, plugins
+from torpor.cli.app import app
+from torpor.routes.app import build_app
+
+ROOT = Path(__file__).parents[2]
+
+
+def openapi():
+    return json.dumps(build_app(None).openapi(), indent=1, sort_keys=True) + "\n"
+
+
+def _summary(thing):
+    return " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split()).replace("|", "\\|")
+
+
+def _call(name, function):
+    shown = []
+    for each in inspect.signature(function).parameters.values():
+        if each.name not in ("self", "cls", "idempotency_key"):
+            star = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+            shown.append(star + each.name + ("" if each.default is each.empty else f"={each.default!r}"))
+    return f"| `{name}({', '.join(shown)})` | {_summary(function)} |"
+
+
+def sdk():
+    from torpor.sdk.files import Files
+
+    lines = []
+    for kind in (*(getattr(torpor, name) for name in torpor.__all__), Files):
+        name = "Sandbox.files" if kind is Files else kind.__name__
+        if issubclass(kind, Exception) or name.startswith("Async"):
+            continue
+        members = {each: getattr(kind, each) for each in dir(kind) if each[0] != "_" and each != "from_json"}
+        calls = [
+            _call(each, value)
+            for each, value in members.items()
+            if inspect.isroutine(value) and callable(value)
+        ]
+        fields = [*getattr(kind, "__dataclass_fields__", ())]
+        lines += [f"### {name}", ""]
+        lines += [", ".join(f"`{each}`" for each in fields), ""] if fields else []
+        lines += ["| Call | |", "|---|---|", *calls, ""] if calls else []
+        if not fields and not calls:
+            del lines[-2:]
+    return lines
+
+
+def commands():
+    def walk(command, words):
+        if children := getattr(command, "commands", None):
+            for name in sorted(children):
+                yield from walk(children[name], [*words, name])
+        elif not command.hidden:
+            options = [max(each.opts, key=len) for each in command.params if each.opts[0].startswith("-")]
+            summary = " ".join((command.help or "").split("\n\n")[0].split())
+            yield f"| `{' '.join(words)}` | {summary} | {' '.join(f'`{each}`' for each in options)} |"
+
+    plugins.modules("torpor.cli.commands")
+    return ["| Command | | Options |", "|---|---|---|", *walk(typer.main.get_command(app), ["torpor"]), ""]
+
+
+def settings():
+    from torpor.daemon import server
+    from torpor.settings import Section
+
+    assert server
+    plugins.modules("torpor.core.features")
+    plugins.modules("torpor.runtime", packages_only=True)
+    pages = {
+        path.name: path.read_text()
+        for path in sorted((ROOT / "docs").glob("*.md"))
+        if path.stem != "reference"
+    }
+    fields = {name: field for kind in Section.__subclasses__() for name, field in kind.model_fields.items()}
+    defaults = {
+        name: "" if field.default_factory or field.default is None else f"`{field.default}`"
+        for name, field in fields.items()
+    }
+    lines = ["| Setting | Default | Explained in |", "|---|---|---|"]
+    for name, default in sorted(
+        (defaults | dict.fromkeys(("home", "cache", "url", "api_key", "ca_file"), "")).items()
+    ):
+        variable = f"TORPOR_{name.upper()}"
+        where = [
+            f"[{page[:-3]}]({page})"
+            for page, text in pages.items()
+            if re.search(rf"{variable}\b|`{name}`|\b{name} = |--{name.replace('_', '-')}\b", text)
+        ]
+        lines.append(f"| `{variable}` | {default} | {', '.join(where)} |")
+    return [*lines, ""]
+
+
+def codes():
+    kinds = {
+        name: kind
+        for name, kind in vars(errors).items()
+        if inspect.isclass(kind) and issubclass(kind, errors.TorporError)
+    }
+    found = {name: {kind.default_code} for name, kind in kinds.items()}
+    found["ConflictError"] |= {
+        f"sandbox_{state}" for state in ("paused", "stopped", "failed", "terminated", "sleeping")
+    }
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call):
+                name = getattr(node.func, "id", getattr(node.func, "attr", None))
+                given = [each.value for each in node.keywords if each.arg == "code"]
+                if name == "CallError" and node.args:  # the agent's form: code, message, kind
+                    given, name = (
+                        node.args[:1],
+                        getattr(node.args[2], "value", None) if node.args[2:] else "InvalidError",
+                    )
+                if name in found:
+                    found[name] |= {each.value for each in given if isinstance(each, ast.Constant)}
+    rows = [
+        f"| `{name}` | {kinds[name].status} | {_summary(kinds[name]).split('. ')[0].rstrip('.')} | "
+        f"{', '.join(f'`{code}`' for code in sorted(found[name]))} |"
+        for name in kinds
+    ]
+    return ["| Class | HTTP | Means | Codes |", "|---|---|---|---|", *rows, ""]
+
+
+_REFERENCE = """\
+# Reference
+
+`scripts/generate` writes this page and [the OpenAPI document](openapi.json) from the code.
+A daemon serves that document at `/v1/openapi.json`. Limits are stated on each feature's page.
+
+## Python
+
+Every call that changes something also takes `idempotency_key=`. The `Async` classes have the same calls.
+A duration is seconds, a `timedelta`, or text such as `30m`. `...` stands for the default or present value.
+
+{sdk}
+## Command line
+
+Times are written as `90`, `30m` or `2h`, and sizes as `512M` or `2GiB`. An error is one line on stderr
+and exit code 1. `torpor --install-completion` sets up the shell.
+
+{commands}
+## Settings
+
+Each is an environment variable, or a key without `TORPOR_` in `~/.config/torpor/config.toml`; the variable
+wins. The daemon reads them as it starts, so run `torpor daemon stop` after a change. An unknown key in the
+file is refused. The defaults below are in seconds and bytes. `TORPOR_HOST_NAME` defaults to the machine's.
+
+{settings}
+## Errors
+
+Every error is a `TorporError` with `code`, `retryable` and, where there is one, `sandbox_id`.
+
+{codes}"""
+
+
+def reference():
+    return _REFERENCE.format(**{part.__name__: "\n".join(part()) for part in (sdk, commands, settings, codes)})
+
+
+FILES = {"openapi.json": openapi, "reference.md": reference}
+
+if __name__ == "__main__":
+    for name, make in FILES.items():
+        (ROOT / "docs" / name).write_text(make())
