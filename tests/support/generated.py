@@ -164,7 +164,9 @@ Every error is a `TorporError` with `code`, `retryable` and, where there is one,
 
 
 def reference():
-    return _REFERENCE.format(**{part.__name__: "\n".join(part()) for part in (sdk, commands, settings, codes)})
+    return _REFERENCE.format(
+        **{part.__name__: "\n".join(part()) for part in (sdk, commands, settings, codes)}
+    )
 
 
 FILES = {"openapi.json": openapi, "reference.md": reference}
