@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from torpor.channel import Stream
 from torpor.core import calls
@@ -51,6 +51,7 @@ class FileEvent(BaseModel):
     name: str  # relative to the folder that is watched
     path: str
     is_folder: bool
+    uploaded: bool = Field(default=False, exclude=True)  # by `write`, and not by a process
 
 
 @dataclass(frozen=True)

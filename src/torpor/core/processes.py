@@ -76,6 +76,8 @@ class ProcessInfo(BaseModel):
     output_end: int
     generation: str
     joined: bool = Field(default=False, exclude=True)  # a repeated key found it already started
+    signal: int | None = Field(default=None, exclude=True)  # the one that ended it
+    env: dict[str, str] = Field(default={}, exclude=True)  # what its call added; only in `listed`
 
 
 @dataclass(frozen=True)
@@ -286,7 +288,7 @@ async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
 async def listed(host: Host, sandbox_id: str) -> list[ProcessInfo]:
     found: list[ProcessInfo] = []
     with (await calls.channel(host, sandbox_id)).open("process.list") as stream:
-        while len(found) < _MAX_LISTED and (said := await stream.receive_message(limit=1 << 17)):
+        while len(found) < _MAX_LISTED and (said := await stream.receive_message(limit=1 << 19)):
             found.append(_info(sandbox_id, said))
     return found
 

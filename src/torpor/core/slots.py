@@ -56,6 +56,10 @@ class Slots:
         slot = self._slots.get(sandbox_id)
         return slot if slot and slot.known else None
 
+    def known(self) -> list[Slot]:
+        """Every running sandbox is among these, even between two guests."""
+        return [slot for slot in self._slots.values() if slot.known]
+
     def living(self) -> list[tuple[Slot, Guest]]:
         return [(slot, slot.guest) for slot in self._slots.values() if slot.guest]
 

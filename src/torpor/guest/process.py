@@ -47,6 +47,7 @@ class Process:
         self.pid = self.restarts = 0
         self.exit_code: int | None = None
         self.timed_out = False
+        self._signal: int | None = None
         self.is_service = bool(spec.get("service"))  # until it is killed
         self.started_at, self.ended_at = time.time(), 0.0
         self._on_change, self._loop = on_change, asyncio.get_running_loop()
@@ -79,6 +80,7 @@ class Process:
             "state": self.state,
             "exit_code": self.exit_code if self.state == "exited" else None,
             "timed_out": self.timed_out,
+            "signal": self._signal,
             "restarts": self.restarts,
             "started_at": self.started_at,
             "ended_at": self.ended_at or None,
@@ -180,7 +182,8 @@ class Process:
                 if self.spec.get("timeout") and not await within(status, self.spec["timeout"]):
                     self.timed_out = True
                     await spawning.kill_family(self._mark, self.pid)
-                self.exit_code = spawning.exit_code(await status)
+                self.exit_code = spawning.exit_code(ending := await status)
+                self._signal = os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else None
                 self._disconnect()
             if not self.is_service:
                 break

@@ -25,6 +25,7 @@ class Credential:
     basic_user: bytes | None = None
     plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
     failure: TorporError | None = None  # why there is no value
+    verbatim: bool = False  # the value is the whole header
 
     def is_for(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.hosts)
@@ -46,7 +47,7 @@ class Credential:
     def standard(self) -> bytes:
         if self.basic_user is not None:
             return _basic(self.basic_user, self.value)
-        if self.header.lower() == b"authorization" and not _SCHEME.match(self.value):
+        if self.header.lower() == b"authorization" and not (self.verbatim or _SCHEME.match(self.value)):
             return b"Bearer " + self.value
         return self.value
 

@@ -125,7 +125,7 @@ class Outbound:
             why = (
                 f"{closed} is a private or local address, which is closed unless a rule names it or its range"
             )
-            raise self._deny(target, why)
+            raise self._deny(target, why if is_closed(closed) else f"{closed} is in a denied range")
         if addresses and all(address.is_loopback for address in addresses):
             proxy = None
         flow.route, flow.approved = Route(server, addresses, proxy, target), not listed
@@ -243,7 +243,7 @@ class Outbound:
                 mirror and (target.address or not address.is_link_local)
             )  # DNS must not lead to cloud metadata
             or any(rule.opens(address, target.port) for rule in rules)
-            or not is_closed(address)
+            or not (is_closed(address) or any(address in each for each in self.policy.denied))
         )
 
     def _deny(self, target: Target, why: str) -> ForbiddenError:

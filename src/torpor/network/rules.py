@@ -218,6 +218,7 @@ class Policy:
 
     rules: tuple[Rule, ...] | None = None
     unlisted: Unlisted = "deny"
+    denied: tuple[Range, ...] = ()  # closed as private ranges are: unless a rule names the address
 
     @property
     def effective(self) -> tuple[Rule, ...]:

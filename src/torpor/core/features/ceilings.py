@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.feature import Feature
+from torpor.core.features.egress import DENIED
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
 from torpor.network.rules import beyond, parse_rules
@@ -49,9 +50,17 @@ def _excess(rules: Sequence[str] | None, limit: Sequence[str] | None) -> str:
     return "the open internet" if found and rules is None else ", ".join(found[:10])
 
 
+def _addresses(rules: Sequence[str] | None) -> list[str]:
+    return [str(rule) for rule in parse_rules(rules or []) if not isinstance(rule.hosts, str)]
+
+
 def _refuse_widening(former: Spec, spec: Spec) -> None:
     asks = (former.unlisted, spec.unlisted) == ("deny", "ask")
-    if excess := _excess(spec.egress, former.egress) or ("unlisted='ask'" if asks else ""):
+    reopened = sorted(set(former.extra.get(DENIED, ())) - set(spec.extra.get(DENIED, ())))
+    excess = _excess(spec.egress, former.egress) or ", ".join(reopened[:10])
+    if former.extra.get(DENIED) and not excess:  # naming an address opens it, and * does not name it
+        excess = _excess(_addresses(spec.egress), _addresses(former.egress))
+    if excess := excess or ("unlisted='ask'" if asks else ""):
         raise ForbiddenError(f"an agent key may narrow egress but not widen it; ask an admin for {excess}")
 
 

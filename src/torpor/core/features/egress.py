@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 from typing import Any
 
 from torpor.channel import Stream
@@ -27,6 +28,8 @@ from torpor.network.rules import Policy, Target, Unlisted, parse_rules
 from torpor.records.sandboxes import RESTING, SandboxRecord, State
 from torpor.records.spec import Spec
 
+DENIED = "denied"  # in `Spec.extra`: ranges of addresses that `egress` does not open by name
+
 
 @dataclass
 class Way:
@@ -41,7 +44,12 @@ class Way:
 
 
 def _policy(spec: Spec) -> Policy:
-    return Policy(None if spec.egress is None else parse_rules(spec.egress), spec.unlisted)
+    denied = tuple(map(ip_network, spec.extra.get(DENIED, ())))
+    return Policy(None if spec.egress is None else parse_rules(spec.egress), spec.unlisted, denied)
+
+
+def _terms(spec: Spec) -> object:
+    return spec.egress, spec.unlisted, spec.extra.get(DENIED)
 
 
 def _spelt(rules: Sequence[str] | None) -> list[str] | None:
@@ -87,7 +95,7 @@ class Egress(Feature, Observer):
         if (way := self.ways.get(after.id)) is None:
             return
         former, way.record = way.record.spec, after
-        if (former.egress, former.unlisted) != (after.spec.egress, after.spec.unlisted):
+        if _terms(former) != _terms(after.spec):
             way.outbound.policy = _policy(after.spec)
             self.host.tasks.spawn(way.outbound.apply())
         if way.gateway and after.state in RESTING and after.saved:
@@ -110,10 +118,12 @@ class Egress(Feature, Observer):
         rules: Sequence[str] | None,
         unlisted: Unlisted = "deny",
         receipt: Receipt[SandboxRecord] = no_receipt,
+        amend: Callable[[Spec], Spec] = lambda spec: spec,
     ) -> SandboxRecord:
         """None opens the internet again. Connections that are now forbidden have been cut on return."""
 
         def guarded(spec: Spec) -> Spec:
+            spec = amend(spec)
             for guard in self.guards:
                 slot = self.host.slots.get(sandbox_id)
                 guard(slot.record.spec if slot else None, spec)

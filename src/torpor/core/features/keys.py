@@ -154,7 +154,14 @@ class Keys(Feature):
     async def identify(self, secret: str | None) -> Principal:
         if not secret:
             raise UnauthorizedError("this server needs an API key; set TORPOR_API_KEY")
-        found = await self.host.records.read(lambda c: keys.where(c, table.c.digest == _digest(secret)))
+        return await self._identify(table.c.digest == _digest(secret))
+
+    async def holder(self, key_id: str) -> Principal:
+        """For a token that was given to this key, and that ends with it."""
+        return await self._identify(table.c.id == key_id)
+
+    async def _identify(self, condition: sa.ColumnElement[bool]) -> Principal:
+        found = await self.host.records.read(lambda c: keys.where(c, condition))
         if not found:
             raise UnauthorizedError("this server knows no such API key; check TORPOR_API_KEY")
         key, now = found[0], self.host.clock.now()

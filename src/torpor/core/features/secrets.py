@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.core import updating
-from torpor.core.egress import sealing
+from torpor.core.egress import header_rules, sealing
 from torpor.core.feature import Feature
 from torpor.core.features.egress import Egress
 from torpor.core.host import Host
@@ -57,18 +57,23 @@ class Secrets(Feature):
         header: str = "Authorization",
         basic_user: str | None = None,
         env: str | None = None,
+        unbound: bool = False,
         receipt: Receipt[SecretRecord] = no_receipt,
     ) -> SecretRecord:
-        """Without `hosts` this is a rotation, and all but the value stays as it is."""
+        """Without `hosts` this is a rotation, and all but the value stays as it is.
+
+        An `unbound` one may have no hosts. It then goes only where a sandbox's header rules quote it.
+        """
         plain = sealing.clean_value(value)
         if hosts is None:
             former = await self.get(project_id, name)
             hosts, header, basic_user, env = former.hosts, former.header, former.basic_user, former.env
+            unbound = not hosts
         sealing.check_use(header, basic_user, env)
         record = SecretRecord(
             project_id,
             check_name(name, "name for a secret"),
-            sealing.clean_hosts(hosts),
+            [] if unbound and not hosts else sealing.clean_hosts(hosts),
             header,
             basic_user,
             env,
@@ -112,6 +117,21 @@ class Secrets(Feature):
                 return each
         raise _not_found(name)
 
+    async def seal_headers(self, project_id: str, rules: header_rules.Rules) -> tuple[str, list[str]]:
+        """What goes into `Spec.extra`, and the secrets that the sandbox must name for it."""
+        sealed, names = header_rules.seal(self._sealer, project_id, rules), []
+        for host, headers in rules.items():
+            for name in header_rules.quoted(headers):
+                header_rules.refuse_other_host(await self.get(project_id, name), host)
+                names.append(name)
+        return sealed, list(dict.fromkeys(names))
+
+    def headers_of(self, record: SandboxRecord) -> header_rules.Rules:
+        if sealed := record.spec.extra.get(header_rules.EXTRA):
+            with contextlib.suppress(DamagedError):  # imported from under another operator key
+                return header_rules.unseal(self._sealer, record.project_id, sealed)
+        return {}
+
     async def _tell_guests(self, project_id: str, name: str) -> None:
         for slot, _ in self.host.slots.living():
             if slot.record.project_id == project_id and name in slot.record.spec.secrets:
@@ -127,8 +147,17 @@ class Secrets(Feature):
     async def _credentials(self, sandbox_id: str) -> Sequence[Credential]:
         """Read for each request, so that a rotation on any host counts from the next one."""
         way = self.host.use(Egress).ways.get(sandbox_id)
-        found = []
-        for record, sealed in await self._of(way.record) if way else ():
+        own = await self._of(way.record) if way else []
+        by_name = {record.name: (record, sealed) for record, sealed in own}
+
+        def reveal(name: str, host: str) -> str:
+            if name not in by_name:
+                raise _not_found(name)
+            header_rules.refuse_other_host(by_name[name][0], host)
+            return self._sealer.open(*by_name[name]).decode()
+
+        found = header_rules.credentials(self.headers_of(way.record), reveal) if way else []
+        for record, sealed in own:
             try:
                 found.append(sealing.credential(record, self._sealer.open(record, sealed)))
             except DamagedError as error:  # it must spoil only the requests to its own hosts

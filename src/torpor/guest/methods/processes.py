@@ -28,7 +28,8 @@ _forgotten: dict[str, int | None] = {}  # exit codes by id, so that a late retry
 
 
 def find(reference: str) -> Process:
-    named = (process for process in reversed(table.values()) if process.name == reference)
+    """By id, by name, or as `pid:N`."""
+    named = (one for one in reversed(table.values()) if reference in (one.name, f"pid:{one.pid}"))
     if (process := table.get(reference) or next(named, None)) is None:
         message = f"there is no process {reference[:200]!r}; processes() or `torpor ps` lists them"
         raise CallError("process_not_found", message, "NotFoundError")
@@ -159,7 +160,8 @@ async def get(stream: Stream) -> dict[str, Any]:
 @agent.method("process.list")
 async def list_all(stream: Stream) -> None:
     for process in list(table.values()):
-        await stream.send_message(process.describe())
+        env = process.spec.get("env", {}) if process.state != "exited" else {}
+        await stream.send_message(process.describe() | {"env": env})
 
 
 @agent.method("process.write")

@@ -115,7 +115,7 @@ class _Watch:
                 self._written = (cookie, unfinished[1])
         elif mask & _MOVED_TO and cookie == self._written[0] and not mask & _IS_FOLDER:
             for kind in ("create", "write") if self._written[1] == b"new" else ("write",):
-                yield self._line(kind, (*folder, name), False)
+                yield self._line(kind, (*folder, name), False, uploaded=True)
         elif kind := _TYPES.get(mask & ~_IS_FOLDER, ""):
             parts = (*folder, name)
             yield self._line(kind, parts, bool(mask & _IS_FOLDER))
@@ -127,9 +127,10 @@ class _Watch:
                     del self._folders[moved]
                     _libc.inotify_rm_watch(self._descriptor, moved)
 
-    def _line(self, kind: str, parts: Parts, is_folder: bool) -> bytes:
+    def _line(self, kind: str, parts: Parts, is_folder: bool, **more: bool) -> bytes:
         name, path = paths.text(b"/".join(parts)), paths.text(os.path.join(self._path, *parts))
-        return json.dumps({"type": kind, "name": name, "path": path, "is_folder": is_folder}).encode() + b"\n"
+        event = {"type": kind, "name": name, "path": path, "is_folder": is_folder, **more}
+        return json.dumps(event).encode() + b"\n"
 
 
 @agent.method("files.watch")
