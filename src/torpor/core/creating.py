@@ -148,6 +148,7 @@ async def register(
         made = []
         for planned, guest in started:
             planned = dataclasses.replace(planned, instance_id=guest.instance.id, expires_at=expires_at)
+            planned = dataclasses.replace(planned, changed_at=host.clock.now())  # it runs from now
             made.append(record := sandboxes.insert(connection, planned))
             host.meter.begin(connection, record, guest, at)
             origin = {
