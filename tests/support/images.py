@@ -5,11 +5,21 @@ from pathlib import Path
 from support.archives import busybox, tar
 from torpor import Image
 
+# Unpacked and not installed, which spares dpkg's work on a hundred packages and the drivers for a GPU.
+_CHROMIUM = """set -e
+apt-get -qq update
+apt-get -qq --download-only --no-install-recommends install chromium-headless-shell
+cd /var/cache/apt/archives
+rm -f *llvm* *mesa* libz3* libicu*
+for deb in *.deb; do dpkg-deb --fsys-tarfile "$deb"; done |
+    tar -x --ignore-zeros --keep-directory-symlink --exclude=./usr/share/doc -C /
+rm -r *.deb /var/lib/apt/lists/*
+"""
 RECIPES = {
-    "node": Image.base().apt("nodejs", "npm"),
-    "postgres": Image.base().apt("postgresql"),
-    "redis": Image.base().apt("redis-server"),
-    "chromium": Image.base().apt("chromium"),
+    "tools": Image.base().apt(
+        "postgresql", "redis-server", "tmux", "nano", "gdb-minimal", "gcc", "libc6-dev", "make"
+    ),
+    "chromium": Image.base().run(_CHROMIUM),
 }
 
 
