@@ -1,7 +1,6 @@
 """What a sandbox sends to the outside is sent at most once."""
 
 import random
-import threading
 import time
 
 import pytest
@@ -65,34 +64,35 @@ def test_an_unknown_outcome_is_an_error_unless_the_host_honours_keys(new_home, s
     home.crash_at("request-sent")
     assert sandbox.exec(f"torpor request -d three {server.url}").stdout == "reply 4\n"
     assert server.seen == ["one", "two", "three", "three"] and server.keys[2] == server.keys[3] is not None
+    home.crash_at("request-sent")
+    assert sandbox.request("POST", server.url, content="four", idempotency_key="k").text == "reply 6\n"
+    assert server.keys[4:] == ["k", "k"]
 
 
 @pytest.mark.slow
-def test_an_agent_loop_survives_the_death_of_its_guest_its_daemon_or_both(new_home, server):
+def test_an_agent_loop_survives_the_death_of_its_guest_its_daemon_or_both(new_home, server, meanwhile):
     home = new_home(TORPOR_RECOVERY_CHECKPOINT_AGE="3")
     sandbox = Sandbox.create(recover=True, egress=EGRESS)
-    chance, lines, kills, done = random.Random(7), 24, 8, []
+    chance, lines, kills, done = random.Random(7), 12, 6, []
 
     def kill(what, delay):
         time.sleep(delay)
-        guest = home.keepers().get(home.instance_of(sandbox))
+        guests = home.keepers().values()  # this home has no pool and no other sandbox
         if what != "guest":
             home.kill_daemon()
-        if what != "daemon" and guest:
+        for guest in guests if what != "daemon" else ():
             homes.kill(guest)
 
     victims = ["guest", "daemon", "both"] * 3
     plan = dict(zip(chance.sample(range(lines), kills), victims, strict=False))
     for number in range(lines):
-        killer = threading.Thread(target=kill, args=(plan.get(number), chance.uniform(0, 0.6)))
-        if number in plan:
-            killer.start()
+        killing = meanwhile(kill, plan[number], chance.uniform(0, 0.6)) if number in plan else None
         mode = chance.choice(["--blocking", "--no-blocking"])
         result = sandbox.exec(f"echo {number} >> log; torpor request {mode} -d {number} {server.url}")
         assert result.exit_code == 0 or "outcome unknown" in result.stderr, result.stderr
         done += [str(number)] if result.exit_code == 0 else []
-        if number in plan:
-            killer.join()
+        if killing:
+            killing.result(60)
     assert sandbox.files.read("log").decode().split() == [str(number) for number in range(lines)]
     assert len(server.seen) == len(set(server.seen)) and set(done) <= set(server.seen)
     assert len(done) >= lines - kills

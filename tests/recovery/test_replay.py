@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from contextlib import closing
 
 from support.counter import add, start_counter
@@ -164,6 +165,14 @@ def test_background_checkpoints_follow_change_and_trim_the_journal(new_home):
     until(lambda: sandbox.info().checkpoint_id != first)
     assert journal(home, sandbox) == 0 and [each.kind for each in sandbox.checkpoints()] == ["auto"]
     assert not untouched.checkpoints()
+
+    def stands_still():
+        before = untouched.info().checkpoint_id
+        time.sleep(3)
+        return before and untouched.info().checkpoint_id == before
+
+    start_counter(untouched)
+    until(stands_still)
 
     home = new_home(TORPOR_RECOVERY_JOURNAL_SIZE="1M")
     sandbox = Sandbox.create(recover=True)

@@ -78,5 +78,6 @@ async def activity(stream: Stream) -> dict[str, Any]:
                 continue
             seen += [pid.encode(), *times]
             with open(f"/proc/{pid}/io", "rb") as counts:
-                seen.append(counts.read())
+                # Bytes, not calls: a checkpoint itself makes a blocked call start again.
+                seen += [line for line in counts if b"char" in line]
     return {"activity": zlib.crc32(b" ".join(seen))}
