@@ -54,7 +54,7 @@ def test_a_limit_above_the_daemon_counts_less_its_caches(v2):
 def test_groups_go_with_their_guest_also_after_a_restart(new_home):
     home = new_home()
     sandbox = Sandbox.create()
-    groups = [each.folder / f"torpor-{home.instance_of(sandbox)}" for each in cgroups.places().values()]
+    groups = [each.folder / f"torpor-{sandbox.info().instance_id}" for each in cgroups.places().values()]
     assert all(group.exists() for group in groups)
     home.kill_daemon()
     sandbox.terminate()

@@ -2,10 +2,13 @@
 
 import os
 
+import pytest
 from support.commands import out
 from support.waiting import refused, until
 
 from torpor import Sandbox
+from torpor.core.limits.watch import ceiling
+from torpor.runtime import cgroups
 
 SPIN = """
 import time
@@ -83,6 +86,11 @@ def test_a_guest_that_outgrows_its_limit_with_no_daemon_is_dealt_with_by_the_nex
     assert out(sandbox, "echo alive") == "alive"
 
 
+def test_a_quiet_guest_is_still_watched(home):
+    process = Sandbox.create(memory_mb=128).spawn(["sh", "-c", 'sleep 3; exec "$@"', "sh", *hog(300, 90)])
+    assert process.wait(90).exit_code == 137
+
+
 def test_a_new_memory_limit_holds_at_once(method):
     sandbox = Sandbox.create(memory_mb=128)
     sandbox.update(memory_mb=1024)
@@ -96,12 +104,28 @@ def test_a_new_memory_limit_holds_at_once(method):
     assert sizes(sandbox)[1] == 256
 
 
+@pytest.mark.slow
 def test_files_are_on_disk_and_do_not_count_as_memory(home):
     sandbox = Sandbox.create(memory_mb=128)
-    out(sandbox, "head -c 400M /dev/zero | tee /tmp/big > big; sleep 1")
+    out(sandbox, "for f in /tmp/big big; do dd if=/dev/zero of=$f bs=1M count=400 status=none; done; sleep 1")
     assert not events(sandbox, "out_of_memory")
     assert "No space left" in sandbox.exec("head -c 100M /dev/zero > /dev/shm/big").stderr
-    assert sandbox.pause().saved
+
+    # Its files are more than its ceiling, and a save and a restore pass all of them through the page cache.
+    assert sandbox.pause(tier="disk").saved
+    sandbox.resume()
+    assert out(sandbox, "stat -c %s /tmp/big big").split() == [str(400 << 20)] * 2
+    assert not events(sandbox, "out_of_memory")
+
+
+def test_the_limit_holds_after_a_save(home):
+    sandbox, place = Sandbox.create(memory_mb=128), cgroups.places().get("memory")
+    sandbox.checkpoint()
+    if place is not None:
+        group = place.folder / f"torpor-{sandbox.info().instance_id}"
+        file = group / ("memory.high" if place.version == 2 else "memory.limit_in_bytes")
+        until(lambda: int(file.read_text()) == ceiling(128))
+    assert sandbox.exec(hog(300), timeout=90).exit_code == 137
 
 
 def test_a_quarter_of_a_cpu_holds_also_after_a_save(method):

@@ -1,5 +1,6 @@
 """Listeners through the moves of their sandbox, and of the daemon."""
 
+import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from support.ordinary import OrdinaryHome
 from support.sites import PORT, RAW_PORT, client, dial, get, kinds, read_all, serving, websocket
 from support.waiting import refused, until
 from websockets.exceptions import ConnectionClosed
@@ -141,3 +143,24 @@ def test_http_listeners_hold_no_descriptor_each_and_have_a_limit(new_home):
     assert sockets() <= before + 1 and sandbox.info().state == "sleeping"
     with refused("too_many_listeners"):
         sandbox.listener(64)
+
+
+def test_listeners_serve_and_wake_for_an_ordinary_user(shared_home):
+    with OrdinaryHome(like=shared_home) as user:
+        sandbox, web = serving()
+        raw = sandbox.listener(RAW_PORT, tcp=True)
+        for disturb in (lambda: None, user.kill_daemon):
+            disturb()
+            sandbox.sleep("disk")
+            assert get(web).status_code == 200 and get(web, headers={}).status_code == 401
+            with dial(raw) as connection:
+                connection.sendall(b"x")
+                assert connection.recv(1) == b"x"
+
+
+def test_the_command_line_warns_when_a_proxy_would_get_the_requests(home, sandbox):
+    host = urlsplit(sandbox.listener(PORT).url).hostname
+    for exempt, warned in (("127.0.0.1", True), (host, False)):
+        env = os.environ | {"http_proxy": "http://127.0.0.1:9", "no_proxy": exempt}
+        said = home.cli("listener", sandbox.id, PORT, env=env).stderr
+        assert (f"add {host} to NO_PROXY" in said) is warned

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from egress.servers import dead_port
 from network.setting import ALLOWED, curl, read_until, talker
@@ -28,6 +30,16 @@ def test_a_denial_names_the_host(sandbox, web):
     assert f"unlisted.test:{web.port} is refused" in sandbox.exec(["python3", "-c", fetch]).stderr
     with dead_port() as port:
         assert "connection refused" in curl(sandbox, f"http://api.test:{port}/").stdout
+
+
+def test_the_guest_can_ask_what_was_refused_when_its_client_does_not_say(sandbox, web):
+    assert sandbox.exec("torpor denials", check=True).stdout == ""
+    curl(sandbox, web.url(host="one.test"))
+    curl(sandbox, "--noproxy", "*", web.url(host="two.test"))
+    told = sandbox.exec("torpor denials", check=True).stdout
+    assert f"one.test:{web.port} is refused: no egress rule" in told and "two.test is refused" in told
+    listed = json.loads(sandbox.exec("torpor denials --json").stdout)
+    assert {each["host"] for each in listed} == {"one.test", "two.test"}
 
 
 def test_the_hosts_loopback_is_closed_until_a_rule_names_it(home, web):

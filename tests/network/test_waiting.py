@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from egress.servers import BLOCK
-from network.setting import ALLOWED, daemon_variables, kinds, place, read_until, talker
+from network.setting import ALLOWED, TALKER, daemon_variables, kinds, place, read_until, talker
 from support.waiting import refused, until
 
 from torpor import Sandbox
@@ -73,6 +73,33 @@ def test_a_program_that_only_waits_goes_to_idle_sleep(sandbox, web):
     until(lambda: sandbox.info().saved)
     web.proceed.release()
     assert process.wait(60).stdout == "at last\n"
+
+
+def test_outbound_traffic_keeps_it_awake_and_a_silent_connection_does_not(sandbox, echo):
+    chatter = "import time\n" + TALKER.replace(
+        "link.sendall(line) for line in sys.stdin.buffer",
+        "(link.sendall(b'.'), time.sleep(0.2)) for _ in range(600) if not os.path.exists('/tmp/hush')",
+    )
+    read_until(sandbox.spawn(["python3", "-c", chatter, str(echo.port), "proxied"]), b"..")
+    sandbox.update(idle_timeout=3)
+    time.sleep(6)
+    assert "outbound traffic" in sandbox.info().awake_because and "slept" not in kinds(sandbox)
+    sandbox.files.write("/tmp/hush", b"")
+    until(lambda: sandbox.info().state == "sleeping")
+
+
+def test_a_frozen_guest_falls_asleep_and_is_frozen_again_after_an_early_wake(home, sandbox, web):
+    marker = home.path / "instances/gvisor" / sandbox.info().instance_id / "frozen"
+    process = sandbox.spawn(["python3", "-c", FETCH, web.url("/slow")])
+    until(marker.is_symlink, every=0.01)
+    sandbox.update(idle_timeout=1)
+    until(lambda: sandbox.info().saved)
+    sandbox.update(idle_timeout=None)
+    assert sandbox.exec("echo awake").stdout == "awake\n"
+    until(marker.is_symlink, every=0.01)
+    web.proceed.release()
+    assert process.wait(60).stdout == "at last\n"
+    assert (kinds(sandbox).count("slept"), len(web.seen)) == (1, 1)
 
 
 def test_a_request_with_a_key_is_sent_once(sandbox, web):

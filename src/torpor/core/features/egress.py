@@ -25,10 +25,12 @@ from torpor.network.flows import Flow, Hooks, Observer
 from torpor.network.gateway import Gateway
 from torpor.network.outbound import Outbound
 from torpor.network.rules import Policy, Target, Unlisted, parse_rules
+from torpor.records.events import Filter
 from torpor.records.sandboxes import RESTING, SandboxRecord, State
 from torpor.records.spec import Spec
 
 DENIED = "denied"  # in `Spec.extra`: ranges of addresses that `egress` does not open by name
+_DENIALS_TOLD = 20
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Egress(Feature, Observer):
     async def start(self) -> None:
         self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
         self.host.guest_methods["proxy"] = self._proxy
+        self.host.guest_methods["denials"] = self._denials
         self.host.guest_methods["trust"] = lambda _, stream: wiring.send_trust(self.uplink, stream)
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
@@ -198,6 +201,11 @@ class Egress(Feature, Observer):
         way.users -= 1
         if not way.users:
             del self.ways[way.record.id]
+
+    async def _denials(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
+        only = Filter(kinds=("egress_denied",))
+        found = await self.host.events.page(record.project_id, record.id, 0, _DENIALS_TOLD, only, last=True)
+        return {"denials": [{"at": each.at, **each.data} for each in found]}
 
     def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
         way = self.ways.get(sandbox_id)

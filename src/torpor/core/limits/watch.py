@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 import os
 from typing import Any
 
@@ -21,73 +20,92 @@ from torpor.runtime.base import Usage
 from torpor.units import MIB, format_size
 
 _THROTTLED = "throttled"
-_FASTEST, _BUSY, _SLOWEST = 0.02, 0.1, 0.5  # seconds between two looks
+_FASTEST, _BUSY, _QUIET = 0.02, 0.1, 1.0  # seconds between two looks
+_BUSY_SHARE = 0.05  # of a CPU. With less, a guest takes memory slowly.
+_ALERT_SECONDS = 0.5  # after a call or some work, before a guest counts as quiet
 _GROWTH = 2048 * MIB  # a second: about as fast as a guest can take memory
 _OVERHEAD = 384 * MIB  # the runtime's own memory
 _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
 _LONGEST_FREEZE = 1.0
 _PATIENCE = 10.0
+_CEILING_STEP = 128 * MIB
 
 
 def ceiling(memory_mb: int) -> int:
-    """Where the host's kernel stalls a guest. It leaves room for the page cache that a save fills."""
+    """Where the host's kernel stalls a guest. It leaves room for the page cache of its files."""
     return 2 * memory_mb * MIB + _OVERHEAD
 
 
 class Watch:
     def __init__(self, host: Host, slot: Slot, guest: Guest, max_processes: int) -> None:
         self._host, self._slot, self._guest, self._max_processes = host, slot, guest, max_processes
-        self._ceiling = 0  # the one that the host's kernel was last given
-        self._kernel_stalls = self._throttles = False
+        self._throttles = False
         self._credit = _BURST_SECONDS
-        self._counted_at = self._hopeless_until = 0.0
+        self._counted_at = self._hopeless_until = self._ceiling_stays_until = 0.0
         self._beyond_since: float | None = None
+        self._stalled_since: float | None = None
+        self._moving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         """Ends when the sandbox does not run any more."""
-        cpus = self._slot.record.spec.cpus
+        cpus, steady = self._slot.record.spec.cpus, self._host.clock.steady
         self._throttles = cpus < len(os.sched_getaffinity(0)) and not self._guest.limit_cpu(cpus)
-        await self._set_ceiling(ceiling(self._slot.record.spec.memory_mb))
-        steady, before, then, wait = self._host.clock.steady, None, 0.0, _BUSY
+        before, then, wait = None, 0.0, _BUSY
+        stirred_at = steady()
         while True:
-            await asyncio.sleep(
-                wait - steady() % wait
-            )  # in step with the other guests, to wake the daemon less
+            if await self._called_within(wait):
+                stirred_at = steady()
             if not self._running():
                 return
             usage, now = self._guest.instance.usage(), steady()
             # What a held guest uses is the host's own work, such as a save.
             held = bool(self._guest.holds)
             spent = 0 if held or before is None else max(0, usage.cpu_seconds - before)
-            busy = spent > 0.02 * (now - then)
+            busy = spent > _BUSY_SHARE * (now - then)
             self._credit = min(_BURST_SECONDS, self._credit + cpus * (now - then) - spent)
             before, then = None if held else usage.cpu_seconds, now
             with contextlib.suppress(TorporError):  # it has died, which its channel reports
                 await self._enforce(usage, busy)
-            wait = self._interval(usage, busy)
+            if busy or usage.stalled:
+                stirred_at = steady()
+            room = self._slot.record.spec.memory_mb * MIB - usage.guest_bytes
+            if busy and room < _GROWTH * _BUSY:
+                wait = _FASTEST
+            else:
+                wait = _BUSY if steady() < stirred_at + _ALERT_SECONDS else _QUIET
+
+    async def _called_within(self, wait: float) -> bool:
+        """Wait for the next look. A call may start a program, so it ends a quiet guest's long wait."""
+        sent = self._guest.channel.sent
+        # In step with the other guests, to wake the daemon less. A timer may fire a little early.
+        delay = wait - (self._host.clock.steady() + 0.002) % wait + 0.002
+        if wait == _QUIET:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(delay):
+                    await sent.wait()
+            delay = _BUSY if sent.is_set() else 0
+        await asyncio.sleep(delay)
+        called = sent.is_set()
+        sent.clear()
+        return called
 
     def _running(self) -> bool:
         slot = self._slot
         return slot.guest is self._guest and self._guest.death is None and slot.record.state is State.RUNNING
 
-    def _interval(self, usage: Usage, busy: bool) -> float:
-        left = (self._slot.record.spec.memory_mb * MIB - usage.guest_bytes) / _GROWTH
-        longest = _BUSY if busy else _SLOWEST
-        shortest = _FASTEST if busy else _BUSY
-        return min(longest, max(shortest, math.ceil(left / _BUSY) * _BUSY if left > _BUSY else 0))
-
     async def _enforce(self, usage: Usage, busy: bool) -> None:
-        most = ceiling(self._slot.record.spec.memory_mb)
-        if usage.stalled:  # the agent, or a save, is stalled too
-            await self._set_ceiling(min(max(self._ceiling, most) + 128 * MIB, 2 * most))
+        now = self._host.clock.steady()
+        self._stalled_since = (self._stalled_since or now) if usage.stalled else None
+        if usage.stalled:  # its agent is stalled too, and a freeze would wait for it
+            self._unstall()
         if self._guest.holds:
             return
-        if usage.stalled or self._over(usage):
+        if self._over(usage) or self._stuck():
             await self._relieve(usage)
         else:
             self._beyond_since = None
-            await self._set_ceiling(most)
-        now = self._host.clock.steady()
+            if now > self._ceiling_stays_until:
+                self._move_ceiling(ceiling(self._slot.record.spec.memory_mb))
         if busy and usage.processes > self._max_processes and now > self._counted_at + _BUSY:
             if victim := await self._ask("limits.cap_processes"):
                 self._note("process_limit", victim, "processes", max_processes=self._max_processes)
@@ -102,11 +120,25 @@ class Watch:
         finally:
             await self._guest.release(_THROTTLED)
 
-    async def _set_ceiling(self, size: int) -> None:
-        if size != self._ceiling and (self._kernel_stalls or not self._ceiling):
-            if await asyncio.to_thread(self._guest.instance.limit_memory, size):
-                self._kernel_stalls, self._ceiling = True, size
-            self._ceiling = self._ceiling or size
+    def _unstall(self) -> None:
+        """Files that are not yet written out can stall a guest as well. Lowering the ceiling drops those."""
+        usual = ceiling(self._slot.record.spec.memory_mb)
+        higher = max(self._guest.ceiling or 0, usual) + _CEILING_STEP
+        self._ceiling_stays_until = self._host.clock.steady() + 1
+        self._move_ceiling(higher if higher <= 2 * usual else usual)
+
+    def _move_ceiling(self, size: int) -> None:
+        """In the background: the kernel may take seconds to drop caches, and the polling must go on."""
+
+        async def move() -> None:
+            if not await self._guest.limit_memory(size):
+                self._ceiling_stays_until = self._host.clock.steady() + _PATIENCE
+
+        if size != self._guest.ceiling and (self._moving is None or self._moving.done()):
+            self._moving = self._host.tasks.spawn(move())
+
+    def _stuck(self) -> bool:
+        return self._stalled_since is not None and self._host.clock.steady() > self._stalled_since + _PATIENCE
 
     def _over(self, usage: Usage) -> bool:
         memory_mb = self._slot.record.spec.memory_mb
@@ -114,7 +146,7 @@ class Watch:
 
     async def _relieve(self, usage: Usage) -> None:
         now, memory_mb = self._host.clock.steady(), self._slot.record.spec.memory_mb
-        beyond = usage.stalled or usage.memory_bytes > ceiling(memory_mb)
+        beyond = self._stuck() or usage.memory_bytes > ceiling(memory_mb)
         self._beyond_since = (self._beyond_since or now) if beyond else None
         if self._beyond_since and now > self._beyond_since + 3 * _PATIENCE:
             why = (
@@ -151,7 +183,7 @@ class Watch:
                     return call.result() or {}
                 usage, most = self._guest.instance.usage(), ceiling(self._slot.record.spec.memory_mb)
                 if usage.stalled:
-                    await self._set_ceiling(min(self._ceiling + 128 * MIB, 2 * most))
+                    self._unstall()
                 elif usage.memory_bytes > 2 * most:
                     why = f"it reached {format_size(usage.memory_bytes)} and its agent was silent"
                     self._guest.declare_dead(f"out of memory: {why}")
