@@ -48,7 +48,9 @@ def open_port(
     """Open a port and print its URL."""
     opened = torpor.Sandbox.get(sandbox).listener(port, public, tcp, host_header, idempotency_key=key)
     if host := _caught_by_proxy(opened.url):
-        typer.echo(f"HTTP_PROXY is set: add {host} to NO_PROXY, or clients will ask the proxy for it", err=True)
+        typer.echo(
+            f"HTTP_PROXY is set: add {host} to NO_PROXY, or clients will ask the proxy for it", err=True
+        )
     if as_json:
         return output.print_json(opened)
     output.fields({"url": opened.url, "token": opened.token, "link": opened.link() if opened.token else None})
@@ -59,7 +61,9 @@ def _caught_by_proxy(url: str) -> str | None:
     from urllib import parse, request
 
     host = parse.urlsplit(url).hostname or ""
-    caught = url.startswith("http://127.") and "http" in request.getproxies() and not request.proxy_bypass(host)
+    caught = (
+        url.startswith("http://127.") and "http" in request.getproxies() and not request.proxy_bypass(host)
+    )
     return host if caught else None
 
 
