@@ -38,6 +38,7 @@ def test_an_unknown_sandbox(home, reference):
         ({"if_exists": "maybe"}, "invalid_argument"),
         ({"if_exists": "get"}, "invalid_argument"),
         ({"image": "nothing"}, "image_not_found"),
+        ({"image": "\ud800"}, "invalid_argument"),
         ({"runtime": "docker"}, "unknown_runtime"),
         ({"checkpoint": "nothing"}, "checkpoint_not_found"),
     ],

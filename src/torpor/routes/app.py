@@ -42,7 +42,7 @@ def build_app(host: Host | None) -> FastAPI:
     app.state.host = host
     for module in plugins.modules("torpor.routes.v1"):
         app.include_router(module.router)
-    for kind in (TorporError, RequestValidationError, HTTPException, OSError, Exception):
+    for kind in (TorporError, RequestValidationError, HTTPException, OSError, UnicodeError, Exception):
         app.add_exception_handler(kind, _reply)
     return app
 
@@ -61,6 +61,10 @@ def as_torpor_error(error: Exception) -> TorporError:
                 "this server has no such route; it may be older than the client", code="no_route"
             )
         return InvalidError(str(error.detail))
+    if isinstance(
+        getattr(error, "orig", error), UnicodeEncodeError
+    ):  # JSON can spell such text; UTF-8 cannot
+        return InvalidError("some text in the request has half of a surrogate pair; send valid Unicode")
     try:
         with coded_errors():
             raise error

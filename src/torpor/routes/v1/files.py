@@ -24,6 +24,7 @@ from torpor.routes.streaming import BYTES, LINES, json_lines, streamed_body
 router = make_router("files")
 
 _FILES = "/sandboxes/{sandbox}/files"
+_TAR = "application/x-tar"
 _TAKES_BYTES = {"requestBody": {"content": BYTES}}
 _GIVES_BYTES: dict[int | str, dict[str, Any]] = {
     200: {
@@ -174,11 +175,11 @@ async def list_files(
     return json_lines(files.listed(call.host, (await call.sandbox(sandbox)).id, path, depth=depth, user=user))
 
 
-@router.get(f"{_FILES}/tar", response_class=Response, responses=_GIVES_BYTES)
+@router.get(f"{_FILES}/tar", response_class=Response, responses={200: {"content": {_TAR: {}}}})
 async def download_folder(call: Run, sandbox: str, path: Path, user: User = None) -> Response:
     """The tar is written by the guest. Unpack it as you would a stranger's."""
     found = await call.sandbox(sandbox)
-    return _contents(files.pack(call.host, found.id, path, user=user), "application/x-tar")
+    return _contents(files.pack(call.host, found.id, path, user=user), _TAR)
 
 
 @router.put(f"{_FILES}/tar", response_model=Entry, openapi_extra=_TAKES_BYTES)
