@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from .agent import BIN, agent
 from .streams import CallError
+from .terminal import stand_in
 from .users import User, working_folder
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -123,7 +124,10 @@ def launch(
     """Start a script or an argv in a session of its own and return its pid. `terminal` will control it."""
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
     if terminal:
-        actions += [(os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0), (os.POSIX_SPAWN_CLOSE, 3)]
+        actions.append((os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0))
+        if descriptor := stand_in():
+            actions.append((os.POSIX_SPAWN_DUP2, 3, descriptor))
+        actions.append((os.POSIX_SPAWN_CLOSE, 3))
 
     def spawn(argv: Sequence[str]) -> int:
         file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))

@@ -7,7 +7,9 @@ the input, and does not see it at all behind a line that nobody has read.
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import functools
 import os
 import re
 import struct
@@ -20,6 +22,26 @@ _SIGNAL_KEYS = (termios.VINTR, termios.VQUIT, termios.VSUSP)
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _LOCAL, _KEYS = 3, 6  # places in what tcgetattr returns
 _LINE = 4096
+_STAND_IN = 4095  # a descriptor that programs are unlikely to reach by themselves
+
+
+@functools.cache
+def stand_in() -> int | None:
+    """The descriptor on which a new session must inherit its terminal, where /dev/tty does not work.
+
+    Older gVisor fails every open of /dev/tty. A link through /proc/self gives each process its own
+    terminal, and nothing to one that has none. It is made only once a terminal is wanted, since a link
+    that leads nowhere cannot be bound into a chroot.
+    """
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError as error:
+        if error.errno == errno.EIO:
+            with contextlib.suppress(OSError):  # root may have mounted something there
+                os.unlink("/dev/tty")
+                os.symlink(f"/proc/self/fd/{_STAND_IN}", "/dev/tty")
+                return _STAND_IN
+    return None
 
 
 class Terminal:
