@@ -1,0 +1,78 @@
+"""e2b env."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from torpor import config, durable
+from torpor.cli import output
+from torpor.cli.app import Json, group, request
+from torpor.errors import InvalidError, UnauthorizedError
+
+e2b = group("e2b", "Use E2B's SDKs with Torpor.")
+
+_KEY_FILE = "e2b.key"
+_KEY_NAME = "e2b"
+
+
+def _local_key(home: Path, url: str) -> str:
+    """The same key each time, for as long as it works. Only its hash is in the records."""
+    from torpor.sdk.client import Client
+    from torpor.sdk.modes import finish
+    from torpor.sdk.transport import Endpoint
+
+    with contextlib.suppress(OSError, ValueError, InvalidError, UnauthorizedError):
+        if kept := (home / _KEY_FILE).read_text("utf-8-sig").strip():
+            finish(Client([Endpoint(url)], api_key=kept, blocking=True).json("GET", "/whoami"))
+            return kept
+    key: str = request("POST", "/keys", {"name": _KEY_NAME, "role": "admin"})["key"]
+    durable.write(home / _KEY_FILE, f"{key}\n".encode())
+    return key
+
+
+def variables(domain: str | None = None) -> dict[str, str]:
+    from torpor.sdk.client import connect
+
+    client = connect(blocking=True)
+    if client.home is None and client.endpoint.url != "http://torpor":
+        request("GET", "/whoami")  # finds a server that answers, and tries the key
+        url = client.endpoint.url
+    else:
+        url = request("POST", "/daemon/loopback")["url"]
+    key = (config.text("api_key") or "").lstrip("\ufeff").strip() or _local_key(
+        client.home or config.home(), url
+    )
+    parts = urlsplit(url)
+    found = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
+    found["E2B_API_KEY"] = "e2b_" + key.partition("_")[2]
+    found["E2B_DOMAIN"] = domain or "sbx.localhost" + (f":{parts.port}" if parts.port else "")
+    if parts.hostname in ("127.0.0.1", "localhost"):  # or a proxy would be asked for them
+        for name in ("NO_PROXY", "no_proxy"):
+            former = (os.environ.get(name) or os.environ.get(name.swapcase()) or "").split(",")
+            entries = former if former == ["*"] else [*former, parts.hostname, ".localhost"]
+            found[name] = ",".join(dict.fromkeys(filter(None, entries)))
+    return found
+
+
+@e2b.command()
+def env(
+    domain: Annotated[
+        str | None, typer.Option(metavar="NAME[:PORT]", help="One whose subdomains all lead to the server.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the settings for E2B's SDKs. Use it as: eval "$(torpor e2b env)"."""
+    found = variables(domain)
+    if as_json:
+        return output.print_json(found)
+    for name, value in found.items():
+        print(f"export {name}={shlex.quote(value)}")
+    if "E2B_DEBUG" in os.environ:  # with it, the SDKs call no server
+        print("unset E2B_DEBUG")

@@ -1,0 +1,38 @@
+"""One application for E2B's three kinds of address: its API, a sandbox's own services, and other ports."""
+
+from __future__ import annotations
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from torpor import plugins
+from torpor.core.host import Host
+from torpor.e2b import addressing, errors
+from torpor.e2b.inside.routing import Inside
+from torpor.e2b.state import Memory
+from torpor.errors import TorporError
+
+
+def build_app(host: Host) -> ASGIApp:
+    control = FastAPI(openapi_url=None, redirect_slashes=False)
+    control.state.host, control.state.memory = host, (memory := Memory())
+    for module in plugins.modules("torpor.e2b.control"):
+        control.include_router(module.router)
+    for kind in (TorporError, RequestValidationError, HTTPException, OSError, Exception):
+        control.add_exception_handler(kind, _reply)
+    inside = Inside(host, memory)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        address = addressing.address_of(scope)
+        if address is not None or (scope["type"], scope["path"]) == ("http", "/files"):
+            await inside.serve(address, scope, receive, send)
+        else:
+            await control(scope, receive, send)
+
+    return serve
+
+
+async def _reply(request: Request, error: Exception) -> Response:
+    return errors.for_api(error)

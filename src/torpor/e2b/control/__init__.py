@@ -1,0 +1,1 @@
+"""The routes that take an API key. Each module has a `router`."""

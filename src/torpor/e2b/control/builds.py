@@ -1,0 +1,173 @@
+"""Building a template: asking for a build, uploading its files, starting it and following it."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from fastapi import Path, Query, Request
+from pydantic import Field
+
+from torpor.core import principal
+from torpor.core.features.images import Images
+from torpor.core.features.serving import Serving
+from torpor.core.host import Host
+from torpor.core.images import catalogue
+from torpor.core.principal import Principal
+from torpor.e2b import naming, recipes, tokens
+from torpor.e2b.bodies import Body, Word, make_router, moment
+from torpor.e2b.errors import unsupported
+from torpor.e2b.state import Build, Memory, Remembered
+from torpor.errors import ConflictError, LimitError, NotFoundError, UnauthorizedError
+from torpor.images.recipe import Recipe
+from torpor.records import e2b
+from torpor.records.e2b import Kind
+from torpor.records.spec import Cpus, MemoryMb, Spec
+from torpor.routes.access import Call, Read, Run
+from torpor.routes.app import as_torpor_error
+from torpor.routes.streaming import streamed_body
+
+router = make_router()
+
+_BUILDS_KEPT, _LOG_LINES, _LINE_LENGTH = 64, 10_000, 2000
+_UPLOAD_SECONDS = 3600
+
+FilesHash = Annotated[str, Path(pattern=r"^[0-9A-Za-z]{1,128}$")]
+
+
+class NewBuild(Body):
+    name: Word = ""
+    alias: Word = ""
+    tags: list[Word] = Field(default=[], max_length=64)
+    cpu_count: Cpus | None = None
+    memory_mb: MemoryMb | None = Field(default=None, alias="memoryMB")
+    min_free_disk_mb: int = Field(default=0, le=1 << 26)
+
+
+def _find(call: Call, memory: Memory, build_id: str) -> Build:
+    if (build := memory.builds.get(build_id)) is None or build.project_id != call.project_id:
+        message = "there is no such build, or the daemon has restarted since it began; build again"
+        raise NotFoundError(message, code="build_not_found")
+    return build
+
+
+@router.post("/v3/templates", status_code=202)
+async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[str, Any]:
+    name, tag = naming.split(body.name or body.alias)
+    tags = list(dict.fromkeys([*([tag] if ":" in body.name or not body.tags else []), *body.tags]))
+    for each in tags:
+        catalogue.check_name(naming.tagged(name, each))
+    disk_mb = max(body.min_free_disk_mb, Spec().disk_mb)  # an image's own files take none of it
+    asked = {"cpus": body.cpu_count, "memory_mb": body.memory_mb, "disk_mb": disk_mb}
+    size = {key: value for key, value in asked.items() if value}
+    if len(memory.builds) >= _BUILDS_KEPT:
+        if (old := next((k for k, v in memory.builds.items() if v.status != "building"), None)) is None:
+            raise LimitError(f"{_BUILDS_KEPT} builds are under way; wait for one", code="too_many_builds")
+        del memory.builds[old]
+    memory.builds[build_id := str(uuid.uuid4())] = Build(call.project_id, name, tags, size)
+    return {
+        "templateID": name,
+        "buildID": build_id,
+        "public": False,
+        "names": [name],
+        "aliases": [name],
+        "tags": tags,
+    }
+
+
+async def _uploaded(host: Host, project_id: str, files_hash: str) -> str | None:
+    noted = await host.records.read(lambda c: e2b.get(c, project_id, Kind.UPLOAD, files_hash))
+    return noted["digest"] if noted and await host.use(Images).has_upload(noted["digest"]) else None
+
+
+@router.get("/templates/{template}/files/{files_hash}", status_code=201)
+async def upload_link(call: Run, request: Request, template: str, files_hash: FilesHash) -> dict[str, Any]:
+    """The SDKs send no key with the upload, so its URL holds a token."""
+    host, expires = call.host, int(call.host.clock.now() + _UPLOAD_SECONDS)
+    query = urlencode(
+        {"expires": expires, "token": tokens.issue(host, f"{files_hash} {expires}", call.who.key_id)}
+    )
+    origin = host.use(Serving).settings.public_url or str(request.base_url).rstrip("/")
+    present = await _uploaded(host, call.project_id, files_hash) is not None
+    return {"present": present, "url": f"{origin}/templates/uploads/{files_hash}?{query}"}
+
+
+@router.put("/templates/uploads/{files_hash}")
+async def upload(request: Request, files_hash: FilesHash, expires: int = 0, token: str = "") -> None:
+    host: Host = request.app.state.host
+    who = await tokens.bearer(host, f"{files_hash} {expires}", token)
+    if expires < host.clock.now():
+        raise UnauthorizedError("this upload's URL has expired; build again")
+    noted = {"digest": await host.use(Images).upload(streamed_body(request))}
+    await host.records.write(lambda c: e2b.put(c, who.project_id, Kind.UPLOAD, files_hash, noted))
+
+
+@router.post("/v2/templates/{template}/builds/{build_id}", status_code=202)
+async def start_build(
+    call: Run, memory: Remembered, template: str, build_id: str, body: recipes.BuildOrder
+) -> None:
+    host, build = call.host, _find(call, memory, build_id)
+    if body.from_image_registry and body.parent:
+        raise unsupported(f"a registry login for {body.parent}, which is not pulled")
+    hashes = {step.files_hash for step in body.steps if step.files_hash}
+    uploads = {each: digest for each in hashes if (digest := await _uploaded(host, call.project_id, each))}
+    parent = await naming.find_image(host, call.project_id, body.parent) if body.parent else None
+    if body.parent and parent is None:
+        raise naming.not_found(body.parent)
+    recipe, added = recipes.translate(body, parent.user if parent else "user", uploads)
+    if build.status != "waiting":
+        raise ConflictError("this build has been started already", code="build_started")
+    build.status = "building"
+    host.tasks.spawn(_build(host, call.who, build_id, build, recipe, added))
+
+
+async def _build(host: Host, who: Principal, build_id: str, build: Build, recipe: Recipe, added: int) -> None:
+    principal.current.set(who)  # so that the key's ceiling holds
+    unfinished = ""
+
+    def log(text: str) -> None:
+        nonlocal unfinished
+        *lines, unfinished = (unfinished + text).split("\n")
+        unfinished = unfinished[:_LINE_LENGTH]
+        for line in lines[: max(0, _LOG_LINES - len(build.log))]:
+            line = line[:_LINE_LENGTH].encode(errors="replace").decode()
+            build.log.append({"timestamp": moment(host.clock.now()), "level": "info", "message": line})
+
+    first, *others = (naming.tagged(build.name, tag) for tag in build.tags)
+    try:
+        image = await host.use(Images).build(who.project_id, first, recipe, log)
+        for name in others:
+            await catalogue.put(host, who.project_id, image.model_copy(update={"name": name}))
+        noted = {"build": build_id, "size": build.size}
+        await host.records.write(
+            lambda c: [e2b.put(c, who.project_id, Kind.TEMPLATE, name, noted) for name in (first, *others)]
+        )
+        build.status = "ready"
+    except Exception as error:
+        message = as_torpor_error(error).message.encode(errors="replace").decode()
+        number = int(found[1]) - added if (found := re.match(r"step (\d+) ", message)) else 0
+        if found and number > 0:  # as the client counts them
+            build.reason = {"message": f"step {number} {message[found.end() :]}", "step": str(number)}
+        else:
+            build.reason = {"message": message, "step": "finalize" if "ready" in message else "base"}
+        build.status = "error"
+
+
+@router.get("/templates/{template}/builds/{build_id}/status")
+async def build_status(
+    call: Read,
+    memory: Remembered,
+    template: str,
+    build_id: str,
+    offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0,
+    limit: Annotated[int, Query(ge=0, le=1000)] = 100,
+) -> dict[str, Any]:
+    build = _find(call, memory, build_id)
+    entries = build.log[offset : offset + limit]
+    # An SDK that stops at the build's end must have had all of the log by then.
+    status = "building" if offset + len(entries) < len(build.log) and entries else build.status
+    shown = {"templateID": build.name, "buildID": build_id, "status": status, "logEntries": entries}
+    shown["logs"] = [entry["message"] for entry in entries]
+    return shown | ({"reason": build.reason} if build.reason else {})

@@ -1,0 +1,159 @@
+"""New sandboxes: from a template, from a snapshot, and by forking."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import Field
+
+from torpor.core import branching, creating
+from torpor.core.builds import BASE
+from torpor.core.features import leases
+from torpor.core.features.leases import Lease
+from torpor.core.receipts import Receipt
+from torpor.e2b import naming, network, terms, tokens
+from torpor.e2b.bodies import Body, Timeout, Word, make_router
+from torpor.e2b.errors import unsupported
+from torpor.e2b.state import Remembered
+from torpor.errors import InvalidError, UnavailableError
+from torpor.records import e2b
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Env, Labels, Spec
+from torpor.routes.access import Call, Run
+
+router = make_router()
+
+_FIRST_BUILD_SECONDS = 50  # the SDKs give up on a request after 60
+
+
+class Network(network.Outward):
+    allow_public_traffic: bool = True
+    mask_request_host: str | None = Field(default=None, pattern=r"^[!-~]{1,255}$")
+    https_ports: list[int] = []
+
+
+class AutoResume(Body):
+    enabled: bool = False
+
+
+class VolumeMount(Body):
+    name: Word
+    path: Word
+
+
+class NewSandbox(Body):
+    template: Word = Field(default=BASE, alias="templateID")
+    timeout: Timeout = 300
+    metadata: Labels = {}
+    env_vars: Env = {}
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: AutoResume = AutoResume()
+    allow_internet_access: bool | None = None
+    network: Network = Network()
+    volume_mounts: list[VolumeMount] = Field(default=[], max_length=16)
+    secure: bool = True  # false only permits calls without a token, and every SDK sends the one that it gets
+    mcp: Any = None  # the SDK itself starts the gateway, and reports it if the template has none
+    iam: Any = None
+
+
+class Fork(Body):
+    count: int = Field(default=1, ge=1, le=20)
+    timeout: Timeout = 300
+
+
+def _lease(body: NewSandbox) -> Lease:
+    if body.auto_resume.enabled and not (body.auto_pause and body.auto_pause_memory):
+        raise InvalidError("autoResume needs a sandbox that pauses on timeout and keeps its memory")
+    if not body.auto_pause:
+        return Lease(seconds=body.timeout)
+    if not body.auto_pause_memory:
+        return Lease(seconds=body.timeout, then="stop")
+    return Lease(seconds=body.timeout, then="sleep" if body.auto_resume.enabled else "pause")
+
+
+async def _origin(call: Call, template: str) -> tuple[dict[str, Any], CheckpointRecord | None]:
+    """The settings that a template brings, or else the snapshot."""
+    host = call.host
+    if naming.image_name(template) == BASE:
+        return {}, None
+    if (image := await naming.find_image(host, call.project_id, template)) is None:
+        if snapshot := await naming.find_snapshot(host, call.project_id, template):
+            return {}, snapshot
+        raise naming.not_found(template)
+    if image.digest is None:
+        building = host.tasks.spawn(host.builds.image(call.project_id, image.name))
+        if not (await asyncio.wait([building], timeout=_FIRST_BUILD_SECONDS))[0]:
+            message = f"the image {image.name} is being built for its first use; try again in a minute"
+            raise UnavailableError(message, code="image_building")
+        building.result()
+    noted = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.Kind.TEMPLATE, image.name))
+    return {"image": image.name, **noted.get("size", {})}, None
+
+
+async def _order(call: Call, body: NewSandbox) -> creating.Order:
+    if body.iam:
+        raise unsupported("iam", "give the sandbox a secret instead")
+    if body.network.https_ports:
+        raise unsupported("httpsPorts", "serve plain HTTP on the port")
+    lease, plan = _lease(body), await network.plan(call, body.network, body.allow_internet_access)
+    settings, snapshot = await _origin(call, body.template)
+    spec = snapshot.spec if snapshot else Spec()
+    # Unless told otherwise, a copy may reach what its snapshot could, and no more.
+    outward = body.network.model_dump(include=set(network.Outward.model_fields))
+    if snapshot is None or any(outward.values()) or body.allow_internet_access is False:
+        spec = plan.applied_to(spec)
+    own = terms.Terms.model_validate(spec.extra.get(e2b.EXTRA, {}))
+    own.template, own.public = body.template, body.network.allow_public_traffic
+    own.mask_host = body.network.mask_request_host
+    settings |= {
+        "env": body.env_vars,
+        "idle_timeout": None,
+        "egress": spec.egress,
+        "secrets": spec.secrets,
+        "extra": spec.extra | {e2b.EXTRA: own.model_dump(), leases.EXTRA: lease.model_dump()},
+    }
+    if body.volume_mounts:
+        settings["volumes"] = {mount.path: mount.name for mount in body.volume_mounts}
+        if len(settings["volumes"]) < len(body.volume_mounts):
+            raise InvalidError("two volumes have the same path; give each its own", code="invalid_volume")
+    return creating.Order(
+        call.project_id, settings, labels=body.metadata, checkpoint=snapshot.id if snapshot else None
+    )
+
+
+@router.post("/sandboxes", status_code=201)
+@router.post("/v2/sandboxes", status_code=201)
+async def create(call: Run, memory: Remembered, body: NewSandbox) -> dict[str, Any]:
+    async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+        def written(connection: sa.Connection, record: SandboxRecord) -> None:
+            tokens.note_holder(call.host, memory, connection, record, call.who)
+            receipt(connection, record)
+
+        return await creating.create(call.host, await _order(call, body), written)
+
+    return terms.with_tokens(call.host, await call.once(SandboxRecord, work), call.who)
+
+
+@router.post("/sandboxes/{sandbox}/fork", status_code=201)
+async def fork(call: Run, memory: Remembered, sandbox: str, body: Fork | None = None) -> list[dict[str, Any]]:
+    source, asked = await terms.existing(call, sandbox), body or Fork()
+    former = leases.lease_of(source)
+    lease = Lease(seconds=asked.timeout, then=former.then if former else "terminate")
+    settings = {"extra": source.spec.extra | {leases.EXTRA: lease.model_dump()}}
+
+    async def work(receipt: Receipt[list[SandboxRecord]]) -> list[SandboxRecord]:
+        def written(connection: sa.Connection, records: list[SandboxRecord]) -> None:
+            for record in records:
+                tokens.note_holder(call.host, memory, connection, record, call.who)
+            receipt(connection, records)
+
+        return await branching.fork(
+            call.host, source.id, count=asked.count, settings=settings, receipt=written
+        )
+
+    forks = await call.once(list[SandboxRecord], work)
+    return [{"sandbox": terms.with_tokens(call.host, record, call.who)} for record in forks]

@@ -1,0 +1,116 @@
+"""Pausing, resuming and killing a sandbox, its timeout and its network."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import Response
+
+from torpor.core import calls, ending, resting, stopping
+from torpor.core.features import leases
+from torpor.core.features.egress import Egress
+from torpor.core.slots import not_found
+from torpor.e2b import network, terms, tokens
+from torpor.e2b.bodies import Body, Timeout, make_router
+from torpor.e2b.state import Remembered
+from torpor.errors import ConflictError, InvalidError, NotFoundError
+from torpor.records.sandboxes import SandboxRecord, State
+from torpor.routes.access import Call, Run
+
+router = make_router()
+
+
+class Connect(Body):
+    timeout: Timeout = 300
+    memory: bool = True
+
+
+class Pause(Body):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class NewTimeout(Body):
+    timeout: Timeout
+
+
+class NewNetwork(network.Outward):
+    allow_internet_access: bool | None = None
+
+
+async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:
+    host, lease = call.host, leases.lease_of(record)
+    if lease is not None and lease.seconds != asked.timeout:
+        await leases.renew(host, record.id, asked.timeout, extend_only=True)
+    if not asked.memory:
+        record = await stopping.stop(host, record.id)
+    return await (stopping.start if record.state is State.STOPPED else resting.resume)(host, record.id)
+
+
+@router.post("/sandboxes/{sandbox}/connect")
+@router.post("/v2/sandboxes/{sandbox}/connect")
+async def connect(
+    call: Run, memory: Remembered, response: Response, sandbox: str, body: Connect | None = None
+) -> dict[str, Any]:
+    """A sandbox with no timeout, as a native one, is given none."""
+    record, asked = await terms.existing(call, sandbox), body or Connect()
+    await tokens.ensure_holder(call.host, memory, record, call.who)
+    if (end := leases.end_of(record)) and end < call.host.clock.now() + asked.timeout:
+        record = await leases.renew(call.host, record.id, asked.timeout, extend_only=True)
+    if record.state is not State.RUNNING:  # as it may have just become
+        record, response.status_code = await _resume(call, record, asked), 201
+    return terms.with_tokens(call.host, record, call.who)
+
+
+@router.post("/sandboxes/{sandbox}/pause", status_code=204)
+async def pause(call: Run, sandbox: str, body: Pause | None = None) -> None:
+    record, asked = await terms.existing(call, sandbox), body or Pause()
+    sleeps = terms.resumes_itself(record)
+
+    async def work(_: object) -> SandboxRecord:
+        if record.state is not State.RUNNING and (sleeps or record.state is not State.SLEEPING):
+            raise ConflictError("it is already paused", code="sandbox_paused", sandbox_id=record.id)
+        try:
+            if asked.require_healthy_guest:
+                await (await calls.channel(call.host, record.id)).call("ping")
+            if not asked.memory:
+                return await stopping.stop(call.host, record.id)
+            return await (
+                resting.sleep(call.host, record.id) if sleeps else resting.pause(call.host, record.id)
+            )
+        except ConflictError as error:
+            if error.code.startswith("sandbox_"):
+                raise
+            # The SDKs read any conflict as "already paused".
+            raise InvalidError(error.message, code=error.code, sandbox_id=record.id) from error
+
+    await call.once(SandboxRecord, work)
+
+
+@router.delete("/sandboxes/{sandbox}", status_code=204)
+async def kill(call: Run, sandbox: str) -> None:
+    async def work(_: object) -> SandboxRecord:
+        if (record := await call.sandbox(sandbox)).state is State.TERMINATED:
+            raise not_found(sandbox)
+        return await ending.terminate(call.host, record.id)
+
+    await call.once(SandboxRecord, work)
+
+
+@router.post("/sandboxes/{sandbox}/timeout", status_code=204)
+async def set_timeout(call: Run, sandbox: str, body: NewTimeout) -> None:
+    record = await terms.existing(call, sandbox)
+    if record.state is not State.RUNNING:
+        message = "it is paused, and has no timeout; connect to it with the timeout that it should have"
+        raise NotFoundError(message, code="sandbox_paused", sandbox_id=record.id)
+    await call.once(SandboxRecord, lambda _: leases.renew(call.host, record.id, body.timeout))
+
+
+@router.put("/sandboxes/{sandbox}/network", status_code=204)
+async def set_network(call: Run, sandbox: str, body: NewNetwork) -> None:
+    record = await terms.existing(call, sandbox)
+    plan = await network.plan(call, body, body.allow_internet_access)
+    egress = call.host.use(Egress)
+    await call.once(
+        SandboxRecord, lambda r: egress.set_rules(record.id, plan.egress, receipt=r, amend=plan.applied_to)
+    )

@@ -1,0 +1,113 @@
+"""Finding, tagging and deleting templates. The image `name:tag` stands for each tag but the default."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from pydantic import Field
+
+from torpor.core import history
+from torpor.core.images import catalogue
+from torpor.core.images.catalogue import Image
+from torpor.e2b import naming
+from torpor.e2b.bodies import Body, Word, make_router, moment
+from torpor.records import e2b
+from torpor.records.e2b import Kind
+from torpor.routes.access import Call, Read, Run
+
+router = make_router()
+
+
+class Tagging(Body):
+    target: Word
+    tags: list[Word] = Field(max_length=64)
+
+
+class Untagging(Body):
+    name: Word
+    tags: list[Word] = Field(max_length=64)
+
+
+async def _family(call: Call, reference: str) -> list[Image]:
+    """Every tag of a template."""
+    name, images = naming.split(reference)[0], await catalogue.listed(call.host, call.project_id)
+    return [image for image in images if image.name.partition(":")[0] == name]
+
+
+async def _noted(call: Call, image: Image) -> dict[str, Any]:
+    """An image that was built through the native API has no build of E2B's, and is given an id."""
+    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, Kind.TEMPLATE, image.name))
+    return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | noted
+
+
+async def _remove(call: Call, name: str) -> None:
+    await catalogue.remove(call.host, call.project_id, name)
+    await call.host.records.write(lambda c: e2b.remove(c, call.project_id, Kind.TEMPLATE, name))
+
+
+@router.get("/templates/aliases/{reference:path}")
+async def find_alias(call: Read, reference: str) -> dict[str, Any]:
+    if await naming.find_image(call.host, call.project_id, reference) or (
+        ":" not in reference and await _family(call, reference)
+    ):
+        return {"templateID": naming.split(reference)[0], "public": False}
+    if snapshot := await naming.find_snapshot(call.host, call.project_id, reference):
+        return {"templateID": snapshot.id, "public": False}
+    raise naming.not_found(reference)
+
+
+@router.post("/templates/tags", status_code=201)
+async def assign_tags(call: Run, body: Tagging) -> dict[str, Any]:
+    name, tag = naming.split(body.target)
+    for image in await _family(call, name):
+        noted = await _noted(call, image)
+        if image.digest and (image.name == naming.tagged(name, tag) or noted["build"] == tag):
+            break
+    else:
+        raise naming.not_found(body.target)
+    names = [naming.tagged(name, each) for each in body.tags]
+    for each in names:
+        catalogue.check_name(each)
+    for each in names:
+        await catalogue.put(call.host, call.project_id, image.model_copy(update={"name": each}))
+    await call.host.records.write(
+        lambda c: [e2b.put(c, call.project_id, Kind.TEMPLATE, n, noted) for n in names]
+    )
+    return {"tags": body.tags, "buildID": noted["build"]}
+
+
+@router.delete("/templates/tags", status_code=204)
+async def remove_tags(call: Run, body: Untagging) -> None:
+    if not (family := await _family(call, body.name)):
+        raise naming.not_found(body.name)
+    for image in family:
+        if naming.split(image.name)[1] in body.tags:
+            await _remove(call, image.name)
+
+
+@router.get("/templates/{reference:path}/tags")
+async def list_tags(call: Read, reference: str) -> list[dict[str, Any]]:
+    if not (family := await _family(call, reference)):
+        raise naming.not_found(reference)
+    return [
+        {
+            "tag": naming.split(image.name)[1],
+            "buildID": (await _noted(call, image))["build"],
+            "createdAt": moment(image.built_at or 0),
+        }
+        for image in family
+    ]
+
+
+@router.delete("/templates/{reference:path}", status_code=204)
+async def delete_template(call: Run, reference: str) -> None:
+    if snapshot := await naming.find_snapshot(call.host, call.project_id, reference):
+        await history.delete(call.host, call.project_id, snapshot.id)
+        return
+    wanted = naming.image_name(reference)
+    images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]
+    if not images:
+        raise naming.not_found(reference)
+    for image in images:
+        await _remove(call, image.name)

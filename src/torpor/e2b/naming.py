@@ -1,0 +1,51 @@
+"""E2B's templates are our images and named checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+
+from torpor.core import history
+from torpor.core.host import Host
+from torpor.core.images import catalogue
+from torpor.errors import NotFoundError
+from torpor.records.checkpoints import CheckpointRecord
+
+DEFAULT_TAG = "default"
+_STAND_INS = {"code-interpreter-v1": "code-interpreter"}
+
+
+def split(reference: str) -> tuple[str, str]:
+    """The name and the tag in `team/name:tag`. A key's project stands for the team."""
+    name, _, tag = reference.rpartition("/")[2].partition(":")
+    return _STAND_INS.get(name, name), tag or DEFAULT_TAG
+
+
+def tagged(name: str, tag: str) -> str:
+    return name if tag == DEFAULT_TAG else f"{name}:{tag}"
+
+
+def image_name(reference: str) -> str:
+    return tagged(*split(reference))
+
+
+def checkpoint_name(reference: str) -> str:
+    return image_name(reference).replace(":", ".")
+
+
+async def find_image(host: Host, project_id: str, reference: str) -> catalogue.Image | None:
+    with contextlib.suppress(NotFoundError):
+        return await catalogue.get(host, project_id, image_name(reference))
+    return None
+
+
+async def find_snapshot(host: Host, project_id: str, reference: str) -> CheckpointRecord | None:
+    with contextlib.suppress(NotFoundError):
+        return await history.find(host, project_id, checkpoint_name(reference))
+    return None
+
+
+def not_found(reference: str) -> NotFoundError:
+    message = f"template {reference[:100]!r} not found; build it, or see `torpor image ls`"
+    if reference == "mcp-gateway":
+        message = "Torpor has no template mcp-gateway; leave out mcp=, or build one that has that program"
+    return NotFoundError(message, code="template_not_found")

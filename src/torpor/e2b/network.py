@@ -1,0 +1,92 @@
+"""E2B's lists of what is allowed and denied, as egress rules."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from ipaddress import ip_network
+from typing import Any
+
+from pydantic import Field
+
+from torpor.core.egress import header_rules
+from torpor.core.features.egress import DENIED
+from torpor.core.features.secrets import Secrets
+from torpor.e2b.bodies import Body, Word
+from torpor.e2b.errors import unsupported
+from torpor.errors import InvalidError
+from torpor.network.rules import MAX_RULES, parse_rules
+from torpor.records.e2b import EXTRA
+from torpor.records.spec import Spec
+from torpor.routes.access import Call
+
+_ALL_TRAFFIC = "0.0.0.0/0"
+
+
+class Transform(Body):
+    headers: dict[Word, str] = {}
+
+
+class Rule(Body):
+    transform: Transform = Transform()
+
+
+class Outward(Body):
+    allow_out: list[Word] | None = None
+    deny_out: list[Word] | None = Field(default=None, max_length=MAX_RULES)
+    rules: dict[Word, list[Rule]] = {}
+    dns_servers: list[Word] = []
+    egress_proxy: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    egress: list[str] | None
+    secrets: list[str]
+    extra: dict[str, Any]
+    terms: dict[str, Any]
+
+    def applied_to(self, spec: Spec) -> Spec:
+        extra = spec.extra | self.extra | {EXTRA: spec.extra.get(EXTRA, {}) | self.terms}
+        secrets = list(dict.fromkeys([*spec.secrets, *self.secrets]))
+        return spec.changed(egress=self.egress, secrets=secrets, extra=extra)
+
+
+def _ranges(entries: list[str]) -> list[str]:
+    try:
+        return [str(ip_network(entry.strip(), strict=False)) for entry in entries]
+    except ValueError as error:
+        raise InvalidError(f"denyOut takes addresses and ranges, not domains: {error}") from None
+
+
+def _egress(allowed: list[str], denied: list[str], ceiling: Sequence[str] | None) -> list[str] | None:
+    """For a key with a ceiling, "everything" is that."""
+    rules = parse_rules(allowed)
+    if _ALL_TRAFFIC in map(str, rules):  # in E2B it covers names too
+        return ["*", *allowed]
+    # Whoever lists domains and denies nothing still means that others be shut out.
+    if _ALL_TRAFFIC in denied or (not denied and any(isinstance(rule.hosts, str) for rule in rules)):
+        return allowed
+    if ceiling is None:
+        return ["*", *allowed] if allowed else None
+    return [*ceiling, *allowed]
+
+
+async def plan(call: Call, asked: Outward, internet: bool | None) -> Plan:
+    if asked.egress_proxy is not None:
+        raise unsupported(
+            "egressProxy", "set HTTPS_PROXY for the daemon, which all sandboxes then go through"
+        )
+    if asked.dns_servers:
+        raise unsupported("dnsServers", "the daemon resolves each allowed name itself")
+    denied = _ranges(asked.deny_out or []) + ([_ALL_TRAFFIC] if internet is False else [])
+    headers = {
+        host: {name: value for rule in rules for name, value in rule.transform.headers.items()}
+        for host, rules in asked.rules.items()
+    }
+    sealed, secrets = (
+        await call.host.use(Secrets).seal_headers(call.project_id, headers) if headers else (None, [])
+    )
+    extra = {DENIED: [] if _ALL_TRAFFIC in denied else denied, header_rules.EXTRA: sealed}
+    terms = {"allow_out": asked.allow_out, "deny_out": asked.deny_out, "internet": internet}
+    return Plan(_egress(asked.allow_out or [], denied, call.who.egress), secrets, extra, terms)

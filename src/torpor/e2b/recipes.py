@@ -1,0 +1,105 @@
+"""A template's build, as a recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, SecretStr
+
+from torpor.e2b import naming
+from torpor.e2b.bodies import Body, Word
+from torpor.e2b.errors import unsupported
+from torpor.errors import InvalidError
+from torpor.images import recipe
+from torpor.images.recipe import Configure, Copy, FromImage, FromRegistry, Login, Recipe, Run, Warm, Workdir
+
+_STAND_INS = {"e2bdev/base": "base", "e2bdev/code-interpreter": "code-interpreter"}
+_SHELL = ["/bin/bash", "-c"]
+_READY_SECONDS = 300
+# E2B gives every image this user, with sudo.
+_ADD_USER = """set -e
+command -v bash > /dev/null || { echo "the image lacks bash, which E2B's SDKs need"; exit 1; }
+id user > /dev/null 2>&1 || useradd --create-home --shell /bin/bash user || adduser -D -s /bin/bash user
+! grep -q '^sudo:' /etc/group || usermod --append --groups sudo user || true
+"""
+
+
+class TemplateStep(Body):
+    type: Word
+    args: list[str] = []
+    files_hash: Word | None = None
+    force: bool = False
+
+
+class BuildOrder(Body):
+    from_image: Word | None = None
+    from_template: Word | None = None
+    from_image_registry: dict[str, Any] | None = None
+    force: bool = False
+    steps: list[TemplateStep] = Field(default=[], max_length=recipe.MAX_STEPS - 3)
+    start_cmd: str | None = None
+    ready_cmd: str | None = None
+
+    @property
+    def parent(self) -> str | None:
+        """The image of ours that it begins with, if it does not come from a registry."""
+        if self.from_template:
+            return naming.image_name(self.from_template)
+        return _STAND_INS.get((self.from_image or "e2bdev/base").removesuffix(":latest"))
+
+
+def _login(given: Mapping[str, Any] | None) -> Login | None:
+    match given:
+        case None:
+            return None
+        case {"type": "registry", "username": str(name), "password": str(password)}:
+            return Login(username=name, password=SecretStr(password))
+        case {"type": "gcp", "serviceAccountJson": str(account)}:
+            return Login(username="_json_key", password=SecretStr(account))
+    raise unsupported("this kind of registry login", "give a user name and a password")
+
+
+def _step(step: TemplateStep, uploads: Mapping[str, str]) -> recipe.Step:
+    match step.type.upper(), step.args:
+        case "RUN", [command, *rest]:
+            return Run(command=command, user=next(iter(rest), None) or None)
+        case "COPY", [source, destination, *rest] if step.files_hash in uploads:
+            owner, mode = [*rest, "", ""][:2]
+            if mode.strip("01234567"):
+                raise InvalidError(f"{mode[:20]!r} is not a mode; give one such as 0o755")
+            return Copy(
+                context=uploads[step.files_hash],
+                sources=[source],
+                destination=destination,
+                owner=owner or None,
+                for_user=True,
+                mode=int(mode, 8) if mode else None,
+            )
+        case "COPY", _:
+            raise InvalidError("the files of a COPY step have not been uploaded; build again")
+        case "ENV", pairs if len(pairs) % 2 == 0:
+            return Configure(env=dict(zip(pairs[::2], pairs[1::2], strict=True)))
+        case "WORKDIR", [path]:
+            return Workdir(path=path)
+        case "USER", [name, *_]:
+            return Configure(user=name)
+    raise unsupported(f"the step {step.type[:20]} with {len(step.args)} arguments")
+
+
+def translate(order: BuildOrder, parent_user: str, uploads: Mapping[str, str]) -> tuple[Recipe, int]:
+    """The recipe, and how many steps it has before the order's own. Those run as the template's user."""
+    source: recipe.Source
+    first: list[recipe.Step]
+    if order.parent is not None:
+        source, first = FromImage(name=order.parent), [Configure(user=parent_user, shell=_SHELL)]
+    else:
+        source = FromRegistry(reference=order.from_image or "", login=_login(order.from_image_registry))
+        add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
+        first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
+    warm = None
+    if order.start_cmd or order.ready_cmd:
+        warm = Warm(start=order.start_cmd or "true", ready=order.ready_cmd or None, timeout=_READY_SECONDS)
+    steps = [*first, *(_step(step, uploads) for step in order.steps)]
+    afresh = order.force or any(step.force for step in order.steps)
+    return Recipe(source=source, steps=steps, warm=warm, pull=order.force, cache=not afresh), len(first)

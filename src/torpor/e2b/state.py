@@ -1,0 +1,51 @@
+"""What lasts only as long as the daemon. Each part is bounded."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from torpor.core.files import FileEvent
+from torpor.errors import TorporError
+
+
+@dataclass
+class Watcher:
+    """A watch that its client polls."""
+
+    user: str | None
+    with_entries: bool
+    events: list[FileEvent] = field(default_factory=list)
+    failure: TorporError | None = None
+    task: asyncio.Task[None] | None = None
+
+
+@dataclass
+class Build:
+    project_id: str
+    name: str
+    tags: list[str]
+    size: dict[str, float]
+    status: str = "waiting"
+    log: list[dict[str, str]] = field(default_factory=list)
+    reason: dict[str, str] | None = None
+
+
+@dataclass
+class Memory:
+    watchers: dict[str, dict[str, Watcher]] = field(default_factory=dict)  # by sandbox, and then by id
+    builds: dict[str, Build] = field(default_factory=dict)
+    samples: dict[str, deque[dict[str, Any]]] = field(default_factory=dict)  # metrics, by sandbox
+    pruned_at: float = 0
+
+
+async def _memory(request: Request) -> Memory:
+    memory: Memory = request.app.state.memory
+    return memory
+
+
+Remembered = Annotated[Memory, Depends(_memory)]

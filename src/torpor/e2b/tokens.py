@@ -1,0 +1,87 @@
+"""Tokens for a sandbox or a volume. Each is derived from the operator key, and ends with its API key."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import hmac
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from torpor.core import principal
+from torpor.core.features.keys import Keys
+from torpor.core.host import Host
+from torpor.core.principal import Principal
+from torpor.e2b.state import Memory
+from torpor.errors import UnauthorizedError
+from torpor.records import e2b
+from torpor.records.sandboxes import SandboxRecord
+
+_LOCAL = "local"  # in place of a key's id, for the owner of the daemon's socket
+_PRUNE_SECONDS = 60
+
+
+def mac(host: Host, *parts: str) -> str:
+    return hmac.digest(host.operator_key, ascii(("e2b", *parts)).encode(), "sha256")[:20].hex()
+
+
+def same(offered: str, wanted: str) -> bool:
+    return hmac.compare_digest(offered.encode(errors="replace"), wanted.encode())
+
+
+def issue(host: Host, subject: str, key_id: str | None) -> str:
+    return f"{key_id or _LOCAL}-{mac(host, 'access', subject, key_id or _LOCAL)}"
+
+
+async def bearer(host: Host, subject: str, token: str | None) -> Principal:
+    """Whoever was given this token. The request goes on as theirs."""
+    key_id = (token or "").partition("-")[0]
+    if not token or not same(token, issue(host, subject, key_id)):
+        raise UnauthorizedError("the access token is missing or wrong; connect again to get one")
+    who = principal.LOCAL if key_id == _LOCAL else await host.use(Keys).holder(key_id)
+    principal.current.set(who)
+    return who
+
+
+def for_traffic(host: Host, sandbox_id: str) -> str:
+    return mac(host, "traffic", sandbox_id)
+
+
+def note_holder(
+    host: Host, memory: Memory, connection: sa.Connection, record: SandboxRecord, who: Principal
+) -> None:
+    e2b.add_holder(connection, record, who.key_id or _LOCAL)
+    if abs(host.clock.now() - memory.pruned_at) > _PRUNE_SECONDS:
+        memory.pruned_at = host.clock.now()
+        e2b.prune_holders(connection)
+
+
+async def ensure_holder(host: Host, memory: Memory, record: SandboxRecord, who: Principal) -> None:
+    if not await host.records.read(lambda c: e2b.has_holder(c, record.id, who.key_id or _LOCAL)):
+        await host.records.write(lambda c: note_holder(host, memory, c, record, who))
+
+
+async def signer(
+    host: Host, sandbox_id: str | None, operation: str, query: Mapping[str, str]
+) -> tuple[str, str]:
+    """The sandbox and the token behind a signed URL. It need name neither, so each token is tried."""
+    signature = query.get("signature", "").replace(" ", "+")
+    expiry = query.get("signature_expiration")
+
+    def signs(token: str) -> bool:
+        parts = [query.get("path", ""), operation, query.get("username", ""), token, *filter(None, [expiry])]
+        digest = hashlib.sha256(":".join(parts).encode(errors="replace")).digest()
+        return same(signature, "v1_" + base64.b64encode(digest).decode().rstrip("="))
+
+    def look(connection: sa.Connection) -> tuple[str, str] | None:
+        among = sa.true() if sandbox_id is None else e2b.holders.c.sandbox_id == sandbox_id
+        rows = connection.execute(e2b.holders.select().where(among)).all()
+        issued = ((row.sandbox_id, issue(host, row.sandbox_id, row.key_id)) for row in rows)
+        return next((each for each in issued if signs(each[1])), None)
+
+    if not signature.startswith("v1_") or not (found := await host.records.read(look)):
+        raise UnauthorizedError("the signature is missing or wrong")
+    if expiry and not (expiry.isdecimal() and float(expiry) >= host.clock.now()):
+        raise UnauthorizedError("signature is already expired")
+    return found
