@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
+
+import sqlalchemy as sa
 
 from torpor.core import history
 from torpor.core.host import Host
 from torpor.core.images import catalogue
 from torpor.errors import NotFoundError
+from torpor.records import e2b
 from torpor.records.checkpoints import CheckpointRecord
 
 DEFAULT_TAG = "default"
@@ -42,6 +46,18 @@ async def find_snapshot(host: Host, project_id: str, reference: str) -> Checkpoi
     with contextlib.suppress(NotFoundError):
         return await history.find(host, project_id, checkpoint_name(reference))
     return None
+
+
+async def give_names(
+    host: Host, project_id: str, image: catalogue.Image, names: list[str], noted: dict[str, Any]
+) -> None:
+    def write(connection: sa.Connection) -> None:
+        for name in names:
+            e2b.put(connection, project_id, e2b.Kind.TEMPLATE, name, noted)
+
+    for name in names:
+        await catalogue.put(host, project_id, image.model_copy(update={"name": name}))
+    await host.records.write(write)
 
 
 def not_found(reference: str) -> NotFoundError:

@@ -69,7 +69,7 @@ def _step(step: TemplateStep, uploads: Mapping[str, str]) -> recipe.Step:
             if mode.strip("01234567"):
                 raise InvalidError(f"{mode[:20]!r} is not a mode; give one such as 0o755")
             return Copy(
-                context=uploads[step.files_hash],
+                context=uploads[step.files_hash or ""],
                 sources=[source],
                 destination=destination,
                 owner=owner or None,

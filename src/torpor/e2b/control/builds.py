@@ -135,15 +135,10 @@ async def _build(host: Host, who: Principal, build_id: str, build: Build, recipe
             line = line[:_LINE_LENGTH].encode(errors="replace").decode()
             build.log.append({"timestamp": moment(host.clock.now()), "level": "info", "message": line})
 
-    first, *others = (naming.tagged(build.name, tag) for tag in build.tags)
+    names = [naming.tagged(build.name, tag) for tag in build.tags]
     try:
-        image = await host.use(Images).build(who.project_id, first, recipe, log)
-        for name in others:
-            await catalogue.put(host, who.project_id, image.model_copy(update={"name": name}))
-        noted = {"build": build_id, "size": build.size}
-        await host.records.write(
-            lambda c: [e2b.put(c, who.project_id, Kind.TEMPLATE, name, noted) for name in (first, *others)]
-        )
+        image = await host.use(Images).build(who.project_id, names[0], recipe, log)
+        await naming.give_names(host, who.project_id, image, names, {"build": build_id, "size": build.size})
         build.status = "ready"
     except Exception as error:
         message = as_torpor_error(error).message.encode(errors="replace").decode()

@@ -110,7 +110,7 @@ async def get_metrics(
 ) -> list[dict[str, Any]]:
     """A sample is taken when somebody asks, so that a sandbox which nobody watches costs nothing."""
     host, record = call.host, await terms.existing(call, sandbox)
-    samples = memory.samples[record.id] = memory.samples.pop(record.id, None) or deque(maxlen=_SAMPLES_KEPT)
+    samples = memory.samples[record.id] = memory.samples.pop(record.id, deque(maxlen=_SAMPLES_KEPT))
     if len(memory.samples) > _SANDBOXES_KEPT:
         del memory.samples[next(iter(memory.samples))]
     slot, due = (

@@ -69,11 +69,7 @@ async def assign_tags(call: Run, body: Tagging) -> dict[str, Any]:
     names = [naming.tagged(name, each) for each in body.tags]
     for each in names:
         catalogue.check_name(each)
-    for each in names:
-        await catalogue.put(call.host, call.project_id, image.model_copy(update={"name": each}))
-    await call.host.records.write(
-        lambda c: [e2b.put(c, call.project_id, Kind.TEMPLATE, n, noted) for n in names]
-    )
+    await naming.give_names(call.host, call.project_id, image, names, noted)
     return {"tags": body.tags, "buildID": noted["build"]}
 
 

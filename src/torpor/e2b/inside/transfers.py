@@ -148,7 +148,7 @@ async def upload(visit: Visit) -> Response:
         return JSONResponse([await write(path, body)])
     if not 0 < len(boundary := options.get(b"boundary", b"")) <= 200:
         raise InvalidError("the form's content type has no usable boundary")
-    form, written = _Form(body, boundary), []
+    form, written = _Form(body, boundary), list[dict[str, Any]]()
     while (part := await form.next_part()) is not None:
         if part.get(b"name") == b"file":
             if path and written:
