@@ -51,10 +51,10 @@ def as_torpor_error(error: Exception) -> TorporError:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         field = str(first["loc"][1 if len(first["loc"]) > 1 else 0])[:80]
+        within = ".".join(map(str, first["loc"][2:]))[:120]
         code = "invalid_size" if field in _SIZES else "invalid_duration" if field in _DURATIONS else None
-        return InvalidError(
-            f"bad value for {field}: {first['msg'][:1].lower()}{first['msg'][1:200]}", code=code
-        )
+        message = f"bad value for {field}: {first['msg'][:1].lower()}{first['msg'][1:200]}"
+        return InvalidError(f"{message} (at {within})" if within else message, code=code)
     if isinstance(error, HTTPException):
         if error.status_code == 404:
             return NotFoundError(
