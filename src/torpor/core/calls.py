@@ -55,12 +55,20 @@ async def channel_once_awake(host: Host, sandbox_id: str) -> Channel:
 
 async def connect(host: Host, sandbox_id: str, port: int, why: str = "traffic") -> Stream:
     """A TCP connection to a port on the guest's loopback. The caller resets the stream when it is done."""
+    await accepted(stream := await dial(host, sandbox_id, port, why))
+    return stream
+
+
+async def dial(host: Host, sandbox_id: str, port: int, why: str = "traffic") -> Stream:
+    """The first half of `connect`. Bytes can be sent at once; `accepted` comes before any are received."""
     if slot := host.slots.get(sandbox_id):
         await replayed(slot)
-    stream = (await channel(host, sandbox_id, why)).open("connect", {"port": port})
+    return (await channel(host, sandbox_id, why)).open("connect", {"port": port})
+
+
+async def accepted(stream: Stream) -> None:
     try:
         await stream.receive_message(limit=1024)
     except (Exception, asyncio.CancelledError):
         stream.reset()
         raise
-    return stream
