@@ -42,6 +42,7 @@ class Watch:
         self._throttles = False
         self._credit = _BURST_SECONDS
         self._counted_at = self._hopeless_until = self._ceiling_stays_until = 0.0
+        self._reported_at = 0.0
         self._beyond_since: float | None = None
         self._stalled_since: float | None = None
         self._moving: asyncio.Task[None] | None = None
@@ -193,6 +194,12 @@ class Watch:
         finally:
             call.cancel()
         return {}
+
+    def killed(self, victim: dict[str, Any]) -> None:
+        """The guest's own kernel has killed a process for its memory. A guest cannot flood the trail so."""
+        if (now := self._host.clock.steady()) > self._reported_at + 1:
+            self._reported_at = now
+            self._note("out_of_memory", victim, "bytes", memory_mb=self._slot.record.spec.memory_mb)
 
     def _note(self, kind: str, victim: dict[str, Any], measure: str, **limit: int) -> None:
         numbers = {key: victim.get(key) for key in ("pid", measure)}

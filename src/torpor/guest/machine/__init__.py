@@ -1,0 +1,1 @@
+"""What runs in a microVM outside the sandbox's processes. A gVisor guest uses none of it."""

@@ -1,0 +1,47 @@
+"""Limits where the guest has a Linux kernel of its own: that enforces them, and the agent reports it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+from typing import Any
+
+from .. import spawning
+from ..agent import agent
+from ..streams import CallError
+
+_OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.steward`
+_KILLED = re.compile(rb"Killed process \d+ \((.*)\) total-vm:\d+kB, anon-rss:(\d+)kB")
+
+
+@agent.on_boot
+async def watch_kills() -> None:
+    if os.path.isdir(_OWN_GROUP):
+        spawning.spare_the_agent()
+        messages = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        os.lseek(messages, 0, os.SEEK_END)
+        asyncio.get_running_loop().add_reader(messages, _read, messages)
+
+
+def _read(messages: int) -> None:
+    with contextlib.suppress(OSError):  # there are no more, or some were overwritten
+        while True:
+            if found := _KILLED.search(os.read(messages, 8192)):
+                victim = {"command": found[1].decode(errors="replace"), "bytes": int(found[2]) << 10}
+                agent.background(_report(victim))
+
+
+async def _report(victim: dict[str, Any]) -> None:
+    with contextlib.suppress(CallError), agent.open("out_of_memory", victim) as stream:
+        await stream.result()
+
+
+@agent.on_config
+def limit_memory(former: dict[str, Any]) -> None:
+    """The machine keeps the size that it booted with, and `memory_mb` may have been lowered since."""
+    memory_mb = agent.config.get("memory_mb")
+    if memory_mb and memory_mb != former.get("memory_mb") and os.path.isdir(_OWN_GROUP):
+        with open("/sys/fs/cgroup/memory.max", "w") as file:
+            file.write(f"{memory_mb}M")

@@ -1,0 +1,79 @@
+"""What the runtimes have in common, since each keeps a guest in an `Enclosure`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import secrets
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torpor.runtime import cgroups
+from torpor.runtime.base import Instance, Launch
+from torpor.runtime.enclosure import Enclosure
+
+
+class EnclosedInstance(Instance):
+    def __init__(self, folder: Path, cache: Path, places: Mapping[str, cgroups.Place] | None = None) -> None:
+        self.id = folder.name
+        self.frozen = False
+        self._folder = folder
+        self._enclosure = Enclosure(folder, cache, places)
+
+    @abstractmethod
+    async def prepare(self, launch: Launch) -> None: ...
+
+    @abstractmethod
+    async def rejoin(self) -> bool:
+        """Take up what a former daemon left. False if it has died."""
+
+    def keep(self) -> None:
+        self._enclosure.keep()
+
+    def release(self) -> None:
+        self._enclosure.release()
+
+    async def kill(self) -> None:
+        await self._enclosure.destroy()
+
+    def limit_cpu(self, cpus: float | None) -> bool:
+        return self._enclosure.cgroup.limit_cpu(cpus)
+
+    def limit_memory(self, size: int) -> bool:
+        return self._enclosure.cgroup.limit_memory(size)
+
+    def last_words(self) -> str:
+        return self._enclosure.last_words()
+
+    def _take_descriptors(self) -> None:
+        self.reader, self.writer = self._enclosure.reader, self._enclosure.writer
+        self.gateway = self._enclosure.gateway
+
+
+class EnclosedRuntime:
+    """A mixin, since each direct subclass of `Runtime` is taken for a runtime."""
+
+    folder: Path
+    cache: Path
+    instance: Callable[[Path, Path, Mapping[str, cgroups.Place] | None], EnclosedInstance]
+
+    @functools.cached_property
+    def _cgroups(self) -> dict[str, cgroups.Place]:
+        return cgroups.claim()
+
+    async def prepare(self, launch: Launch) -> Instance:
+        instance = self.instance(self.folder / secrets.token_hex(8), self.cache, self._cgroups)
+        try:
+            await instance.prepare(launch)
+        except BaseException:
+            await instance.kill()
+            raise
+        return instance
+
+    async def adopt(self) -> list[Instance]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        found = [self.instance(folder, self.cache, None) for folder in self.folder.iterdir()]
+        living = await asyncio.gather(*(instance.rejoin() for instance in found))
+        await asyncio.gather(*(each.kill() for each, alive in zip(found, living, strict=True) if not alive))
+        return [each for each, alive in zip(found, living, strict=True) if alive]
