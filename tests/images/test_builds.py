@@ -13,6 +13,7 @@ from support.images import busybox_recipe
 from support.waiting import refused, until
 
 from torpor import AsyncImage, AsyncSandbox, Image, Sandbox, config
+from torpor.images.recipe import DEFAULT_PATH
 
 
 @pytest.fixture
@@ -59,6 +60,11 @@ def test_the_settings_hold_in_terminals_forks_and_after_a_stop(tiny):
     sandbox.start()
     assert sandbox.exec(command).stdout.strip() == expected
     assert sandbox.files.write("f", "").uid == 7
+
+
+def test_path_can_be_extended(tiny):
+    built = tiny.env(PATH="/a:$PATH").env(PATH="${PATH}:/$PATHS", OTHER="$PATH").build()
+    assert built.env == {"PATH": f"/a:{DEFAULT_PATH}:/$PATHS", "OTHER": "$PATH"}
 
 
 def test_layers_keep_what_they_say(home, tmp_path):
@@ -155,6 +161,8 @@ def test_bad_input_names_its_cause(tiny, tmp_path):
         ("image_built_in", lambda: tiny.build("base")),
         ("image_built_in", lambda: Image.remove("base")),
         ("invalid_argument", lambda: tiny.apt().build()),
+        ("bad_path", lambda: tiny.workdir("~/app").build()),
+        ("bad_path", lambda: tiny.copy(tmp_path, "~").build()),
         ("invalid_reference", lambda: Image.from_registry("oci:/etc").build()),
     ]:
         before = names()

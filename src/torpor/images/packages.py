@@ -38,7 +38,9 @@ _UNREACHABLE = re.compile(r"Retrying \(Retry\(total=0|Could not fetch URL")
 
 
 def command(step: Install) -> Run:
-    return Run(command=["/bin/sh", "-c", _APT + _SCRIPTS[step.kind], step.kind, *step.packages], user="root")
+    # No Debian name holds a space, while pip's and npm's version ranges may.
+    names = " ".join(step.packages).split() if step.kind == "apt" else step.packages
+    return Run(command=["/bin/sh", "-c", _APT + _SCRIPTS[step.kind], step.kind, *names], user="root")
 
 
 def unknown(output: str) -> list[str]:

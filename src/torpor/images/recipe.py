@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, model_validator
 
 MAX_STEPS = 500
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=r"^[^\x00]*$")]
 Word = Annotated[str, StringConstraints(max_length=4095, pattern=r"^[^\x00]+$")]
@@ -107,11 +108,16 @@ class Configure(_Strict):
     entrypoint: list[Text] | None = None
 
     def applied_to(self, config: ImageConfig) -> ImageConfig:
+        env = config.env | self.env
+        if "PATH" in self.env:  # taken literally, it would hide every program
+            former = config.env.get("PATH", DEFAULT_PATH)
+            folders = self.env["PATH"].split(":")
+            env["PATH"] = ":".join(former if each in ("$PATH", "${PATH}") else each for each in folders)
         return ImageConfig.model_validate(
             config.model_dump()
             | self.model_dump(include={"user", "shell", "cmd", "entrypoint"}, exclude_none=True)
             | {
-                "env": config.env | self.env,
+                "env": env,
                 "build_user": self.user or config.build_user,
                 "labels": config.labels | self.labels,
                 "ports": sorted({*config.ports, *self.ports}),

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from torpor.errors import UnavailableError
+from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk import transfers
 from torpor.sdk.image_uploads import Part, absolute, uploaded
 from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
@@ -42,6 +42,13 @@ class ImageInfo(Value):
 
 def _login(username: str | None, password: str | None) -> dict[str, Any] | None:
     return None if username is password is None else {"username": username, "password": password}
+
+
+def _inside(path: Path) -> Path:
+    if str(path).partition("/")[0] == "~":
+        message = f"an image's steps do not expand the ~ in {str(path)[:200]!r}; write the home folder in full"
+        raise InvalidError(message, code="bad_path")
+    return path
 
 
 def _path_of(image: str | ImageInfo) -> str:
@@ -121,7 +128,7 @@ class BaseImage(Handle[M]):
     def copy(self, local: Path, remote: Path, *, owner: str | None = None, mode: int | None = None) -> Self:
         """A file, or a folder's contents."""
         return self._then(
-            "copy", local=absolute(local), destination=remote, owner=owner, mode=mode, for_user=True
+            "copy", local=absolute(local), destination=_inside(remote), owner=owner, mode=mode, for_user=True
         )
 
     def env(self, variables: Mapping[str, str] | str | None = None, value: str = "", /, **named: str) -> Self:
@@ -129,7 +136,7 @@ class BaseImage(Handle[M]):
         return self._then("configure", env={**given, **named})
 
     def workdir(self, path: Path) -> Self:
-        return self._then("workdir", path=path)
+        return self._then("workdir", path=_inside(path))
 
     def user(self, name: str | int) -> Self:
         return self._then("configure", user=str(name))
