@@ -23,13 +23,10 @@ def test_a_package_is_installed(home, kind, package, command, expected):
 
 
 def test_an_unknown_package_is_named(home):
-    for recipe, name in [(Image.base().apt("hello=0.0"), "hello"), (Image.base().pip("six==0.0.99"), "six")]:
+    for recipe, name in [
+        (Image.base().apt("bash hello=0.0"), "hello"),
+        (Image.base().pip("six==0.0.99"), "six"),
+    ]:
         with refused("package_not_found") as caught:
             recipe.build("never")
         assert f"there is no package {name}" in str(caught.value)
-
-
-def test_the_code_interpreter_is_built_on_first_use(home):
-    with Sandbox.create(image="code-interpreter") as sandbox:
-        sandbox.exec(["python3", "-c", "import IPython, numpy, pandas, matplotlib.pyplot"], check=True)
-    assert Image.get("code-interpreter").digest

@@ -1,44 +1,30 @@
-"""`run_code` on an image that has IPython."""
+"""`run_code` in the built-in `code-interpreter` image, which has IPython."""
 
-import subprocess
-import sys
+import base64
 
 import pytest
-from support.homes import Home
-from support.waiting import until
 
-from torpor import Sandbox, config, toolchain
+from torpor import Image, Sandbox
 
 pytestmark = pytest.mark.slow
-
-PACKAGES = ("bash", "procps", "python3", "python3-pip", "python3-ipython")
-PACKAGES += ("python3-numpy", "python3-pandas", "python3-matplotlib")
-DAEMON = """
-import pathlib, sys
-from torpor.core.feature import Feature
-from torpor.daemon.server import run
-from torpor.images.model import ImageInfo
-
-class Offer(Feature):
-    async def find_image(self, project_id, name):
-        return ImageInfo(name=name, digest=sys.argv[2], user="user"), pathlib.Path(sys.argv[1])
-
-run(log_file=True)
-"""
 
 
 @pytest.fixture(scope="module")
 def notebook(shared_home):
-    image = toolchain.build_debian_image(config.cache(), "ipython", PACKAGES)
-    with Home(like=shared_home, TORPOR_POOL_SIZE="0") as home:
-        daemon = subprocess.Popen([sys.executable, "-c", DAEMON, image.path, image.digest])
-        try:
-            until(lambda: home.pid or daemon.poll() is not None, seconds=180)
-            assert daemon.poll() is None
-            yield Sandbox.create("ipython")
-        finally:
-            daemon.kill()
-            daemon.wait()
+    with Sandbox.create(image="code-interpreter") as sandbox:
+        yield sandbox
+
+
+def test_new_sandboxes_begin_loaded_and_draw_their_own_numbers(notebook, home):
+    assert Image.get("code-interpreter").digest
+    look = """import sys; loaded = {'numpy', 'pandas'} <= set(sys.modules), {'numpy', 'pandas'} & set(dir())
+import numpy, os, random
+[str(loaded), os.environ['WHO'], os.getpid(), random.random(), numpy.random.rand()]"""
+    ran = [Sandbox.create(image="code-interpreter", env={"WHO": who}).run_code(look) for who in "ab"]
+    first, second = (each.results[0].json for each in ran)
+    assert [each.execution_count for each in ran] == [1, 1]
+    assert first[:2] == ["(True, set())", "a"] and second[:3] == [first[0], "b", first[2]]
+    assert first[3] != second[3] and first[4] != second[4]
 
 
 def test_cells_and_errors(notebook):
@@ -54,17 +40,28 @@ def test_cells_and_errors(notebook):
     assert notebook.run_code("x", "other").error.name == "NameError"
 
 
-def test_a_table_comes_as_html(notebook):
+def test_rich_results(notebook):
     table = notebook.run_code("import pandas; pandas.DataFrame({'a': [7]})").results[0]
     assert "<td>7</td>" in table.html and table.is_main_result
+    for ending in ("plt.show()", "None", "%matplotlib inline"):
+        (figure,) = notebook.run_code(f"import matplotlib.pyplot as plt\nplt.plot([1, 2])\n{ending}").results
+        assert base64.b64decode(figure.png).startswith(b"\x89PNG") and not figure.is_main_result
+    ran = notebook.run_code(
+        "from IPython.display import HTML, JSON\ndisplay(HTML('<b>'), JSON({'a': 1})); [2]"
+    )
+    assert [(each.html, each.json) for each in ran.results] == [("<b>", None), (None, {"a": 1}), (None, [2])]
 
 
 def test_shell_escapes(notebook):
     assert notebook.run_code("word = 'hi'\n!echo {word}").stdout == "hi\n"
     assert notebook.run_code("!pip --version").stdout.startswith("pip ")
+    for magic, package in (("!pip", "tomli"), ("%pip", "iniconfig")):
+        assert notebook.run_code(f"import {package}").error.name == "ModuleNotFoundError"
+        ran = notebook.run_code(f"{magic} install {package}\nimport {package}")
+        assert ran.error is None, ran
 
 
-def test_numpy_is_reseeded_in_a_new_sandbox_only(notebook):
+def test_numpy_is_reseeded_in_a_new_sandbox_only(notebook, home):
     notebook.run_code("import numpy; numpy.random.seed(1)")
     copies = [*notebook.fork(), Sandbox.create(checkpoint=notebook.checkpoint().id)]
     own, fork, fresh = (each.run_code("numpy.random.rand()").text for each in (notebook, *copies))

@@ -105,6 +105,8 @@ class Interpreter:
         # An interpreter from a warm image has never been seeded. A fork names no origin, and keeps its state.
         origin = request.get("origin")
         reseed = self.seeded_for is None or origin not in (None, self.seeded_for)
+        if self.seeded_for is None:
+            self.count = 0  # the cells that warmed the image are not the sandbox's
         if reseed and agent.config.get("generation"):
             self.seeded_for = origin or agent.config["id"]
         self.cell, self.env, self.count = cell, env, self.count + 1

@@ -17,6 +17,8 @@ from torpor.records.images import table
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,99}")
 
 BASE_CONFIG = ImageConfig(user="user", build_user="root", workdir="/home/user")
+# As `ready` too, since it returns only once the interpreter has done it.
+_LOAD = ["torpor", "code", "import numpy, pandas; del numpy, pandas"]
 # Each is built when it is first asked for.
 BUILT_IN = {
     "code-interpreter": Recipe(
@@ -25,6 +27,7 @@ BUILT_IN = {
             Install(kind="pip", packages=["ipython", "numpy", "pandas", "matplotlib"]),
             Run(command=["python3", "-c", "import matplotlib.pyplot"], user="user"),  # lists the fonts
         ],
+        warm=Warm(start=_LOAD, ready=_LOAD, timeout=600),
     )
 }
 
@@ -85,7 +88,8 @@ async def find(host: Host, project_id: str, name: str) -> Image | None:
 
 
 def _promised(name: str) -> Image:
-    return Image(**BASE_CONFIG.model_dump(), name=name)
+    image = Image(**BASE_CONFIG.model_dump(), name=name)
+    return image.warmed(warm, None) if (warm := BUILT_IN[name].warm) else image
 
 
 async def get(host: Host, project_id: str, name: str) -> Image:

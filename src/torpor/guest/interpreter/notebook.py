@@ -14,6 +14,8 @@ from . import formats
 
 
 def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> Callable[[str], None]:
+    import subprocess  # here, since the plain interpreter starts sooner without it
+
     core: Any = importlib.import_module("IPython.core.interactiveshell")
     if importlib.util.find_spec("matplotlib_inline") is not None:
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
@@ -49,6 +51,12 @@ def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> C
         def enable_gui(self, gui: object = None) -> None:
             pass
 
+        def enable_matplotlib(self, gui: object = None) -> Any:
+            """Before 3.8, matplotlib discards its open figures whenever a backend is chosen."""
+            if inline := sys.modules.get("matplotlib_inline.backend_inline"):
+                inline.flush_figures()
+            return super().enable_matplotlib(gui)
+
         def ask_exit(self) -> None:
             raise SystemExit
 
@@ -57,7 +65,7 @@ def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> C
             command = self.var_expand(cmd, depth=1)
             sys.stdout.flush()
             program = "/bin/bash" if os.path.exists("/bin/bash") else None
-            self.user_ns["_exit_code"] = core.subprocess.call(command, shell=True, executable=program)
+            self.user_ns["_exit_code"] = subprocess.call(command, shell=True, executable=program)
 
     config = importlib.import_module("traitlets.config").Config()
     config.HistoryManager.enabled = False
@@ -71,6 +79,7 @@ def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> C
     def run(source: str) -> None:
         shell.shown = None
         outcome = shell.run_cell(source, store_history=True)
+        getattr(shell.history_manager, "outputs", {}).clear()  # IPython 9 keeps a copy of all that is printed
         for raised in (outcome.error_before_exec, outcome.error_in_exec, shell.shown):
             if raised is not None:
                 return send(formats.error(raised))
