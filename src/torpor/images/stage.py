@@ -9,7 +9,16 @@ from pydantic import ValidationError
 from torpor.images import dockerfile, words
 from torpor.images.archives import ARCHITECTURE
 from torpor.images.dockerfile import Instruction
-from torpor.images.recipe import DEFAULT_PATH, Configure, Copy, FromDockerfile, ImageConfig, Run, Step, Workdir
+from torpor.images.recipe import (
+    DEFAULT_PATH,
+    Configure,
+    Copy,
+    FromDockerfile,
+    ImageConfig,
+    Run,
+    Step,
+    Workdir,
+)
 
 _PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE, "VARIANT": ""}
 _PORT = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?")

@@ -46,7 +46,7 @@ def _login(username: str | None, password: str | None) -> dict[str, Any] | None:
 
 def _inside(path: Path) -> Path:
     if str(path).partition("/")[0] == "~":
-        message = f"an image's steps do not expand the ~ in {str(path)[:200]!r}; write the home folder in full"
+        message = f"an image's steps do not expand the ~ in {str(path)[:200]!r}; write the folder in full"
         raise InvalidError(message, code="bad_path")
     return path
 
