@@ -86,6 +86,13 @@ def test_a_guest_that_outgrows_its_limit_with_no_daemon_is_dealt_with_by_the_nex
     assert out(sandbox, "echo alive") == "alive"
 
 
+def test_memory_that_no_process_maps_counts_too(home):
+    sandbox = Sandbox.create(memory_mb=128)
+    script = "import os, time; f = os.memfd_create('m'); [os.write(f, bytes(2**20)) for _ in range(200)]"
+    assert sandbox.exec(["python3", "-c", f"{script}; time.sleep(60)"]).exit_code == 137
+    assert out(sandbox, "sleep 1; echo alive") == "alive"
+
+
 def test_a_quiet_guest_is_still_watched(home):
     process = Sandbox.create(memory_mb=128).spawn(["sh", "-c", 'sleep 3; exec "$@"', "sh", *hog(300, 90)])
     assert process.wait(90).exit_code == 137

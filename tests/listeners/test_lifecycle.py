@@ -164,3 +164,8 @@ def test_the_command_line_warns_when_a_proxy_would_get_the_requests(home, sandbo
         env = os.environ | {"http_proxy": "http://127.0.0.1:9", "no_proxy": exempt}
         said = home.cli("listener", sandbox.id, PORT, env=env).stderr
         assert (f"add {host} to NO_PROXY" in said) is warned
+
+
+def test_the_guests_proxy_cannot_be_opened_to_clients(sandbox):
+    with refused("invalid_port"):
+        sandbox.listener(15080, tcp=True)

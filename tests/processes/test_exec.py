@@ -3,6 +3,7 @@ import hashlib
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 
 import pytest
 from support.waiting import refused, until
@@ -222,3 +223,13 @@ def test_sudo(box):
 def test_sudo_says_why_not(box, command, user, words):
     result = box.exec(command, user=user)
     assert (result.exit_code, result.stdout) == (1, "") and words in result.stderr
+
+
+def test_paths_and_whole_numbers_are_taken_as_text(sandbox):
+    result = sandbox.exec(
+        [PurePath("/bin/sh"), "-c", "echo $0 $PWD $(id -u)", 7], cwd=PurePath("/tmp"), user=0
+    )
+    assert result.stdout == "7 /tmp 0\n"
+    with refused("invalid_argument") as caught:
+        sandbox.exec([])
+    assert "empty list" in str(caught.value)

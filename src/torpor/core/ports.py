@@ -79,8 +79,7 @@ class Port:
     async def connect(self) -> Tunnel:
         host = self.ports.host
         host.use(Idle).touch(self.sandbox_id, _TRAFFIC)
-        stream = await calls.connect(host, self.sandbox_id, self.number)
-        return Tunnel(host, self.sandbox_id, stream)
+        return Tunnel(host, self.sandbox_id, await calls.dial(host, self.sandbox_id, self.number))
 
     def visit(self) -> AbstractContextManager[None]:
         return self.ports.visit(self.sandbox_id)
@@ -103,6 +102,7 @@ class Port:
         with self.visit():
             with self.awaited():
                 tunnel = await self.connect()
+                await tunnel.opened()
             sending = asyncio.create_task(inward())
             try:
                 await pipes.copy(tunnel, client)
@@ -118,10 +118,16 @@ class Tunnel:
         self._idle = host.use(Idle)
         self._since = self._running_since()
         self._received = 0
+        self._is_open = False
 
     @property
     def is_fresh(self) -> bool:
         return self._since is not None and self._since == self._running_since() and not self._stream.closed
+
+    async def opened(self) -> None:
+        if not self._is_open:
+            await calls.accepted(self._stream)
+            self._is_open = True
 
     async def receive(self) -> bytes:
         if data := await self._stream.receive():

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from signal import Signals
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from torpor import errors, wire
@@ -246,10 +247,19 @@ class Process(Handle[M]):
         )
 
 
+def _as_text(value: object) -> object:
+    """Paths and whole numbers, such as a uid, have one obvious spelling."""
+    return str(value) if isinstance(value, PurePath) or type(value) is int else value
+
+
 def start_body(
     command: Argv | None, stdin: bytes, timeout: Duration | None, **options: Any
 ) -> dict[str, Any]:
+    if isinstance(command, list | tuple) and not command:
+        raise InvalidError("the command is an empty list; begin it with the program to run")
     body = {"command": command, "timeout": seconds(timeout), **options}
+    body |= {name: _as_text(body.get(name)) for name in ("cwd", "user")}
+    body["command"] = list(map(_as_text, command)) if isinstance(command, list | tuple) else command
     body["stdin_base64"] = base64.b64encode(stdin).decode() or None
     return {name: value for name, value in body.items() if value is not None}
 

@@ -26,6 +26,7 @@ from torpor.core.ids import new_id
 from torpor.core.moves import Move
 from torpor.core.ports import Ports
 from torpor.errors import InvalidError, LimitError, NotFoundError, UnavailableError
+from torpor.guest.presets import PROXY_PORT
 from torpor.network.ingress import passes
 from torpor.network.ingress.clients import Client, Clients, bind
 from torpor.network.ingress.front import Front, Site
@@ -141,6 +142,9 @@ class Listeners(Feature):
         host_header: str | None = None,
     ) -> ListenerRecord:
         """Open a port, or change the options of one that is open. It wakes nothing."""
+        if port == PROXY_PORT:  # its clients would use the sandbox's egress rules and secrets
+            message = f"port {port} is the sandbox's own proxy; serve on another port"
+            raise InvalidError(message, code="invalid_port")
         if host_header is not None and tcp:
             raise InvalidError("raw TCP has no Host to rewrite; leave out host_header or tcp")
         if host_header is not None and not _HOST_HEADER.fullmatch(host_header):

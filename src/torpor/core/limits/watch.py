@@ -28,6 +28,7 @@ _OVERHEAD = 384 * MIB  # the runtime's own memory
 _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
 _LONGEST_FREEZE = 1.0
 _PATIENCE = 10.0
+_RETURN_SECONDS = 5.0  # by when memory that was freed has begun to come back
 _CEILING_STEP = 128 * MIB
 
 
@@ -40,10 +41,11 @@ class Watch:
     def __init__(self, host: Host, slot: Slot, guest: Guest, max_processes: int) -> None:
         self._host, self._slot, self._guest, self._max_processes = host, slot, guest, max_processes
         self._throttles = False
+        self._processes, self._uncounted = 0, False  # whether it may have forked since its agent last counted
         self._credit = _BURST_SECONDS
-        self._counted_at = self._hopeless_until = self._ceiling_stays_until = 0.0
-        self._reported_at = 0.0
+        self._counted_at = self._reported_at = self._ceiling_stays_until = 0.0
         self._beyond_since: float | None = None
+        self._excess: tuple[float, int] | None = None  # past the limit: when it last shrank, and to what
         self._stalled_since: float | None = None
         self._moving: asyncio.Task[None] | None = None
 
@@ -67,7 +69,7 @@ class Watch:
             before, then = None if held else usage.cpu_seconds, now
             with contextlib.suppress(TorporError):  # it has died, which its channel reports
                 await self._enforce(usage, busy)
-            if busy or usage.stalled:
+            if busy or usage.stalled or self._excess:
                 stirred_at = steady()
             room = self._slot.record.spec.memory_mb * MIB - usage.guest_bytes
             if busy and room < _GROWTH * _BUSY:
@@ -104,10 +106,13 @@ class Watch:
         if self._over(usage) or self._stuck():
             await self._relieve(usage)
         else:
-            self._beyond_since = None
+            self._beyond_since = self._excess = None
             if now > self._ceiling_stays_until:
                 self._move_ceiling(ceiling(self._slot.record.spec.memory_mb))
-        if busy and usage.processes > self._max_processes and now > self._counted_at + _BUSY:
+        self._uncounted |= busy or usage.processes != self._processes
+        self._processes = usage.processes
+        if self._uncounted and usage.processes > self._max_processes and now > self._counted_at + _BUSY:
+            self._uncounted = False
             if victim := await self._ask("limits.cap_processes"):
                 self._note("process_limit", victim, "processes", max_processes=self._max_processes)
             self._counted_at = self._host.clock.steady()
@@ -154,30 +159,20 @@ class Watch:
                 f"it holds {format_size(usage.memory_bytes)} with memory_mb={memory_mb}, and no kill frees it"
             )
             return self._guest.declare_dead(f"out of memory: {why}")
-        if now < self._hopeless_until and not beyond:
-            return
-        if victim := await self._ask("limits.kill_largest"):
+        # A process that has ended gives its memory back bit by bit, and no other must die for that. So the
+        # agent checks that living ones hold it, unless it stays or grows: then files in memory hold it.
+        if self._excess is None or usage.memory_bytes < self._excess[1] - MIB:
+            self._excess = now, usage.memory_bytes
+        since, lowest = self._excess
+        sure = now > since + _RETURN_SECONDS or usage.memory_bytes > lowest + memory_mb * MIB
+        if victim := await self._ask("limits.kill_largest", {"unless_under": 0 if sure else memory_mb * MIB}):
             self._note("out_of_memory", victim, "bytes", memory_mb=memory_mb)
-        if not victim or not await self._freed(usage):
-            # Files in memory hold it. Leave time for a command that removes them.
-            self._hopeless_until = self._host.clock.steady() + 2
+        if victim or sure:
+            self._excess = None
 
-    async def _freed(self, before: Usage) -> bool:
-        """A killed process gives its memory back bit by bit, and no other must die for it meanwhile."""
-        last, still = before.memory_bytes, 0
-        for _ in range(round(_PATIENCE / _FASTEST)):
-            await asyncio.sleep(_FASTEST)
-            usage = self._guest.instance.usage()
-            if not self._over(usage):
-                return True
-            still, last = 0 if usage.memory_bytes < last else still + 1, usage.memory_bytes
-            if still > 25:
-                break
-        return last != before.memory_bytes
-
-    async def _ask(self, method: str) -> dict[str, Any]:
+    async def _ask(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
         """A guest that goes on growing instead of answering is not waited for."""
-        call = asyncio.ensure_future(self._guest.channel.call(method))
+        call = asyncio.ensure_future(self._guest.channel.call(method, params))
         try:
             for _ in range(round(_PATIENCE / _BUSY)):
                 if (await asyncio.wait([call], timeout=_BUSY))[0]:

@@ -16,6 +16,8 @@ from ..system import mount
 _SHM = "/dev/shm"
 _SPARE_PROCESSES = 32  # so that root can still work when a user has reached the cap
 
+_dying: set[int] = set()
+
 
 @agent.on_config
 def size_shared_memory(former: dict[str, Any]) -> None:
@@ -40,13 +42,22 @@ def _others() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 
+def _resident(pid: int) -> int:
+    return int((_read(pid, "statm").split() or [b"0", b"0"])[1]) * os.sysconf("SC_PAGESIZE")
+
+
 @agent.method("limits.kill_largest")
 async def kill_largest(stream: Stream) -> dict[str, Any]:
-    sizes = {pid: int((_read(pid, "statm").split() or [b"0", b"0"])[1]) for pid in _others()}
+    """Kills none if the living processes and /dev/shm hold less than `unless_under` bytes."""
+    _dying.intersection_update(others := _others())
+    sizes = {pid: _resident(pid) for pid in others if pid not in _dying}
+    shm = os.statvfs(_SHM)
+    held = sum(sizes.values()) + _resident(1) + (shm.f_blocks - shm.f_bfree) * shm.f_frsize
     pid = max(sizes, key=sizes.__getitem__, default=0)
-    if not sizes.get(pid):
+    if not sizes.get(pid) or held < stream.params.get("unless_under", 0):
         return {}
-    victim = _describe(pid) | {"bytes": sizes[pid] * os.sysconf("SC_PAGESIZE")}
+    victim = _describe(pid) | {"bytes": sizes[pid]}
+    _dying.add(pid)
     spawning.send(pid, signal.SIGKILL)
     return victim
 

@@ -25,6 +25,9 @@ class Tunnel(Pipe, Protocol):
     def is_fresh(self) -> bool:
         """False once the guest has rested, after which its server's timers may all fire at once."""
 
+    async def opened(self) -> None:
+        """Raises if the port refused the connection. Bytes can be sent before this, and not received."""
+
     def close(self) -> None: ...
 
 
@@ -35,7 +38,7 @@ class Port(Protocol):
     def number(self) -> int: ...
 
     async def connect(self) -> Tunnel:
-        """Wakes the sandbox if it sleeps."""
+        """Wakes the sandbox if it sleeps. It does not wait for the guest, which saves a round trip."""
 
     def visit(self) -> AbstractContextManager[None]:
         """Around a request or a raw connection. Refuses one too many."""
@@ -101,6 +104,11 @@ class Upstream:
         assert tunnel is not None
         self._heard = False
         self._upload = asyncio.create_task(_upload(self._http, tunnel, request, body))
+        try:
+            await tunnel.opened()
+        except TorporError:
+            self._blame_client()
+            raise
         for _ in range(_MAX_INTERIM_RESPONSES):
             event = await self._next(tunnel)
             if isinstance(event, h11.Response):
@@ -126,12 +134,16 @@ class Upstream:
                 self._http.receive_data(data := await tunnel.receive())
                 self._heard |= bool(data)
         except (TorporError, h11.RemoteProtocolError) as error:
-            if self._upload and self._upload.done() and (cause := self._upload.exception()):
-                raise cause from None  # the client's body broke off
+            self._blame_client()
             if isinstance(error, TorporError) and error.code.startswith("sandbox_"):
                 raise
             raise self._failure() from None
         return event
+
+    def _blame_client(self) -> None:
+        """If the client's body broke off, that is why the tunnel was closed."""
+        if self._upload and self._upload.done() and (cause := self._upload.exception()):
+            raise cause from None
 
     def _failure(self) -> UnavailableError:
         message = f"the reply from port {self.port.number} in the sandbox is cut off or is not HTTP"
