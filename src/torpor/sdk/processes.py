@@ -11,8 +11,8 @@ import os
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from signal import Signals
 from pathlib import PurePath
+from signal import Signals
 from typing import TYPE_CHECKING, Any
 
 from torpor import errors, wire
