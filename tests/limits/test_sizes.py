@@ -79,9 +79,9 @@ def test_out_of_memory_kills_the_largest_process_alone(method):
 def test_a_guest_that_outgrows_its_limit_with_no_daemon_is_dealt_with_by_the_next(new_home):
     home = new_home()
     sandbox = Sandbox.create(memory_mb=128)
-    process = sandbox.spawn(["sh", "-c", 'sleep 3; exec "$@"', "sh", *hog(800, 90)])
+    process = sandbox.spawn(["sh", "-c", 'sleep 3; exec "$@"', "sh", *hog(300, 90)])
     home.kill_daemon()
-    until(lambda: guest_memory(home) > 560 << 20)
+    until(lambda: guest_memory(home) > 280 << 20)
     assert process.wait(90).exit_code == 137
     assert out(sandbox, "echo alive") == "alive"
 
@@ -114,14 +114,14 @@ def test_a_new_memory_limit_holds_at_once(method):
 @pytest.mark.slow
 def test_files_are_on_disk_and_do_not_count_as_memory(home):
     sandbox = Sandbox.create(memory_mb=128)
-    out(sandbox, "for f in /tmp/big big; do dd if=/dev/zero of=$f bs=1M count=400 status=none; done; sleep 1")
+    out(sandbox, "for f in /tmp/big big; do dd if=/dev/zero of=$f bs=1M count=550 status=none; done; sleep 1")
     assert not events(sandbox, "out_of_memory")
     assert "No space left" in sandbox.exec("head -c 100M /dev/zero > /dev/shm/big").stderr
 
     # Its files are more than its ceiling, and a save and a restore pass all of them through the page cache.
     assert sandbox.pause(tier="disk").saved
     sandbox.resume()
-    assert out(sandbox, "stat -c %s /tmp/big big").split() == [str(400 << 20)] * 2
+    assert out(sandbox, "stat -c %s /tmp/big big").split() == [str(550 << 20)] * 2
     assert not events(sandbox, "out_of_memory")
 
 

@@ -12,6 +12,9 @@ from torpor.errors import TorporError
 from torpor.sdk.terminal import Terminal
 from torpor.units import MIB
 
+_LARGE_WRITES = "dd if=/dev/zero bs=1M count={} status=none"
+_SMALL_WRITES = "head -c {}M /dev/zero"
+
 
 def _expect(found: object, wanted: object) -> None:
     if found != wanted:
@@ -29,16 +32,22 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def _output(bench: Bench, sandbox: Sandbox) -> Iterator[Row]:
-    def collect(mebibytes: int) -> None:
-        _expect(len(sandbox.exec(f"head -c {mebibytes}M /dev/zero").stdout_bytes), mebibytes * MIB)
+    def collect(command: str, mebibytes: int) -> None:
+        _expect(len(sandbox.exec(command.format(mebibytes)).stdout_bytes), mebibytes * MIB)
 
-    def stream(mebibytes: int) -> None:
-        items = sandbox.exec_stream(f"head -c {mebibytes}M /dev/zero")
+    def stream(command: str, mebibytes: int) -> None:
+        items = sandbox.exec_stream(command.format(mebibytes))
         _expect(sum(len(item.data) for item in items if isinstance(item, Chunk)), mebibytes * MIB)
 
-    for name, read, size in (("exec", collect, 64), ("streamed", stream, 64 if bench.quick else 512)):
-        rates = [size * 1000 / timed(functools.partial(read, size)) for _ in range(bench.rounds)]
-        yield Row(f"output, {name}", rates, "MiB/s", target="100 MiB/s or more", limit=100, at_least=True)
+    for name, read, command, size in (
+        ("exec", collect, _LARGE_WRITES, 64),
+        ("streamed", stream, _LARGE_WRITES, 64 if bench.quick else 512),
+        ("exec, small writes", collect, _SMALL_WRITES, 64),
+    ):
+        rates = [size * 1000 / timed(functools.partial(read, command, size)) for _ in range(bench.rounds)]
+        # The baseline is the same program with nobody reading.
+        alone = size * 1000 / timed(functools.partial(sandbox.exec, f"{command.format(size)} > /dev/null"))
+        yield Row(f"output, {name}", rates, "MiB/s", alone, "100 MiB/s or more", limit=100, at_least=True)
 
 
 def _echo(bench: Bench, sandbox: Sandbox) -> Row:

@@ -24,7 +24,7 @@ _FASTEST, _BUSY, _QUIET = 0.02, 0.1, 1.0  # seconds between two looks
 _BUSY_SHARE = 0.05  # of a CPU. With less, a guest takes memory slowly.
 _ALERT_SECONDS = 0.5  # after a call or some work, before a guest counts as quiet
 _GROWTH = 2048 * MIB  # a second: about as fast as a guest can take memory
-_OVERHEAD = 384 * MIB  # the runtime's own memory
+_OVERHEAD = 768 * MIB  # the runtime's own memory, and what a guest can take between two looks
 _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
 _LONGEST_FREEZE = 1.0
 _PATIENCE = 10.0
@@ -71,18 +71,23 @@ class Watch:
                 await self._enforce(usage, busy)
             if busy or usage.stalled or self._excess:
                 stirred_at = steady()
-            room = self._slot.record.spec.memory_mb * MIB - usage.guest_bytes
-            if busy and room < _GROWTH * _BUSY:
-                wait = _FASTEST
-            else:
-                wait = _BUSY if steady() < stirred_at + _ALERT_SECONDS else _QUIET
+            wait = self._interval(usage, busy, alert=steady() < stirred_at + _ALERT_SECONDS)
+
+    def _interval(self, usage: Usage, busy: bool, *, alert: bool) -> float:
+        memory_mb = self._slot.record.spec.memory_mb
+        if busy and memory_mb * MIB - usage.guest_bytes < _GROWTH * _BUSY:
+            return _FASTEST
+        if alert:
+            return _BUSY
+        # It must not get to the ceiling unseen: there, cgroup v1 fails the runtime's own system calls.
+        return _QUIET if ceiling(memory_mb) - usage.memory_bytes > _GROWTH * _QUIET else _QUIET / 2
 
     async def _called_within(self, wait: float) -> bool:
         """Wait for the next look. A call may start a program, so it ends a quiet guest's long wait."""
         sent = self._guest.channel.sent
         # In step with the other guests, to wake the daemon less. A timer may fire a little early.
         delay = wait - (self._host.clock.steady() + 0.002) % wait + 0.002
-        if wait == _QUIET:
+        if wait > _BUSY:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(delay):
                     await sent.wait()
