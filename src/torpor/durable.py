@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import functools
 import os
 import secrets
 from pathlib import Path
@@ -18,6 +21,26 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_disk(folder: Path) -> None:
+    """Flush the whole file system that holds a folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+    finally:
+        os.close(descriptor)
+
+
+def next_data(descriptor: int, start: int) -> int | None:
+    """The first offset from `start` on that is in no hole."""
+    try:
+        return os.lseek(descriptor, start, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return None
 
 
 def publish(staged: Path, target: Path) -> None:
@@ -51,6 +74,21 @@ def digest(path: Path) -> str:
             size = os.fstat(file.fileno()).st_size
             hasher = blake3(max_threads=blake3.AUTO if size > 4 * _READ_BYTES else 1)
             buffer = memoryview(bytearray(min(size + 1, _READ_BYTES)))
-            while count := file.readinto(buffer):
-                hasher.update(buffer[:count])
+            for start in range(0, size, _READ_BYTES):
+                hasher.update(_read(file.fileno(), buffer[: size - start], start))
     return hasher.hexdigest()
+
+
+def _read(descriptor: int, buffer: memoryview, start: int) -> memoryview:
+    """Reading a hole would fill the page cache with its zeros."""
+    if (data := next_data(descriptor, start)) is None or data >= start + len(buffer):
+        return _zeros()[: len(buffer)]
+    done = 0
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+        done += count
+    return buffer[:done]
+
+
+@functools.cache
+def _zeros() -> memoryview:
+    return memoryview(bytes(_READ_BYTES))

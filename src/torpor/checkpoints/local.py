@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import platform
 import secrets
 import shutil
+import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +21,7 @@ from torpor.checkpoints.manifest import File, Manifest
 from torpor.errors import DamagedError
 
 LAYER = "files.tar"  # the one file of a checkpoint without memory
+DETAILS = "runtime.json"  # see `torpor.runtime.base.DETAILS`
 
 
 class LocalCheckpoints:
@@ -48,6 +51,9 @@ class LocalCheckpoints:
         with ThreadPoolExecutor(len(paths) + 2) as flusher:  # the disk works while the CPU hashes
             flushes = [flusher.submit(durable.sync, path) for path in paths]
             files = {path.name: File(size=path.stat().st_size, digest=durable.digest(path)) for path in paths}
+            details = json.loads((staged / DETAILS).read_bytes()) if DETAILS in files else {}
+            for name in details.get("mapped", ()):
+                files[name].used = min(files[name].size, (staged / name).stat().st_blocks * 512)
             made = Manifest(
                 runtime=runtime,
                 memory=memory,
@@ -55,6 +61,7 @@ class LocalCheckpoints:
                 machine=platform.machine(),
                 cpu_features=manifest.cpu_features(),
                 files=files,
+                details=details,
             )
             text = made.model_dump_json().encode()
             (staged / manifest.NAME).write_bytes(text)
@@ -79,19 +86,29 @@ class LocalCheckpoints:
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
-    def verify(self, checkpoint_id: str, digest: str | None) -> Manifest:
-        """Read every byte, and raise `DamagedError` unless it is what was written."""
+    def verify(self, checkpoint_id: str, digest: str | None, *, to_restore: bool = False) -> Manifest:
+        """Read every byte, and raise `DamagedError` unless it is what was written.
+
+        With `to_restore`, a file that the runtime maps is read only if it is newer than the manifest.
+        """
         folder, name = self.folder(checkpoint_id), manifest.NAME
         try:
             text = (folder / name).read_bytes()
             if digest is not None and blake3(text).hexdigest() != digest:
                 raise ValueError("has changed")
             found = manifest.parse(text)
+            sealed_at, now, doubted = (folder / name).stat().st_mtime_ns, time.time_ns(), False
             for name, file in found.files.items():
                 if (size := (folder / name).stat().st_size) != file.size:
                     raise ValueError(f"has {size} bytes, not {file.size}")
+                if to_restore and file.used is not None:
+                    if (folder / name).stat().st_mtime_ns <= sealed_at:
+                        continue
+                    doubted = True  # it may only have been fetched or copied here
                 if durable.digest(folder / name) != file.digest:
                     raise ValueError("has changed")
+            if doubted:
+                os.utime(folder / manifest.NAME, ns=(now, now))
         except (OSError, ValueError) as error:
             why = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
             raise DamagedError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -23,6 +24,7 @@ _INSTRUCTION_SETS = (
 class File(BaseModel):
     size: int
     digest: str
+    used: int | None = None  # the bytes of a mapped file that are in no hole
 
 
 class Manifest(BaseModel):
@@ -33,10 +35,11 @@ class Manifest(BaseModel):
     machine: str
     cpu_features: list[str]
     files: dict[str, File]
+    details: dict[str, Any] = {}  # the runtime's own, such as the type of its machine
 
     @property
     def size(self) -> int:
-        return sum(file.size for file in self.files.values())
+        return sum(file.size if file.used is None else file.used for file in self.files.values())
 
 
 class _Versioned(BaseModel):

@@ -53,7 +53,8 @@ async def start_again(guest: Guest, image: ImageInfo) -> None:
 def key_of(build: Build, *, warm: bool) -> str:
     image = image_of(build)
     recipe = image.model_dump(exclude={"name"}) if warm and image.start else None
-    return hashlib.sha256(repr((build.digests, build.cores, build.disk_mb, recipe)).encode()).hexdigest()[:32]
+    parts = build.digests, build.variant, build.cores, build.memory_mb, build.disk_mb, recipe
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 class Booted:
@@ -69,7 +70,9 @@ class Booted:
         lock = self._locks.setdefault(key, asyncio.Lock())
         async with lock:
             try:
-                manifest.refuse_other_cpu(await asyncio.to_thread(self._store.verify, key, None))
+                manifest.refuse_other_cpu(
+                    await asyncio.to_thread(self._store.verify, key, None, to_restore=True)
+                )
                 os.utime(self._store.folder(key))
             except DamagedError:
                 await asyncio.to_thread(self._store.remove, key)

@@ -56,6 +56,8 @@ class Builds:
         runtime = self._host.runtime(spec.runtime)
         return Build(
             runtime=runtime.name,
+            variant=runtime.variant(),
+            memory_mb=spec.memory_mb if runtime.fixed_memory else None,
             program=await self._current(
                 runtime.name, lambda: self._from_cache(lambda _, show: runtime.obtain(show))
             ),
@@ -76,13 +78,14 @@ class Builds:
         artifacts = self._host.artifacts
         for part, digest in build.digests.items():
             if not artifacts.known_whole(digest):
-                await self._check(project_id, part, digest)
+                await self._check(project_id, build.runtime, part, digest)
         paths = {part: artifacts.path(digest) for part, digest in build.digests.items()}
+        memory_mb = build.memory_mb or memory_mb
         return Launch(
             **paths, cores=build.cores, memory_mb=memory_mb, disk_mb=build.disk_mb, mounts=tuple(mounts)
         )
 
-    async def _check(self, project_id: str, part: str, digest: str) -> None:
+    async def _check(self, project_id: str, runtime: str, part: str, digest: str) -> None:
         artifacts = self._host.artifacts
         if await asyncio.to_thread(artifacts.whole, digest):
             return
@@ -91,7 +94,7 @@ class Builds:
         if digest in self._reported or not path.exists():
             self._reported.discard(digest)
             await asyncio.to_thread(artifacts.remove, digest)
-            await self._replace(project_id, part, digest)
+            await self._replace(project_id, runtime, part, digest)
             if await asyncio.to_thread(artifacts.whole, digest):
                 return
         self._reported.add(digest)
@@ -101,9 +104,9 @@ class Builds:
             code="image_damaged" if part == "image" else "runtime_damaged",
         )
 
-    async def _replace(self, project_id: str, part: str, digest: str) -> None:
+    async def _replace(self, project_id: str, runtime: str, part: str, digest: str) -> None:
         if digest not in self._makers:  # learn what today's parts are, in case it is one of them
-            await self.fresh(Spec(), await self.image(project_id, BASE))
+            await self.fresh(Spec(runtime=runtime), await self.image(project_id, BASE))
         if (make := self._makers.get(digest)) and await asyncio.to_thread(make) != digest:
             self._digests = {name: each for name, each in self._digests.items() if each != digest}
         for feature in self._host.features:

@@ -91,6 +91,7 @@ async def new_record(
     checkpoint: CheckpointRecord | None,
     source_id: str | None = None,
 ) -> SandboxRecord:
+    build.require_room(spec)
     now = host.clock.now()
     record = SandboxRecord(
         id=new_id("sb"),

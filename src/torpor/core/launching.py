@@ -60,10 +60,13 @@ async def on_disk(host: Host, checkpoint: CheckpointRecord) -> Path:
     return folder
 
 
-async def verify(host: Host, checkpoint: CheckpointRecord) -> None:
+async def verify(host: Host, checkpoint: CheckpointRecord, *, to_restore: bool = True) -> None:
+    """Without `to_restore`, memory that a restore would only map is read too."""
     await on_disk(host, checkpoint)
     manifest.refuse_other_cpu(
-        await asyncio.to_thread(host.checkpoints.verify, checkpoint.id, checkpoint.digest)
+        await asyncio.to_thread(
+            host.checkpoints.verify, checkpoint.id, checkpoint.digest, to_restore=to_restore
+        )
     )
 
 

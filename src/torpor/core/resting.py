@@ -155,7 +155,7 @@ async def _doubt_save(host: Host, slot: Slot) -> None:
     """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
     if slot.guest is not None and slot.record.saved:
         try:
-            await launching.verify(host, await saving.head(host, slot.record))
+            await launching.verify(host, await saving.head(host, slot.record), to_restore=False)
         except TorporError:
             await commit(host, Change(slot, None, saved=False))
 

@@ -32,6 +32,8 @@ async def update(
         if "ttl" in fields:
             values["expires_at"] = None if fields["ttl"] is None else host.clock.now() + fields["ttl"]
         spec = amend(slot.record.spec.changed(**{k: v for k, v in fields.items() if k in Spec.model_fields}))
+        if "memory_mb" in fields and slot.record.state is not State.STOPPED:
+            slot.record.build.require_room(spec)
         told = {key: sorted(value) if key == "env" else value for key, value in fields.items()}
         await commit(host, Change(slot, event, told, spec=spec, **values), receipt=receipt)
         await _tell(host, slot)

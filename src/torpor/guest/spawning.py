@@ -35,6 +35,8 @@ _SETGROUPS, _SETRESUID, _SETRESGID = (159, 147, 149) if os.uname().machine == "a
 _ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _PLAIN_WORDS = re.compile(r"[\w./-]+( [\w./:@%+,=-]+)*", re.ASCII)
 _ALSO_IN_THE_SHELL = re.compile(r"(echo|printf|pwd|test|kill|time|cd|command|type|read|wait|umask|ulimit)\b")
+_SPARED = b"-999"
+_oom_score: list[int] = []  # a descriptor, once the agent is spared
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -55,6 +57,24 @@ def acting_as(user: User) -> Iterator[None]:
         _syscall(_SETRESUID, 0, 0, 0)
         _syscall(_SETRESGID, 0, 0, 0)
         _syscall(_SETGROUPS, 0, None)
+
+
+def spare_the_agent() -> None:
+    """Have a kernel that runs out of memory kill any other process."""
+    _oom_score.append(os.open("/proc/self/oom_score_adj", os.O_WRONLY))
+    os.write(_oom_score[0], _SPARED)
+
+
+@contextlib.contextmanager
+def _mortal() -> Iterator[None]:
+    """A child inherits the agent's standing with the kernel's killer."""
+    for descriptor in _oom_score:
+        os.write(descriptor, b"0")
+    try:
+        yield
+    finally:
+        for descriptor in _oom_score:
+            os.write(descriptor, _SPARED)
 
 
 def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:
@@ -150,7 +170,7 @@ def launch(
         resource.setrlimit(resource.RLIMIT_NPROC, (cap, cap))  # inherited; the agent, as root, is exempt
     resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
     try:
-        with acting_as(user):
+        with _mortal(), acting_as(user):
             enter(cwd)
             if not isinstance(command, str):
                 return spawn(command)

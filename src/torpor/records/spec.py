@@ -97,6 +97,16 @@ class Build(BaseModel):
     cores: int
     disk_mb: int
     image_config: dict[str, Any] = {}
+    variant: str = ""  # see `Runtime.variant`
+    memory_mb: int | None = None  # the most that it can have, if its runtime fixes that at boot
+
+    def require_room(self, spec: Spec) -> None:
+        if self.memory_mb is not None and spec.memory_mb > self.memory_mb:
+            raise InvalidError(
+                f"a {self.runtime} guest cannot grow past the memory_mb={self.memory_mb} that it booted "
+                "with; stop the sandbox, raise memory_mb, and start it",
+                code="memory_fixed",
+            )
 
     @property
     def digests(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ class SandboxView(BaseModel):
     awake_because: str | None
     host: str
     runtime: str
+    warning: str | None
     image: str
     cpus: float
     memory_mb: int
@@ -43,8 +44,9 @@ class SandboxView(BaseModel):
 def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     slot = host.slots.get(record.id) if record.state is State.RUNNING else None
     reasons = [reason for feature in host.features for reason in feature.awake_because(slot)] if slot else []
+    warning = host.runtime(record.build.runtime).warning(record.build.variant)
     return SandboxView.model_validate(
-        vars(record) | vars(record.spec) | {"awake_because": "; ".join(reasons) or None}
+        vars(record) | vars(record.spec) | {"awake_because": "; ".join(reasons) or None, "warning": warning}
     )
 
 

@@ -12,6 +12,10 @@ from torpor.toolchain import Artifact, Progress
 
 GUEST_ADDRESS = "169.254.77.2"
 GATEWAY_ADDRESS = "169.254.77.1"
+STATE_MB = 2048  # the agent's own space, mostly for the output that it keeps
+# A JSON object that `save` may write, and that the manifest repeats. Its key `mapped` lists the files that a
+# restore maps and does not read: they are hashed when they are written or fetched, not at each restore.
+DETAILS = "runtime.json"
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,19 @@ class Instance(ABC):
 
 class Runtime(ABC):
     name: ClassVar[str]
+    fixed_memory: ClassVar[bool] = False  # whether a guest can never have more than it booted with
 
     def __init__(self, folder: Path, cache: Path) -> None:
         """`folder` holds this runtime's instances and nothing else."""
         self.folder, self.cache = folder, cache
+
+    def variant(self) -> str:
+        """The way in which new guests run here. A checkpoint restores only in its own. Raises if none can."""
+        return ""
+
+    def warning(self, variant: str) -> str | None:
+        """What the user of such a guest must know."""
+        return None
 
     @abstractmethod
     def obtain(self, progress: Progress | None) -> Artifact:

@@ -1,7 +1,8 @@
-"""The CPU time of a tree of host processes, cheap enough to read many times a second."""
+"""The CPU time and memory of host processes, cheap enough to read many times a second."""
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,12 @@ def cpu_seconds(pid: int) -> float | None:
         return time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid would give
     except OSError:
         return None
+
+
+def private_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read(256).split()
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGESIZE")
 
 
 class Gauge:

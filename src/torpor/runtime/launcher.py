@@ -49,14 +49,14 @@ _KEEPER = "read -r _ && read -r _ <&9"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _checked(result: int, step: str) -> None:
+def checked(result: int, step: str) -> None:
     if result:
         raise OSError(f"{step}: {os.strerror(ctypes.get_errno())}")
 
 
-def _mount(source: str, target: str, kind: str | None, flags: int) -> None:
+def mount(source: str, target: str, kind: str | None, flags: int) -> None:
     encoded = os.fsencode(source), os.fsencode(target), kind and kind.encode()
-    _checked(_libc.mount(*encoded, ctypes.c_ulong(flags), None), f"mount {target}")
+    checked(_libc.mount(*encoded, ctypes.c_ulong(flags), None), f"mount {target}")
 
 
 def _write(path: str, text: str) -> None:
@@ -90,24 +90,24 @@ def _send_gateway() -> None:
 def _make_network(ip: str, nft: str) -> None:
     """Leave this process in the gateway's namespace, with the guest's open as descriptor 9."""
     os.dup2(os.open("/proc/self/ns/net", os.O_RDONLY), 9)
-    _checked(_libc.unshare(_NEWNET), "a network namespace")
+    checked(_libc.unshare(_NEWNET), "a network namespace")
     gateway = os.open("/proc/self/ns/net", os.O_RDONLY)
     rules = _start([nft, "-f", "-"], _RULES)
     _wait(_start([ip, "-batch", "-"], _GATEWAY_LINK.format(guest="/proc/self/fd/9")), "making a veth pair")
-    _checked(_libc.setns(9, _NEWNET), "entering the guest's network")
+    checked(_libc.setns(9, _NEWNET), "entering the guest's network")
     _wait(_start([ip, "-batch", "-"], _GUEST_LINK), "setting up the guest's link")
-    _checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
+    checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
     _wait(rules, "loading the nftables rules")
     if os.access("/proc/sys/net/ipv4/icmp_ratemask", os.W_OK):
         _write("/proc/sys/net/ipv4/icmp_ratemask", "0")  # or only the first few refusals would be sent
 
 
-def _bind(source: str, target: str, writable: bool) -> None:
-    _mount(source, target, None, _BIND)
+def bind(source: str, target: str, writable: bool) -> None:
+    mount(source, target, None, _BIND)
     if not writable:
         # A user namespace may not drop the flags that the mount already has.
         kept = os.statvfs(target).f_flag & (_NOSUID | _NODEV | _NOEXEC)
-        _mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
+        mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
 
 
 def _keep_owners() -> None:
@@ -126,24 +126,24 @@ def enter(folder: str) -> None:
         _write(path, "0")
     uid, gid = os.geteuid(), os.getegid()
     if uid:
-        _checked(_libc.unshare(_NEWUSER), "a user namespace")
+        checked(_libc.unshare(_NEWUSER), "a user namespace")
         _write("/proc/self/setgroups", "deny")
         _write("/proc/self/uid_map", f"0 {uid} 1")
         _write("/proc/self/gid_map", f"0 {gid} 1")
-    _checked(_libc.unshare(_NEWNS | _NEWNET | _NEWPID), "mount, network and PID namespaces")
+    checked(_libc.unshare(_NEWNS | _NEWNET | _NEWPID), "mount, network and PID namespaces")
     if keeper := os.fork():
         _write("keeper", str(keeper))
         os._exit(0)
 
-    _mount("none", "/", None, _REC | _PRIVATE)
-    _mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC)
+    mount("none", "/", None, _REC | _PRIVATE)
+    mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC)
     _make_network(plan["ip"], plan["nft"])
     for path in plan["hide"]:
-        _mount("tmpfs", path, "tmpfs", _RDONLY)
+        mount("tmpfs", path, "tmpfs", _RDONLY)
     for source, target, writable in plan["binds"]:
-        _bind(source, target, writable)
+        bind(source, target, writable)
     for path in plan["shared"]:
-        _mount("none", path, None, _REC | _SHARED)
+        mount("none", path, None, _REC | _SHARED)
     if plan["owners"]:
         _keep_owners()
 
@@ -162,8 +162,8 @@ def enter(folder: str) -> None:
 def rejoin(keeper: str) -> None:
     network = os.open(f"/proc/{keeper}/ns/net", os.O_RDONLY)
     if os.geteuid():
-        _checked(_libc.setns(os.open(f"/proc/{keeper}/ns/user", os.O_RDONLY), _NEWUSER), "the user namespace")
-    _checked(_libc.setns(network, _NEWNET), "entering the gateway's network")
+        checked(_libc.setns(os.open(f"/proc/{keeper}/ns/user", os.O_RDONLY), _NEWUSER), "the user namespace")
+    checked(_libc.setns(network, _NEWNET), "entering the gateway's network")
     _send_gateway()
 
 

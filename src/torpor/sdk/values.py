@@ -71,6 +71,7 @@ class SandboxInfo(Value):
     awake_because: str | None
     host: str
     runtime: str
+    warning: str | None  # such as that its machine is emulated
     image: str
     cpus: float
     memory_mb: int

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from typing import Any
 
+from torpor.channel import Stream
 from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host
@@ -27,6 +29,8 @@ class Limits(Feature):
         self.settings = LimitSettings.load()
         self.room = Room(host, self.settings)
         self._watches: dict[Guest, asyncio.Task[None]] = {}
+        self._watchers: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
+        host.guest_methods["out_of_memory"] = self._out_of_memory
         self._pressure: Job | None = None
         host.pool.has_room = lambda: self.room.free() > 2 * FRESH_GUEST
 
@@ -55,8 +59,12 @@ class Limits(Feature):
 
     def _watch(self, slot: Slot, guest: Guest) -> None:
         if slot.record.state is State.RUNNING and (guest not in self._watches or self._watches[guest].done()):
-            watch = Watch(self.host, slot, guest, self.settings.max_processes)
+            watch = self._watchers[slot.id] = Watch(self.host, slot, guest, self.settings.max_processes)
             self._watches[guest] = self.host.tasks.spawn(watch.run())
+
+    async def _out_of_memory(self, record: SandboxRecord, stream: Stream) -> None:
+        if watch := self._watchers.get(record.id):
+            watch.killed(stream.params)
 
     async def _ease_pressure(self) -> float | None:
         """Running guests grow, so there can be pressure with nobody asking for room."""

@@ -6,11 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torpor.runtime.base import Launch
+from torpor.runtime.base import STATE_MB, Launch
 from torpor.runtime.enclosure import GUEST_NETWORK
 from torpor.runtime.gvisor.volumes import SHARED
-
-_STATE_MB = 2048  # the agent's own space, mostly for the output that it keeps
 
 # These hold inside gVisor's kernel alone. Root in the guest is meant to be root.
 _CAPABILITIES = [
@@ -37,7 +35,7 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
     }
     # runsc's own overlay has no size limit. These hints make a tmpfs with one, backed by a file in the
     # source folder, and the agent builds the overlay on it.
-    for name, size_mb in (("disk", launch.disk_mb), ("state", _STATE_MB)):
+    for name, size_mb in (("disk", launch.disk_mb), ("state", STATE_MB)):
         hints = {
             "source": folder / name,
             "type": "tmpfs",

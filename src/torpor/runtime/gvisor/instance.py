@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torpor.errors import TorporError, UnavailableError
-from torpor.runtime.base import Instance, Launch, Usage
+from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
-from torpor.runtime.enclosure import Enclosure
-from torpor.runtime.gauge import Gauge
+from torpor.runtime.enclosed import EnclosedInstance
+from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 from torpor.units import MIB
@@ -33,12 +33,9 @@ _BULK_TIMEOUT = 3600
 _FULL_DISK_MARGIN = 4 * MIB
 
 
-class GvisorInstance(Instance):
+class GvisorInstance(EnclosedInstance):
     def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
-        self.id = folder.name
-        self.frozen = False
-        self._folder = folder
-        self._enclosure = Enclosure(folder, cache, cgroups)
+        super().__init__(folder, cache, cgroups)
         self._volumes = Volumes(folder, self._enclosure)
         self._gauge = Gauge(self._enclosure.processes)
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
@@ -121,33 +118,15 @@ class GvisorInstance(Instance):
             if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
                 raise OSError(28, "No space left on device", str(folder))
 
-    def keep(self) -> None:
-        self._enclosure.keep()
-
-    def release(self) -> None:
-        self._enclosure.release()
-
-    async def kill(self) -> None:
-        await self._enclosure.destroy()
-
     def usage(self) -> Usage:
         try:
             kernel = self._find_kernel()
-            own = _private_bytes(kernel) + _private_bytes(self._gofer)
+            own = private_bytes(kernel) + private_bytes(self._gofer)
             guest = os.stat(self._memory_file).st_blocks * 512 if self._memory_file else 0
         except OSError:
             return Usage(0, 0)
         cpu_seconds = self._gauge.read(kernel)
         return Usage(cpu_seconds, own + guest, guest, self._gauge.count, self._enclosure.cgroup.stalled())
-
-    def limit_cpu(self, cpus: float | None) -> bool:
-        return self._enclosure.cgroup.limit_cpu(cpus)
-
-    def limit_memory(self, size: int) -> bool:
-        return self._enclosure.cgroup.limit_memory(size)
-
-    def last_words(self) -> str:
-        return self._enclosure.last_words()
 
     def _find_kernel(self) -> int:
         """Also finds the memfd that holds the guest's memory, which no process need have mapped."""
@@ -166,10 +145,6 @@ class GvisorInstance(Instance):
                 files = [link.path for link in links if _is_guest_memory(link.path)]
             self._memory_file = max(files, key=lambda file: os.stat(file).st_blocks, default="")
         return self._kernel
-
-    def _take_descriptors(self) -> None:
-        self.reader, self.writer = self._enclosure.reader, self._enclosure.writer
-        self.gateway = self._enclosure.gateway
 
     def _mark(self, how: str) -> None:
         with contextlib.suppress(OSError):  # on a full disk, the next daemon finds out by the guest's silence
@@ -211,12 +186,6 @@ class GvisorInstance(Instance):
         if not accepted:
             self._marker.unlink(missing_ok=True)
         return accepted
-
-
-def _private_bytes(pid: int) -> int:
-    with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-        _, resident, shared, *_ = file.read(256).split()
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGESIZE")
 
 
 def _is_guest_memory(link: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -14,6 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torpor import durable
 from torpor.errors import ConflictError, DamagedError
 from torpor.runtime.base import Mount
 from torpor.runtime.enclosure import Enclosure
@@ -58,7 +58,7 @@ class Volumes:
         (checkpoint / _HELD).write_text(json.dumps({"version": _VERSION, "held": held}))
         for source, writable in _read(self._mounts_file, {}).values():
             if writable:
-                _flush(source)
+                durable.sync_disk(Path(source))
 
     @contextlib.asynccontextmanager
     async def as_saved(self, checkpoint: Path) -> AsyncIterator[None]:
@@ -149,15 +149,6 @@ class Volumes:
 
 def _read(path: Path, default: Any) -> Any:
     return json.loads(path.read_text()) if path.exists() else default
-
-
-def _flush(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), folder)
-    finally:
-        os.close(descriptor)
 
 
 def _remove_stand_ins(made: Path) -> None:
