@@ -47,9 +47,11 @@ class Plan:
     terms: dict[str, Any]
 
     def applied_to(self, spec: Spec) -> Spec:
-        extra = spec.extra | self.extra | {EXTRA: spec.extra.get(EXTRA, {}) | self.terms}
-        secrets = list(dict.fromkeys([*spec.secrets, *self.secrets]))
-        return spec.changed(egress=self.egress, secrets=secrets, extra=extra)
+        former = spec.extra.get(EXTRA, {})
+        kept = [name for name in spec.secrets if name not in former.get("quoted", ())]
+        quoted = [name for name in self.secrets if name not in kept]
+        extra = spec.extra | self.extra | {EXTRA: former | self.terms | {"quoted": quoted}}
+        return spec.changed(egress=self.egress, secrets=kept + quoted, extra=extra)
 
 
 def _ranges(entries: list[str]) -> list[str]:

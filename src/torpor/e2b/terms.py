@@ -34,6 +34,7 @@ class Terms(BaseModel):
     internet: bool | None = None
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
+    quoted: list[str] = []  # the secrets that it has only for its header rules
 
 
 def terms_of(record: SandboxRecord) -> Terms:

@@ -76,7 +76,8 @@ class Visit:
         with self.host.slots.kept(self.record.id) as slot:
             while True:
                 await slot.next_change().wait()
-                record = slot.record
+                if (record := slot.record).changed_at == self.record.changed_at:
+                    continue  # such as the rest that this call is about to end
                 if record.state is State.PAUSED:
                     return moves.refusal(record, Move.USE)
                 if record.state is State.SLEEPING and terms.resumes_itself(record):

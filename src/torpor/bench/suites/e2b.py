@@ -1,0 +1,59 @@
+"""What E2B's Python SDK takes beyond ours. The two take turns, so that a change of load falls on both."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torpor import Sandbox
+from torpor.bench.measure import Bench, Row, timed
+
+_ALLOWANCE_MS = 15
+
+
+def _row(name: str, pairs: list[tuple[float, float]]) -> Row:
+    ours = statistics.median(each for each, _ in pairs)
+    target, limit = f"at most {_ALLOWANCE_MS} ms over ours", ours + _ALLOWANCE_MS
+    return Row(f"{name} through E2B's SDK", [each for _, each in pairs], "ms", ours, target, limit)
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    if importlib.util.find_spec("e2b") is None:
+        print("e2b: left out, since E2B's SDK is not installed; `pip install e2b` adds it", file=sys.stderr)
+        return
+    url = bench.request("POST", "/daemon/loopback")["url"]
+    key = bench.request("POST", "/keys", {"role": "admin"})["key"].replace("torpor_", "e2b_")
+    options = {"api_url": url, "sandbox_url": url, "api_key": key, "domain": "sbx.localhost", "debug": False}
+    theirs = importlib.import_module("e2b").Sandbox
+
+    def create(make: Callable[[], Any]) -> float:
+        bench.settle()
+        took = timed(make)
+        bench.clear()
+        return took
+
+    makers = Sandbox.create, lambda: theirs.create(**options)
+    for make in makers:
+        create(make)
+    yield _row("create", [(create(makers[0]), create(makers[1])) for _ in range(2 * bench.rounds)])
+
+    own, other = (make() for make in makers)
+    bench.settle()
+    # The login shell that E2B's SDK asks for runs on both sides.
+    commands = lambda: own.exec(["/bin/bash", "-l", "-c", "true"]), lambda: other.commands.run("true")
+    yield _row(
+        "a command", [(timed(commands[0]), timed(commands[1])) for _ in range(1 + 10 * bench.rounds)][1:]
+    )
+
+    def resume(pause: Callable[[], object], wake: Callable[[], object]) -> float:
+        pause()
+        return timed(wake)
+
+    rounds = range(2 * bench.rounds)
+    yield _row(
+        "resume", [(resume(own.pause, own.resume), resume(other.pause, other.connect)) for _ in rounds]
+    )
