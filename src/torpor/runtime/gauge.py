@@ -6,7 +6,9 @@ import os
 import time
 from collections.abc import Callable
 
-_STIRRED_SECONDS = 0.002
+_STIRRED_SECONDS = 0.0005
+_IDLE_SHARE = 0.025  # of a CPU: gVisor's own timers take over half of this in a guest that does nothing
+_STALE_SECONDS = 3.0
 
 
 def cpu_seconds(pid: int) -> float | None:
@@ -26,7 +28,7 @@ class Gauge:
     def __init__(self, processes: Callable[[], list[int]]) -> None:
         self._processes = processes
         self._seen: dict[int, float] = {}
-        self._ended = self._listed_at = 0.0
+        self._ended = self._listed_at = self._worked = self._read_at = 0.0
 
     @property
     def count(self) -> int:
@@ -34,10 +36,11 @@ class Gauge:
 
     def read(self, parent: int) -> float:
         """Listing the tree is the dear part, and it changes only when `parent` has done some work."""
-        worked = cpu_seconds(parent) or 0
-        pids = list(self._seen)
-        if not pids or abs(worked - self._listed_at) > _STIRRED_SECONDS:
-            pids, self._listed_at = list({*pids, *self._processes()}), worked
+        worked, moment = cpu_seconds(parent) or 0, time.monotonic()
+        stirred = abs(worked - self._worked) > _STIRRED_SECONDS + _IDLE_SHARE * (moment - self._read_at)
+        self._worked, self._read_at, pids = worked, moment, list(self._seen)
+        if not pids or stirred or moment > self._listed_at + _STALE_SECONDS:
+            pids, self._listed_at = list({*pids, *self._processes()}), moment
         for pid in pids:
             now = cpu_seconds(pid)
             if now is None or now < self._seen.get(pid, 0):
