@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import Annotated, Any
 
@@ -37,6 +38,8 @@ def settings(**options: Any) -> dict[str, Any]:
     for name in ("memory", "disk"):
         if name in found:
             found[f"{name}_mb"] = megabytes(found.pop(name))
+    if "volumes" in found:  # Docker's NAME:PATH[:ro] is understood too
+        found["volumes"] = [re.sub(r"^([^=:/]+):(/[^=:]*)(:ro)?$", r"\2=\1\3", v) for v in found["volumes"]]
     for name, option in (("env", "--env"), ("labels", "--label"), ("volumes", "--volume")):
         if name in found:
             found[name] = pairs(found[name], option)
