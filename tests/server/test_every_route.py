@@ -21,13 +21,16 @@ ROUTES = {
 # The policy is stated here, apart from the code, so that a slip in a route's annotation shows.
 PUBLIC = r"GET /health"
 DECISIONS = r"POST /approvals/\{\w+\}/(approve|deny)"
-NOT_FOR_AGENTS = rf"{DECISIONS}|\w+ /(keys|daemon|gc)\b.*|(PUT|POST|PATCH|DELETE) /secrets\b.*"
+OPERATING = r"\w+ /(keys|daemon|gc|hosts)\b.*|PATCH /quota"
+NOT_FOR_AGENTS = rf"{DECISIONS}|{OPERATING}|(PUT|POST|PATCH|DELETE) /secrets\b.*"
 # Anybody may sign in to the console: a session has the role and the ceiling of the key that opened it.
 FOR_REVIEWERS = rf"{DECISIONS}|GET .*|POST /console/.*"
 # These make a thing of the caller's own under the name, whoever else has one.
 MAKES_BY_NAME = r"PUT /\w+/\{\w+\}"
 # Uploads are cached for the whole host under their digests, which only a holder of the bytes can name.
 BY_CONTENT = r"GET /image-uploads/.*"
+# A host is in no project, and only the operator may name one.
+OF_A_HOST = r"\w+ /hosts/.*"
 
 
 def fits(pattern, route):
@@ -120,7 +123,8 @@ def test_the_roles_follow_the_policy():
 
 
 def test_another_project_finds_nothing_and_changes_nothing(server, things):
-    named = [route for route in ROUTES if "{" in route and not fits(f"{MAKES_BY_NAME}|{BY_CONTENT}", route)]
+    apart = f"{MAKES_BY_NAME}|{BY_CONTENT}|{OF_A_HOST}"
+    named = [route for route in ROUTES if "{" in route and not fits(apart, route)]
     kinds = {route.split("/")[1] for route in named}
     assert kinds <= things.keys(), "add one of each new kind to the fixture `things`"
     with server.http(server.key(project="ours")) as ours, server.http(server.key(project="theirs")) as theirs:

@@ -9,9 +9,9 @@ EGRESS = ["host.torpor.internal", "127.0.0.1"]
 class CountingServer(http.server.ThreadingHTTPServer):
     """It answers with the request's number. A path with `hold` in it waits for `release`."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://host.torpor.internal:{self.server_address[1]}"
+    def __init__(self, address=None):
+        super().__init__((address or "127.0.0.1", 0), _Handler)
+        self.url = f"http://{address or 'host.torpor.internal'}:{self.server_address[1]}"
         self.seen, self.keys = [], []
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()

@@ -93,7 +93,10 @@ async def notice_death(host: Host, slot: Slot) -> None:
     if record.instance_id is None or (guest is not None and guest.death is None):
         return
     words = guest.instance.last_words() if guest else ""
-    why = f"{guest.death if guest else 'its process ended while no daemon ran'}{words and f': {words}'}"
+    unseen = (
+        f"its host {slot.lost_with} was lost" if slot.lost_with else "its process ended while no daemon ran"
+    )
+    why = f"{guest.death if guest else unseen}{words and f': {words}'}"
     if record.state in RESTING and record.saved:
         await commit(
             host, Change(slot, "sank", {"tier": Tier.DISK}, tier=Tier.DISK, instance_id=None, sink_at=None)

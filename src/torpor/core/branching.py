@@ -46,7 +46,21 @@ async def fork(
         ]
         return await creating.start_many(host, planned, point)
 
+    async def register(
+        started: list[tuple[SandboxRecord, Guest]], point: CheckpointRecord
+    ) -> list[SandboxRecord]:
+        def also(connection: sa.Connection) -> None:
+            _keep(connection, point.id, Kind.FORK)
+            data = {"checkpoint": point.id, "forks": [record.id for record, _ in started]}
+            host.events.add(connection, source.project_id, source.id, "forked", data)
+
+        return await creating.register(host, started, ttl, receipt, also)
+
     async with contextlib.AsyncExitStack() as pins:
+        if host.fleet is not None and (lent := await host.fleet.placing.lent(sandbox_id)):
+            source, point = lent[0], await pins.enter_async_context(launching.pinned(host, lent[1]))
+            await launching.verify(host, point)
+            return await register(await start(point), point)
         async with moving(host, sandbox_id, Move.FORK) as slot:
             await resting.ensure_saved(host, slot)
             source = slot.record
@@ -65,14 +79,7 @@ async def fork(
                         )
                         await pins.enter_async_context(launching.pinned(host, point.id))
         faults.point("fork-checkpointed")
-        started = await starting
-
-        def also(connection: sa.Connection) -> None:
-            _keep(connection, point.id, Kind.FORK)
-            data = {"checkpoint": point.id, "forks": [record.id for record, _ in started]}
-            host.events.add(connection, source.project_id, source.id, "forked", data)
-
-        return await creating.register(host, started, ttl, receipt, also)
+        return await register(await starting, point)
 
 
 @contextlib.asynccontextmanager

@@ -50,7 +50,7 @@ class Change:
         """Returns the checkpoints that nothing needs any more, whose rows are gone."""
         before = self.before
         for checkpoint in self.adds:
-            checkpoints.insert(connection, checkpoint)
+            add_checkpoint(host, connection, checkpoint)
         moved = {"changed_at": host.clock.now()} if self.moves else {}
         after = self.after = sandboxes.update(connection, before, **self.values, **moved)
         if self.sample is not None:
@@ -80,7 +80,11 @@ async def commit(
 
     The files of checkpoints that are no longer needed go in the background, unless `wait_for_files`.
     """
-    changes, at = (change, *others), host.clock.steady()
+    changes = change, *others
+    if host.fleet is not None:
+        for checkpoint in (checkpoint for each in changes for checkpoint in each.adds):
+            await host.fleet.shelf.share(checkpoint)
+    at = host.clock.steady()
 
     def write(connection: sa.Connection) -> list[CheckpointRecord]:
         if first is not None:
@@ -101,6 +105,12 @@ async def commit(
     elif gone:
         host.tasks.spawn(remove_files(host, gone))
     return change.after
+
+
+def add_checkpoint(host: Host, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
+    checkpoints.insert(connection, checkpoint)
+    for feature in host.features:
+        feature.checkpoint_added(connection, checkpoint)
 
 
 def collect(host: Host, connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:

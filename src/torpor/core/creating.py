@@ -64,11 +64,15 @@ async def _create(host: Host, order: Order, receipt: Receipt[SandboxRecord]) -> 
         if order.checkpoint is None:
             spec = Spec(**order.settings)
             host.runtime(spec.runtime)
+            if host.fleet is not None:
+                await host.fleet.placing.new(order.project_id, spec, None)
             build = await host.builds.fresh(spec, await host.builds.image(order.project_id, spec.image))
         else:
             found = await history.find(host, order.project_id, order.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
             spec = _inherit(checkpoint, order.settings)
+            if host.fleet is not None:
+                await host.fleet.placing.new(order.project_id, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
         record = await new_record(host, order, spec, build, checkpoint)
         guest = await launching.start_guest(host, record, checkpoint)
@@ -143,6 +147,9 @@ async def register(
     also: Callable[[sa.Connection], object] | None = None,
 ) -> list[SandboxRecord]:
     """Put new sandboxes on record, in one transaction. If that fails, their guests are killed."""
+    if host.fleet is not None:
+        async with attaching.committing(*(guest for _, guest in started)):
+            await host.fleet.shelf.share_build(started[0][0])
     at, expires_at = host.clock.steady(), None if ttl is None else host.clock.now() + ttl
 
     def write(connection: sa.Connection) -> list[SandboxRecord]:

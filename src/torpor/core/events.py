@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ class Events:
         self._records, self._clock = records, clock
         self._news: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
         self._news = weakref.WeakValueDictionary()
+        self.look_again: float | None = None  # seconds, where other hosts write events too
 
     def add(
         self,
@@ -85,7 +87,9 @@ class Events:
             if len(found) < PAGE:
                 if ended or not follow:
                     return
-                await news.wait()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self.look_again):
+                        await news.wait()
 
     def _announce(self, project_id: str, sandbox_id: str | None) -> None:
         for key in ((project_id, sandbox_id), (project_id, None)):

@@ -27,6 +27,8 @@ class Feature:
     run in the database's thread, inside the transaction, and an error undoes the whole move.
     """
 
+    fleet_only = False
+
     def __init__(self, host: Host) -> None:
         self.host = host
 
@@ -101,6 +103,15 @@ class Feature:
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
         """`Host.artifacts` lacks something that a checkpoint needs."""
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        """The sandbox has come from another host of the fleet, and has no guest yet. May be repeated."""
+
+    def departed(self, record: SandboxRecord) -> None:
+        """The sandbox has gone to another host of the fleet. Must not raise."""
+
+    def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
+        """A checkpoint's row has been inserted."""
 
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         """A checkpoint's row has been deleted."""

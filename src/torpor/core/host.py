@@ -8,7 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -22,16 +22,19 @@ from torpor.core.builds import Builds
 from torpor.core.clock import Clock
 from torpor.core.events import Events
 from torpor.core.feature import Feature
+from torpor.core.fleet import opening
 from torpor.core.meter import Meter
 from torpor.core.pool import Pool
 from torpor.core.receipts import Receipts
 from torpor.core.slots import Slots, not_found
 from torpor.core.tasks import Tasks
 from torpor.errors import InvalidError, TorporError, UnavailableError
-from torpor.records import sandboxes
-from torpor.records.database import Records
-from torpor.records.sandboxes import SandboxRecord
+from torpor.records import checkpoints, copies, sandboxes
+from torpor.records.sandboxes import SandboxRecord, Tier
 from torpor.runtime.base import Runtime
+
+if TYPE_CHECKING:
+    from torpor.core.fleet.member import Fleet
 
 F = TypeVar("F", bound=Feature)
 P = ParamSpec("P")
@@ -51,8 +54,8 @@ class Host:
         self.tasks = Tasks(clock)
         for name in ("checkpoints", "booted", "instances"):  # private even in a home that others can enter
             (home / name).mkdir(mode=0o700, exist_ok=True)
-        (home / "records.db").touch(0o600)
-        self.records = Records(home / "records.db")
+        self.records = opening.open_records(home, self.settings)
+        self.fleet: Fleet | None = None  # set by that feature, which only a fleet's host has
         self.slots = Slots(self.records)
         self.events = Events(self.records, clock)
         self.receipts = Receipts(self.records, clock, self.tasks)
@@ -71,7 +74,24 @@ class Host:
         self.booted = Booted(self)
         self.pool = Pool(self)
         plugins.modules("torpor.core.features")
-        self.features = [kind(self) for kind in Feature.__subclasses__()]
+        self.features = [kind(self) for kind in Feature.__subclasses__() if not kind.fleet_only]
+        if self.settings.database_url is not None:
+            from torpor.core.fleet.member import Fleet
+
+            self.features.insert(0, Fleet(self))
+
+    def owns(self, sandbox_id: sa.ColumnElement[str] | None = None) -> sa.ColumnElement[bool]:
+        """A condition: the sandbox of the query's row, or the one with this id, is this host's."""
+        if self.fleet is None:
+            return sa.true()
+        mine = sandboxes.table.c.host == self.name
+        return mine if sandbox_id is None else sa.exists().where(sandboxes.table.c.id == sandbox_id, mine)
+
+    def holds(self) -> sa.ColumnElement[bool]:
+        """A condition: the checkpoint of the query's row may have a folder on this host."""
+        if self.fleet is None:
+            return checkpoints.table.c.tier == Tier.DISK
+        return checkpoints.table.c.id.in_(copies.held_by(self.name))
 
     def use(self, kind: type[F]) -> F:
         return next(feature for feature in self.features if isinstance(feature, kind))

@@ -29,6 +29,10 @@ _FIND = table.select().where(
 _INSERT = table.insert()
 
 
+class _AnsweredElsewhereError(Exception):
+    """Another host of the fleet has committed the same call first. This undoes the second's transaction."""
+
+
 def no_receipt(connection: sa.Connection, answer: object) -> None:
     """The `Receipt` of a call without a key."""
 
@@ -58,7 +62,10 @@ class Receipts:
         """
         if key is None:
             return await work(no_receipt)
-        return await self._tasks.whole(self._alone(project_id, key, fingerprint, kind, work))
+        try:
+            return await self._tasks.whole(self._alone(project_id, key, fingerprint, kind, work))
+        except _AnsweredElsewhereError:
+            return await self._tasks.whole(self._alone(project_id, key, fingerprint, kind, work))
 
     async def expire(self) -> float:
         old = table.delete().where(table.c.created_at < self._clock.now() - KEPT_SECONDS)
@@ -83,7 +90,10 @@ class Receipts:
             nonlocal written
             row = {"project_id": project_id, "key": key, "fingerprint": fingerprint}
             stored = adapter.dump_python(answer, mode="json")
-            connection.execute(_INSERT, row | {"answer": stored, "created_at": self._clock.now()})
+            try:
+                connection.execute(_INSERT, row | {"answer": stored, "created_at": self._clock.now()})
+            except sa.exc.IntegrityError as error:
+                raise _AnsweredElsewhereError from error
             written = True
 
         try:

@@ -17,14 +17,25 @@ from torpor.settings import Duration, Section
 class HostSettings(Section):
     host_name: str = Field(default_factory=socket.gethostname, min_length=1, max_length=253)
     operator_key: SecretStr | None = None
+    database_url: SecretStr | None = None  # makes this a fleet host
     memory_tier_time: Duration = 60  # how long a resting sandbox stays in RAM
     pool_size: int = Field(default=2, ge=0, le=64)
+
+
+class FleetSettings(Section):
+    lease: Duration = Field(default=15, ge=1, le=3600)
+    link_address: str | None = None  # HOST or HOST:PORT, where the other hosts reach this one
+    runtimes: str | list[str] = ""  # those that this host offers; by default, those that it can run
+    drain_time: Duration = 300  # how long a host that is told to stop goes on moving sandboxes away
 
 
 def operator_key(home: Path, settings: HostSettings) -> bytes:
     path = home / "operator.key"
     if settings.operator_key is not None:
         text, origin = settings.operator_key.get_secret_value(), "TORPOR_OPERATOR_KEY"
+    elif settings.database_url is not None and not path.exists():
+        message = "a fleet's hosts share one key; set TORPOR_OPERATOR_KEY (`openssl rand -hex 32` makes one)"
+        raise InvalidError(message, code="invalid_setting")
     else:
         if not path.exists():
             durable.write(path, f"{secrets.token_hex(32)}\n".encode())

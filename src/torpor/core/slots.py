@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from torpor.channel import Channel
 from torpor.core.guest import Guest
@@ -18,6 +18,8 @@ class Slot:
     def __init__(self, sandbox_id: str, record: SandboxRecord | None = None) -> None:
         self.id = sandbox_id
         self.known = record
+        self.foreign = False  # another host of the fleet has it, so `known` may be out of date
+        self.lost_with: str | None = None  # the host that its guest was on, if that host is lost
         self.guest: Guest | None = None
         self.parked: Channel | None = None  # streams that wait for the guest to come back from disk
         self.replay: asyncio.Task[None] | None = None  # its guest is catching up after a recovery
@@ -51,14 +53,18 @@ class Slots:
     def __init__(self, records: Records) -> None:
         self._records = records
         self._slots: dict[str, Slot] = {}
+        self.load: Callable[[Slot], Awaitable[None]] = self._read
+
+    async def _read(self, slot: Slot) -> None:
+        slot.known = await self._records.read(lambda connection: sandboxes.get(connection, slot.id))
 
     def get(self, sandbox_id: str) -> Slot | None:
         slot = self._slots.get(sandbox_id)
-        return slot if slot and slot.known else None
+        return slot if slot and slot.known and not slot.foreign else None
 
     def known(self) -> list[Slot]:
         """Every running sandbox is among these, even between two guests."""
-        return [slot for slot in self._slots.values() if slot.known]
+        return [slot for slot in self._slots.values() if slot.known and not slot.foreign]
 
     def living(self) -> list[tuple[Slot, Guest]]:
         return [(slot, slot.guest) for slot in self._slots.values() if slot.guest]
@@ -79,8 +85,8 @@ class Slots:
         """Operations on a sandbox run one at a time. `new` is the record of one that is being created."""
         with self.kept(sandbox_id) as slot:
             async with slot.lock:
-                if slot.known is None and new is None:
-                    slot.known = await self._records.read(lambda c: sandboxes.get(c, sandbox_id))
+                if slot.foreign or (slot.known is None and new is None):
+                    await self.load(slot)
                     if slot.known is None:
                         raise not_found(sandbox_id)
                 yield slot

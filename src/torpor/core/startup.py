@@ -43,6 +43,8 @@ async def open_host(home: Path, cache: Path, clock: Clock | None = None) -> Asyn
             await _adopt(host)
             for feature in host.features:
                 await feature.started()
+            if host.fleet is not None:
+                await host.fleet.open()
         yield host
 
 
@@ -67,16 +69,18 @@ def _release_guests(host: Host) -> None:
 
 
 async def _sweep(host: Host) -> None:
+    here = host.holds() if host.fleet else sa.true()
+
     def write(connection: sa.Connection) -> set[str]:
-        commits.collect(host, connection, sa.true())
-        return set(connection.scalars(sa.select(checkpoints.table.c.id)))
+        commits.collect(host, connection, here)
+        return set(connection.scalars(sa.select(checkpoints.table.c.id).where(here)))
 
     await asyncio.to_thread(host.checkpoints.sweep, await host.records.write(write))
 
 
 async def _adopt(host: Host) -> None:
     instances = {each.id: each for runtime in host.runtimes.values() for each in await runtime.adopt()}
-    named = sandboxes.table.c.instance_id.is_not(None)
+    named = sandboxes.table.c.instance_id.is_not(None) & host.owns()
     for record in await host.records.read(lambda connection: sandboxes.where(connection, named)):
         locked = asyncio.Event()
         host.tasks.spawn(_take_up(host, record.id, instances.pop(record.instance_id or "", None), locked))

@@ -120,7 +120,7 @@ async def create(
             message = f"there is a volume {name!r} already; choose another name, or pass if_exists='get'"
             raise ConflictError(message, code="name_taken")
         if not found:
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
             folder.chmod(0o755)
             durable.sync(folder.parent)
             connection.execute(table.insert(), {key: getattr(new, key) for key in table.c.keys()})  # noqa: SIM118

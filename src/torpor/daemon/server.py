@@ -12,6 +12,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -81,7 +82,7 @@ def check_settings() -> ServerSettings:
 
 
 def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> None:
-    """Serve until SIGTERM or SIGINT. Sandboxes go on afterwards."""
+    """Serve until SIGTERM or SIGINT. Sandboxes go on afterwards: here, or on other hosts of its fleet."""
     home = config.ensure_home(config.home())
     check_settings()
     os.umask(0o022)
@@ -89,7 +90,9 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _only_daemon(home):
         logs.configure(home / "daemon.log" if log_file else None)
-        uvloop.run(_serve(home, ready))
+        rejoins = uvloop.run(_serve(home, ready))
+    if rejoins:  # nothing that it held in memory is true any more
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 @contextlib.contextmanager
@@ -124,17 +127,23 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-async def _serve(home: Path, ready: Callable[[], None]) -> None:
+async def _serve(home: Path, ready: Callable[[], None]) -> bool:
+    """True if the fleet has given this host up, so that it must begin again."""
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    app = build_app(None)  # first, since it holds up the loop, which a lease would not forgive
+    for module in plugins.modules("torpor.daemon.mounts"):
+        module.mount(app)
     async with open_host(home, config.cache()) as host:
-        app = build_app(host)
-        for module in plugins.modules("torpor.daemon.mounts"):
-            module.mount(app)
+        app.state.host = host
         settings.refuse_unknown_keys()
         serving = host.use(Serving)
         local, remote = (surround(app, host.use(Keys), local=each) for each in (True, False))
+        if host.fleet is not None:
+            from torpor.daemon import forwarding
+
+            local, remote = forwarding.join(host.fleet, local, remote, stopping)
         with _local_socket(home) as listener:
             servers = [(Server(local, stopping), listener)]
             if serving.listening is not None:
@@ -150,6 +159,7 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not stopping.is_set():
                     await Server(remote, stopping).serve([serving.loopback.result()])
+    return host.fleet is not None and host.fleet.rejoins
 
 
 def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Server:

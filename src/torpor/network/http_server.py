@@ -67,6 +67,11 @@ class Server:
             )
         return event
 
+    @property
+    def unread(self) -> bytes:
+        """What has arrived behind the request's head, until its body is asked for."""
+        return self._http.trailing_data[0]
+
     async def body(self) -> AsyncIterator[bytes]:
         if self._http.they_are_waiting_for_100_continue:
             await self._send(h11.InformationalResponse(status_code=100, reason=b"Continue", headers=[]))

@@ -8,6 +8,7 @@ import contextvars
 import logging
 import os
 import shutil
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ T = TypeVar("T")
 metadata = sa.MetaData()
 # SQLite numbers rows by itself only for a key that is declared INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
-_READERS = 4
+READERS = 4
 _RESERVE_BYTES = 8 << 20
 
 
@@ -77,34 +78,28 @@ class _Reserve:
                 self._held = True
 
 
-class Records:
-    def __init__(self, path: Path) -> None:
-        self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
-        self._reader = _engine(path, "BEGIN", _READERS)
+class Records(ABC):
+    """Transactions behave as if they ran one at a time. One may be run again, so it has no other effect."""
+
+    def __init__(self) -> None:
         self._writing = ThreadPoolExecutor(1, "records-write")
-        self._reading = ThreadPoolExecutor(_READERS, "records-read")
-        self._reserve = _Reserve(path.with_suffix(".reserve"))
+        self._reading = ThreadPoolExecutor(READERS, "records-read")
         self._later: deque[Callable[[sa.Connection], object]] = deque()
         self._latest: asyncio.Future[None] | None = None
-        try:
-            migrations.upgrade(self._writer)
-        except sa.exc.DatabaseError as error:
-            raise DamagedError(
-                f"cannot open the records in {path}: {error.orig}", code="records_damaged"
-            ) from error
+
+    @abstractmethod
+    def _view(self, work: Callable[[sa.Connection], T]) -> T: ...
+
+    @abstractmethod
+    def _commit(self, work: Callable[[sa.Connection], T]) -> T: ...
 
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` on one consistent view. It must not write."""
-
-        def run() -> T:
-            with self._reader.begin() as connection:
-                return work(connection)
-
-        return await asyncio.get_running_loop().run_in_executor(self._reading, run)
+        return await asyncio.get_running_loop().run_in_executor(self._reading, self._view, work)
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in one transaction, which is on stable storage when this returns."""
-        return await asyncio.shield(self._submit(work))
+        return await asyncio.shield(self._submit(lambda loop: self._write(loop, work)))
 
     def write_later(self, work: Callable[[sa.Connection], object]) -> None:
         """Queue `work` ahead of every later write, without waiting. A failure is logged."""
@@ -113,48 +108,78 @@ class Records:
         self._latest = self._submit(self._write_queued)
         self._latest.add_done_callback(_log_failure)
 
-    def _write_queued(self, connection: sa.Connection) -> None:
-        """All that has queued up shares one flush, and the transactions behind this one find nothing."""
-        for _ in range(len(self._later)):
-            self._later.popleft()(connection)
+    def _write_queued(self, loop: asyncio.AbstractEventLoop) -> None:
+        """All that has queued up shares one flush, and the turns behind this one find nothing."""
+        if batch := [self._later.popleft() for _ in range(len(self._later))]:
+            self._write(loop, lambda connection: [work(connection) for work in batch])
 
     async def caught_up(self) -> None:
         """Wait for what `write_later` has been given so far."""
         if self._latest is not None and not self._latest.done():
             await asyncio.wait([self._latest])
 
-    def _submit(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
+    def _submit(self, turn: Callable[[asyncio.AbstractEventLoop], T]) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
+        return loop.run_in_executor(self._writing, contextvars.copy_context().run, lambda: turn(loop))
 
-        def attempt() -> T:
-            callbacks: list[Callable[[], None]] = []
-            try:
-                with self._writer.begin() as connection:
-                    connection.info["after_commit"] = callbacks
-                    result = work(connection)
-            except sa.exc.OperationalError as error:
-                if "disk" not in str(error.orig):
-                    raise
-                message = f"cannot write the records ({error.orig}); free space on the host's disk"
-                raise UnavailableError(message, code="host_disk_full") from error
-            for callback in callbacks:
-                loop.call_soon_threadsafe(callback)
-            return result
+    def _write(self, loop: asyncio.AbstractEventLoop, work: Callable[[sa.Connection], T]) -> T:
+        callbacks: list[Callable[[], None]] = []
 
-        def run() -> T:
-            try:
-                result = attempt()
-            except UnavailableError as error:
-                if error.code != "host_disk_full" or not self._reserve.spend():
-                    raise
-                return attempt()
-            self._reserve.renew()
-            return result
+        def attempt(connection: sa.Connection) -> T:
+            callbacks.clear()
+            connection.info["after_commit"] = callbacks
+            return work(connection)
 
-        return loop.run_in_executor(self._writing, contextvars.copy_context().run, run)
+        result = self._commit(attempt)
+        for callback in callbacks:
+            loop.call_soon_threadsafe(callback)
+        return result
 
     def close(self) -> None:
         self._writing.shutdown()
         self._reading.shutdown()
+
+
+class LocalRecords(Records):
+    """A single host's, in SQLite."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
+        self._reader = _engine(path, "BEGIN", READERS)
+        self._reserve = _Reserve(path.with_suffix(".reserve"))
+        try:
+            migrations.upgrade(self._writer)
+        except sa.exc.DatabaseError as error:
+            raise DamagedError(
+                f"cannot open the records in {path}: {error.orig}", code="records_damaged"
+            ) from error
+
+    def _view(self, work: Callable[[sa.Connection], T]) -> T:
+        with self._reader.begin() as connection:
+            return work(connection)
+
+    def _commit(self, work: Callable[[sa.Connection], T]) -> T:
+        try:
+            result = self._attempt(work)
+        except UnavailableError as error:
+            if error.code != "host_disk_full" or not self._reserve.spend():
+                raise
+            return self._attempt(work)
+        self._reserve.renew()
+        return result
+
+    def _attempt(self, work: Callable[[sa.Connection], T]) -> T:
+        try:
+            with self._writer.begin() as connection:
+                return work(connection)
+        except sa.exc.OperationalError as error:
+            if "disk" not in str(error.orig):
+                raise
+            message = f"cannot write the records ({error.orig}); free space on the host's disk"
+            raise UnavailableError(message, code="host_disk_full") from error
+
+    def close(self) -> None:
+        super().close()
         self._reader.dispose()
         self._writer.dispose()

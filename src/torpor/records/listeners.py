@@ -39,8 +39,8 @@ class ListenerRecord:
     created_at: float
 
 
-def everything(connection: sa.Connection) -> list[ListenerRecord]:
-    return [ListenerRecord(**row._asdict()) for row in connection.execute(table.select())]
+def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[ListenerRecord]:
+    return [ListenerRecord(**row._asdict()) for row in connection.execute(table.select().where(*conditions))]
 
 
 def put(connection: sa.Connection, listener: ListenerRecord) -> None:

@@ -32,6 +32,8 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
     listeners = host.use(Listeners)
     listeners.domain = Domain(scheme, name, port)
     front = dataclasses.replace(listeners.front, secure=scheme == "https")
+    if host.fleet is not None:
+        front = host.fleet.visits.share(front)
     ours = re.compile(rf"\d+-[a-z0-9]+\.{re.escape(name)}")
 
     def protocol(**options: Any) -> asyncio.Protocol:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 ATTEMPTS = 8
 _CONNECT_SECONDS = 10
 # Errors after which the same call, or the rest of the same stream, is asked for again.
-BROKEN = ("connection_lost", "stream_reset", "daemon_stopping")
+BROKEN = ("connection_lost", "stream_reset", "daemon_stopping", "sandbox_moved")
 
 
 def connect(*, blocking: bool) -> Client:
@@ -164,7 +164,8 @@ class Client:
 
     async def before_retry(self, error: TorporError, attempt: int) -> None:
         """Raise the error, unless it is a broken connection that is worth another try. Then get one ready."""
-        if error.code not in BROKEN or attempt >= ATTEMPTS - 1:
+        cut_off = error.code == "database_unavailable" and attempt < len(self._endpoints) - 1
+        if not (error.code in BROKEN or cut_off) or attempt >= ATTEMPTS - 1:
             raise error
         if attempt:
             await self.sleep(0.02 * 2**attempt)
@@ -172,7 +173,7 @@ class Client:
             if len(os.fsencode(home)) > 80:
                 self._transports.clear()  # they hold the folder open, and it may have been made anew
             await self.offload(lambda: local.ensure_daemon(home))
-        elif error.code == "connection_lost":
+        elif error.code in ("connection_lost", "daemon_stopping", "database_unavailable"):
             self._endpoints = [*self._endpoints[1:], self._endpoints[0]]
 
     async def sleep(self, seconds: float) -> None:

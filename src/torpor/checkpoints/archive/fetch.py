@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,11 +28,16 @@ def find(shelf: Shelf, name: str) -> Manifest:
 
 
 def fetch(
-    shelf: Shelf, manifest: Manifest, targets: Mapping[str, Path], progress: Progress = unwatched
+    shelf: Shelf,
+    manifest: Manifest,
+    targets: Mapping[str, Path],
+    progress: Progress = unwatched,
+    seeds: Sequence[tuple[str, str, str]] = (),
 ) -> None:
     """Write the trees with these labels at these paths, checked and flushed.
 
     A target must be absent, or left by an earlier fetch of the same tree. The caller gives it its final name.
+    A seed is a manifest's name, a label, and where that tree is on this disk. No chunk of it is downloaded.
     """
 
     def lost(names: set[bytes]) -> DamagedError:
@@ -46,16 +52,35 @@ def fetch(
         trees[top] = tree
     total, done = sum(piece[3] for tree in trees.values() for piece in tree.layout()), 0
 
+    at_hand = dict(_chunks_of(shelf, seeds))
+
     def report(filled: int) -> None:
         progress(done + filled, total)
 
     for top, tree in trees.items():
         with ThreadPoolExecutor(1) as flusher:
             filling = _Filling(top, tree, flusher, report)
-            if missing := filling.run(shelf):
+            if missing := filling.run(shelf, at_hand):
                 raise lost(missing)
         done += filling.done
     progress(total, total)
+
+
+def _chunks_of(
+    shelf: Shelf, seeds: Sequence[tuple[str, str, str]]
+) -> Iterator[tuple[bytes, tuple[str, int]]]:
+    for name, label, top in seeds:
+        with contextlib.suppress(DamagedError):
+            tree = manifests.read_tree(shelf, find(shelf, name).roots.get(label, manifests.ZEROS))
+            for chunk, path, offset, _ in tree.layout() if isinstance(tree, Tree) else ():
+                yield chunk, (os.path.join(top, path), offset)
+
+
+def _read_seed(path: str, offset: int, length: int) -> bytes:
+    try:
+        return _read_at(path, offset, length)
+    except OSError:  # nothing keeps a seed from being removed
+        return b""
 
 
 class _Filling:
@@ -68,7 +93,7 @@ class _Filling:
         self._flushes: list[Future[None]] = []
         self.done = 0
 
-    def run(self, shelf: Shelf) -> set[bytes]:
+    def run(self, shelf: Shelf, at_hand: Mapping[bytes, tuple[str, int]]) -> set[bytes]:
         """Returns the chunks that are lost."""
         resuming = self._top.exists()
         listing.lay_out(self._top, self._tree.entries)
@@ -77,6 +102,11 @@ class _Filling:
             self._wanted.clear()
             for name, path, offset, length in window:
                 if resuming and shelf.codec.name(_read_at(paths[path], offset, length)) == name:
+                    self.done += length
+                elif (
+                    name in at_hand and shelf.codec.name(chunk := _read_seed(*at_hand[name], length)) == name
+                ):
+                    _write_at(paths[path], offset, chunk)
                     self.done += length
                 else:
                     self._wanted[name].append((paths[path], offset))

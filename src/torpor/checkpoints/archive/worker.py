@@ -9,7 +9,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -55,11 +55,18 @@ def _describe(archive: Archive, progress: Progress, project: str, name: str) -> 
         return fetch.find(shelf, name).about
 
 
-def _fetch(archive: Archive, progress: Progress, project: str, name: str, targets: dict[str, str]) -> None:
+def _fetch(
+    archive: Archive,
+    progress: Progress,
+    project: str,
+    name: str,
+    targets: dict[str, str],
+    seeds: Sequence[tuple[str, str, str]] = (),
+) -> None:
     archive.check(writing=False)
     with archive.shelf(project) as shelf:
         paths = {label: Path(path) for label, path in targets.items()}
-        fetch.fetch(shelf, fetch.find(shelf, name), paths, progress)
+        fetch.fetch(shelf, fetch.find(shelf, name), paths, progress, seeds)
 
 
 def _forget(archive: Archive, progress: Progress, project: str, names: list[str]) -> None:

@@ -20,7 +20,7 @@ from torpor.errors import ConflictError, InvalidError, TorporError
 from torpor.network.rules import Target, naming
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Kind, Status, table
-from torpor.records.sandboxes import State
+from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
 _AT_ONCE = 16
@@ -42,6 +42,10 @@ class Decisions(Feature):
         self.host.use(Desk).on_change.append(
             lambda approval: None if approval.due_at is None else job.run_by(approval.due_at)
         )
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        if self._job is not None:
+            self._job.run_by()
 
     async def decide(
         self,
@@ -88,8 +92,9 @@ class Decisions(Feature):
 
     async def _begin_due(self) -> float | None:
         now, busy = self.host.clock.now(), list(self._busy)
-        query = sa.select(table.c.id).where(table.c.due_at <= now, table.c.id.not_in(busy))
-        later = sa.select(sa.func.min(table.c.due_at)).where(table.c.due_at > now)
+        mine = self.host.owns(table.c.sandbox_id)
+        query = sa.select(table.c.id).where(table.c.due_at <= now, mine, table.c.id.not_in(busy))
+        later = sa.select(sa.func.min(table.c.due_at)).where(table.c.due_at > now, mine)
         due, moment = await self.host.records.read(
             lambda c: (list(c.scalars(query.limit(max(0, _AT_ONCE - len(busy))))), c.scalar(later))
         )

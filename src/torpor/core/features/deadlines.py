@@ -42,6 +42,9 @@ class Deadlines(Feature):
         if after.state is State.RUNNING:
             self._beat.run_by(self.host.clock.now() + BEAT_SECONDS)
 
+    async def arrived(self, record: SandboxRecord) -> None:
+        self.changed(None, record)
+
     async def _meter(self) -> float | None:
         await self.host.meter.beat()
         running = any(slot.record.state is State.RUNNING for slot, _ in self.host.slots.living())
@@ -49,10 +52,14 @@ class Deadlines(Feature):
 
     async def _begin_due(self) -> float | None:
         now, busy = self.host.clock.now(), list(self._busy)
+        mine = self.host.owns()
 
         def look(connection: sa.Connection) -> tuple[set[str], list[float | None]]:
-            due = (sa.select(table.c.id).where(column <= now, table.c.id.not_in(busy)) for column in _COLUMNS)
-            later = (sa.select(sa.func.min(column)).where(column > now) for column in _COLUMNS)
+            due = (
+                sa.select(table.c.id).where(column <= now, mine, table.c.id.not_in(busy))
+                for column in _COLUMNS
+            )
+            later = (sa.select(sa.func.min(column)).where(column > now, mine) for column in _COLUMNS)
             ids = {each for query in due for each in connection.scalars(query.limit(_AT_ONCE))}
             return ids, [connection.scalar(query) for query in later]
 
@@ -67,6 +74,8 @@ class Deadlines(Feature):
             await _expire_or_wake(self.host, sandbox_id)
             await resting.sink(self.host, sandbox_id, due_only=True)
         except Exception as error:
+            if getattr(error, "code", None) == "sandbox_moved":  # its new host meets it
+                return
             log.warning("a deadline of sandbox %s was not met: %s", sandbox_id, error)
             await self.host.clock.wait(asyncio.Event(), self.host.clock.now() + _RETRY_SECONDS)
         finally:

@@ -59,7 +59,10 @@ class Images(Feature):
         await warming.warm_up(self.host, guest, image)
 
     async def _find(self, project_id: str, name: str) -> Image | None:
-        if (found := await catalogue.find(self.host, project_id, name)) or name not in catalogue.BUILT_IN:
+        found = await catalogue.find(self.host, project_id, name)
+        if found and self.host.fleet is not None:  # another host may have built it
+            await self.host.fleet.fetch_artifact(project_id, found.info.digest)
+        if found or name not in catalogue.BUILT_IN:
             return found
         async with self._first_uses.setdefault(name, asyncio.Lock()):
             return await catalogue.find(self.host, project_id, name) or await self._build(
@@ -110,6 +113,8 @@ class Images(Feature):
             raise LimitError(f"{message}; raise TORPOR_BUILD_TIMEOUT", code="build_timeout") from None
         finally:
             self.host.tasks.spawn(asyncio.to_thread(self.cache.trim, self.settings.image_cache_size))
+        if self.host.fleet is not None:
+            await self.host.fleet.shelf.share_artifacts(project_id, [image.info.digest])
         return await self.host.tasks.whole(catalogue.put(self.host, project_id, image))
 
     async def _make(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:

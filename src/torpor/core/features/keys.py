@@ -130,10 +130,19 @@ class Keys(Feature):
             return record
 
         record = await self.host.records.write(write)
+        self._cut(ended)
+        return record
+
+    async def cut_revoked(self) -> None:
+        """End the requests whose key another host has revoked."""
+        if in_use := set(self._requests.values()):
+            query = sa.select(table.c.id).where(table.c.id.in_(in_use), table.c.revoked_at.is_not(None))
+            self._cut(await self.host.records.read(lambda connection: connection.scalars(query).all()))
+
+    def _cut(self, ended: Sequence[str]) -> None:
         for request, key_id in self._requests.items():
             if key_id in ended and request is not _request.get() and not request.expired():
                 request.reschedule(0)
-        return record
 
     @contextlib.asynccontextmanager
     async def request(self, on_lapse: Callable[[UnauthorizedError], None]) -> AsyncIterator[None]:

@@ -25,6 +25,7 @@ from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.moves import Move
 from torpor.core.ports import Ports
+from torpor.core.tasks import Job
 from torpor.errors import InvalidError, LimitError, NotFoundError, UnavailableError
 from torpor.guest.presets import PROXY_PORT
 from torpor.network.ingress import passes
@@ -77,14 +78,27 @@ class Listeners(Feature):
         self._by_host: dict[str, ListenerRecord] = {}  # HTTP listeners, by address and by name
         self._servers: dict[tuple[str, int], asyncio.Server] = {}
         self._unbound: set[tuple[str, int]] = set()
+        self._rebinding: Job | None = None
         self._changing = asyncio.Lock()
 
     async def started(self) -> None:
-        for listener in await self.host.records.read(listeners.everything):
+        await self._take_up(self.host.owns(table.c.sandbox_id))
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        await self._take_up(table.c.sandbox_id == record.id)
+
+    def departed(self, record: SandboxRecord) -> None:
+        for listener in self.of(record.id):
+            self._forget(listener)
+
+    async def _take_up(self, among: sa.ColumnElement[bool]) -> None:
+        for listener in (found := await self.host.records.read(lambda c: listeners.where(c, among))):
             self._index(listener)
-        await self._bind_all()
+        if found:
+            await self._bind_all()
         if self._unbound:
-            self.host.tasks.job(self._bind_all)
+            self._rebinding = self._rebinding or self.host.tasks.job(self._bind_all)
+            self._rebinding.run_by()
 
     async def close(self) -> None:
         for server in self._servers.values():

@@ -50,10 +50,16 @@ class Recovery(Feature):
         hooks.wrappers.append(self._effects.around)
         hooks.intercepts.append(self._intercepts)
         self.host.use(Requests).on_delivered.append(self._effects.settle_ticket)
-        marks = sa.select(entries.c.sandbox_id, entries.c.data).where(entries.c.step == Step.REPLAYING)
-        self._behind = await self.host.records.read(
-            lambda connection: dict(connection.execute(marks).tuples().all())
-        )
+        await self._read_marks(self.host.owns(entries.c.sandbox_id))
+
+    async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
+        marks = sa.select(entries.c.sandbox_id, entries.c.data).where(entries.c.step == Step.REPLAYING, among)
+        self._behind.update(await self.host.records.read(lambda c: c.execute(marks).tuples().all()))
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        self._behind.pop(record.id, None)
+        if record.spec.recover:
+            await self._read_marks(entries.c.sandbox_id == record.id)
 
     async def started(self) -> None:
         self._adopting = False

@@ -66,8 +66,15 @@ class Requests(Feature):
         self.host.guest_methods["request"] = self._for_guest
 
     async def started(self) -> None:
+        await self._wake_waiters(self.host.owns())
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        if record.wake_at is not None:
+            await self._wake_waiters(sandboxes.table.c.id == record.id)
+
+    async def _wake_waiters(self, among: sa.ColumnElement[bool]) -> None:
         """The requests of a former daemon ended with it, and no reply will wake those who waited."""
-        for sandbox_id in await self.host.records.read(_asleep_for_a_request):
+        for sandbox_id in await self.host.records.read(lambda c: _asleep_for_a_request(c, among)):
             self.host.tasks.spawn(resting.wake(self.host, sandbox_id, "request_lost"))
 
     @contextlib.asynccontextmanager
@@ -198,7 +205,7 @@ async def _sleep(host: Host, sandbox_id: str, timeout: float) -> None:
             await resting.rest(host, slot, State.SLEEPING, wait=False, wake_at=latest, data={"why": _WHY})
 
 
-def _asleep_for_a_request(connection: sa.Connection) -> list[str]:
+def _asleep_for_a_request(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[str]:
     rows, trail = sandboxes.table.c, events.table.c
     last_sleep = (
         sa.select(trail.data)
@@ -208,4 +215,8 @@ def _asleep_for_a_request(connection: sa.Connection) -> list[str]:
         .scalar_subquery()
     )
     query = sa.select(rows.id, last_sleep).where(rows.state == State.SLEEPING, rows.wake_at.is_not(None))
-    return [sandbox_id for sandbox_id, data in connection.execute(query) if data and data.get("why") == _WHY]
+    return [
+        sandbox_id
+        for sandbox_id, data in connection.execute(query.where(among))
+        if data and data.get("why") == _WHY
+    ]

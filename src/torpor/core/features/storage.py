@@ -35,7 +35,8 @@ class Storage(Feature):
         self._collector: Job | None = None
 
     async def start(self) -> None:
-        await self.transfers.check()
+        if self.host.fleet is None:  # which has done so before it joined
+            await self.transfers.check()
 
     async def started(self) -> None:
         self._sinker = self.host.tasks.job(self.sinking.step)
@@ -45,7 +46,14 @@ class Storage(Feature):
     async def _retain(self) -> float | None:
         return await retention.step(self.host, self.transfers.settings)
 
+    def look_again(self) -> None:
+        """Other hosts have changed the records."""
+        for job in filter(None, (self._sinker, self._collector)):
+            job.run_by()
+
     async def _collect(self) -> float | None:
+        if self.host.fleet is not None and not self.host.fleet.leads:
+            return None
         try:
             return await collecting.step(self.transfers)
         except TorporError as error:

@@ -116,6 +116,11 @@ class Webhooks(Feature):
         if self._settings.webhook_url is not None:
             self._job = self.host.tasks.job(self._send_due)
 
+    def look_again(self) -> None:
+        """Another host may have left messages in the outbox."""
+        if self._job is not None:
+            self._job.run_by()
+
     def _queue(self, connection: sa.Connection, approval: ApprovalRecord, event: str) -> None:
         if event in _UNTOLD:
             return

@@ -13,6 +13,7 @@ from torpor.core.slots import Slot
 from torpor.errors import TorporError, UnavailableError
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, Tier
+from torpor.records.spec import Spec
 from torpor.runtime import cgroups
 from torpor.units import MIB, format_size
 
@@ -23,6 +24,12 @@ _SINK_SECONDS = 60
 def host_available() -> int:
     text = Path("/proc/meminfo").read_text()
     return int(text.partition("MemAvailable:")[2].split(None, 1)[0]) * 1024
+
+
+def needed(spec: Spec, checkpoint: CheckpointRecord | None) -> int:
+    # A checkpoint's size includes the guest's files, which do not come back into RAM.
+    saved = checkpoint.size_bytes if checkpoint and checkpoint.memory else 0
+    return max(FRESH_GUEST, min(saved, spec.memory_mb * MIB) + FRESH_GUEST // 2)
 
 
 class Room:
@@ -52,9 +59,7 @@ class Room:
     async def admit(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
         if self._host.pool.starting == 1:
             self._promised.clear()
-        # A checkpoint's size includes the guest's files, which do not come back into RAM.
-        saved = checkpoint.size_bytes if checkpoint and checkpoint.memory else 0
-        need = max(FRESH_GUEST, min(saved, record.spec.memory_mb * MIB) + FRESH_GUEST // 2)
+        need = needed(record.spec, checkpoint)
         if (free := await self.clear(need)) < need:
             raise UnavailableError(
                 f"the host is out of memory: it needs {format_size(need)} and {format_size(max(0, free))} is "

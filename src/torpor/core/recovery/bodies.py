@@ -75,11 +75,14 @@ class Spool:
 
 
 class Bodies:
-    """A fleet needs this folder on shared storage; nothing else of the journal is outside the records."""
+    """Nothing else of the journal is outside the records."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(mode=0o700, exist_ok=True)
+
+    def path(self, name: str) -> Path:
+        return self._folder / name
 
     @contextlib.contextmanager
     def spool(self) -> Iterator[Spool]:

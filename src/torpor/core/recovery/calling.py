@@ -74,7 +74,7 @@ async def change(
                     await spool.add(data)
                     if spool.size > 2 * slot.record.build.disk_mb * MIB:
                         raise LimitError("that is more than the sandbox's disk can hold", code="disk_full")
-                kept, size = await spool.finish(), spool.size
+                kept, size = await journal.share(slot, await spool.finish()), spool.size
         try:
             channel = await caught_up(host, sandbox_id, why)
         except BaseException:

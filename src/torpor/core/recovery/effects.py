@@ -177,7 +177,8 @@ class Effects:
                     [name.decode("latin-1"), text.decode("latin-1")] for name, text in response.headers
                 ]
                 head = {"status": response.status, "reason": response.reason.decode("latin-1")}
-                await self._record(slot, effect, head | {"headers": headers}, await spool.finish())
+                body = await self._journal.share(slot, await spool.finish())
+                await self._record(slot, effect, head | {"headers": headers}, body)
                 self._journal.grew(slot, size)
 
     async def _record(self, slot: Slot, effect: _Effect, outcome: dict[str, Any], body: Body) -> None:

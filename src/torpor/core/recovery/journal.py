@@ -118,10 +118,27 @@ class Journal(Feature):
         own = {"project_id": record.project_id, "sandbox_id": record.id, "at": self.host.clock.now()}
         return own | {"id": entry_id} | vars(body or Body())
 
+    async def share(self, slot: Slot, body: Body) -> Body:
+        """In a fleet, put a body's file where the host that takes over will find it."""
+        if self.host.fleet is not None and body.body_file is not None:
+            path = self.bodies.path(body.body_file)
+            await self.host.fleet.shelf.share_file(slot.record.project_id, path)
+        return body
+
+    async def arrived(self, record: SandboxRecord) -> None:
+        if self.host.fleet is not None and record.spec.recover:
+            own = (sa.select(t.c.body_file).where(t.c.sandbox_id == record.id) for t in (entries, effects))
+            files = sa.union(*own)
+            for name in filter(None, await self.host.records.read(lambda c: c.scalars(files).all())):
+                await self.host.fleet.shelf.fetch_file(record.project_id, self.bodies.path(name))
+
     async def add(
         self, slot: Slot, entry_id: str, step: Step, data: dict[str, Any], body: Body | None = None
     ) -> None:
-        """The entry takes its place at once, before this first suspends, and is durable on return."""
+        """The entry takes its place at once, before this first suspends, and is durable on return.
+
+        In a fleet, a body's file must have been through `share`.
+        """
         row = self.row(slot.record, entry_id, body) | {"step": step, "data": data}
         await self.host.records.write(lambda connection: connection.execute(entries.insert(), row).close())
 

@@ -19,7 +19,7 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import export as file_format
 from torpor.checkpoints.artifacts import discard
 from torpor.checkpoints.manifest import Manifest
-from torpor.core import creating, launching
+from torpor.core import commits, creating, launching
 from torpor.core.builds import image_of
 from torpor.core.host import Host, coded_errors
 from torpor.core.ids import new_id
@@ -28,7 +28,7 @@ from torpor.core.storage import parcel
 from torpor.core.storage.parcel import Parcel
 from torpor.core.storage.transfers import Transfers
 from torpor.errors import DamagedError, InvalidError, UnavailableError
-from torpor.records import checkpoints, sandboxes
+from torpor.records import sandboxes
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord
 from torpor.units import format_size
@@ -78,7 +78,7 @@ async def _take_in(
     checkpoint = dataclasses.replace(checkpoint, sandbox_id=planned.id, spec=planned.spec)
 
     def also(connection: sa.Connection) -> None:
-        checkpoints.insert(connection, checkpoint)
+        commits.add_checkpoint(host, connection, checkpoint)
         host.events.add(connection, order.project_id, planned.id, "imported", {"from": about.sandbox_id})
 
     needed = parcel.needs(about.build, contents.memory)
@@ -87,6 +87,8 @@ async def _take_in(
         try:
             await _unpack(host, reader, checkpoint, lacking)
             faults.point("import-unpacked")
+            if host.fleet is not None:
+                await host.fleet.shelf.share(checkpoint)
             guest = await launching.start_guest(host, planned, checkpoint, verified=True)
             started = [(planned, guest)]
             (record,) = await creating.register(

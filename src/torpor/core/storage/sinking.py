@@ -19,7 +19,7 @@ from torpor.core.host import coded_errors
 from torpor.core.slots import Slot
 from torpor.core.storage.transfers import Transfers
 from torpor.errors import DamagedError, NotFoundError, TorporError
-from torpor.records import archived, checkpoints, sandboxes
+from torpor.records import archived, checkpoints, copies, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
@@ -76,16 +76,13 @@ class Sinking:
         wanted = sa.exists().where(box.checkpoint_id == point.id, sa.or_(box.tier == Tier.MEMORY, passing))
         since = sa.func.coalesce(archived.table.c.since, point.created_at)
         joined = checkpoints.table.outerjoin(archived.table, archived.table.c.checkpoint_id == point.id)
-        free = point.tier == Tier.DISK, ~wanted, point.id.not_in(list(self._put_off))
+        free = self._host.holds(), ~wanted, point.id.not_in(list(self._put_off))
         row = connection.execute(
             sa.select(point.id, since).select_from(joined).where(*free).order_by(since).limit(1)
         ).first()
         held = 0
         if self._settings.disk_tier_size is not None:
-            held = (
-                connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(point.tier == Tier.DISK))
-                or 0
-            )
+            held = connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(self._host.holds())) or 0
         return (row[0], row[1]) if row else None, int(held)
 
     def _pressed(self, held_bytes: int) -> bool:
@@ -121,7 +118,7 @@ class Sinking:
             await commit(self._host, Change(slot, "sank", told, tier=Tier.ARCHIVE))
 
     async def _standing_on(self, checkpoint: CheckpointRecord) -> list[SandboxRecord]:
-        standing = sandboxes.table.c.checkpoint_id == checkpoint.id
+        standing = (sandboxes.table.c.checkpoint_id == checkpoint.id) & self._host.owns()
         return await self._host.records.read(lambda connection: sandboxes.where(connection, standing))
 
     async def _drop_folder(self, checkpoint: CheckpointRecord, locked: Slot | None) -> bool:
@@ -136,5 +133,5 @@ class Sinking:
             aside = host.checkpoints.set_aside(checkpoint.id)
             faults.point("archive-folder-dropped")
             await asyncio.to_thread(discard, aside)
-            await host.records.write(lambda c: checkpoints.update(c, checkpoint.id, tier=Tier.ARCHIVE))
+            await host.records.write(lambda connection: copies.drop(connection, checkpoint.id, host.name))
         return True

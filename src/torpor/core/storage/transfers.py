@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torpor.core.host import Host
 from torpor.core.storage import parcel
 from torpor.core.storage.settings import StorageSettings
 from torpor.errors import DamagedError, InvalidError, UnavailableError
-from torpor.records import archived, checkpoints
+from torpor.records import archived, checkpoints, copies
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import Tier
@@ -75,6 +75,8 @@ class Transfers:
                 hasty = dataclasses.replace(self.location, patience=1, timeout=_CHECK_SECONDS)
                 await jobs.run(hasty, "check")
             except UnavailableError as error:
+                if self.host.fleet is not None:
+                    raise
                 log.warning("%s; what rests on disk stays there until it is back", error)
 
     @contextlib.contextmanager
@@ -97,7 +99,7 @@ class Transfers:
         """Held while a checkpoint's folder, or an artifact, comes or goes."""
         return self._locks.setdefault(name, asyncio.Lock())
 
-    async def save(self, checkpoint: CheckpointRecord) -> int:
+    async def save(self, checkpoint: CheckpointRecord, *, read_back: bool = True) -> int:
         """Make the archive's copy complete, and return the bytes that this added. Pin the checkpoint first.
 
         A copy that is there already is read back, since the local one is about to go on the strength of it.
@@ -115,7 +117,7 @@ class Transfers:
         await host.records.write(lambda connection: archived.begin(connection, checkpoint))
         faults.point("archive-begun")
         about = parcel.describe(checkpoint, None, text.decode())
-        options = {"name": checkpoint.id, "sources": [own, *shared], "about": about, "read_back": True}
+        options = {"name": checkpoint.id, "sources": [own, *shared], "about": about, "read_back": read_back}
         result = await self.run("save", checkpoint.project_id, checkpoint, **options)
         faults.point("archive-saved")
         await host.records.write(lambda c: archived.update(c, checkpoint.id, copy=Copy.COMPLETE))
@@ -132,18 +134,24 @@ class Transfers:
     async def has(self, checkpoint_id: str) -> bool:
         return await self.host.records.read(lambda c: archived.copy_of(c, checkpoint_id)) is Copy.COMPLETE
 
-    async def fetch(self, checkpoint: CheckpointRecord) -> None:
+    async def fetch(self, checkpoint: CheckpointRecord, seeds: Sequence[str] = ()) -> None:
+        """`seeds` are checkpoints on this disk that may have many of its chunks."""
         host, staged = self.host, self.partial / checkpoint.id
 
         def record(connection: sa.Connection) -> None:
             checkpoints.update(connection, checkpoint.id, tier=Tier.DISK)
             archived.update(connection, checkpoint.id, since=host.clock.now())
+            if host.fleet is not None:
+                copies.add(connection, checkpoint, host.name)
 
         async with self.turn(checkpoint.id):
             if host.checkpoints.folder(checkpoint.id).exists() or not await self.has(checkpoint.id):
                 return
             targets = {parcel.CHECKPOINT: str(staged)}
-            await self.run("fetch", checkpoint.project_id, checkpoint, name=checkpoint.id, targets=targets)
+            near = [(seed, parcel.CHECKPOINT, str(host.checkpoints.folder(seed))) for seed in seeds]
+            await self.run(
+                "fetch", checkpoint.project_id, checkpoint, name=checkpoint.id, targets=targets, seeds=near
+            )
             faults.point("fetch-arrived")
             # The record first: a folder that the records do not know of would never sink again.
             await host.records.write(record)

@@ -44,7 +44,7 @@ class Client:
         self._reader, self._writer = reader, writer
         self.address: str = (writer.get_extra_info("peername") or ("",))[0]
         self.listener_id: str | None = None  # the one that it is using now
-        self.task = asyncio.current_task()
+        self.task: asyncio.Task[object] | None = None
 
     async def receive(self) -> bytes:
         return await self._reader.read(CHUNK)
@@ -89,23 +89,25 @@ class Clients:
         self._waiting: dict[Client, None] = {}  # oldest first
 
     def protocol(self, serve: Serve) -> asyncio.Protocol:
-        async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            client = Client(reader, writer)
-            if not self._make_room():
-                return client.reset()
-            self._open.add(client)
-            try:
-                await serve(client)
-                await client.close()
-            except (OSError, TorporError, asyncio.CancelledError):
-                client.reset()
-            except Exception:
-                client.reset()
-                raise
-            finally:
-                self._open.discard(client)
+        return asyncio.StreamReaderProtocol(
+            asyncio.StreamReader(CHUNK), lambda reader, writer: self.take(Client(reader, writer), serve)
+        )
 
-        return asyncio.StreamReaderProtocol(asyncio.StreamReader(CHUNK), connected)
+    async def take(self, client: Client, serve: Serve) -> None:
+        client.task = asyncio.current_task()
+        if not self._make_room():
+            return client.reset()
+        self._open.add(client)
+        try:
+            await serve(client)
+            await client.close()
+        except (OSError, TorporError, asyncio.CancelledError):
+            client.reset()
+        except Exception:
+            client.reset()
+            raise
+        finally:
+            self._open.discard(client)
 
     async def accept(self, listener: socket.socket, serve: Serve) -> asyncio.Server:
         loop = asyncio.get_running_loop()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 import h11
@@ -44,6 +44,8 @@ class Front:
     now: Callable[[], float]
     patience: float  # seconds for a request's head, and between the pieces of its body
     secure: bool = False
+    # Asked about each request, with the bytes behind its head. True if it has served the connection.
+    elsewhere: Callable[[Client, h11.Request, bytes], Awaitable[bool]] | None = None
 
     async def serve(self, client: Client) -> None:
         await _Conversation(self, client).run()
@@ -58,6 +60,9 @@ class _Conversation:
     async def run(self) -> None:
         try:
             while request := await self._next_request():
+                elsewhere = self._front.elsewhere
+                if elsewhere and await elsewhere(self._client, request, self._server.unread):
+                    break
                 await self._answer(request)
         except TorporError as error:
             if not self._server.can_respond:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from torpor.errors import DamagedError
 
 _FOLDER = Path(__file__).parent
+_LOCK = int.from_bytes(b"torpor")
 # Names the revisions that were applied last, so that an ordinary start need not load Alembic.
 _applied = sa.Table("applied_revisions", sa.MetaData(), sa.Column("names", sa.Text, nullable=False))
 
@@ -16,6 +17,8 @@ _applied = sa.Table("applied_revisions", sa.MetaData(), sa.Column("names", sa.Te
 def upgrade(engine: sa.Engine) -> None:
     names = " ".join(sorted(path.stem for path in (_FOLDER / "versions").glob("*.py")))
     with engine.begin() as connection:
+        if connection.dialect.name == "postgresql":  # of hosts that start together, one does the work
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK)))
         _applied.create(connection, checkfirst=True)
         if connection.scalar(sa.select(_applied.c.names)) != names:
             _run_alembic(connection)

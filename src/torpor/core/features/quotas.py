@@ -1,0 +1,113 @@
+"""The most that a project may run and store. The check is in the transaction, so it holds across a fleet."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from torpor.core.feature import Feature
+from torpor.core.host import Host
+from torpor.errors import LimitError
+from torpor.records import checkpoints, sandboxes
+from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.quotas import table
+from torpor.records.sandboxes import SandboxRecord, State
+from torpor.settings import Section, Size
+from torpor.units import MIB, format_size
+
+
+class QuotaSettings(Section):
+    """For each project that has none of its own."""
+
+    quota_running: int | None = Field(default=None, ge=0)
+    quota_memory: Size | None = None
+    quota_stored: Size | None = None
+
+
+class Amounts(BaseModel):
+    running: int | None = Field(default=None, description="Sandboxes.")
+    memory_bytes: int | None = Field(default=None, description="The sum of their `memory_mb`.")
+    stored_bytes: int | None = Field(default=None, description="Of checkpoints, before deduplication.")
+
+
+class Quotas(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        given = QuotaSettings.load()
+        self._default = Amounts(
+            running=given.quota_running, memory_bytes=given.quota_memory, stored_bytes=given.quota_stored
+        )
+        self._any = True  # False spares a single host without quotas every query
+
+    async def start(self) -> None:
+        first = await self.host.records.read(lambda c: c.scalar(sa.select(table.c.project_id).limit(1)))
+        self._any = first is not None or self.host.fleet is not None
+
+    def of(self, connection: sa.Connection, project_id: str) -> Amounts:
+        row = self._any and connection.execute(table.select().where(table.c.project_id == project_id)).first()
+        if not row:
+            return self._default
+        return self._default.model_copy(
+            update={k: v for k, v in row._asdict().items() if v is not None and k != "project_id"}
+        )
+
+    def set(self, connection: sa.Connection, project_id: str, changes: dict[str, int | None]) -> None:
+        self._any = True
+        this = table.c.project_id == project_id
+        if not connection.execute(
+            table.update().where(this).values(project_id=project_id, **changes)
+        ).rowcount:
+            connection.execute(table.insert().values(project_id=project_id, **changes))
+        self.host.events.add(connection, project_id, None, "quota_changed", changes)
+
+    def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
+        quota = self.of(connection, record.project_id)
+        _check_running(connection, record.project_id, quota)
+        _check_stored(connection, record.project_id, quota)
+
+    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+        grows = before.state is not State.RUNNING or after.spec.memory_mb > before.spec.memory_mb
+        if grows and after.state is State.RUNNING:
+            _check_running(connection, after.project_id, self.of(connection, after.project_id))
+
+    def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
+        """Never one that a pause, a move or a recovery needs: refusing those would cost state."""
+        if checkpoint.kind is Kind.MANUAL:
+            _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
+
+
+def running(connection: sa.Connection, project_id: str) -> tuple[int, int]:
+    box = sandboxes.table.c
+    query = sa.select(sa.func.count(), sa.func.sum(box.spec["memory_mb"].as_integer()))
+    count, size = connection.execute(
+        query.where(box.project_id == project_id, box.state == State.RUNNING)
+    ).one()
+    return count, int(size or 0) * MIB
+
+
+def stored(connection: sa.Connection, project_id: str) -> int:
+    point = checkpoints.table.c
+    return int(
+        connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(point.project_id == project_id)) or 0
+    )
+
+
+def _exceeded(project_id: str, would: str, quota: object, advice: str) -> LimitError:
+    message = f"project {project_id} would have {would}, and its quota is {quota}; {advice}"
+    return LimitError(message, code="quota_exceeded")
+
+
+def _check_running(connection: sa.Connection, project_id: str, quota: Amounts) -> None:
+    if quota.running is None and quota.memory_bytes is None:
+        return
+    (count, size), advice = running(connection, project_id), "pause or terminate a sandbox"
+    if quota.running is not None and count > quota.running:
+        raise _exceeded(project_id, f"{count} running sandboxes", quota.running, advice)
+    if quota.memory_bytes is not None and size > quota.memory_bytes:
+        raise _exceeded(project_id, f"{format_size(size)} of memory", format_size(quota.memory_bytes), advice)
+
+
+def _check_stored(connection: sa.Connection, project_id: str, quota: Amounts) -> None:
+    if quota.stored_bytes is not None and (size := stored(connection, project_id)) > quota.stored_bytes:
+        would, advice = f"{format_size(size)} stored", "delete checkpoints or terminate resting sandboxes"
+        raise _exceeded(project_id, would, format_size(quota.stored_bytes), advice)

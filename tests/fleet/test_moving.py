@@ -1,0 +1,113 @@
+"""Placement and draining: sandboxes change hosts with their processes alive."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from support.counter import add, start_counter
+from support.waiting import refused, until
+
+from torpor import Sandbox, Volume
+
+FULL = {"TORPOR_MEMORY_BUDGET": "1MiB"}
+
+
+def restart(member, **settings):
+    """Too quickly for the fleet to notice, so it keeps its sandboxes."""
+    member.stop(signal.SIGKILL)
+    member.start(**settings)
+
+
+def test_a_drain_moves_all_but_those_with_a_volume(fleet):
+    running, paused = fleet.create_on("a"), fleet.create_on("a")
+    Volume.create("data")
+    bound = fleet.use("b") or Sandbox.create(volumes={"/data": "data"})
+    assert bound.info().host == "a"
+    (_, who), (_, other) = start_counter(running), start_counter(paused)
+    paused.pause()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(
+            running.exec, "touch /tmp/begun; until [ -e /tmp/go ]; do sleep 0.2; done; echo went"
+        )
+        until(lambda: running.files.exists("/tmp/begun"))
+        done = fleet["b"].home.cli("hosts", "drain", "a", "--json", check=False)
+        assert (running.info().host, running.info().state) == ("b", "running")
+        running.files.write("/tmp/go", "")
+        assert waiting.result(60).stdout == "went\n"
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and [(each["sandbox_id"], each["code"]) for each in report["stuck"]] == [
+        (bound.id, "volume_here")
+    ]
+    assert {each["sandbox_id"] for each in report["moved"]} == {running.id, paused.id}
+    assert (paused.info().host, paused.info().state) == ("b", "paused") and len(
+        fleet["a"].home.keepers()
+    ) == 1
+    paused.resume()
+    assert (add(running, 1), add(paused, 1)) == ((1, who), (1, other))
+    assert {h["name"]: h["state"] for h in fleet["a"].home.json("hosts")}["a"] == "draining"
+    assert (fleet.use("a") or Sandbox.create()).info().host == "b"
+    bound.terminate()
+    assert fleet["b"].call("DELETE", "/volumes/data")["name"] == "data"
+
+
+def test_a_rolling_restart_loses_nothing(fleet):
+    fleet.use("a")
+    Volume.create("kept")
+    made = fleet.create_on("a"), fleet.create_on("a", volumes={"/data": "kept"})
+    fleet.use("a", "b")
+    sandboxes = [Sandbox.get(each.id) for each in made]
+    known = [start_counter(sandbox)[1] for sandbox in sandboxes]
+    for count, name in enumerate("ab", 1):
+        assert fleet[name].stop() == 0 and not fleet[name].home.keepers()
+        assert add(sandboxes[0], 1) == (count, known[0])
+        fleet[name].start()
+    assert add(sandboxes[1], 1) == (1, known[1]) and sandboxes[1].info().host == "a"
+
+
+def test_a_full_host_passes_on_creates_resumes_and_forks(fleet):
+    paused, source = fleet.create_on("a"), fleet.create_on("a")
+    (_, who), (_, parent) = start_counter(paused), start_counter(source)
+    paused.pause("disk")
+    restart(fleet["a"], **FULL)
+    assert Sandbox.create().info().host == "b"
+    assert paused.resume().host == "b" and add(paused, 1) == (1, who)
+    (fork,) = source.fork()
+    assert (source.info().host, fork.info().host) == ("a", "b") and add(fork, 5) == (5, parent)
+
+    restart(fleet["b"], **FULL)
+    until(
+        lambda: (
+            not any(host["free_bytes"] for host in fleet["a"].call("GET", "/hosts") if host["state"] == "up")
+        )
+    )
+    with refused("host_full") as caught:
+        Sandbox.create()
+    assert caught.value.retryable
+
+    restart(fleet["a"])
+    fork.promote()
+    assert add(source, 0) == (5, parent)
+
+
+def test_two_hosts_resume_one_sandbox_at_once(fleet):
+    fleet["c"].start()
+    _, who = start_counter(sandbox := fleet.create_on("c"))
+    sandbox.pause("disk")
+    fleet["c"].destroy()
+    handles = [fleet.through(name, sandbox) for name in "ab"]
+    with ThreadPoolExecutor(2) as pool:
+        assert len({info.instance_id for info in pool.map(lambda handle: handle.resume(), handles)}) == 1
+    assert [add(handle, 1) for handle in handles] == [(1, who), (2, who)]
+    assert len(fleet["a"].home.keepers() | fleet["b"].home.keepers()) == 1
+    assert [event.kind for event in handles[0].events()].count("resumed") == 1
+
+
+def test_a_deadline_is_met_once_after_a_move(fleet):
+    sandbox = fleet.create_on("a")
+    sandbox.pause("disk")
+    fleet["a"].call("PATCH", f"/sandboxes/{sandbox.id}", {"ttl": 5})
+    fleet["a"].call("POST", "/hosts/a/drain")
+    until(lambda: sandbox.info().state == "terminated")
+    assert [event.kind for event in sandbox.events()].count("terminated") == 1
+    until(lambda: not any((fleet["a"].home.path / "checkpoints").iterdir()))
+    assert fleet["b"].call("POST", "/gc", {})["removed_checkpoints"] > 0
