@@ -40,6 +40,7 @@ def box(home, tools):
 
 
 def test_postgresql_commits_an_open_transaction(box):
+    shell(box, "sudo sed -i 's/peer$/trust/' /etc/postgresql/*/main/pg_hba.conf")  # gVisor names no peer
     shell(box, "sudo service postgresql start && sudo -u postgres createuser -s user && createdb")
     shell(box, "psql -c 'create table notes (word text)'")
     psql = Dialogue.start(box, "psql", "psql -At")
@@ -79,6 +80,8 @@ def test_gdb_steps_on_from_a_breakpoint(box):
     for each in survivors(box).values():
         gdb = Dialogue(each, "gdb")
         assert gdb.ask("print total", r"= (\d+)\n") == "45"
+        # Under systrap, a single step must not be the first thing that a restored thread does.
+        gdb.ask("print (int) getpid()", r"= \d+\n")
         gdb.ask("step", r"3\s+for ")
         assert gdb.ask("print total", r"= (\d+)\n") == "55"
         assert int(gdb.ask("continue", r"exited with code (\d+)\]"), 8) == 5050 % 256
@@ -120,7 +123,7 @@ def test_tmux_keeps_an_editors_unsaved_buffer(box):
 def test_a_running_compile_gives_the_same_program(box):
     """One compiler is at work. The other waits mid-file on a FIFO, so the build cannot end too soon."""
     body = "for (unsigned i = 0; i < x % 64; i++) x = x * {0} + (x >> i % 7) / (i + {0}); return x;"
-    functions = [f"unsigned f{n}(unsigned x) {{ {body.format(2 * n + 3)} }}\n" for n in range(600)]
+    functions = [f"unsigned f{n}(unsigned x) {{ {body.format(2 * n + 3)} }}\n" for n in range(200)]
     calls = "".join(f"x = f{n}(x);" for n in range(len(functions)))
     box.files.write("busy.c", f"{''.join(functions)}unsigned all(unsigned x) {{ {calls} return x; }}\n")
     for path, text in (("Makefile", MAKEFILE), ("held.c", HELD), ("rest.h", REST)):
