@@ -132,11 +132,12 @@ def test_a_running_compile_gives_the_same_program(box):
     undisturbed = shell(box, f"make -sj2 && {outcome}")
     shell(box, "rm program *.o rest.h && mkfifo rest.h")
     box.spawn("make -sj2", name="make")
-    shell(box, "until pgrep -f 'cc1 .*[b]usy.c' || test -e b*.o; do sleep 0.05; done")
+    box.spawn("exec > rest.h; touch opened; exec cat", name="feed")
+    until(lambda: box.files.exists("opened"), 120)
 
     for each in survivors(box).values():
         assert not each.files.exists("program")
-        shell(each, "cat > rest.h", stdin=REST)
+        each.process("feed").write(REST, close=True)
         built = each.process("make").wait(240)
         assert (built.exit_code, built.stderr) == (0, "")
         assert shell(each, outcome) == undisturbed
