@@ -41,7 +41,7 @@ def run(bench: Bench) -> Iterator[Row]:
         create(make)
     yield _row("create", [(create(makers[0]), create(makers[1])) for _ in range(2 * bench.rounds)])
 
-    own, other = (make() for make in makers)
+    own, other = Sandbox.create(), theirs.create(**options)
     bench.settle()
     # The login shell that E2B's SDK asks for runs on both sides.
     commands = lambda: own.exec(["/bin/bash", "-l", "-c", "true"]), lambda: other.commands.run("true")
