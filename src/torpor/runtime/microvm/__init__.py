@@ -1,0 +1,1 @@
+"""Guests in QEMU virtual machines, each with a Linux kernel of its own."""

@@ -1,0 +1,226 @@
+"""One QEMU in its enclosure.
+
+A freeze has two steps: the steward freezes the sandbox's processes, then a signal stops QEMU whatever the
+guest did. Unlike QEMU's own `stop`, which only a save uses, the signal lets the guest's clocks run on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from torpor import durable
+from torpor.errors import SetupError, TorporError, UnavailableError
+from torpor.runtime.base import Launch, Usage
+from torpor.runtime.cgroups import Place
+from torpor.runtime.enclosed import EnclosedInstance
+from torpor.runtime.gauge import cpu_seconds, private_bytes
+from torpor.runtime.microvm import jail, machine, saving, starting
+from torpor.runtime.microvm.line import Line, Refused
+from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine, MicrovmSettings
+
+_MONITOR_SECONDS = 120
+_STEWARD_SECONDS = 10  # once; a guest that has kept the host waiting so long gets the shorter time
+_SILENT_STEWARD_SECONDS = 0.05
+_CLOCK_TRIES, _CLOCK_ERROR = 5, 50_000_000  # nanoseconds
+
+
+class MicrovmInstance(EnclosedInstance):
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
+        super().__init__(folder, cache, cgroups)
+        self._launch: Launch
+        self._settings: MicrovmSettings
+        self._monitor: Line
+        self._steward: Line
+        self._open = contextlib.ExitStack()
+        self._helper = self._qemu = 0  # the host's ids
+        self._pidfd = -1
+        self._patience: float = _STEWARD_SECONDS
+        self._stopped = True  # whether the machine's clocks may have stood still since they were last set
+        self._marker = folder / "frozen"  # exists only while the guest is surely frozen
+
+    async def prepare(self, launch: Launch) -> None:
+        self._launch, self._settings = launch, MicrovmSettings.load()
+        if self._settings.microvm_accel == "kvm":
+            machine.require_kvm()
+        starting.lay_out(self._folder, launch)
+        volumes = self._folder / "volumes"
+        written = [str(mount.source) for mount in launch.mounts if mount.writable]
+        (self._folder / "written.json").write_text(json.dumps(written))
+        await self._enclosure.build(
+            [sys.executable, "-IS", jail.__file__, self._folder, self._settings.microvm_accel],
+            cores=len(os.sched_getaffinity(0)),
+            binds=[
+                (volumes, volumes, False),
+                *((m.source, volumes / m.name, m.writable) for m in launch.mounts),
+            ],
+        )
+        if not self._connect():
+            message = f"cannot isolate a guest ({self.last_words()}); run `torpor doctor --runtime microvm`"
+            raise SetupError(message, code="launch_failed")
+
+    async def rejoin(self) -> bool:
+        if not await self._enclosure.rejoin() or not self._connect():
+            return False
+        self.frozen = True
+        if not self._marker.is_symlink():  # the former daemon may have been halfway through a freeze
+            try:
+                await self.thaw()
+            except TorporError:
+                return False
+        return True
+
+    async def boot(self) -> None:
+        launch, settings = self._launch, self._settings
+        new = Machine(accelerator=settings.microvm_accel, cores=launch.cores, memory_mb=launch.memory_mb)
+        await asyncio.to_thread(starting.for_boot, self._folder, launch, new)
+        with self._explained("boot"):
+            await self._start(new, boot=True)
+            await self._first_answer()
+        (self._folder / "run/initramfs").unlink()
+
+    async def restore(self, folder: Path) -> None:
+        saved = machine.saved_in(folder, self._settings.microvm_accel)
+        await asyncio.to_thread(starting.for_restore, self._folder, folder)
+        with self._explained("restore"):
+            await self._start(saved, boot=False)
+            await self._first_answer()
+
+    async def freeze(self) -> None:
+        if not self.frozen:
+            with self._explained("freeze"):
+                await self._tell("freeze")
+                self._signal(signal.SIGSTOP)
+            self.frozen = True
+            with contextlib.suppress(OSError):
+                self._marker.symlink_to("yes")
+
+    async def thaw(self) -> None:
+        if self.frozen:
+            self._marker.unlink(missing_ok=True)
+            with self._explained("thaw"):
+                self._signal(signal.SIGCONT)
+                if self._stopped:
+                    await self._monitor.call("cont", _MONITOR_SECONDS)
+                await self._release()
+            self.frozen = False
+
+    async def save(self, folder: Path) -> None:
+        made = Machine.model_validate_json((self._folder / "machine.json").read_bytes())
+        with self._explained("save"):
+            self._stopped = True
+            stop = self._monitor.send("stop")
+            self._signal(signal.SIGCONT)
+            try:
+                await asyncio.wait_for(self._monitor.answer(stop), _MONITOR_SECONDS)
+                await saving.save(made, self._monitor, self._qemu, self._folder, folder)
+            except BaseException:
+                # QEMU must have given up on this save before the next one opens the same pipe.
+                with contextlib.suppress(Refused, EOFError, TimeoutError):
+                    await self._monitor.call("stop", _STEWARD_SECONDS)
+                raise
+            finally:
+                self._signal(signal.SIGSTOP)
+        for volume in json.loads((self._folder / "written.json").read_text()):
+            await asyncio.to_thread(durable.sync_disk, Path(volume))
+
+    def release(self) -> None:
+        super().release()
+        self._open.close()
+        self._pidfd = -1
+
+    async def kill(self) -> None:
+        self._helper = self._qemu = 0
+        await super().kill()
+        self.release()
+
+    def usage(self) -> Usage:
+        """Unchanged pages of the checkpoint do not count: the host can drop them, and forks share them."""
+        try:
+            memory = private_bytes(self._qemu) + private_bytes(self._helper)
+        except OSError:
+            return Usage(0, 0)
+        spent = sum(cpu_seconds(pid) or 0 for pid in (self._qemu, self._helper))
+        return Usage(spent, memory, stalled=self._enclosure.cgroup.stalled())
+
+    def _connect(self) -> bool:
+        try:
+            _, self._helper, self._qemu = self._enclosure.processes()
+            self._pidfd = os.pidfd_open(self._qemu)
+        except (ValueError, ProcessLookupError):
+            return False
+        self._open.callback(os.close, self._pidfd)
+        self._monitor, self._steward = (
+            self._open.enter_context(contextlib.closing(Line(self._folder / "run" / name)))
+            for name in ("monitor", "steward")
+        )
+        self._take_descriptors()
+        return True
+
+    async def _start(self, made: Machine, *, boot: bool) -> None:
+        (self._folder / "machine.json").write_text(made.model_dump_json())
+        argv = [*made.arguments(boot=boot), "-name", self.id]
+        order = {"argv": argv, "disks": [(name, name in WRITABLE) for name in DISKS]}
+        try:
+            pipe = os.open(self._folder / "start", os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            raise EOFError from None
+        with open(pipe, "w") as file:
+            file.write(json.dumps(order) + "\n")
+        await self._monitor.call("qmp_capabilities", _MONITOR_SECONDS)
+
+    async def _first_answer(self) -> None:
+        try:
+            await self._steward.call("ping", self._settings.deadline)
+        except TimeoutError:
+            why = f"a guest gave no sign of life in {self._settings.deadline:g} s (TORPOR_MICROVM_BOOT_TIME)"
+            why += f": {words}" if (words := self.last_words()[-200:]) else ""
+            if self._settings.microvm_accel == "kvm":
+                message = f"KVM opens but does not work, as on some nested hosts: {why}. {machine.INSTEAD}"
+                raise SetupError(message, code="kvm_unusable") from None
+            raise UnavailableError(
+                f"{why}; try again when the host is less busy", code="agent_silent"
+            ) from None
+        await self._release()
+
+    async def _release(self) -> None:
+        for _ in range(_CLOCK_TRIES if self._stopped else 0):
+            sent = time.time_ns()
+            await self._tell("renew", time=sent, seed=os.urandom(32).hex())
+            if time.time_ns() - sent < _CLOCK_ERROR:  # else the time may have grown old on its way
+                break
+        await self._tell("thaw")
+        self._stopped = False
+
+    async def _tell(self, order: str, **arguments: object) -> None:
+        """A steward that is late still obeys, in order. One that never does harms only its own guest."""
+        try:
+            await self._steward.call(order, self._patience, **arguments)
+            self._patience = _STEWARD_SECONDS
+        except (TimeoutError, Refused):
+            self._patience = _SILENT_STEWARD_SECONDS
+
+    def _signal(self, number: int) -> None:
+        if self._pidfd < 0:
+            raise EOFError
+        signal.pidfd_send_signal(self._pidfd, number)
+
+    @contextlib.contextmanager
+    def _explained(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ProcessLookupError) as error:
+            why = self.last_words() or "it has ended"
+            if step in ("boot", "restore"):
+                raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error
+            raise UnavailableError(f"the guest died: {why}", code="sandbox_died") from error
+        except (Refused, TimeoutError) as error:
+            why = f"{str(error) or 'it does not answer'} {self.last_words()}".strip()
+            raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error
