@@ -17,6 +17,7 @@ from torpor.runtime.cgroups import Place
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle
+from torpor.runtime.gvisor.doze import Doze
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 from torpor.units import MIB
 
@@ -38,6 +39,7 @@ class GvisorInstance(EnclosedInstance):
         super().__init__(folder, cache, cgroups)
         self._volumes = Volumes(folder, self._enclosure)
         self._gauge = Gauge(self._enclosure.processes)
+        self._doze = Doze()
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
         self._memory_file = ""
         # runsc cannot be asked whether a guest is frozen, and thawing a running one crashes it. So
@@ -65,12 +67,19 @@ class GvisorInstance(EnclosedInstance):
             owners=bool(launch.mounts),
         )
         self._take_descriptors()
+        with contextlib.suppress(OSError):
+            self._doze.take(self._find_kernel())
+        self._doze.begin()
 
     async def rejoin(self) -> bool:
         if not await self._enclosure.rejoin():
             return False
         self._take_descriptors()
         self.frozen = self._marker.is_symlink()
+        with contextlib.suppress(OSError):
+            self._doze.take(self._find_kernel())
+        if self.frozen:
+            self._doze.begin()
         return True
 
     async def boot(self) -> None:
@@ -91,10 +100,12 @@ class GvisorInstance(EnclosedInstance):
             await self._command("freeze", "pause")
             self._mark("command")
         self.frozen = True
+        self._doze.begin()
 
     async def thaw(self) -> None:
         if not self.frozen:
             return
+        self._doze.end()
         by_command = self._marker.is_symlink() and os.readlink(self._marker) == "command"
         if by_command or not await self._control("Resume", mark=False):
             self._marker.unlink(missing_ok=True)
@@ -114,9 +125,19 @@ class GvisorInstance(EnclosedInstance):
             if self._volumes.in_use():
                 await asyncio.to_thread(self._volumes.record, self._find_kernel(), folder)
         finally:
+            if self.frozen:
+                self._doze.begin()
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
             if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
                 raise OSError(28, "No space left on device", str(folder))
+
+    def release(self) -> None:
+        self._doze.close()
+        super().release()
+
+    async def kill(self) -> None:
+        self._doze.close()
+        await super().kill()
 
     def usage(self) -> Usage:
         try:
@@ -151,6 +172,7 @@ class GvisorInstance(EnclosedInstance):
             self._marker.symlink_to(how)
 
     async def _command(self, step: str, *arguments: str) -> None:
+        self._doze.end()
         argv: list[str | Path] = [self._runsc, *FLAGS, *arguments, NAME]
         code, output = await self._enclosure.run(argv, timeout=_BULK_TIMEOUT)
         if code and "no space left on device" in output.lower():
