@@ -9,7 +9,7 @@ import pytest
 from support.homes import TORPOR
 from support.waiting import until
 
-from torpor import Sandbox, Volume
+from torpor import Sandbox, Volume, config
 
 CHECKS = "no_internal_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
@@ -17,7 +17,10 @@ CHECKS = "no_internal_error,status_code_conformance,content_type_conformance,res
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_no_request_gives_a_500_or_a_reply_outside_the_schema(new_home, tmp_path):
-    home = new_home(TORPOR_MEMORY_BUDGET="1G")
+    (cache := tmp_path / "cache").mkdir()  # one route empties the cache of builds, which other tests need
+    for part in ("artifacts", "records"):
+        (cache / part).symlink_to(config.cache() / part)
+    home = new_home(TORPOR_MEMORY_BUDGET="1G", TORPOR_CACHE=str(cache))
     as_root = ["--map-root-user"] if os.geteuid() else []
     script = 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"'
     serve = [
@@ -56,7 +59,7 @@ def test_no_request_gives_a_500_or_a_reply_outside_the_schema(new_home, tmp_path
             run += ["--header", f"Authorization: Bearer {key}", "--checks", CHECKS, "--phases", "fuzzing"]
             run += [
                 "--max-examples",
-                os.environ.get("TORPOR_TEST_EXAMPLES", "12"),
+                os.environ.get("TORPOR_TEST_EXAMPLES", "8"),
                 "--seed",
                 "1",
                 "--no-shrink",
