@@ -139,6 +139,12 @@ class VolumeFiles:
                     raise
         return here
 
+    def _give_if_empty(self) -> None:
+        """A guest does this when it mounts an empty volume, and would not once there is something in it."""
+        with _closing(self._reach([])) as root, os.scandir(self._root) as entries:
+            if _owner(root)[0] == 0 and next(entries, None) is None:
+                _apply(root, Given(_DEFAULT_ID, _DEFAULT_ID))
+
     def stat(self, path: str) -> Entry:
         with _explained(path), _closing(self._reach(parts := _parts(path))) as found:
             return _describe(found, parts)
@@ -171,6 +177,7 @@ class VolumeFiles:
 
     def mkdir(self, path: str, given: Given, *, parents: bool) -> Entry:
         parts, given = _parts(path), given.or_defaults(0o755)
+        self._give_if_empty()
         with _explained(path):
             if not parents:
                 with _closing(self._reach(parts[:-1])) as folder:
@@ -198,6 +205,7 @@ class VolumeFiles:
         """The file appears whole or not at all. Folders above it are made."""
         if not (parts := _parts(path)):
             raise InvalidError("give the path of a file", code="bad_path")
+        self._give_if_empty()
         staged, above = f".torpor-put-{secrets.token_hex(8)}", given._replace(mode=None).or_defaults(0o755)
         with _explained(path), _closing(self._reach(parts[:-1], make=above)) as folder:
             places = {"src_dir_fd": folder, "dst_dir_fd": folder}
