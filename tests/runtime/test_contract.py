@@ -17,6 +17,11 @@ from torpor.toolchain.agent import write_agent
 
 plugins.modules("torpor.runtime", packages_only=True)
 CONFIG = {"id": "contract", "generation": 1, "env": {}, "user": "user"}
+_EMULATED = [pytest.mark.slow, pytest.mark.timeout(900)]
+KINDS = [
+    pytest.param(kind, id=kind.name, marks=_EMULATED if kind.name == "microvm" else [])
+    for kind in Runtime.__subclasses__()
+]
 
 
 class Rig:
@@ -52,7 +57,7 @@ class Rig:
         if not self.booted.exists():
             guest = await self.prepare()
             await guest.instance.boot()
-            await guest.greet(CONFIG)
+            await guest.greet(CONFIG, 600)
             (await self.save(guest, "booted")).rename(self.booted)
             await guest.kill()
         return await self.restore(self.booted)
@@ -76,7 +81,7 @@ def booted_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("booted")
 
 
-@pytest.fixture(params=Runtime.__subclasses__(), ids=lambda kind: kind.name)
+@pytest.fixture(params=KINDS)
 async def rig(request, tmp_path, booted_folder, monkeypatch):
     monkeypatch.setenv("TORPOR_MICROVM_ACCEL", "tcg")
     made = Rig(request.param, tmp_path, booted_folder / request.param.name)

@@ -1,1 +1,31 @@
 """Guests in QEMU virtual machines, each with a Linux kernel of its own."""
+
+from __future__ import annotations
+
+from torpor.runtime.base import Runtime
+from torpor.runtime.enclosed import EnclosedRuntime
+from torpor.runtime.microvm import machine
+from torpor.runtime.microvm.instance import MicrovmInstance
+from torpor.toolchain import Artifact, Progress
+from torpor.toolchain.qemu import ensure_qemu
+
+EMULATED = (
+    "this microVM is emulated (TORPOR_MICROVM_ACCEL=tcg), which is for tests and is no security boundary"
+)
+
+
+class Microvm(EnclosedRuntime, Runtime):
+    name = "microvm"
+    fixed_memory = True
+    instance = MicrovmInstance
+
+    def variant(self) -> str:
+        if (accelerator := machine.MicrovmSettings.load().microvm_accel) == "kvm":
+            machine.require_kvm()
+        return accelerator
+
+    def warning(self, variant: str) -> str | None:
+        return EMULATED if variant == "tcg" else None
+
+    def obtain(self, progress: Progress | None) -> Artifact:
+        return ensure_qemu(self.cache, progress)

@@ -25,7 +25,7 @@ _NEWNS, _NEWUTS, _NEWIPC, _NEWNET = 0x20000, 0x4000000, 0x8000000, 0x40000000
 _RDONLY, _REMOUNT, _BIND = 1, 32, 4096
 _SET_ADDRESS, _SET_MTU, _ETHTOOL, _SET_TX_CHECKSUM = 0x8916, 0x8922, 0x8946, 0x17
 _ALL_PROTOCOLS = 3
-_DROP_BOUND, _NO_NEW_PRIVILEGES = 24, 38
+_DROP_BOUND, _NO_NEW_PRIVILEGES, _NO_HUGE_PAGES = 24, 38, 41
 _FILE_CAPABILITIES = 0b11011  # CHOWN, DAC_OVERRIDE, FOWNER and FSETID
 _NOBODY = 65534
 
@@ -100,6 +100,7 @@ def _become_qemu(start: int, kvm: bool, user: int | None) -> NoReturn:
     os.chroot("root")
     os.chdir("/")
     _keep_only(0, user)
+    _libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # they round up what each fork costs
     os.execve(order["argv"][0], order["argv"], {})
 
 
