@@ -10,7 +10,6 @@ import httpx
 import pytest
 from support.counter import add, start_counter
 from support.fleets import DOMAIN
-from support.homes import Home
 from support.waiting import refused, until
 from websockets.sync.client import connect
 
@@ -33,7 +32,7 @@ def test_calls_and_streams_reach_the_owner(fleet):
     sandbox.rollback("first")
     assert add(sandbox, 0) == (2, who)
     assert Sandbox.create(checkpoint=point.id).info().host == "a"  # which has the checkpoint
-    assert sandbox.usage().running_seconds > 0
+    assert sandbox.usage().active_seconds > 0
     assert fleet["b"].call("GET", "/usage") and fleet["b"].call("GET", "/console/overview")
     assert fleet["b"].call("POST", "/verify", {})["ok"]
     assert not fleet["b"].home.keepers()
@@ -123,7 +122,7 @@ def test_a_secret_set_on_one_host_is_known_on_all(fleet):
 
 
 def test_quotas_hold_across_hosts(fleet):
-    cli = Home.cli.__get__(fleet["a"].home)
+    cli = fleet["a"].home.cli
     cli("quota", "set", "--running", "1", "--memory", "2GiB")
     try:
         first = fleet.create_on("a")

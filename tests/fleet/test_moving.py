@@ -13,9 +13,9 @@ FULL = {"TORPOR_MEMORY_BUDGET": "1MiB"}
 
 
 def restart(member, **settings):
-    """Too quickly for the fleet to notice, so it keeps its sandboxes."""
+    """Within its lease, so it keeps its sandboxes."""
     member.stop(signal.SIGKILL)
-    member.start(**settings)
+    member.start(TORPOR_LEASE="300", **settings)
 
 
 def test_a_drain_moves_all_but_those_with_a_volume(fleet):
@@ -65,6 +65,8 @@ def test_a_rolling_restart_loses_nothing(fleet):
 
 
 def test_a_full_host_passes_on_creates_resumes_and_forks(fleet):
+    restart(fleet["a"])
+    restart(fleet["b"])
     paused, source = fleet.create_on("a"), fleet.create_on("a")
     (_, who), (_, parent) = start_counter(paused), start_counter(source)
     paused.pause("disk")
@@ -104,10 +106,11 @@ def test_two_hosts_resume_one_sandbox_at_once(fleet):
 
 def test_a_deadline_is_met_once_after_a_move(fleet):
     sandbox = fleet.create_on("a")
-    sandbox.pause("disk")
+    folder = fleet["a"].home.path / "checkpoints" / sandbox.pause("disk").checkpoint_id
+    assert folder.exists()
     fleet["a"].call("PATCH", f"/sandboxes/{sandbox.id}", {"ttl": 5})
     fleet["a"].call("POST", "/hosts/a/drain")
     until(lambda: sandbox.info().state == "terminated")
     assert [event.kind for event in sandbox.events()].count("terminated") == 1
-    until(lambda: not any((fleet["a"].home.path / "checkpoints").iterdir()))
+    until(lambda: not folder.exists())
     assert fleet["b"].call("POST", "/gc", {})["removed_checkpoints"] > 0

@@ -174,7 +174,7 @@ class Fleet:
         self.use(name)
         return Sandbox.get(sandbox.id)
 
-    def create_on(self, name, **options):
+    def create_on(self, name, /, **options):
         sandbox = self.use(name) or Sandbox.create(**options)
         assert sandbox.info().host == name
         return sandbox
