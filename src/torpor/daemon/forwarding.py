@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import re
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +54,12 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
         fleet.records.give_up()
         stopping.set()
 
+    def given_up() -> None:
+        """Nothing that it holds in memory is true any more, and nothing that it has begun can commit."""
+        if fleet.rejoins:
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        stop()
+
     def signalled() -> None:
         if fleet.leaving:
             return stop()
@@ -61,7 +69,7 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled)
     router = _Router(fleet, {True: local, False: remote})
-    fleet.on_given_up, fleet.link.handlers["call"] = stop, router.answer
+    fleet.on_given_up, fleet.link.handlers["call"] = given_up, router.answer
     fleet.host.tasks.spawn(fleet.link.serve())
     return router.entrance(local=True), router.entrance(local=False)
 

@@ -12,7 +12,6 @@ import resource
 import signal
 import socket
 import ssl
-import sys
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -90,9 +89,7 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _only_daemon(home):
         logs.configure(home / "daemon.log" if log_file else None)
-        rejoins = uvloop.run(_serve(home, ready))
-    if rejoins:  # nothing that it held in memory is true any more
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        uvloop.run(_serve(home, ready))
 
 
 @contextlib.contextmanager
@@ -127,8 +124,7 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-async def _serve(home: Path, ready: Callable[[], None]) -> bool:
-    """True if the fleet has given this host up, so that it must begin again."""
+async def _serve(home: Path, ready: Callable[[], None]) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -159,7 +155,6 @@ async def _serve(home: Path, ready: Callable[[], None]) -> bool:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not stopping.is_set():
                     await Server(remote, stopping).serve([serving.loopback.result()])
-    return host.fleet is not None and host.fleet.rejoins
 
 
 def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Server:
