@@ -124,6 +124,7 @@ async def add(guest, process, amount):
 
 async def test_a_guest_has_its_own_size_and_cannot_see_the_host(rig, tmp_path):
     guest = await rig.start()
+    assert await run(guest, "python3 -c 'import os; print(os.cpu_count())'") == "1\n"
     said = await run(guest, f"nproc; df -m --output=size / | tail -1; test -e {tmp_path} || echo hidden")
     cores, disk_mb, hidden = said.split()
     assert (cores, hidden) == ("1", "hidden")

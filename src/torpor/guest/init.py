@@ -38,4 +38,6 @@ def main() -> None:
     for descriptor in (reader, writer, 2):
         os.set_blocking(descriptor, False)
     system.enter_overlay()
+    if cores := os.environ.pop("TORPOR_CORES", None):
+        system.show_cores(int(cores))
     asyncio.run(_run(reader, writer))

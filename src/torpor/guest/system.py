@@ -75,6 +75,14 @@ def enter_overlay() -> None:
         provide(path)
 
 
+def show_cores(cores: int) -> None:
+    """Make programs count this many CPUs, where the kernel has more. It limits nothing."""
+    if cores < len(os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, range(cores))
+        with open(provide("/sys/devices/system/cpu/online"), "w") as online:
+            online.write(f"0-{cores - 1}\n")
+
+
 @agent.on_config
 def take_identity(former: dict[str, Any]) -> None:
     name = agent.config["id"]

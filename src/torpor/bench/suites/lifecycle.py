@@ -81,6 +81,7 @@ def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
     found, folder, guest = _Baselines(), bench.scratch / "checkpoint", bare.start()
     guest.ask(holder(mebibytes) if mebibytes else None)
     for _ in range(bench.rounds):
+        os.sync()
         written = timed(functools.partial(guest.checkpoint, folder))
         flushed = timed(lambda: list(map(durable.sync, (*folder.iterdir(), folder))))
         found.hashing.append(timed(lambda: durable.digest(folder)))
@@ -92,6 +93,15 @@ def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
         shutil.rmtree(folder)
     bare.clear()
     return found
+
+
+def _quiet_disk(bench: Bench) -> None:
+    """Let the superseded checkpoint go first. The baselines do not wait behind a removal either."""
+    for _ in range(500):
+        if len(os.listdir(bench.home / "checkpoints")) <= 1:
+            break
+        time.sleep(0.02)
+    os.sync()
 
 
 def _rest(bench: Bench, mebibytes: int, bare: _Baselines, restore_empty: float) -> Iterator[Row]:
@@ -106,11 +116,12 @@ def _rest(bench: Bench, mebibytes: int, bare: _Baselines, restore_empty: float) 
         bench.settle()
         plain = timed(lambda: reply(sandbox))
         pauses.append(timed(sandbox.pause))
-        time.sleep(0.3)  # the checkpoint that this one superseded is being removed
+        _quiet_disk(bench)
         added.append(timed(resume) - plain)
         quick_pauses.append(timed(lambda: sandbox.pause(wait=False)))
         sandbox.pause(tier="disk")
         bench.settle()
+        _quiet_disk(bench)
         from_disk.append(timed(resume))
     for _ in range(min(3, bench.rounds)):
         sandbox.pause(tier="disk")

@@ -51,7 +51,7 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
         "process": {
             "cwd": "/",
             "args": ["/.torpor/python/bin/python3", "-IS", "/.torpor/agent/bin/init"],
-            "env": ["LANG=C.UTF-8"],
+            "env": ["LANG=C.UTF-8", f"TORPOR_CORES={launch.cores}"],
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(
                 ("bounding", "effective", "permitted", "inheritable"), _CAPABILITIES

@@ -55,7 +55,8 @@ class GvisorInstance(EnclosedInstance):
         sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
         await self._enclosure.build(
             [launch.program, *FLAGS, "create", f"--bundle={self._folder}", NAME],
-            cores=launch.cores,
+            # With one thread, gVisor's kernel is slow at every system call. The agent hides the second.
+            cores=max(2, launch.cores),
             # On Linux 6.10 and later, runsc takes any namespace with these files for the host's own.
             hide=["/proc/sys/net"],
             binds=[
