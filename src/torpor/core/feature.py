@@ -28,6 +28,7 @@ class Feature:
     """
 
     fleet_only = False
+    comes_first = False  # for a guard, so that a caller whom it refuses learns nothing from other hooks
 
     def __init__(self, host: Host) -> None:
         self.host = host

@@ -74,7 +74,8 @@ class Host:
         self.booted = Booted(self)
         self.pool = Pool(self)
         plugins.modules("torpor.core.features")
-        self.features = [kind(self) for kind in Feature.__subclasses__() if not kind.fleet_only]
+        kinds = sorted(Feature.__subclasses__(), key=lambda kind: not kind.comes_first)
+        self.features = [kind(self) for kind in kinds if not kind.fleet_only]
         if self.settings.database_url is not None:
             from torpor.core.fleet.member import Fleet
 

@@ -17,6 +17,8 @@ from torpor.records.spec import Spec
 
 
 class Ceilings(Feature):
+    comes_first = True
+
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         spec = record.spec
         if who := _agent():
