@@ -12,6 +12,7 @@ from torpor.core.host import Host, operation
 from torpor.core.moves import Move
 from torpor.core.receipts import Receipt, no_receipt
 from torpor.core.slots import Slot
+from torpor.records.database import freeing_space
 from torpor.records.sandboxes import SandboxRecord, State
 
 
@@ -36,7 +37,8 @@ async def end(
 ) -> SandboxRecord:
     """Under the lock."""
     if slot.record.state is not State.TERMINATED:
-        await commit(host, change(slot, reason), receipt=receipt, wait_for_files=True)
+        with freeing_space():
+            await commit(host, change(slot, reason), receipt=receipt, wait_for_files=True)
         faults.point("terminate-recorded")
         await attaching.detach(host, slot, moves.refusal(slot.record, Move.USE))
     return slot.record

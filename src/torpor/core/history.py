@@ -14,6 +14,7 @@ from torpor.core.receipts import Receipt, no_receipt
 from torpor.errors import ConflictError
 from torpor.records import checkpoints, sandboxes
 from torpor.records.checkpoints import CheckpointRecord, Kind, table
+from torpor.records.database import freeing_space
 from torpor.records.sandboxes import SandboxRecord, State
 
 
@@ -115,5 +116,6 @@ async def delete(
                     await commit(host, Change(slot, None, checkpoint_id=now.parent_id), wait_for_files=True)
 
     moved: list[str] = []
-    await host.tasks.whole(run())
+    with freeing_space():
+        await host.tasks.whole(run())
     return target

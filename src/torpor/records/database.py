@@ -10,7 +10,7 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,7 +26,8 @@ metadata = sa.MetaData()
 # SQLite numbers rows by itself only for a key that is declared INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 READERS = 4
-_RESERVE_BYTES = 8 << 20
+_RESERVE_BYTES, _SLICE_BYTES = 8 << 20, 256 << 10
+_freeing = contextvars.ContextVar("freeing", default=False)
 
 
 def after_commit(connection: sa.Connection, callback: Callable[[], None]) -> None:
@@ -59,23 +60,39 @@ def _engine(path: Path, begin: str, size: int) -> sa.Engine:
     return engine
 
 
+@contextlib.contextmanager
+def freeing_space() -> Iterator[None]:
+    """Around writes that lead to free disk space. They alone may use the last of the reserve."""
+    token = _freeing.set(True)
+    try:
+        yield
+    finally:
+        _freeing.reset(token)
+
+
 class _Reserve:
-    """Disk space that is kept back, so that a sandbox can still be terminated when the disk is full."""
+    """Disk space that is kept back, so that a sandbox can still be terminated when the disk is full.
+
+    It is given up a slice at a time, because whatever filled the disk takes what the records leave.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._held = path, path.exists()
+        self._path, self._held = path, path.stat().st_size if path.exists() else 0
 
     def spend(self) -> bool:
-        held, self._held = self._held, False
-        self._path.unlink(missing_ok=True)
-        return held
+        if self._held - _SLICE_BYTES < (0 if _freeing.get() else _RESERVE_BYTES // 2):
+            return False
+        self._held -= _SLICE_BYTES
+        with contextlib.suppress(OSError):
+            os.truncate(self._path, self._held)
+        return True
 
     def renew(self) -> None:
         with contextlib.suppress(OSError):
-            if not self._held and shutil.disk_usage(self._path.parent).free > 4 * _RESERVE_BYTES:
-                with self._path.open("wb") as file:
+            if self._held < _RESERVE_BYTES and shutil.disk_usage(self._path.parent).free > 4 * _RESERVE_BYTES:
+                with self._path.open("ab") as file:
                     os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
-                self._held = True
+                self._held = _RESERVE_BYTES
 
 
 class Records(ABC):
@@ -160,14 +177,15 @@ class LocalRecords(Records):
             return work(connection)
 
     def _commit(self, work: Callable[[sa.Connection], T]) -> T:
-        try:
-            result = self._attempt(work)
-        except UnavailableError as error:
-            if error.code != "host_disk_full" or not self._reserve.spend():
-                raise
-            return self._attempt(work)
-        self._reserve.renew()
-        return result
+        while True:
+            try:
+                result = self._attempt(work)
+            except UnavailableError as error:
+                if error.code != "host_disk_full" or not self._reserve.spend():
+                    raise
+            else:
+                self._reserve.renew()
+                return result
 
     def _attempt(self, work: Callable[[sa.Connection], T]) -> T:
         try:
