@@ -266,8 +266,7 @@ async def test_killing_leaves_no_process_file_or_descriptor(rig):
     guests = [await rig.start(), await rig.prepare()]
     await guests[0].instance.freeze()
     assert rig.processes()
-    for guest in guests * 2:
-        await guest.kill()
+    await asyncio.wait_for(asyncio.gather(*(guest.kill() for guest in guests * 2)), 60)
     assert (rig.processes(), os.listdir(rig.runtime.folder)) == ([], [])
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     assert guests[0].instance.usage().memory_bytes == 0

@@ -44,6 +44,7 @@ class Enclosure:
         self._pidfd = -1
         self._lifeline: socket.socket | None = None
         self._open = contextlib.ExitStack()
+        self._destroying = asyncio.Lock()
         self._log, self._log_descriptor, self._logged = b"", -1, 0
 
     async def build(
@@ -140,6 +141,10 @@ class Enclosure:
         self._pidfd = self._log_descriptor = -1
 
     async def destroy(self) -> None:
+        async with self._destroying:  # the loop wakes only one of two that wait on the same descriptor
+            await self._destroy()
+
+    async def _destroy(self) -> None:
         if self._pidfd < 0:
             self._find_keeper()
         if self._pidfd >= 0:
