@@ -65,8 +65,6 @@ class Egress(Feature, Observer):
         super().__init__(host)
         self.settings = EgressSettings.load()
         self.hooks = Hooks(observers=[self, Waker(host)], denied=self._denied)
-        # Each may refuse, as the caller, the rules of a new sandbox (no former spec) or a change to them.
-        self.guards: list[Callable[[Spec | None, Spec], None]] = []
         self.ways: dict[str, Way] = {}
 
     async def start(self) -> None:
@@ -76,10 +74,7 @@ class Egress(Feature, Observer):
         self.host.guest_methods["trust"] = lambda _, stream: wiring.send_trust(self.uplink, stream)
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
-        spec = record.spec.changed(egress=_spelt(record.spec.egress))
-        for guard in self.guards:
-            guard(None, spec)
-        return spec
+        return record.spec.changed(egress=_spelt(record.spec.egress))
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         self.uplink.configure(config)
@@ -124,17 +119,9 @@ class Egress(Feature, Observer):
         amend: Callable[[Spec], Spec] = lambda spec: spec,
     ) -> SandboxRecord:
         """None opens the internet again. Connections that are now forbidden have been cut on return."""
-
-        def guarded(spec: Spec) -> Spec:
-            spec = amend(spec)
-            for guard in self.guards:
-                slot = self.host.slots.get(sandbox_id)
-                guard(slot.record.spec if slot else None, spec)
-            return spec
-
         fields = {"egress": _spelt(rules), "unlisted": unlisted}
         record = await updating.update(
-            self.host, sandbox_id, fields, amend=guarded, event="egress_changed", receipt=receipt
+            self.host, sandbox_id, fields, amend=amend, event="egress_changed", receipt=receipt
         )
         await self.refresh(sandbox_id)
         return record
