@@ -1,13 +1,11 @@
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 from support.browser import browser, page  # noqa: F401
+from support.programs import install_vite
 from support.sites import serving
 from support.waiting import until
 
 from torpor import Sandbox
+from torpor.bench.node import NODE
 
 # ruff: noqa: F811
 
@@ -34,14 +32,8 @@ def test_each_listener_is_an_origin_and_no_script_sees_a_token(home, page):
 
 @pytest.mark.slow
 def test_vite_reloads_hot_also_after_a_sleep_to_disk(home, page):
-    tools = Path(os.environ["TORPOR_TEST_TOOLS"])
     sandbox = Sandbox.create()
-    node = tools / "conda/bin/node"
-    linked = subprocess.check_output(["ldd", node], text=True).split()
-    for library in (Path(word) for word in linked if word.startswith(str(tools))):
-        sandbox.files.upload(library.resolve(), f"node/lib/{library.name}")
-    sandbox.files.upload(node, "node/bin/node")
-    sandbox.files.upload(tools / "vite/node_modules", "app/node_modules")
+    install_vite(sandbox)
 
     def show(word):
         code = f"document.querySelector('h1').textContent = '{word}'; import.meta.hot.accept()"
@@ -49,7 +41,7 @@ def test_vite_reloads_hot_also_after_a_sleep_to_disk(home, page):
 
     sandbox.files.write("app/index.html", '<h1></h1><script type="module" src="/main.js"></script>')
     show("one")
-    sandbox.spawn("../node/bin/node node_modules/vite/bin/vite.js", cwd="app", service=True)
+    sandbox.spawn(f"{NODE} node_modules/vite/bin/vite.js", cwd="app", service=True)
     web, said = sandbox.listener(5173), []
     page.on("console", lambda message: said.append(message.text))
     until(lambda: page.goto(web.link()).ok, 120, every=0.5)

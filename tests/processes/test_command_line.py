@@ -128,12 +128,13 @@ def test_a_shell_goes_on_after_rests_and_a_fork_has_its_own(home, sandbox):
         screen.expect("input was dropped")
         sandbox.resume()
         screen.type("echo paused$X\r")
-        screen.expect("paused1")
+        screen.expect(r"(?s)paused1.*\$ $")  # a sleeping shell would keep its prompt to itself
         sandbox.sleep(tier="disk")
         home.kill_daemon()
         until(lambda: home.pid)
         assert sandbox.info().state == "sleeping"
-        screen.ask("echo slept$X", "slept1")
+        screen.type("echo slept$X\r")
+        screen.expect("slept1")
         with Screen("attach", sandbox.fork()[0].id) as copy:
             copy.expect("slept1")
             copy.ask("X=$((X+1)); echo fork$X", "fork2")

@@ -9,6 +9,7 @@ from support.programs import Dialogue, install_vite, shell, survivors
 from support.waiting import until
 
 from torpor import Sandbox
+from torpor.bench.node import NODE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -32,11 +33,11 @@ def test_vite_keeps_its_watcher_and_its_websocket(sandbox):
     install_vite(sandbox)
     edit(sandbox, "before")
     sandbox.files.write("listener.mjs", LISTENER)
-    command = "../node/bin/node node_modules/vite/bin/vite.js --host 127.0.0.1"
+    command = f"{NODE} node_modules/vite/bin/vite.js --host 127.0.0.1"
     Dialogue.start(sandbox, "vite", command, cwd="app").expect("ready in")
     fetch = "curl -fsS http://127.0.0.1:5173/main.js"
     assert "before" in shell(sandbox, fetch)  # only now is it in the module graph
-    Dialogue.start(sandbox, "listener", "node/bin/node listener.mjs").expect('"connected"')
+    Dialogue.start(sandbox, "listener", f"{NODE} listener.mjs").expect('"connected"')
 
     for name, each in survivors(sandbox).items():
         listener = Dialogue(each, "listener")

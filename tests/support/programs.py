@@ -2,10 +2,11 @@
 
 import os
 import re
-import subprocess
+import tempfile
 from pathlib import Path
 
 from support.waiting import until
+from torpor.bench import node
 
 
 def survivors(sandbox):
@@ -58,11 +59,10 @@ class Dialogue:
 
 
 def install_vite(sandbox):
-    """The test tools' Node in ~/node, and Vite in ~/app."""
+    """The test tools' Node as `node.NODE`, and Vite in ~/app."""
     tools = Path(os.environ["TORPOR_TEST_TOOLS"])
-    node = tools / "conda/bin/node"
-    linked = subprocess.check_output(["ldd", node], text=True).split()
-    for library in (Path(word) for word in linked if word.startswith(str(tools))):
-        sandbox.files.upload(library.resolve(), f"node/lib/{library.name}")
-    sandbox.files.upload(node, "node/bin/node")
+    with tempfile.TemporaryDirectory() as folder:
+        node.pack(tools / "conda/bin/node", archive := Path(folder, "node.tar"))
+        sandbox.files.upload(archive, "node.tar")
+    shell(sandbox, "tar -xf node.tar -C /tmp --exclude node/npm && rm node.tar")
     sandbox.files.upload(tools / "vite/node_modules", "app/node_modules")

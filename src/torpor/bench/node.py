@@ -9,7 +9,10 @@ from pathlib import Path
 
 NODE = "/tmp/node/bin/node"
 _GLIBC = re.compile(r"lib(c|m|dl|rt|pthread|resolv|util)\.so")
-_WRAPPER = '#!/bin/sh\nLD_LIBRARY_PATH=/tmp/node/lib exec /tmp/node/bin/node.real "$@"\n'
+# Its OpenSSL looks for settings under the host's path, and gives up if the guest's user may not look there.
+_WRAPPER = """#!/bin/sh
+OPENSSL_CONF=/dev/null LD_LIBRARY_PATH=/tmp/node/lib exec /tmp/node/bin/node.real "$@"
+"""
 
 
 def pack(node: Path, archive: Path) -> None:
