@@ -103,6 +103,14 @@ class Bench:
         status = Path(f"/proc/{wire.daemon_pid(self.home)}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) / 1024
 
+    def restarts(self) -> list[float]:
+        """Milliseconds from no daemon to its first answer, which any call brings about."""
+        samples = []
+        for _ in range(min(3, self.rounds)):
+            stop_daemon(self.home)
+            samples.append(timed(lambda: self.request("GET", "/daemon")))
+        return samples
+
     def clear(self) -> None:
         for sandbox in Sandbox.list():
             sandbox.terminate()
