@@ -1,0 +1,108 @@
+"""A seeded mix of operations and kills, in growing steps. Each step ends with nothing left on the host."""
+
+import os
+import time
+
+from soak import census, deaths, expect, operations, require
+from soak.world import World
+from torpor import Sandbox
+
+STEPS = (20, 50, 150, 400, 1000)
+VICTIMS = ("client", "sandbox", "daemon", "host")
+_ODDS = {"client": 6, "sandbox": 7, "daemon": 6, "host": 1}
+CYCLES_PER_KILL = 5
+# Short, so that sinking in the background races with the calls.
+SETTINGS = {"TORPOR_MEMORY_TIER_TIME": "3", "TORPOR_DISK_TIER_TIME": "30"}
+
+
+def steps_to(cycles):
+    """Each step's total of cycles. Past the usual ones, they double."""
+    steps = list(STEPS)
+    while steps[-1] < cycles:
+        steps.append(2 * steps[-1])
+    return [*(each for each in steps if each < cycles), cycles]
+
+
+def run(home, report, *, cycles, seed, victims=None):
+    """Without `victims`, the first step kills nothing and each later one adds a kind."""
+    world, root, began = World(home, seed, report.trace), os.getppid(), time.monotonic()
+
+    def tell(**more):
+        counts = {"cycles": world.cycles.total(), "by_tier": world.cycles, "kills": world.kills.total()}
+        counts |= {"by_victim": world.kills, "in_mid_call": world.kills_in_mid_call, "calls": world.calls}
+        report.update(seed=seed, seconds=round(time.monotonic() - began), **counts, **more)
+
+    _warm_up(world)
+    baseline = _steady_census(home, root)
+    tell(at_start=census.totals(baseline) | census.growth(home))
+    for index, goal in enumerate(steps_to(cycles)):
+        kinds = VICTIMS[:index] if victims is None else victims
+        # The last third keeps one daemon, since a new one would hide what the old one had leaked.
+        calm = goal - (goal - world.cycles.total()) // 3
+        quota = goal // CYCLES_PER_KILL if kinds else 0
+        while world.cycles.total() < goal or world.kills.total() < quota:
+            early = world.cycles.total() < calm
+            allowed = [each for each in kinds if early or each in ("client", "sandbox")] or kinds
+            behind = world.kills.total() < min(quota, 1 + world.cycles.total() // CYCLES_PER_KILL)
+            _turn(world, allowed if behind else ())
+            tell()
+        _clear(world)
+        found = census.return_to(baseline, home, root)
+        require("Traceback" not in home.log(), "the daemon's log has a traceback")
+        tell(clean_at=world.cycles.total(), at_end=census.totals(found) | census.growth(home))
+        report.show()
+
+
+def _turn(world, victims):
+    dice = world.random
+    if len(world.boxes) < 2:
+        operations.create(world, None)
+    box = dice.choice(world.boxes)
+    world.trace(f"{box.sandbox.id} {box.state}{' recover' * box.recover}")
+    victim = dice.choices(victims, [_ODDS[each] for each in victims])[0] if victims else None
+    if victim == "sandbox":
+        deaths.kill_sandbox(world, box)
+    elif victim == "host":
+        deaths.kill_host(world)
+    else:
+        possible = [(each, weight) for each, weight, fits in operations.OPERATIONS if fits(world, box)]
+        # Under a kill the rare operations are as likely as the common ones.
+        weights = None if victim else [weight for _, weight in possible]
+        world.victim = victim
+        dice.choices(possible, weights)[0][0](world, box)
+        world.victim = None
+    world.check_records()
+
+
+def _warm_up(world):
+    """Have the daemon build what it keeps, such as booted checkpoints, before anything is counted."""
+    with Sandbox.create() as sandbox:
+        sandbox.pause("archive")
+        sandbox.stop()
+        sandbox.start()
+    _clear(world)
+
+
+def _clear(world):
+    """Check every sandbox and named checkpoint for the last time, and delete them."""
+    for box in list(world.boxes):
+        box.sandbox.start() if box.state == "stopped" else box.sandbox.resume()
+        box.check()
+        operations.terminate(world, box)
+    while world.named:
+        checkpoint, contents, _ = world.named.pop()
+        with Sandbox.create(checkpoint=checkpoint.id) as sandbox:
+            expect(f"checkpoint {checkpoint.id}", operations.Box(sandbox, False).look(), contents)
+        checkpoint.delete()
+    Sandbox.create().terminate()  # which refills the pool
+    operations.collect(world, None)
+
+
+def _steady_census(home, root):
+    seen = [None]
+    for _ in range(120):
+        seen.append(census.take(home, root))
+        if not operations.request("GET", "/daemon")["pool"]["filling"] and seen[-1] == seen[-2]:
+            return seen[-1]
+        time.sleep(1)
+    raise TimeoutError("the daemon did not come to rest")
