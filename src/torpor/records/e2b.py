@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records import sandboxes
+from torpor.records import listing, sandboxes
 from torpor.records.database import metadata
 from torpor.records.sandboxes import SandboxRecord, State
 
@@ -89,8 +89,7 @@ def page(
     limit: int,
 ) -> list[SandboxRecord]:
     table = sandboxes.table
-    conditions = [table.c.project_id == project_id, table.c.state.in_(states)]
-    conditions += sandboxes.labelled(project_id, labels)
+    conditions: list[sa.ColumnElement[bool]] = []
     if template is not None:
         asked, image = table.c.spec["extra", EXTRA, "template"], table.c.spec["image"]
         conditions.append(sa.func.coalesce(asked.as_string(), image.as_string()) == template)
@@ -98,7 +97,12 @@ def page(
         conditions.append(table.c.created_at >= since)
     if cursor is not None:
         conditions.append(table.c.number > cursor if ascending else table.c.number < cursor)
-    order = table.c.number.asc() if ascending else table.c.number.desc()
-    numbers = connection.scalars(sa.select(table.c.number).where(*conditions).order_by(order).limit(limit))
-    found = sandboxes.where(connection, table.c.number.in_(numbers.all()))
-    return found if ascending else found[::-1]
+    return listing.page(
+        connection,
+        project_id,
+        *conditions,
+        states=states,
+        labels=labels,
+        limit=limit,
+        newest_first=not ascending,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from typing import Literal
 
@@ -28,6 +29,7 @@ class DaemonView(BaseModel):
     host: str
     home: str
     guests: int
+    tasks: int = Field(description="What its event loop is doing or waiting for, timers included.")
     pool: PoolStatus
 
 
@@ -63,6 +65,7 @@ async def get_daemon(call: Admin) -> DaemonView:
             call.who.key_id is None or slot.record.project_id == call.project_id
             for slot, _ in host.slots.living()
         ),
+        tasks=len(asyncio.all_tasks()),
         pool=host.pool.status(),
     )
 

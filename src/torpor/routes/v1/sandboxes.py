@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from torpor.core import creating, ending, updating
 from torpor.errors import InvalidError
-from torpor.records import sandboxes
+from torpor.records import listing, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Name, Seconds, Spec
 from torpor.routes.access import Read, Run
@@ -91,8 +91,9 @@ async def list_sandboxes(
     except (ValidationError, ValueError, RecursionError):
         raise InvalidError("labels must map text to text", code="invalid_label") from None
     states = state or [each for each in State if each is not State.TERMINATED]
+    later = sandboxes.table.c.number > after
     found = await call.host.records.read(
-        lambda c: sandboxes.page(c, call.project_id, states=states, labels=wanted, after=after, limit=limit)
+        lambda c: listing.page(c, call.project_id, later, states=states, labels=wanted, limit=limit)
     )
     items = [sandbox_view(call.host, record) for record in found]
     return SandboxPage(items=items, next=found[-1].number if len(found) == limit else None)
