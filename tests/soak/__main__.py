@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.homes import Home
 
-from soak import caps, mix
+from soak import caps, mix, month, swarm
 from torpor.units import parse_duration, parse_size
 
 
@@ -62,11 +62,18 @@ def _parser():
     option("--cycles", type=_positive, default=1000, help="rests and wakes (1000)")
     option("--seed", type=int, default=1)
     option("--victims", nargs="*", choices=mix.VICTIMS, help="kill these from the first step on")
+    add("month", month)
+    option = add("swarm", swarm)
+    option("--agents", type=_positive, default=8)
+    option("--turns", type=_positive, default=9, help="calls to the model, for each agent (9)")
+    option("--think", type=parse_duration, default="10s", help="the model's mean delay (10s)")
+    option("--review", type=parse_duration, default="60s", help="an approval's mean delay (60s)")
     return parser
 
 
 def _soak(module, report, options):
     with contextlib.redirect_stdout(None), Home(**module.SETTINGS) as home:  # it would print the daemon's log
+        report.update(home=str(home.root))
         try:
             with contextlib.redirect_stdout(sys.__stdout__):
                 module.run(home, report, **options)

@@ -3,7 +3,9 @@
 import os
 import time
 
-from soak import census, deaths, expect, operations, require
+from support.counting import CountingServer
+
+from soak import census, deaths, errands, expect, operations, require
 from soak.world import World
 from torpor import Sandbox
 
@@ -25,12 +27,18 @@ def steps_to(cycles):
 
 def run(home, report, *, cycles, seed, victims=None):
     """Without `victims`, the first step kills nothing and each later one adds a kind."""
-    world, root, began = World(home, seed, report.trace), os.getppid(), time.monotonic()
+    report.update(seed=seed)
+    with CountingServer() as server:
+        _run(World(home, server, seed, report.trace), report, cycles, victims)
+
+
+def _run(world, report, cycles, victims):
+    home, root, began = world.home, os.getppid(), time.monotonic()
 
     def tell(**more):
         counts = {"cycles": world.cycles.total(), "by_tier": world.cycles, "kills": world.kills.total()}
         counts |= {"by_victim": world.kills, "in_mid_call": world.kills_in_mid_call, "calls": world.calls}
-        report.update(seed=seed, seconds=round(time.monotonic() - began), **counts, **more)
+        report.update(seconds=round(time.monotonic() - began), **counts, **more)
 
     _warm_up(world)
     baseline = _steady_census(home, root)
@@ -66,8 +74,8 @@ def _turn(world, victims):
         deaths.kill_host(world)
     else:
         possible = [(each, weight) for each, weight, fits in operations.OPERATIONS if fits(world, box)]
-        # Under a kill the rare operations are as likely as the common ones.
-        weights = None if victim else [weight for _, weight in possible]
+        # Under a kill, the rare operations get a larger share.
+        weights = [weight**0.4 if victim else weight for _, weight in possible]
         world.victim = victim
         dice.choices(possible, weights)[0][0](world, box)
         world.victim = None
@@ -76,10 +84,10 @@ def _turn(world, victims):
 
 def _warm_up(world):
     """Have the daemon build what it keeps, such as booted checkpoints, before anything is counted."""
-    with Sandbox.create() as sandbox:
-        sandbox.pause("archive")
-        sandbox.stop()
-        sandbox.start()
+    operations.create(world, None)
+    for operation in (errands.ask, errands.visit, errands.send, operations.stop, operations.start):
+        operation(world, world.boxes[0])
+    world.boxes[0].sandbox.pause("archive")
     _clear(world)
 
 
@@ -95,14 +103,14 @@ def _clear(world):
             expect(f"checkpoint {checkpoint.id}", operations.Box(sandbox, False).look(), contents)
         checkpoint.delete()
     Sandbox.create().terminate()  # which refills the pool
-    operations.collect(world, None)
+    errands.collect(world, None)
 
 
 def _steady_census(home, root):
     seen = [None]
     for _ in range(120):
         seen.append(census.take(home, root))
-        if not operations.request("GET", "/daemon")["pool"]["filling"] and seen[-1] == seen[-2]:
+        if not errands.request("GET", "/daemon")["pool"]["filling"] and seen[-1] == seen[-2]:
             return seen[-1]
         time.sleep(1)
     raise TimeoutError("the daemon did not come to rest")

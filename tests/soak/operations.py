@@ -1,12 +1,13 @@
-"""The operations of a mix. Each makes its calls, and tells the model what was acknowledged."""
+"""The moves of a mix. Each makes its calls, and tells the model what was acknowledged."""
 
 import dataclasses
 import hashlib
 
+from support.counting import EGRESS
+
 from soak import BrokenPromiseError, expect, model
 from soak.model import ALIVE, PATIENCE, RESTING, Box
 from torpor import Sandbox, TorporError
-from torpor.cli.app import request
 
 MOST_SANDBOXES, MOST_CHECKPOINTS = 4, 3
 OPERATIONS = []
@@ -20,7 +21,7 @@ def operation(weight, states, when=lambda world, box: True):
     return register
 
 
-def _has_room(world, _):
+def has_room(world, _):
     return len(world.boxes) < MOST_SANDBOXES
 
 
@@ -29,7 +30,7 @@ def admit(world, box):
     box.check()
 
 
-@operation(2, ALIVE, _has_room)
+@operation(2, ALIVE, has_room)
 def create(world, _):
     if world.named and world.random.random() < 0.5:
         checkpoint, contents, recover = world.random.choice(world.named)
@@ -37,7 +38,9 @@ def create(world, _):
         box.is_durable()
     else:
         recover = world.random.random() < 0.5
-        box = Box(world.call("create", Sandbox.create, recover=recover, idle_timeout=None), recover)
+        box = Box(
+            world.call("create", Sandbox.create, recover=recover, idle_timeout=None, egress=EGRESS), recover
+        )
     admit(world, box)
 
 
@@ -140,7 +143,7 @@ def rollback(world, box):
     box.check()
 
 
-@operation(3, ALIVE, _has_room)
+@operation(3, ALIVE, has_room)
 def fork(world, box):
     count = world.random.randint(1, min(2, MOST_SANDBOXES - len(world.boxes)))
     forks = world.call("fork", box.sandbox.fork, count)
@@ -165,17 +168,6 @@ def update(world, box):
     world.call("update", box.sandbox.update, labels=box.labels)
 
 
-@operation(3, {"running"})
-def ask(world, box):
-    approval = world.call("ask", box.sandbox.ask, "Go on?", guard=["ledger"])
-    rested(box, "sleep", True)
-    world.check_records()
-    decide, status = world.random.choice([(approval.approve, "approved"), (approval.deny, "denied")])
-    world.call("decide", decide, "because")
-    expect("the decision", (approval.wait(PATIENCE).status, approval.comment), (status, "because"))
-    write(world, box)
-
-
 @operation(2, {"paused", "stopped"})
 def be_refused(world, box):
     try:
@@ -183,12 +175,3 @@ def be_refused(world, box):
     except TorporError as error:
         return expect("the refusal", error.code, f"sandbox_{box.state}")
     raise BrokenPromiseError(f"{box.sandbox.id} ran a command while {box.state}")
-
-
-def _collect(idempotency_key):
-    return request("POST", "/gc", {}, key=idempotency_key)
-
-
-@operation(0.5, ALIVE)
-def collect(world, _):
-    expect("the problems of a collection", world.call("gc", _collect)["problems"], [])

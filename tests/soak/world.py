@@ -13,8 +13,9 @@ from torpor import Sandbox
 
 
 class World:
-    def __init__(self, home, seed, trace=lambda line: None):
+    def __init__(self, home, server, seed, trace=lambda line: None):
         self.home, self.random, self.trace = home, random.Random(seed), trace
+        self.server, self.sent = server, []  # a `CountingServer`, and what sandboxes have sent to it
         self.boxes = []
         self.named = []  # checkpoints that outlive their sandbox, each with its contents and `recover`
         self.numbers = itertools.count(1)
@@ -26,7 +27,7 @@ class World:
     def keyed(self, name, call, *arguments, **options):
         """The call, bound to a new idempotency key."""
         self.calls[name] += 1
-        self.trace(f"  {name} {arguments or ''} {options or ''}"[:200])
+        self.trace(f"  {name} {arguments or ''!s:.40} {options or ''}")
         return functools.partial(call, *arguments, **options, idempotency_key=f"soak-{next(self.numbers)}")
 
     def moment_in(self, name):
@@ -64,6 +65,7 @@ class World:
 
     def check_records(self):
         """The daemon lists exactly the model's sandboxes, each in the model's state."""
+        expect("what the server was sent", self.server.seen, self.sent)
         listed = {each.id: each.last_info for each in Sandbox.list()}
         expect(
             "the list of sandboxes",
