@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import socket
 import time
@@ -12,16 +13,36 @@ from support.counter import PROGRAM
 from torpor import TorporError, config, durable, plugins, toolchain, wire
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
+from torpor.errors import DamagedError
 from torpor.runtime.base import Launch, Runtime
+from torpor.runtime.gvisor import Gvisor
 from torpor.toolchain.agent import write_agent
 
 plugins.modules("torpor.runtime", packages_only=True)
 CONFIG = {"id": "contract", "generation": 1, "env": {}, "user": "user"}
 _EMULATED = [pytest.mark.slow, pytest.mark.timeout(900)]
 KINDS = [
-    pytest.param(kind, id=kind.name, marks=_EMULATED if kind.name == "microvm" else [])
-    for kind in Runtime.__subclasses__()
+    *(
+        pytest.param((kind, False), id=kind.name, marks=_EMULATED if kind.name == "microvm" else [])
+        for kind in Runtime.__subclasses__()
+    ),
+    pytest.param((Gvisor, True), id="gvisor-of-another-release"),
 ]
+# Stands for a later runsc. It knows flags that the real one does not, and insists on them.
+LATER_RUNSC = """#!/bin/bash
+case "$*" in
+    --version) echo "runsc version release-20990101.0"; exit ;;
+    flags) {real} flags; echo "  -restore-spec-validation value"; exit ;;
+    "help restore") {real} help restore; echo "  -background"; exit ;;
+    *--restore-spec-validation=ignore*" restore "*--background*) ;;
+    *" restore "*) echo "spec validation failed, or a slow restore" >&2; exit 1 ;;
+esac
+for word; do
+    shift
+    case $word in --background | --restore-spec-validation=*) ;; *) set -- "$@" "$word" ;; esac
+done
+exec {real} "$@"
+"""
 
 
 class Rig:
@@ -84,7 +105,12 @@ def booted_folder(tmp_path_factory):
 @pytest.fixture(params=KINDS)
 async def rig(request, tmp_path, booted_folder, monkeypatch):
     monkeypatch.setenv("TORPOR_MICROVM_ACCEL", "tcg")
-    made = Rig(request.param, tmp_path, booted_folder / request.param.name)
+    kind, later = request.param
+    made = Rig(kind, tmp_path, booted_folder / kind.name)  # so each way to save meets the other's restore
+    if later:
+        (program := tmp_path / "runsc").write_text(LATER_RUNSC.format(real=made.launch.program))
+        program.chmod(0o755)
+        made.launch = dataclasses.replace(made.launch, program=program)
     yield made
     for guest in made.guests:
         await guest.kill()
@@ -196,6 +222,35 @@ async def test_restoring_nonsense_is_an_error(rig, tmp_path):
         (folder / path.name).write_bytes(b"nonsense")
     with pytest.raises(TorporError):
         await rig.restore(folder)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+async def test_a_guest_runs_only_once_its_checkpoint_is_found_whole(rig, damaged):
+    source = await rig.start()
+    knock = """
+import socket, time
+with socket.socket(type=socket.SOCK_DGRAM) as knocker:
+    print(flush=True)
+    for _ in range(60000):
+        knocker.sendto(b"ran", ("192.0.2.1", 53))
+        time.sleep(0.01)
+"""
+    await read(source, await start(source, ["python3", "-c", knock]), lines=1)
+    folder, guest, loop = await rig.save(source, "knocking"), await rig.prepare(), asyncio.get_running_loop()
+    restoring = asyncio.ensure_future(guest.instance.restore(folder, checked := loop.create_future()))
+    heard = asyncio.ensure_future(loop.sock_recv(guest.instance.gateway.dns, 100))
+    assert not (await asyncio.wait([restoring, heard], timeout=1))[0]
+    if damaged:
+        checked.set_exception(DamagedError("it has changed"))
+        with pytest.raises(DamagedError):
+            await restoring
+        assert not (await asyncio.wait([heard], timeout=0.5))[0]
+        heard.cancel()
+    else:
+        checked.set_result(None)
+        await restoring
+        await guest.greet(CONFIG)
+        assert await asyncio.wait_for(heard, 120) == b"ran"
 
 
 async def test_all_tcp_and_dns_end_at_the_gateway(rig):

@@ -9,7 +9,7 @@ import platform
 import secrets
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -86,8 +86,15 @@ class LocalCheckpoints:
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
-    def verify(self, checkpoint_id: str, digest: str | None, *, to_restore: bool = False) -> Manifest:
-        """Read every byte, and raise `DamagedError` unless it is what was written.
+    def verify(
+        self,
+        checkpoint_id: str,
+        digest: str | None,
+        *,
+        to_restore: bool = False,
+        wanted: Callable[[str], bool] = lambda name: True,
+    ) -> Manifest:
+        """Read every byte of the `wanted` files, and raise `DamagedError` unless it is what was written.
 
         With `to_restore`, a file that the runtime maps is read only if it is newer than the manifest.
         """
@@ -101,6 +108,8 @@ class LocalCheckpoints:
             for name, file in found.files.items():
                 if (size := (folder / name).stat().st_size) != file.size:
                     raise ValueError(f"has {size} bytes, not {file.size}")
+                if not wanted(name):
+                    continue
                 if to_restore and file.used is not None:
                     if (folder / name).stat().st_mtime_ns <= sealed_at:
                         continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +60,18 @@ async def on_disk(host: Host, checkpoint: CheckpointRecord) -> Path:
     return folder
 
 
-async def verify(host: Host, checkpoint: CheckpointRecord, *, to_restore: bool = True) -> None:
+async def verify(
+    host: Host,
+    checkpoint: CheckpointRecord,
+    *,
+    to_restore: bool = True,
+    wanted: Callable[[str], bool] = lambda name: True,
+) -> None:
     """Without `to_restore`, memory that a restore would only map is read too."""
     await on_disk(host, checkpoint)
     manifest.refuse_other_cpu(
         await asyncio.to_thread(
-            host.checkpoints.verify, checkpoint.id, checkpoint.digest, to_restore=to_restore
+            host.checkpoints.verify, checkpoint.id, checkpoint.digest, to_restore=to_restore, wanted=wanted
         )
     )
 
@@ -129,21 +135,29 @@ async def _obtain(
 ) -> Guest:
     if checkpoint is None:
         return await host.pool.booted(record.build, launch, warm=True)
-    checking = asyncio.ensure_future(asyncio.sleep(0) if verified else verify(host, checkpoint))
+    late = host.runtime(record.build.runtime).checked_late
+
+    async def check(wanted: Callable[[str], bool], after: asyncio.Future[None] | None = None) -> None:
+        if after is not None:
+            await after
+        if not verified:
+            await verify(host, checkpoint, wanted=wanted)
+
+    first = asyncio.ensure_future(check(lambda name: name not in late))
+    whole = asyncio.ensure_future(check(lambda name: name in late, first))
+    guest = None
     try:
         if checkpoint.memory:
             guest = await host.pool.prepared(record.build, launch)
+            await first
+            await guest.instance.restore(host.checkpoints.folder(checkpoint.id), whole)
         else:
             guest = await host.pool.booted(record.build, launch, warm=False)
+        await whole
     except BaseException:
-        await asyncio.gather(checking, return_exceptions=True)
-        raise
-    try:
-        await checking
-        if checkpoint.memory:
-            await guest.instance.restore(host.checkpoints.folder(checkpoint.id))
-    except BaseException:
-        await guest.kill()
+        if guest is not None:
+            await guest.kill()
+        await asyncio.gather(first, whole, return_exceptions=True)
         raise
     return guest
 

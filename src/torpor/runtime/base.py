@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -75,8 +76,11 @@ class Instance(ABC):
     async def boot(self) -> None: ...
 
     @abstractmethod
-    async def restore(self, folder: Path) -> None:
-        """Run on from what `save` wrote, under the same program. The folder is not changed."""
+    async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
+        """Run on from what `save` wrote, under the same program. The folder is not changed.
+
+        `checked` is a future: the guest runs no instruction before it is done, and its error is raised.
+        """
 
     @abstractmethod
     async def freeze(self) -> None:
@@ -125,6 +129,7 @@ class Instance(ABC):
 class Runtime(ABC):
     name: ClassVar[str]
     fixed_memory: ClassVar[bool] = False  # whether a guest can never have more than it booted with
+    checked_late: ClassVar[frozenset[str]] = frozenset()  # files that may load before they are checked
 
     def __init__(self, folder: Path, cache: Path) -> None:
         """`folder` holds this runtime's instances and nothing else."""

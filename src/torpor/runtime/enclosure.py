@@ -41,6 +41,7 @@ class Enclosure:
         self.keeper = 0
         self.reader = self.writer = -1
         self.gateway: Gateway
+        self._links: list[socket.socket] = []
         self._pidfd = -1
         self._lifeline: socket.socket | None = None
         self._open = contextlib.ExitStack()
@@ -56,12 +57,14 @@ class Enclosure:
         binds: Sequence[tuple[Path, Path, bool]] = (),
         shared: Sequence[Path] = (),
         owners: bool = False,
+        hand_link: bool = False,
     ) -> None:
         """Run a command that leaves the runtime behind, with the channel as its input and output.
 
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
         target, writable) mounted. What is mounted below `shared` later reaches it too. With `owners`,
-        it can chown files on volumes whoever runs the daemon.
+        it can chown files on volumes whoever runs the daemon. With `hand_link`, the guest's link has no
+        address, and is for `take_link`.
         """
         # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -72,6 +75,7 @@ class Enclosure:
             "groups": {name: [each.version, each.folder] for name, each in self.cgroup.groups.items()},
             "shared": shared,
             "owners": owners,
+            "hand_link": hand_link,
             "command": command,
             "cpus": random.sample(allowed, min(cores, len(allowed))),
             "hide": hide,
@@ -129,6 +133,10 @@ class Enclosure:
                     with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
                         waiting += map(int, file.read().split())
         return found
+
+    def take_link(self) -> socket.socket:
+        """A packet socket on the guest's end of its link."""
+        return self._links.pop()
 
     def keep(self) -> None:
         if self._lifeline is not None:
@@ -190,13 +198,13 @@ class Enclosure:
             async with asyncio.timeout(120):
                 while len(said) < 4000:
                     await children.readable(ours.fileno())
-                    text, descriptors, _, _ = socket.recv_fds(ours, 4000, 2, socket.MSG_CMSG_CLOEXEC)
+                    text, descriptors, _, _ = socket.recv_fds(ours, 4000, 3, socket.MSG_CMSG_CLOEXEC)
                     if descriptors:
-                        tcp, dns = (self._open.enter_context(socket.socket(fileno=n)) for n in descriptors)
-                        for each in (tcp, dns):
+                        sockets = [self._open.enter_context(socket.socket(fileno=n)) for n in descriptors]
+                        for each in sockets:
                             each.set_inheritable(False)
                             each.setblocking(False)
-                        self.gateway = Gateway(tcp, dns)
+                        self.gateway, self._links = Gateway(*sockets[:2]), sockets[2:]
                         return ours
                     if not text:
                         break

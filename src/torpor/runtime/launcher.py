@@ -16,20 +16,25 @@ import sys
 _NEWNS, _NEWUSER, _NEWPID, _NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
 _SHARED = 1 << 20
+_ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SNDBUFFORCE, _RCVBUFFORCE = 3, 263, 15, 32, 33
+_LINK_BUFFER = 4 << 20  # with the kernel's default, a fast download drops packets
 _TCP_PORT, _DNS_PORT, _CLOSED_PORT = 15001, 15053, 9
 
 # Every guest has the same addresses, so that any checkpoint restores in any enclosure.
-_GATEWAY_LINK = """\
-link add gateway address 02:00:00:00:77:01 type veth peer name eth0 address 02:00:00:00:77:02 netns {guest}
+GUEST_MAC = "02:00:00:00:77:02"
+_GATEWAY_LINK = f"""\
+link add gateway address 02:00:00:00:77:01 type veth peer name eth0 address {GUEST_MAC} netns /proc/self/fd/9
 link set gateway addrgenmode none
 address add 169.254.77.1/30 dev gateway
 link set gateway up
 """
-_GUEST_LINK = """\
-link set lo up
+_BARE_GUEST_LINK = """\
 link set eth0 addrgenmode none
-address add 169.254.77.2/30 dev eth0
 link set eth0 up
+"""
+_GUEST_LINK = f"""\
+{_BARE_GUEST_LINK}link set lo up
+address add 169.254.77.2/30 dev eth0
 route add default via 169.254.77.1
 """
 # Other UDP goes to a closed port, so that the sender gets an error at once.
@@ -76,30 +81,47 @@ def _wait(pid: int, step: str) -> None:
         raise OSError(f"{step} failed")
 
 
-def _send_gateway() -> None:
+def _send_gateway(*others: _socket.socket) -> None:
     tcp, dns = _socket.socket(), _socket.socket(type=_socket.SOCK_DGRAM)
     tcp.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
     tcp.bind(("169.254.77.1", _TCP_PORT))
     tcp.listen(512)
     dns.bind(("169.254.77.1", _DNS_PORT))
-    numbers = b"".join(each.fileno().to_bytes(4, sys.byteorder) for each in (tcp, dns))
+    numbers = b"".join(each.fileno().to_bytes(4, sys.byteorder) for each in (tcp, dns, *others))
     daemon = _socket.socket(fileno=os.dup(0))
     daemon.sendmsg([b"G"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)])
 
 
-def _make_network(ip: str, nft: str) -> None:
-    """Leave this process in the gateway's namespace, with the guest's open as descriptor 9."""
+def _open_link() -> _socket.socket:
+    link = _socket.socket(_socket.AF_PACKET, _socket.SOCK_RAW, 0)  # with no protocol yet, binding is quick
+    link.bind(("eth0", _ALL_PROTOCOLS))
+    link.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
+    for forced, plain in ((_SNDBUFFORCE, _socket.SO_SNDBUF), (_RCVBUFFORCE, _socket.SO_RCVBUF)):
+        try:
+            link.setsockopt(_socket.SOL_SOCKET, forced, _LINK_BUFFER)
+        except PermissionError:
+            link.setsockopt(_socket.SOL_SOCKET, plain, _LINK_BUFFER)
+    return link
+
+
+def _make_network(ip: str, nft: str, hand_link: bool) -> list[_socket.socket]:
+    """Leave this process in the gateway's namespace, with the guest's open as descriptor 9.
+
+    With `hand_link`, the guest's link gets no address, and a packet socket on it is returned.
+    """
     os.dup2(os.open("/proc/self/ns/net", os.O_RDONLY), 9)
     checked(_libc.unshare(_NEWNET), "a network namespace")
     gateway = os.open("/proc/self/ns/net", os.O_RDONLY)
     rules = _start([nft, "-f", "-"], _RULES)
-    _wait(_start([ip, "-batch", "-"], _GATEWAY_LINK.format(guest="/proc/self/fd/9")), "making a veth pair")
+    _wait(_start([ip, "-batch", "-"], _GATEWAY_LINK), "making a veth pair")
     checked(_libc.setns(9, _NEWNET), "entering the guest's network")
-    _wait(_start([ip, "-batch", "-"], _GUEST_LINK), "setting up the guest's link")
+    _wait(_start([ip, "-batch", "-"], _BARE_GUEST_LINK if hand_link else _GUEST_LINK), "raising the link")
+    links = [_open_link()] if hand_link else []
     checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
     _wait(rules, "loading the nftables rules")
     if os.access("/proc/sys/net/ipv4/icmp_ratemask", os.W_OK):
         _write("/proc/sys/net/ipv4/icmp_ratemask", "0")  # or only the first few refusals would be sent
+    return links
 
 
 def bind(source: str, target: str, writable: bool) -> None:
@@ -137,7 +159,7 @@ def enter(folder: str) -> None:
 
     mount("none", "/", None, _REC | _PRIVATE)
     mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC)
-    _make_network(plan["ip"], plan["nft"])
+    links = _make_network(plan["ip"], plan["nft"], plan["hand_link"])
     for path in plan["hide"]:
         mount("tmpfs", path, "tmpfs", _RDONLY)
     for source, target, writable in plan["binds"]:
@@ -151,7 +173,7 @@ def enter(folder: str) -> None:
     stdio = [(os.POSIX_SPAWN_OPEN, n, name, os.O_RDWR, 0) for n, name in enumerate(("in", "out", "log"))]
     os.sched_setaffinity(0, plan["cpus"])
     _wait(os.posix_spawn(plan["command"][0], plan["command"], {}, file_actions=stdio), "starting the runtime")
-    _send_gateway()
+    _send_gateway(*links)
 
     reader, writer = os.pipe()
     os.set_inheritable(writer, True)

@@ -4,33 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import shutil
-import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
-from torpor.errors import TorporError, UnavailableError
+from torpor.errors import TorporError
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
-from torpor.runtime.gvisor import bundle
+from torpor.runtime.gvisor import bundle, control, direct
+from torpor.runtime.gvisor.commands import Commands, release_of
 from torpor.runtime.gvisor.doze import Doze
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 from torpor.units import MIB
 
-NAME = "guest"
-FLAGS = (
-    "--root=/proc/self/cwd/runsc",  # short whatever the home is, as a socket's path must be
-    "--ignore-cgroups",
-    "--network=sandbox",
-    "--net-disconnect-ok",
-    "--overlay2=none",
-    "--file-access-mounts=shared",
-)
-_BULK_TIMEOUT = 3600
 _FULL_DISK_MARGIN = 4 * MIB
 
 
@@ -46,6 +35,7 @@ class GvisorInstance(EnclosedInstance):
         # this file exists only while the guest is surely frozen. It says how it was done.
         self._marker = folder / "frozen"
         self._runsc = folder / "program"
+        self._driver: Commands
 
     async def prepare(self, launch: Launch) -> None:
         self._folder.mkdir(parents=True)
@@ -53,8 +43,9 @@ class GvisorInstance(EnclosedInstance):
         bundle.write(self._folder, launch)
         # Root in the guest can remount what runsc alone makes read-only, and all guests share these.
         sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
+        await self._choose_driver()
         await self._enclosure.build(
-            [launch.program, *FLAGS, "create", f"--bundle={self._folder}", NAME],
+            self._driver.creation(),
             # With one thread, gVisor's kernel is slow at every system call. The agent hides the second.
             cores=max(2, launch.cores),
             # On Linux 6.10 and later, runsc takes any namespace with these files for the host's own.
@@ -66,7 +57,9 @@ class GvisorInstance(EnclosedInstance):
             ],
             shared=[self._folder / SHARED],
             owners=bool(launch.mounts),
+            hand_link=self._driver.takes_link,
         )
+        await self._driver.connect()
         self._take_descriptors()
         with contextlib.suppress(OSError):
             self._doze.take(self._find_kernel())
@@ -75,6 +68,7 @@ class GvisorInstance(EnclosedInstance):
     async def rejoin(self) -> bool:
         if not await self._enclosure.rejoin():
             return False
+        await self._choose_driver()
         self._take_descriptors()
         self.frozen = self._marker.is_symlink()
         with contextlib.suppress(OSError):
@@ -84,21 +78,21 @@ class GvisorInstance(EnclosedInstance):
         return True
 
     async def boot(self) -> None:
-        await self._command("boot", "start")
+        self._doze.end()
+        await self._driver.boot()
         self._memory_file = ""
 
-    async def restore(self, folder: Path) -> None:
+    async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
+        self._doze.end()
         async with self._volumes.as_saved(folder):
-            await self._command(
-                "restore", "restore", "--detach", f"--bundle={self._folder}", f"--image-path={folder}"
-            )
+            await self._driver.restore(folder, checked)
         self._memory_file = ""
 
     async def freeze(self) -> None:
         if self.frozen:
             return
         if not await self._control("Pause", mark=True):
-            await self._command("freeze", "pause")
+            await self._driver.run("freeze", "pause")
             self._mark("command")
         self.frozen = True
         self._doze.begin()
@@ -110,14 +104,13 @@ class GvisorInstance(EnclosedInstance):
         by_command = self._marker.is_symlink() and os.readlink(self._marker) == "command"
         if by_command or not await self._control("Resume", mark=False):
             self._marker.unlink(missing_ok=True)
-            await self._command("thaw", "resume")
+            await self._driver.run("thaw", "resume")
         self.frozen = False
 
     async def save(self, folder: Path) -> None:
+        self._doze.end()
         try:
-            await self._command(
-                "save", "checkpoint", f"--image-path={folder}", "--compression=none", "--leave-running"
-            )
+            await self._driver.save(folder)
         except TorporError:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(self._volumes.refuse_deleted, self._find_kernel())
@@ -172,40 +165,25 @@ class GvisorInstance(EnclosedInstance):
         with contextlib.suppress(OSError):  # on a full disk, the next daemon finds out by the guest's silence
             self._marker.symlink_to(how)
 
-    async def _command(self, step: str, *arguments: str) -> None:
-        self._doze.end()
-        argv: list[str | Path] = [self._runsc, *FLAGS, *arguments, NAME]
-        code, output = await self._enclosure.run(argv, timeout=_BULK_TIMEOUT)
-        if code and "no space left on device" in output.lower():
-            raise OSError(28, "No space left on device")
-        if code:
-            why = output[:700] or self.last_words() or f"exit code {code}"
-            raise TorporError(f"gVisor could not {step} the guest: {why}", code=f"{step}_failed")
+    async def _choose_driver(self) -> None:
+        program = self._runsc.readlink()
+        release = await asyncio.to_thread(release_of, program)
+        kind = direct.Direct if release.version in direct.RELEASES else Commands
+        self._driver = kind(self._enclosure, program, release)
 
     async def _control(self, method: str, *, mark: bool) -> bool:
         """Call runsc's internal interface, ten times quicker than its command. False if it refuses."""
-        loop = asyncio.get_running_loop()
-        with socket.socket(socket.AF_UNIX) as control:
-            control.setblocking(False)
+        with contextlib.ExitStack() as stack:
             try:
-                folder = os.open(self._folder / "runsc", os.O_PATH)
-                try:
-                    control.connect(f"/proc/self/fd/{folder}/runsc-{NAME}.sock")
-                finally:
-                    os.close(folder)
+                connection = stack.enter_context(control.connect(self._folder))
                 if not mark:
                     self._marker.unlink(missing_ok=True)
-                control.send(json.dumps({"method": f"containerManager.{method}", "arg": {}}).encode())
+                control.send(connection, f"containerManager.{method}", {})
             except OSError:
                 return False
             if mark:
                 self._mark("socket")
-            try:
-                accepted = json.loads(await loop.sock_recv(control, 65536)).get("success") is True
-            except (OSError, ValueError) as error:
-                raise UnavailableError(
-                    "the guest died in the middle of the call", code="sandbox_died"
-                ) from error
+            accepted = await control.refusal(connection) is None
         if not accepted:
             self._marker.unlink(missing_ok=True)
         return accepted

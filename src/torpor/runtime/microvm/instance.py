@@ -13,7 +13,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from pathlib import Path
 
 from torpor import durable
@@ -86,7 +86,9 @@ class MicrovmInstance(EnclosedInstance):
             await self._first_answer()
         (self._folder / "run/initramfs").unlink()
 
-    async def restore(self, folder: Path) -> None:
+    async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
+        if checked is not None:
+            await checked
         saved = machine.saved_in(folder, self._settings.microvm_accel)
         await asyncio.to_thread(starting.for_restore, self._folder, folder)
         with self._explained("restore"):
