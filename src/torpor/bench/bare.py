@@ -13,7 +13,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from torpor import config, toolchain
+from torpor import config, durable, toolchain
+from torpor.bench.measure import timed
 from torpor.errors import TorporError
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -53,10 +54,14 @@ class BareGuest:
     def exec_argv(self, *command: str) -> list[str | Path]:
         return self._bare.argv("exec", self.name, *command)
 
-    def checkpoint(self, folder: Path) -> None:
+    def durable_checkpoint(self, folder: Path) -> tuple[float, float]:
+        """Milliseconds for writing and flushing one, and for hashing it."""
+        os.sync()
         folder.mkdir()
         options = f"--image-path={folder}", "--compression=none", "--leave-running"
-        self._bare.run(self._bare.argv("checkpoint", *options, self.name))
+        written = timed(lambda: self._bare.run(self._bare.argv("checkpoint", *options, self.name)))
+        flushed = timed(lambda: list(map(durable.sync, (*folder.iterdir(), folder))))
+        return written + flushed, timed(lambda: durable.digest(folder))
 
     def kill(self) -> None:
         os.close(self._input)

@@ -1,8 +1,7 @@
-"""Create, exec, pause, resume and fork, each timed from the SDK's call to the guest's first reply."""
+"""Create, exec, pause and resume, each timed from the SDK's call to the guest's first reply."""
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import subprocess
@@ -12,12 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from torpor import Sandbox, durable, wire
+from torpor import Sandbox, wire
 from torpor.bench.bare import Bare, open_bare
 from torpor.bench.measure import Bench, Row, holder, timed
 from torpor.units import MIB
 
-_FORKS = 10
 _IDLE_SECONDS = 20
 
 
@@ -33,7 +31,7 @@ def reply(sandbox: Sandbox) -> None:
     sandbox.processes()
 
 
-def _against(
+def against(
     name: str, samples: list[float], baseline: float, factor: float, of: str, extra: float = 0
 ) -> Row:
     target = f"{factor} x {of}" + (f" + {extra:.0f} ms" if extra else "")
@@ -64,7 +62,7 @@ def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
         bench.request("DELETE", "/daemon/pool")
         unpooled.append(timed(lambda: reply(Sandbox.create())))
         bench.clear()
-    yield _against("create", pooled, median(boots), 0.35, "cold boot")
+    yield against("create", pooled, median(boots), 0.15, "cold boot")
     yield Row("create, pool empty", unpooled, baseline=median(boots))
 
     sandbox, argv = Sandbox.create(), bare.start().exec_argv("true")
@@ -72,7 +70,7 @@ def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
     yield Row("the pool's RAM", [bench.request("GET", "/daemon")["pool"]["memory_bytes"] / MIB], "MiB")
     ours = [timed(lambda: sandbox.exec("true")) for _ in range(5 * bench.rounds)]
     theirs = [timed(lambda: subprocess.run(argv, check=True)) for _ in range(5 * bench.rounds)]
-    yield _against('exec("true")', ours, median(theirs), 1, "runsc exec")
+    yield against('exec("true")', ours, median(theirs), 1, "runsc exec")
     bare.clear()
     bench.clear()
 
@@ -81,11 +79,9 @@ def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
     found, folder, guest = _Baselines(), bench.scratch / "checkpoint", bare.start()
     guest.ask(holder(mebibytes) if mebibytes else None)
     for _ in range(bench.rounds):
-        os.sync()
-        written = timed(functools.partial(guest.checkpoint, folder))
-        flushed = timed(lambda: list(map(durable.sync, (*folder.iterdir(), folder))))
-        found.hashing.append(timed(lambda: durable.digest(folder)))
-        found.save.append(written + flushed + found.hashing[-1])
+        written, hashed = guest.durable_checkpoint(folder)
+        found.hashing.append(hashed)
+        found.save.append(written + hashed)
         bare.clear()
         began = time.perf_counter()
         guest = bare.start(folder)
@@ -128,24 +124,27 @@ def _rest(bench: Bench, mebibytes: int, bare: _Baselines, restore_empty: float) 
         bench.request("DELETE", "/daemon/pool")
         unpooled.append(timed(resume))
     save, restore = median(bare.save), median(bare.restore)
-    yield _against(f"durable pause, {size}", pauses, save, 1.15, "(checkpoint + fsync + hashing)", 30)
+    yield against(f"durable pause, {size}", pauses, save, 1.15, "(checkpoint + fsync + hashing)", 30)
     yield Row(f"pause(wait=False), {size}", quick_pauses, target="15 ms", limit=15)
-    yield _against(f"resume from memory adds, {size}", added, restore_empty, 0.1, "empty restore")
+    yield against(f"resume from memory adds, {size}", added, restore_empty, 0.05, "empty restore")
     checked = restore + median(bare.hashing)
-    yield _against(f"resume from disk, {size}", from_disk, checked, 0.95, "(restore + hashing)")
+    if mebibytes:
+        yield against(f"resume from disk, {size}", from_disk, checked, 0.95, "(restore + hashing)")
+    else:
+        yield against(f"resume from disk, {size}", from_disk, restore, 0.75, "restore")
     yield Row(f"resume from disk, pool empty, {size}", unpooled, baseline=checked)
-
-    if mebibytes <= 256:
-        forks = []
-        for _ in range(min(3, bench.rounds)):
-            bench.settle()
-            forks.append(timed(lambda: list(map(reply, sandbox.fork(_FORKS)))))
-            for each in set(Sandbox.list()) - {sandbox}:
-                each.terminate()
-        yield _against(
-            f"fork x {_FORKS}, {size}", forks, save + _FORKS * restore, 0.8, "(save + ten restores)"
-        )
+    if not mebibytes:
+        yield _pausing_again(sandbox)
     bench.clear()
+
+
+def _pausing_again(sandbox: Sandbox) -> Row:
+    sandbox.sleep()
+    known = {checkpoint.id for checkpoint in sandbox.checkpoints()}
+    for tier in ("memory", "memory", "disk", "disk"):
+        sandbox.pause(tier)
+    new = {checkpoint.id for checkpoint in sandbox.checkpoints()} - known
+    return Row("pausing again writes", [len(new)], "checkpoints", target="none", limit=0)
 
 
 def _idle(bench: Bench) -> Iterator[Row]:
