@@ -62,6 +62,7 @@ def _parser():
     option("--cycles", type=_positive, default=1000, help="rests and wakes (1000)")
     option("--seed", type=int, default=1)
     option("--victims", nargs="*", choices=mix.VICTIMS, help="kill these from the first step on")
+    option("--keep-going", action="store_true", help="after a fault, go on with new sandboxes")
     add("month", month)
     option = add("swarm", swarm)
     option("--agents", type=_positive, default=8)

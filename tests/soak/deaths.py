@@ -59,7 +59,12 @@ def kill_host(world):
 
 def _follow(world, box, instance, before):
     """Only a sandbox that is neither saved nor recoverable may fail. Any other has lost nothing."""
-    info = until(lambda: (info := box.sandbox.info()).instance_id != instance and info, PATIENCE)
+
+    def settled():
+        info = box.sandbox.info()
+        return info.instance_id != instance and "recovering" not in (info.awake_because or "") and info
+
+    info = until(settled, PATIENCE)
     world.trace(f"  {box.sandbox.id} is {info.state}: {info.reason}")
     if info.state == "failed":
         require(not (box.saved or box.recover), f"{box.sandbox.id} failed, and need not have: {info.reason}")

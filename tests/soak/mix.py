@@ -1,7 +1,9 @@
 """A seeded mix of operations and kills, in growing steps. Each step ends with nothing left on the host."""
 
+import contextlib
 import os
 import time
+import traceback
 
 from support.counting import CountingServer
 
@@ -13,6 +15,7 @@ STEPS = (20, 50, 150, 400, 1000)
 VICTIMS = ("client", "sandbox", "daemon", "host")
 _ODDS = {"client": 6, "sandbox": 7, "daemon": 6, "host": 1}
 CYCLES_PER_KILL = 5
+_MOST_FAULTS = 20
 # Short, so that sinking in the background races with the calls.
 SETTINGS = {"TORPOR_MEMORY_TIER_TIME": "3", "TORPOR_DISK_TIER_TIME": "30"}
 
@@ -25,20 +28,20 @@ def steps_to(cycles):
     return [*(each for each in steps if each < cycles), cycles]
 
 
-def run(home, report, *, cycles, seed, victims=None):
+def run(home, report, *, cycles, seed, victims=None, keep_going=False):
     """Without `victims`, the first step kills nothing and each later one adds a kind."""
     report.update(seed=seed)
     with CountingServer() as server:
-        _run(World(home, server, seed, report.trace), report, cycles, victims)
+        _run(World(home, server, seed, report.trace), report, cycles, victims, keep_going)
 
 
-def _run(world, report, cycles, victims):
+def _run(world, report, cycles, victims, keep_going):
     home, root, began = world.home, os.getppid(), time.monotonic()
 
     def tell(**more):
         counts = {"cycles": world.cycles.total(), "by_tier": world.cycles, "kills": world.kills.total()}
         counts |= {"by_victim": world.kills, "in_mid_call": world.kills_in_mid_call, "calls": world.calls}
-        report.update(seconds=round(time.monotonic() - began), **counts, **more)
+        report.update(seconds=round(time.monotonic() - began), **counts, faults=world.faults, **more)
 
     _warm_up(world)
     baseline = _steady_census(home, root)
@@ -52,13 +55,31 @@ def _run(world, report, cycles, victims):
             early = world.cycles.total() < calm
             allowed = [each for each in kinds if early or each in ("client", "sandbox")] or kinds
             behind = world.kills.total() < min(quota, 1 + world.cycles.total() // CYCLES_PER_KILL)
-            _turn(world, allowed if behind else ())
+            with _noting_faults(world, keep_going):
+                _turn(world, allowed if behind else ())
             tell()
-        _clear(world)
-        found = census.return_to(baseline, home, root)
-        require("Traceback" not in home.log(), "the daemon's log has a traceback")
-        tell(clean_at=world.cycles.total(), at_end=census.totals(found) | census.growth(home))
+        with _noting_faults(world, keep_going):
+            _clear(world)
+            found = census.return_to(baseline, home, root)
+            tell(clean_at=world.cycles.total(), at_end=census.totals(found) | census.growth(home))
         report.show()
+    expect("the faults", world.faults, [])
+    require("Traceback" not in home.log(), "the daemon's log has a traceback")
+
+
+@contextlib.contextmanager
+def _noting_faults(world, keep_going):
+    """After a fault the model no longer fits, so the mix goes on with new sandboxes."""
+    try:
+        yield
+    except Exception as error:
+        if not keep_going or len(world.faults) >= _MOST_FAULTS:
+            raise
+        world.faults.append(repr(error))
+        world.trace(f"FAULT {traceback.format_exc()}")
+        for sandbox in Sandbox.list():
+            sandbox.terminate()
+        world.boxes, world.victim, world.sent = [], None, list(world.server.seen)
 
 
 def _turn(world, victims):

@@ -16,7 +16,7 @@ class World:
     def __init__(self, home, server, seed, trace=lambda line: None):
         self.home, self.random, self.trace = home, random.Random(seed), trace
         self.server, self.sent = server, []  # a `CountingServer`, and what sandboxes have sent to it
-        self.boxes = []
+        self.boxes, self.faults = [], []
         self.named = []  # checkpoints that outlive their sandbox, each with its contents and `recover`
         self.numbers = itertools.count(1)
         self.cycles, self.kills, self.calls = Counter(), Counter(), Counter()
