@@ -10,6 +10,8 @@ from support.homes import TORPOR
 from support.waiting import refused, until
 
 from torpor import Sandbox
+from torpor.sdk.client import connect
+from torpor.sdk.modes import finish
 
 
 def largest(folder):
@@ -113,6 +115,9 @@ def on_a_small_disk(home):
 
 
 def fill(folder, leave):
+    until(
+        lambda: not finish(connect(blocking=True).json("GET", "/daemon"))["pool"]["filling"]
+    )  # it takes space
     with (folder / "filler").open("ab") as file:
         os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(folder).free - leave)
 

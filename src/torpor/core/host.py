@@ -114,7 +114,7 @@ class Host:
                 return found
             return sandboxes.named(connection, project_id, reference)
 
-        if reference.isascii() and reference.isprintable() and (record := await self.records.read(look)):
+        if reference.isascii() and reference.isprintable() and (record := await self.records.look_up(look)):
             return record
         raise not_found(reference)
 

@@ -97,7 +97,7 @@ class Receipts:
             written = True
 
         try:
-            found = await self._records.read(
+            found = await self._records.look_up(
                 lambda c: c.execute(_FIND, {"project": project_id, "key": key}).first()
             )
             if found and found.fingerprint != fingerprint:

@@ -221,6 +221,8 @@ async def rouse(
         await guest.release(HOLD)
         with launching.ending_with(guest):
             await guest.tell(config)
+            # A save unmaps the agent's program. It can fault that in while this answer is on its way.
+            guest.channel.open("ping").reset()
         return
     guest = await launching.start_guest(host, record, await saving.head(host, record), channel=slot.parked)
     async with attaching.committing(guest):

@@ -54,7 +54,7 @@ async def draft(
 
 async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
     """The checkpoint that a sandbox stands on. Under its lock, nothing collects it."""
-    found = await host.records.read(
+    found = await host.records.look_up(
         lambda connection: checkpoints.get(connection, record.checkpoint_id or "")
     )
     if found is None:

@@ -40,6 +40,12 @@ def reset_error(message: str = "the call was cut off") -> CallError:
     return CallError("stream_reset", message, "UnavailableError")
 
 
+def message(value: dict[str, Any]) -> bytes:
+    """A JSON object behind its length."""
+    payload = dump(value)
+    return _U32.pack(len(payload)) + payload
+
+
 Handler = Callable[["Stream"], Awaitable[dict[str, Any] | None]]
 
 
@@ -126,10 +132,9 @@ class Stream:
             count -= len(parts[-1])
         return b"".join(parts)
 
-    async def send_message(self, message: dict[str, Any]) -> None:
-        """Send a JSON object behind its length. Messages and raw bytes may alternate."""
-        payload = dump(message)
-        await self.send(_U32.pack(len(payload)) + payload)
+    async def send_message(self, value: dict[str, Any]) -> None:
+        """Messages and raw bytes may alternate."""
+        await self.send(message(value))
 
     async def receive_message(self, limit: int = MAX_MESSAGE) -> dict[str, Any] | None:
         """The next message, or None at the end."""

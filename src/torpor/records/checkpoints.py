@@ -69,17 +69,24 @@ class CheckpointRecord:
     number: int = 0
 
 
+def _from_row(row: sa.Row[Any]) -> CheckpointRecord:
+    values: dict[str, Any] = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
+    values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
+    return CheckpointRecord(**values)
+
+
 def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
-    found = []
-    for row in connection.execute(table.select().where(*conditions).order_by(table.c.number)):
-        values: dict[str, Any] = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
-        values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
-        found.append(CheckpointRecord(**values))
-    return found
+    return list(
+        map(_from_row, connection.execute(table.select().where(*conditions).order_by(table.c.number)))
+    )
+
+
+_by_id = table.select().where(table.c.id == sa.bindparam("id"))
 
 
 def get(connection: sa.Connection, checkpoint_id: str) -> CheckpointRecord | None:
-    return next(iter(where(connection, table.c.id == checkpoint_id)), None)
+    row = connection.execute(_by_id, {"id": checkpoint_id}).first()
+    return _from_row(row) if row else None
 
 
 def refuse_taken_name(connection: sa.Connection, sandbox_id: str, name: str | None) -> None:

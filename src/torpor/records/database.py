@@ -114,6 +114,10 @@ class Records(ABC):
         """Run `work` on one consistent view. It must not write."""
         return await asyncio.get_running_loop().run_in_executor(self._reading, self._view, work)
 
+    async def look_up(self, work: Callable[[sa.Connection], T]) -> T:
+        """`read`, for work that fetches a row or two by their keys."""
+        return await self.read(work)
+
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in one transaction, which is on stable storage when this returns."""
         return await asyncio.shield(self._submit(lambda loop: self._write(loop, work)))
@@ -163,7 +167,7 @@ class LocalRecords(Records):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
-        self._reader = _engine(path, "BEGIN", READERS)
+        self._reader = _engine(path, "BEGIN", READERS + 1)
         self._reserve = _Reserve(path.with_suffix(".reserve"))
         try:
             migrations.upgrade(self._writer)
@@ -171,6 +175,11 @@ class LocalRecords(Records):
             raise DamagedError(
                 f"cannot open the records in {path}: {error.orig}", code="records_damaged"
             ) from error
+
+    async def look_up(self, work: Callable[[sa.Connection], T]) -> T:
+        return self._view(
+            work
+        )  # a reader never waits for the writer, and a thread's turn costs more than this
 
     def _view(self, work: Callable[[sa.Connection], T]) -> T:
         with self._reader.begin() as connection:

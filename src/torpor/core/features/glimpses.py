@@ -19,6 +19,7 @@ from torpor.records.sandboxes import RESTING, SandboxRecord, State
 
 _BEFORE_REST_SECONDS = 1  # it takes milliseconds, but a hostile guest must not hold up a pause
 _LOOK_SECONDS = 5
+_DELETE, _INSERT = table.delete().where(table.c.sandbox_id == sa.bindparam("sandbox")), table.insert()
 
 _Text = Annotated[str, AfterValidator(lambda text: text[-8192:].replace("\0", "\ufffd"))]
 
@@ -78,7 +79,7 @@ class Glimpses(Feature):
         keep = taken if after.state in RESTING else None
         ended = after.state in (State.STOPPED, State.TERMINATED) and after.state is not before.state
         if keep or ended or after.generation != before.generation:
-            connection.execute(table.delete().where(table.c.sandbox_id == after.id))
+            connection.execute(_DELETE, {"sandbox": after.id})
         if keep:
             row = {"sandbox_id": after.id, "project_id": after.project_id, "glimpse": keep.model_dump()}
-            connection.execute(table.insert(), row)
+            connection.execute(_INSERT, row)

@@ -9,11 +9,12 @@ import signal
 import time
 from typing import Any
 
+from .. import steps
 from ..agent import BIN, agent
 from ..frames import dump
 from ..output import INFO, RECORD
 from ..process import MAX_WRITE, Process, Reader
-from ..streams import CallError, Stream
+from ..streams import CallError, Stream, message
 
 KEPT_FINISHED = 256  # of those from exec, and as many again from spawn
 KEPT_BYTES_IN_ALL = 256 << 20
@@ -159,9 +160,11 @@ async def get(stream: Stream) -> dict[str, Any]:
 
 @agent.method("process.list")
 async def list_all(stream: Stream) -> None:
-    for process in list(table.values()):
+    def described(process: Process) -> bytes:
         env = process.spec.get("env", {}) if process.state != "exited" else {}
-        await stream.send_message(process.describe() | {"env": env})
+        return message(process.describe() | {"env": env})
+
+    await steps.send(stream, map(described, list(table.values())))
 
 
 @agent.method("process.write")
