@@ -71,6 +71,10 @@ class Feature:
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
         """A new sandbox's row has been inserted."""
 
+    def entering(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
+        """Amend the settings of a sandbox whose state is about to change, in the same transaction."""
+        return after.spec
+
     def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         """A sandbox's row has been changed."""
 

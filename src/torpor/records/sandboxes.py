@@ -97,6 +97,11 @@ class SandboxRecord:
     wake_at: float | None = None
     number: int = 0
 
+    @property
+    def in_transit(self) -> bool:
+        """The daemon has put it to sleep only to run it afresh, as on another host. Nobody asked for that."""
+        return self.state is State.SLEEPING and self.wake_at == 0
+
 
 def _from_row(row: sa.Row[Any]) -> SandboxRecord:
     values = row._asdict()

@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
-
 import sqlalchemy as sa
 
 from torpor.core import ending, resting
 from torpor.core.feature import Feature
 from torpor.core.host import Host, operation
+from torpor.core.meetings import Meetings
 from torpor.core.meter import BEAT_SECONDS
 from torpor.core.tasks import Job
 from torpor.records.sandboxes import SandboxRecord, State, table
 
 _COLUMNS = (table.c.expires_at, table.c.sink_at, table.c.wake_at)
 _AT_ONCE = 16
-_RETRY_SECONDS = 10
-
-log = logging.getLogger(__name__)
 
 
 class Deadlines(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._job: Job | None = None
+        self._meetings = Meetings(host, "a deadline", self._begin_due, _meet)
         self._beat: Job | None = None
-        self._busy: set[str] = set()
 
     async def started(self) -> None:
-        self._job = self.host.tasks.job(self._begin_due)
+        self._meetings.start()
         self._beat = self.host.tasks.job(self._meter)
         self.host.tasks.job(self.host.receipts.expire)
 
     def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        if self._job is None or self._beat is None:
+        if self._beat is None:
             return
         for moment in (after.expires_at, after.sink_at, after.wake_at):
             if moment is not None:
-                self._job.run_by(moment)
+                self._meetings.look_by(moment)
         if after.state is State.RUNNING:
             self._beat.run_by(self.host.clock.now() + BEAT_SECONDS)
 
@@ -51,7 +45,7 @@ class Deadlines(Feature):
         return self.host.clock.now() + BEAT_SECONDS if running else None
 
     async def _begin_due(self) -> float | None:
-        now, busy = self.host.clock.now(), list(self._busy)
+        now, busy = self.host.clock.now(), list(self._meetings.busy)
         mine = self.host.owns()
 
         def look(connection: sa.Connection) -> tuple[set[str], list[float | None]]:
@@ -64,24 +58,14 @@ class Deadlines(Feature):
             return ids, [connection.scalar(query) for query in later]
 
         ids, later = await self.host.records.read(look)
-        for sandbox_id in list(ids)[: _AT_ONCE - len(self._busy)]:
-            self._busy.add(sandbox_id)
-            self.host.tasks.spawn(self._meet(sandbox_id))
+        for sandbox_id in list(ids)[: _AT_ONCE - len(self._meetings.busy)]:
+            self._meetings.begin(sandbox_id)
         return min((moment for moment in later if moment is not None), default=None)
 
-    async def _meet(self, sandbox_id: str) -> None:
-        try:
-            await _expire_or_wake(self.host, sandbox_id)
-            await resting.sink(self.host, sandbox_id, due_only=True)
-        except Exception as error:
-            if getattr(error, "code", None) == "sandbox_moved":  # its new host meets it
-                return
-            log.warning("a deadline of sandbox %s was not met: %s", sandbox_id, error)
-            await self.host.clock.wait(asyncio.Event(), self.host.clock.now() + _RETRY_SECONDS)
-        finally:
-            self._busy.discard(sandbox_id)
-            if self._job is not None:
-                self._job.run_by()
+
+async def _meet(host: Host, sandbox_id: str) -> None:
+    await _expire_or_wake(host, sandbox_id)
+    await resting.sink(host, sandbox_id, due_only=True)
 
 
 @operation

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
 from typing import Literal
 
 from pydantic import BaseModel
 
 from torpor.core import attaching, ending, resting, stopping, updating
 from torpor.core.feature import Feature
+from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
-from torpor.core.tasks import Job
+from torpor.core.meetings import Meetings
+from torpor.core.slots import Slot
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
 EXTRA = "lease"  # in `Spec.extra`
-_RETRY_SECONDS = 10
-
-log = logging.getLogger(__name__)
 
 
 class Lease(BaseModel):
@@ -64,11 +61,11 @@ async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: boo
 class Leases(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._job: Job | None = None
-        self._busy: set[str] = set()
+        self._meetings = Meetings(host, "the timeout", self._begin_due, _run_out)
+        self._ends: dict[str, float] = {}  # of each running sandbox that has a lease
 
     async def started(self) -> None:
-        self._job = self.host.tasks.job(self._begin_due)
+        self._meetings.start()
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         """Like a `ttl`, a lease is not inherited. An inherited one is the very same object."""
@@ -77,32 +74,32 @@ class Leases(Feature):
             return record.spec
         return record.spec.changed(extra={key: value for key, value in extra.items() if key != EXTRA})
 
+    def entering(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
+        """A sleep that only takes a sandbox to another host is part of its stretch."""
+        if (lease := lease_of(after)) is None:
+            return after.spec
+        if after.in_transit and before.state is State.RUNNING:
+            lease.ends_at = end_of(before)
+        elif not (before.in_transit and after.state is State.RUNNING and lease.stretch == before.changed_at):
+            return after.spec
+        lease.stretch = after.changed_at
+        return after.spec.changed(extra=after.spec.extra | {EXTRA: lease.model_dump()})
+
     def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        if self._job is not None and (end := end_of(after)) is not None:
-            self._job.run_by(end)
+        if (end := end_of(after)) is None:
+            self._ends.pop(after.id, None)
+        else:
+            self._ends[after.id] = end
+            self._meetings.look_by(end)
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        self.changed(None, slot.record)  # for a guest that is adopted, and whose row is not written
 
     async def _begin_due(self) -> float | None:
-        now, later = self.host.clock.now(), []
-        for slot in self.host.slots.known():
-            if (end := end_of(slot.record)) is None or slot.id in self._busy:
-                continue
-            if end > now:
-                later.append(end)
-            else:
-                self._busy.add(slot.id)
-                self.host.tasks.spawn(self._meet(slot.id))
-        return min(later, default=None)
-
-    async def _meet(self, sandbox_id: str) -> None:
-        try:
-            await _run_out(self.host, sandbox_id)
-        except Exception as error:
-            log.warning("sandbox %s runs on past its timeout: %s", sandbox_id, error)
-            await self.host.clock.wait(asyncio.Event(), self.host.clock.now() + _RETRY_SECONDS)
-        finally:
-            self._busy.discard(sandbox_id)
-            if self._job is not None:
-                self._job.run_by()
+        now, busy = self.host.clock.now(), self._meetings.busy
+        for sandbox_id in [each for each, end in self._ends.items() if end <= now and each not in busy]:
+            self._meetings.begin(sandbox_id)
+        return min((end for end in self._ends.values() if end > now), default=None)
 
 
 @operation

@@ -38,6 +38,12 @@ class NewNetwork(network.Outward):
     allow_internet_access: bool | None = None
 
 
+async def _settled(call: Call, reference: str) -> SandboxRecord:
+    """One that is between two hosts would pass for a paused one."""
+    record = await terms.existing(call, reference)
+    return await resting.wake(call.host, record.id, "move") if record.in_transit else record
+
+
 async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:
     host, lease = call.host, leases.lease_of(record)
     if lease is not None and lease.seconds != asked.timeout:
@@ -53,7 +59,7 @@ async def connect(
     call: Run, memory: Remembered, response: Response, sandbox: str, body: Connect | None = None
 ) -> dict[str, Any]:
     """A sandbox with no timeout, as a native one, is given none."""
-    record, asked = await terms.existing(call, sandbox), body or Connect()
+    record, asked = await _settled(call, sandbox), body or Connect()
     await tokens.ensure_holder(call.host, memory, record, call.who)
     if (end := leases.end_of(record)) and end < call.host.clock.now() + asked.timeout:
         record = await leases.renew(call.host, record.id, asked.timeout, extend_only=True)
@@ -64,7 +70,7 @@ async def connect(
 
 @router.post("/sandboxes/{sandbox}/pause", status_code=204)
 async def pause(call: Run, sandbox: str, body: Pause | None = None) -> None:
-    record, asked = await terms.existing(call, sandbox), body or Pause()
+    record, asked = await _settled(call, sandbox), body or Pause()
     sleeps = terms.resumes_itself(record)
 
     async def work(_: object) -> SandboxRecord:
@@ -99,7 +105,7 @@ async def kill(call: Run, sandbox: str) -> None:
 
 @router.post("/sandboxes/{sandbox}/timeout", status_code=204)
 async def set_timeout(call: Run, sandbox: str, body: NewTimeout) -> None:
-    record = await terms.existing(call, sandbox)
+    record = await _settled(call, sandbox)
     if record.state is not State.RUNNING:
         message = "it is paused, and has no timeout; connect to it with the timeout that it should have"
         raise NotFoundError(message, code="sandbox_paused", sandbox_id=record.id)
