@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from support.shelves import pages
 
 from torpor.checkpoints.archive import jobs
-from torpor.errors import UnavailableError
+from torpor.errors import DamagedError, UnavailableError
 
 
 @pytest.fixture
@@ -35,6 +36,24 @@ async def test_a_killed_save_carries_on(depot, killed_at, point):
     result = await jobs.run(depot.location, "save", project="main", **arguments)
     assert result["new_bytes"] < len(content) / 4
     depot.assert_whole()
+
+
+async def test_a_worker_takes_the_next_job_unless_its_last_has_failed(depot):
+    def children():
+        listed = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
+        return set(listed.split())
+
+    workers, others = jobs.Workers(), children()
+    await workers.run(depot.location, "check")
+    (first,) = children() - others
+    await workers.run(depot.location, "check")
+    assert children() - others == {first}
+    with pytest.raises(DamagedError):
+        await workers.run(depot.location, "describe", project="main", name="absent")
+    assert not children() - others
+    await workers.run(depot.location, "check")
+    await workers.close()
+    assert not children() - others
 
 
 async def test_a_killed_fetch_carries_on_and_checks_what_it_kept(depot, killed_at):

@@ -1,12 +1,14 @@
-"""The process that does one job on the archive: a line of JSON in; lines of progress, then a result, out."""
+"""The process that does jobs on the archive. For each, a line of JSON in; progress, then a result, out."""
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import functools
 import json
 import os
+import queue
 import sqlite3
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -106,6 +108,9 @@ _JOBS: dict[str, Callable[..., Any]] = {
 }
 
 
+_open = functools.lru_cache(maxsize=1)(Archive)  # which keeps its connections
+
+
 def _say(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
@@ -119,7 +124,7 @@ def _do(request: dict[str, Any]) -> Any:
             reported = time.monotonic()
             _say(progress=[done, total])
 
-    archive = Archive(Location(**request["location"]))
+    archive = _open(Location(**request["location"]))
     try:
         return _JOBS[request["job"]](archive, progress, **request["arguments"])
     except sqlite3.DatabaseError as error:
@@ -131,17 +136,22 @@ def _do(request: dict[str, Any]) -> Any:
     return _JOBS[request["job"]](archive, progress, **request["arguments"])
 
 
-def _end_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    os._exit(1)
+def _listen(requests: queue.SimpleQueue[bytes]) -> None:
+    # Not `sys.stdin`, whose lock this thread would still hold when the interpreter ends.
+    for line in open(0, "rb", closefd=False):  # noqa: SIM115
+        requests.put(line)
+    os._exit(1)  # the daemon has gone
 
 
 def main() -> None:
-    request = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    """Until a job fails."""
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
     try:
-        _say(result=_do(request))
+        while True:
+            _say(result=_do(json.loads(requests.get())))
+            trim(0)
     except TorporError as error:
         _say(error=error.to_json())
     except (OSError, sqlite3.OperationalError) as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import logging
 
 import sqlalchemy as sa
@@ -42,6 +44,18 @@ class Storage(Feature):
         self._sinker = self.host.tasks.job(self.sinking.step)
         self._collector = self.host.tasks.job(self._collect)
         self.host.tasks.job(self._retain)
+        if self.host.fleet is not None:
+            self.host.tasks.spawn(self._tidy())
+
+    async def _tidy(self) -> None:
+        """Only one host collects the archive, but each has artifacts of its own."""
+        while True:
+            await asyncio.sleep(max(_GC_RETRY_SECONDS, self.transfers.settings.gc_delay))
+            with contextlib.suppress(TorporError):
+                await collecting.tidy_home(self.transfers)
+
+    async def close(self) -> None:
+        await self.transfers.workers.close()
 
     async def _retain(self) -> float | None:
         return await retention.step(self.host, self.transfers.settings)

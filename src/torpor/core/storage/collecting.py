@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -18,6 +19,8 @@ from torpor.records.sandboxes import State
 from torpor.records.spec import Build
 
 _BATCH = 500
+_UPLOAD_SECONDS = 900  # one that began before that is taken for abandoned
+_GATHERING = 0.25  # of the delay
 
 
 class Collection(BaseModel):
@@ -30,14 +33,24 @@ class Collection(BaseModel):
     problems: list[str]
 
 
-async def collect(transfers: Transfers, project_id: str, *, dry_run: bool = False) -> Collection:
+async def collect(
+    transfers: Transfers, project_id: str, *, dry_run: bool = False, unwanted_by: float = math.inf
+) -> Collection:
     """Any number of hosts may run this at once, beside any saves: the archive's own protocol sees to that."""
-    host = transfers.host
-    unwanted = await host.records.read(lambda connection: archived.ids(connection, project_id, Copy.UNWANTED))
+    host, table = transfers.host, archived.table.c
+    own = table.project_id == project_id
+    gone = sa.select(table.checkpoint_id).where(
+        own, table["copy"] == Copy.UNWANTED, table.since <= unwanted_by
+    )
+    unwanted = list(await host.records.read(lambda connection: connection.scalars(gone).all()))
     if unwanted and not dry_run:
         await transfers.run("forget", project_id, names=unwanted)
         faults.point("gc-forgotten")
     spare_since = min([host.clock.now(), *(t.started_at for t in transfers.running if t.job == "save")])
+    if host.fleet is not None:  # or other hosts' pauses would have to send their packs again
+        begun = own, table["copy"] == Copy.BEGUN, table.since > spare_since - _UPLOAD_SECONDS
+        first = await host.records.read(lambda c: c.scalar(sa.select(sa.func.min(table.since)).where(*begun)))
+        spare_since = min(spare_since, first or spare_since)
     result = await transfers.run(
         "collect", project_id, spare_since=spare_since, dry_run=dry_run, without=unwanted
     )
@@ -50,14 +63,21 @@ async def collect(transfers: Transfers, project_id: str, *, dry_run: bool = Fals
 
     if not dry_run:
         await host.records.write(forget)
-    artifacts, leftovers = await _unneeded(transfers, dry_run)
+    artifacts, freed = await tidy_home(transfers, dry_run=dry_run)
+    result["freed_bytes"] += freed
+    return Collection(
+        dry_run=dry_run, removed_checkpoints=len(unwanted), removed_artifacts=artifacts, **result
+    )
+
+
+async def tidy_home(transfers: Transfers, *, dry_run: bool = False) -> tuple[int, int]:
+    """The artifacts that were removed, and the bytes that were freed."""
+    (artifacts, leftovers), freed = await _unneeded(transfers, dry_run), 0
     for path in (*artifacts, *leftovers):
-        result["freed_bytes"] += await asyncio.to_thread(size_of, path)
+        freed += await asyncio.to_thread(size_of, path)
         if not dry_run:
             await asyncio.to_thread(discard, path)
-    return Collection(
-        dry_run=dry_run, removed_checkpoints=len(unwanted), removed_artifacts=len(artifacts), **result
-    )
+    return len(artifacts), freed
 
 
 async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], list[Path]]:
@@ -89,13 +109,16 @@ def _named_by_records(connection: sa.Connection) -> set[str]:
 
 
 async def step(transfers: Transfers) -> float | None:
-    """Collect by itself in a project, some time after it first has something to free."""
-    host, table = transfers.host, archived.table.c
+    """Collect what has been unwanted for the delay, since a backup of the records may name it until then.
+
+    The oldest waits a little longer, or a busy project would be collected without a break.
+    """
+    host, table, delay = transfers.host, archived.table.c, transfers.settings.gc_delay
     first = sa.func.min(table.since)
     query = sa.select(table.project_id, first).where(table.copy == Copy.UNWANTED).group_by(table.project_id)
     row = await host.records.read(lambda connection: connection.execute(query.order_by(first)).first())
     if row is None:
         return None
-    if (due := float(row[1]) + transfers.settings.gc_delay) <= host.clock.now():
-        await collect(transfers, row[0])
+    if (due := float(row[1]) + delay * (1 + _GATHERING)) <= (now := host.clock.now()):
+        await collect(transfers, row[0], unwanted_by=now - delay)
     return due

@@ -54,6 +54,8 @@ class Transfers:
         self.settings = StorageSettings.load()
         self.location = self.settings.location(host.home, host.operator_key)
         self.partial = host.home / "fetching"  # outlives the daemon, so that a fetch carries on
+        # In a fleet, every pause and every move waits for one.
+        self.workers = jobs.Workers(kept=int(host.settings.database_url is not None))
         self.running: list[Transfer] = []
         self.arriving: Counter[str] = Counter()  # artifacts that an import needs, and no record names yet
         self._turns = {"save": asyncio.Semaphore(_AT_ONCE), "fetch": asyncio.Semaphore(_AT_ONCE)}
@@ -73,7 +75,7 @@ class Transfers:
         if self.settings.archive_url or self.settings.archive_encrypt:
             try:
                 hasty = dataclasses.replace(self.location, patience=1, timeout=_CHECK_SECONDS)
-                await jobs.run(hasty, "check")
+                await self.workers.run(hasty, "check")
             except UnavailableError as error:
                 if self.host.fleet is not None:
                     raise
@@ -93,7 +95,9 @@ class Transfers:
     async def run(self, job: str, project_id: str, of: CheckpointRecord | None = None, **options: Any) -> Any:
         with self.watched(job, project_id, of) as transfer:
             async with self._turns.get(job, contextlib.nullcontext()):
-                return await jobs.run(self.location, job, transfer.report, project=project_id, **options)
+                return await self.workers.run(
+                    self.location, job, transfer.report, project=project_id, **options
+                )
 
     def turn(self, name: str) -> asyncio.Lock:
         """Held while a checkpoint's folder, or an artifact, comes or goes."""
