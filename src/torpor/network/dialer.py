@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import errno
 import os
 import socket
 import ssl
@@ -26,6 +28,7 @@ _CONNECT_SECONDS = 10.0  # for each address
 _HANDSHAKE_SECONDS = 30.0
 _MAX_ATTEMPTS = 3
 _CACHE_SECONDS, _CACHE_NAMES = 10.0, 1024
+_FENCED = "this host has lost touch with its fleet"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,21 @@ class Link:
     route: Route
     base: SocketPipe
     pipe: Pipe
+
+
+class _Outlet(SocketPipe):
+    """Checked at each write, since any wait between a guest and here may have been a long one."""
+
+    def __init__(self, sock: socket.socket, may_send: Callable[[], bool]) -> None:
+        super().__init__(sock)
+        self._may_send = may_send
+
+    async def send(self, data: bytes) -> None:
+        if not self._may_send():
+            with contextlib.suppress(OSError):  # or the reader would wait for an answer
+                self.socket.shutdown(socket.SHUT_RDWR)
+            raise ConnectionAbortedError(errno.ECONNABORTED, _FENCED)
+        await super().send(data)
 
 
 def _failure(target: Target, why: str, code: str = "upstream_unreachable") -> UnavailableError:
@@ -67,6 +85,7 @@ class Dialer:
         is_daemon_port: Callable[[int], bool] = daemon_listens_on,
     ) -> None:
         self.upstream, self.trust = upstream, trust
+        self.may_send: Callable[[], bool] = lambda: True  # in a fleet, whether the host's lease holds
         self._static_names, self._look_up, self._is_daemon_port = static_names, look_up, is_daemon_port
         self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
         # Threads of its own, so that a guest's slow names cannot hold up the daemon's disk work.
@@ -101,11 +120,13 @@ class Dialer:
         ):
             message = f"{target} is refused: it is the daemon or a sandbox's listener, which no rule opens"
             raise ForbiddenError(message, code="egress_denied")
+        if not self.may_send():
+            raise _failure(target, _FENCED)
         if proxy is None:
-            base = await _connect(target, route.addresses)
+            base = await _connect(target, route.addresses, self.may_send)
             return Link(route, base, base)
         try:
-            base = await _connect(proxy.target, await self.resolve(proxy.target))
+            base = await _connect(proxy.target, await self.resolve(proxy.target), self.may_send)
         except UnavailableError as error:
             raise _failure(target, f"the host's proxy is down ({error.message})") from None
         link = Link(route, base, base)
@@ -134,18 +155,18 @@ class Dialer:
             raise _failure(server, f"the TLS handshake failed ({str(error) or 'timed out'})") from None
 
 
-async def _connect(target: Target, addresses: Sequence[Address]) -> SocketPipe:
+async def _connect(target: Target, addresses: Sequence[Address], may_send: Callable[[], bool]) -> SocketPipe:
     reasons = []
     for address in addresses[:_MAX_ATTEMPTS]:
         try:
-            return await _connect_to(address, target.port or 0)
+            return await _connect_to(address, target.port or 0, may_send)
         except OSError as error:
             reasons.append(os.strerror(error.errno).lower() if error.errno else "timed out")
     raise _failure(target, "; ".join(dict.fromkeys(reasons)))
 
 
-async def _connect_to(address: Address, port: int) -> SocketPipe:
-    pipe = SocketPipe(socket.socket(family(address), socket.SOCK_STREAM))
+async def _connect_to(address: Address, port: int, may_send: Callable[[], bool]) -> SocketPipe:
+    pipe = _Outlet(socket.socket(family(address), socket.SOCK_STREAM), may_send)
     try:
         pipe.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A connection may be silent for as long as its sandbox sleeps. NATs forget silent connections.

@@ -22,6 +22,7 @@ class Flow:
     proxied: bool  # it runs over the channel, and so outlives a sleep
     cut: Callable[[], None]
     route: Route | None = None
+    cut_because: str | None = None  # if not for the rules
     approved: bool = False  # a person let this one connection through
     awaiting: bool = False  # the guest has asked, and the reply is not complete
     parsed: bool = False  # the daemon reads its HTTP, so `awaiting` is known and not guessed

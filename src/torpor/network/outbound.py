@@ -46,8 +46,9 @@ class Outbound:
                 self._deny(route.asked, "the egress rules have changed, and its connection was ended")
                 flow.cut()
 
-    def cut_all(self) -> None:
+    def cut_all(self, why: str | None = None) -> None:
         for flow in list(self._all_flows):
+            flow.cut_because = why
             flow.cut()
 
     @contextlib.asynccontextmanager
@@ -70,6 +71,9 @@ class Outbound:
         except TimeoutError:
             if not scope.expired():
                 raise
+            if flow.cut_because is not None:
+                message = f"the connection to {flow.target} was ended: {flow.cut_because}"
+                raise UnavailableError(message, code="upstream_failed", retryable=False) from None
             message = f"the connection to {flow.target} was ended: the egress rules no longer allow it"
             raise ForbiddenError(message, code="egress_withdrawn", sandbox_id=self.sandbox_id) from None
         finally:

@@ -69,6 +69,8 @@ class Egress(Feature, Observer):
 
     async def start(self) -> None:
         self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
+        if self.host.fleet is not None:
+            self.host.fleet.guard(self.uplink.dialer)
         self.host.guest_methods["proxy"] = self._proxy
         self.host.guest_methods["denials"] = self._denials
         self.host.guest_methods["trust"] = lambda _, stream: wiring.send_trust(self.uplink, stream)

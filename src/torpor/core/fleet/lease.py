@@ -20,7 +20,6 @@ from torpor.core.features.egress import Egress
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.errors import ConflictError, InvalidError, TorporError, UnavailableError
-from torpor.network.flows import Flow, Observer
 from torpor.records import copies, hosts
 from torpor.records.hosts import GONE, HostRecord, HostState, table
 from torpor.records.postgres import SharedRecords
@@ -56,7 +55,7 @@ class News:
     ]  # of the hosts that were asked about, those that are present, with their epochs
 
 
-class Lease(Observer):
+class Lease:
     def __init__(self, host: Host, records: SharedRecords, seconds: float) -> None:
         self._host, self._records, self.seconds = host, records, seconds
         self.state = HostState.JOINING
@@ -72,6 +71,7 @@ class Lease(Observer):
 
     @property
     def holds(self) -> bool:
+        """By the clock and not by the timer, which is late in a daemon that was itself suspended."""
         return self._host.clock.steady() < self._trusted_until
 
     @property
@@ -163,7 +163,7 @@ class Lease(Observer):
         if not self.fenced:
             log.warning("the lease cannot be renewed, so the guests are frozen and their connections closed")
             for way in list(self._host.use(Egress).ways.values()):
-                way.outbound.cut_all()
+                way.outbound.cut_all("its host has lost touch with the fleet")
             self._set_fenced(True)
 
     def _set_fenced(self, fenced: bool) -> None:
@@ -174,12 +174,3 @@ class Lease(Observer):
     async def apply(self, guest: Guest) -> None:
         with contextlib.suppress(TorporError):  # it has died, which the channel reports
             await (guest.hold(_HOLD) if self.fenced else guest.release(_HOLD))
-
-    def opened(self, flow: Flow) -> None:
-        """By the clock and not by the timer, which is late in a daemon that was itself suspended."""
-        if not self.holds:
-            raise UnavailableError("its host has lost touch with the fleet", code="upstream_unreachable")
-
-    def moved(self, flow: Flow, count: int, outward: bool) -> None:
-        if outward and not self.holds:
-            raise ConnectionAbortedError("its host has lost touch with the fleet")
