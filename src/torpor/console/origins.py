@@ -13,14 +13,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from torpor.core.features.serving import Serving
 from torpor.errors import ForbiddenError
 
+ENTRANCE = "torpor.entrance"  # in the scope of a forwarded call: the URLs of the host that it came to
 _PAGES = ("/console", "/a/")
 
 
-def _is_ours(serving: Serving, scheme: str, authority: str) -> bool:
+def own_urls(serving: Serving) -> list[str]:
+    return [url for url in (serving.settings.public_url, serving.listen_url) if url]
+
+
+def _is_ours(urls: list[str], scheme: str, authority: str) -> bool:
     """Only a name can be pointed here by a stranger, and under TLS it would fail the certificate check."""
     with contextlib.suppress(ValueError):
         name = urlsplit(f"//{authority}").hostname or ""
-        known = [urlsplit(url).hostname for url in (serving.settings.public_url, serving.listen_url) if url]
+        known = [urlsplit(url).hostname for url in urls]
         return scheme in ("https", "wss") or name in ("localhost", *known) or bool(ipaddress.ip_address(name))
     return False
 
@@ -33,7 +38,7 @@ def _refusal(scope: Scope) -> ForbiddenError | None:
         return None
     headers, serving = Headers(scope=scope), scope["app"].state.host.use(Serving)
     authority, origin = headers.get("host", "").lower(), headers.get("origin")
-    if not _is_ours(serving, scope["scheme"], authority):
+    if not _is_ours([*own_urls(serving), *scope.get(ENTRANCE, ())], scope["scheme"], authority):
         message = "this server does not go by that name; if it should, start it with --public-url"
         return ForbiddenError(message, code="wrong_host")
     if origin is not None and origin.lower() not in (

@@ -14,6 +14,10 @@ from torpor.records.database import Records
 from torpor.records.sandboxes import SandboxRecord
 
 
+class OvertakenError(Exception):
+    """The sandbox moved on while a background save had let go of its lock, so that save is of no use."""
+
+
 class Slot:
     def __init__(self, sandbox_id: str, record: SandboxRecord | None = None) -> None:
         self.id = sandbox_id
@@ -24,6 +28,7 @@ class Slot:
         self.parked: Channel | None = None  # streams that wait for the guest to come back from disk
         self.replay: asyncio.Task[None] | None = None  # its guest is catching up after a recovery
         self.lock = asyncio.Lock()
+        self.saving = asyncio.Lock()  # taken before `lock` by a save in the background
         self.users = 0
         self.used_at = 0.0  # the steady time of the last call that needed the guest
         self._changed = asyncio.Event()
@@ -79,6 +84,13 @@ class Slots:
             slot.users -= 1
             if not slot.users and not slot.guest and (slot.parked is None or slot.parked.idle):
                 del self._slots[sandbox_id]
+
+    @contextlib.asynccontextmanager
+    async def locked_to_save(self, sandbox_id: str) -> AsyncIterator[Slot]:
+        """Like `locked`, for a save that may let go of the lock. Two of those never overlap."""
+        with self.kept(sandbox_id) as slot:
+            async with slot.saving, self.locked(sandbox_id):
+                yield slot
 
     @contextlib.asynccontextmanager
     async def locked(self, sandbox_id: str, new: SandboxRecord | None = None) -> AsyncIterator[Slot]:

@@ -16,6 +16,8 @@ from fastapi.responses import JSONResponse
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from torpor.console.origins import ENTRANCE, own_urls
+from torpor.core.features.serving import Serving
 from torpor.core.fleet import draining, finding, placing
 from torpor.core.fleet.link import Head, Wire
 from torpor.core.fleet.member import Fleet
@@ -104,15 +106,18 @@ class _Router:
         self._fleet, self._apps = fleet, apps
 
     def entrance(self, *, local: bool) -> ASGIApp:
+        urls = own_urls(self._fleet.host.use(Serving))
+
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            await self._route({**scope, LOCAL: local}, receive, send, Detour(), 0)
+            await self._route({**scope, LOCAL: local, ENTRANCE: urls}, receive, send, Detour(), 0)
 
         return serve
 
     async def answer(self, wire: Wire, head: Head, body: bytes) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             detour = Detour(head["tried"], head["placed"], head["lent"])
-            await self._route({**scope, LOCAL: head["local"]}, receive, send, detour, head["hops"])
+            scope = {**scope, LOCAL: head["local"], ENTRANCE: head.get("entrance", ())}
+            await self._route(scope, receive, send, detour, head["hops"])
 
         await relay.answer(wire, head, app)
 
@@ -129,7 +134,7 @@ class _Router:
                 if wire is not None and hops >= _MAX_HOPS:
                     raise UnavailableError("it keeps moving between hosts; try again", code="sandbox_moved")
                 if wire is not None:
-                    about = {"local": scope[LOCAL], "hops": hops + 1}
+                    about = {"local": scope[LOCAL], "entrance": scope[ENTRANCE], "hops": hops + 1}
                     about |= {name: getattr(detour, name) for name in ("tried", "placed", "lent")}
                     await relay.call(wire, about, scope, tape.receive, sending)
                 return wire is not None

@@ -62,7 +62,10 @@ def drain(name: HostName = None, as_json: Json = False) -> None:
     lines = [f"{each['sandbox_id']} moved to {each['host']}" for each in done["moved"]]
     lines += [f"{each['sandbox_id']} cannot move: {each['reason']}" for each in done["stuck"]]
     last = f"{done['host']} takes no more sandboxes until `torpor hosts undrain {done['host']}` or a restart"
-    output.report(done, as_json, "\n".join([*lines, last]))
+    if as_json:
+        output.print_json(done)
+    else:
+        print(*map(output.printable, [*lines, last]), sep="\n")
     if done["stuck"]:
         raise typer.Exit(1)
 

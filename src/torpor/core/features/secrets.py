@@ -133,6 +133,11 @@ class Secrets(Feature):
         return {}
 
     async def _tell_guests(self, project_id: str, name: str) -> None:
+        await self.tell_own_guests(project_id, name)
+        if self.host.fleet is not None:
+            await self.host.fleet.tell_of_secret(project_id, name)
+
+    async def tell_own_guests(self, project_id: str, name: str) -> None:
         for slot, _ in self.host.slots.living():
             if slot.record.project_id == project_id and name in slot.record.spec.secrets:
                 with contextlib.suppress(TorporError, TimeoutError):  # it hears at its next wake

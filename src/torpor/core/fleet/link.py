@@ -183,13 +183,24 @@ class Link:
 
     async def nudge(self, name: str, sandbox_id: str | None = None) -> None:
         """Have a host take in one sandbox now, or all. If it does not hear, its next renewal tells it."""
-        head = {"type": "nudge", "sandbox": sandbox_id}
+        await self.tell(
+            name, {"type": "nudge", "sandbox": sandbox_id}, _NUDGE_SECONDS if sandbox_id else _CONNECT_SECONDS
+        )
+
+    async def tell(self, name: str, head: Head, seconds: float) -> None:
+        """Return once the host has acted on it, or has failed to."""
         with contextlib.suppress(OSError, TorporError):
             if peer := await self._host.records.read(lambda connection: hosts.get(connection, name)):
-                async with (
-                    asyncio.timeout(_NUDGE_SECONDS if sandbox_id else _CONNECT_SECONDS),
-                    self.to(peer) as wire,
-                ):
+                async with asyncio.timeout(seconds), self.to(peer) as wire:
                     await wire.send(head)
                     await wire.receive()
                     wire.reusable = True
+
+    def on_told(self, kind: str, act: Callable[[Head], Awaitable[None]]) -> None:
+        async def handle(wire: Wire, head: Head, body: bytes) -> None:
+            with contextlib.suppress(TorporError):
+                await act(head)
+            await wire.send({})
+            wire.reusable = True
+
+        self.handlers[kind] = handle

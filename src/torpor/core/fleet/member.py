@@ -17,15 +17,15 @@ import torpor
 from torpor import config
 from torpor.core import resting
 from torpor.core.feature import Feature
-from torpor.core.features.egress import Egress
 from torpor.core.features.keys import Keys
+from torpor.core.features.secrets import Secrets
 from torpor.core.features.serving import Serving, split_address
 from torpor.core.features.storage import Storage
 from torpor.core.features.webhooks import Webhooks
 from torpor.core.fleet import opening
 from torpor.core.fleet.finding import Finding
 from torpor.core.fleet.lease import Lease, News
-from torpor.core.fleet.link import Head, Link, Wire
+from torpor.core.fleet.link import Head, Link
 from torpor.core.fleet.moving import Moving
 from torpor.core.fleet.placing import Placing
 from torpor.core.fleet.shelf import Shelf, own_cpu
@@ -36,6 +36,7 @@ from torpor.core.launching import checkpoint_not_found
 from torpor.core.settings import FleetSettings
 from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
+from torpor.network.dialer import Dialer
 from torpor.records import checkpoints, hosts, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.hosts import HostRecord, HostState
@@ -43,6 +44,7 @@ from torpor.records.postgres import SharedRecords
 from torpor.records.sandboxes import SandboxRecord, State
 
 _FOLLOWING_SECONDS = 0.25  # how often a follower of events looks for those of other hosts
+_TELLING_SECONDS = 10
 _CHORES_SECONDS = 60
 _DISOWN_SECONDS = 3600
 
@@ -70,7 +72,8 @@ class Fleet(Feature):
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._chores_at = self._disown_at = 0.0
         host.fleet, host.slots.load, host.events.look_again = self, self.moving.load, _FOLLOWING_SECONDS
-        self.link.handlers["nudge"] = self._nudged
+        self.link.on_told("nudge", self._nudged)
+        self.link.on_told("secret", lambda to: host.use(Secrets).tell_own_guests(to["project"], to["name"]))
 
     async def start(self) -> None:
         host, transfers = self.host, self.host.use(Storage).transfers
@@ -93,10 +96,13 @@ class Fleet(Feature):
             cpu=own_cpu(),
         )
         await self.lease.take(self.own)
-        host.use(Egress).hooks.observers.insert(0, self.lease)
         # Not among the host's tasks, since it must go on while those finish.
         self._beating = asyncio.create_task(self._beat())
         await self.shelf.take_stock()
+
+    def guard(self, dialer: Dialer) -> None:
+        """Nothing leaves for any sandbox without the lease, be it the guest's bytes or a request for it."""
+        dialer.may_send = lambda: self.lease.holds
 
     async def open(self) -> None:
         """Every feature has started, and every guest is adopted."""
@@ -200,14 +206,19 @@ class Fleet(Feature):
         if self.lease.state is HostState.JOINING or self.leaving:
             raise UnavailableError("the fleet has given this host up", code="daemon_stopping")
 
-    async def _nudged(self, wire: Wire, head: Head, body: bytes) -> None:
-        with contextlib.suppress(TorporError):
-            if head["sandbox"] is None:
-                await self.moving.take_in_all()
-            elif (await self.moving.take_in(head["sandbox"])).wake_at == 0:
-                await resting.wake(self.host, head["sandbox"], "move")
-        await wire.send({})
-        wire.reusable = True
+    async def _nudged(self, head: Head) -> None:
+        if head["sandbox"] is None:
+            await self.moving.take_in_all()
+        elif (await self.moving.take_in(head["sandbox"])).in_transit:
+            await resting.wake(self.host, head["sandbox"], "move")
+
+    async def tell_of_secret(self, project_id: str, name: str) -> None:
+        """Its variable has changed. A guest whose host does not hear gets it at its next wake."""
+        box, head = sandboxes.table.c, {"type": "secret", "project": project_id, "name": name}
+        running = box.project_id == project_id, box.state == State.RUNNING, box.host != self.host.name
+        query = sa.select(box.host).where(*running, box.spec["secrets"].as_string().contains(f'"{name}"'))
+        names = await self.records.read(lambda connection: connection.scalars(query.distinct()).all())
+        await asyncio.gather(*(self.link.tell(each, head, _TELLING_SECONDS) for each in names))
 
     async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
         await self.placing.make_room(record, checkpoint)

@@ -165,7 +165,7 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
         )
         slot.foreign = True
         if way := host.use(Egress).ways.get(sandbox_id):
-            way.outbound.cut_all()
+            way.outbound.cut_all(f"the sandbox has moved to host {to}")
         for feature in host.features:
             feature.departed(slot.record)
         await attaching.detach(host, slot, placing.moved(to, sandbox_id))

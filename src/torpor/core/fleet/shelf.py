@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import platform
 import secrets
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -16,9 +17,11 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.artifacts import discard
 from torpor.core.features.storage import Storage
 from torpor.core.host import Host
+from torpor.core.slots import OvertakenError, Slot
 from torpor.core.storage import parcel
 from torpor.core.storage.transfers import Transfers
 from torpor.errors import DamagedError
+from torpor.network import pipes
 from torpor.records import archived, checkpoints, copies, hosts, images, journal, sandboxes
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
@@ -37,15 +40,45 @@ def own_cpu() -> list[str]:
 class Shelf:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._ahead: set[str] = set()  # checkpoints that were shared aside, until their commit
 
     @property
     def _transfers(self) -> Transfers:
         return self._host.use(Storage).transfers
 
     async def share(self, checkpoint: CheckpointRecord) -> None:
+        if checkpoint.id in self._ahead:
+            return self._ahead.remove(checkpoint.id)
         await self.share_artifacts(checkpoint.project_id, parcel.needs(checkpoint.build, checkpoint.memory))
         await self._transfers.save(checkpoint, read_back=False)
         faults.point("checkpoint-shared")
+
+    async def share_aside(
+        self, slot: Slot, checkpoint: CheckpointRecord, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Under the lock, which is let go for the upload, since no call should wait for a background save.
+
+        The commit comes next, unless this raises `OvertakenError`.
+        """
+
+        def standing() -> object:
+            record, guest = slot.record, slot.guest
+            moment = record.state, record.changed_at, record.generation, record.checkpoint_id, record.saved
+            return moment, slot.foreign, guest, guest and guest.death
+
+        async def until_overtaken() -> None:
+            while standing() == before:
+                await slot.next_change().wait()
+
+        before = standing()
+        slot.lock.release()
+        try:
+            await pipes.first(self.share(checkpoint), until_overtaken())
+        finally:
+            await slot.lock.acquire()
+            if standing() != before or not wanted():
+                raise OvertakenError
+        self._ahead.add(checkpoint.id)
 
     async def share_build(self, record: SandboxRecord) -> None:
         """Until its first checkpoint, a sandbox recovers from its image."""
@@ -94,7 +127,11 @@ class Shelf:
         if (name := (await self._names(project_id, [label])).get(label)) is None:
             return None
         staged = self._transfers.partial / label
-        await self._transfers.run("fetch", project_id, name=name, targets={inside: str(staged)})
+        self._transfers.arriving[label] += 1  # or gc would take a journal's file for a leftover
+        try:
+            await self._transfers.run("fetch", project_id, name=name, targets={inside: str(staged)})
+        finally:
+            self._transfers.arriving -= Counter([label])
         return staged
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
@@ -182,6 +219,6 @@ class Shelf:
 
         def write(connection: sa.Connection) -> None:
             connection.execute(files.delete().where(*unnamed))
-            connection.execute(orphans.values(copy=Copy.UNWANTED, since=0))
+            connection.execute(orphans.values(copy=Copy.UNWANTED, since=now))
 
         await self._host.records.write(write)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 
 from torpor.core import saving
 from torpor.core.commits import Change, commit
@@ -10,7 +11,7 @@ from torpor.core.features.egress import Egress
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.recovery.journal import Journal
-from torpor.core.slots import Slot
+from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import TorporError
 from torpor.records.checkpoints import Kind
 from torpor.records.sandboxes import State
@@ -77,10 +78,15 @@ async def _await_lull(host: Host, slot: Slot, guest: Guest, patience: float) -> 
 
 @operation
 async def _take(host: Host, sandbox_id: str, guest: Guest) -> bool:
-    async with host.slots.locked(sandbox_id) as slot:
+    async with host.slots.locked_to_save(sandbox_id) as slot:
         if slot.guest is not guest or guest.death or slot.replay or slot.record.state is not State.RUNNING:
             return False
-        async with saving.draft(host, slot.record, Kind.AUTO) as new:
-            made = await saving.capture(host, slot, new)
-            await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
-        return True
+        with contextlib.suppress(OvertakenError):
+            async with saving.draft(host, slot.record, Kind.AUTO) as new:
+                made, book = await saving.capture(host, slot, new), host.use(Journal).book(slot)
+                if host.fleet is not None:
+                    position = book.position  # a later save takes its place, even one that then fails
+                    await host.fleet.shelf.share_aside(slot, made, lambda: book.position is position)
+                await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
+            return True
+        return False

@@ -37,6 +37,7 @@ class _Position:
     last: int
     unfinished: list[str]
     requests: list[tuple[int, Use]]
+    size: int  # of the journal at the time
 
 
 class Book:
@@ -146,14 +147,15 @@ class Journal(Feature):
         if not slot.record.spec.recover:
             return
         book, mine = self.book(slot), entries.c.sandbox_id == slot.id
-        unfinished, replay_at = [*book.unanswered, *book.replaying], book.replay_at
+        unfinished, replay_at, size = [*book.unanswered, *book.replaying], book.replay_at, book.size
         asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((Use.OPEN, Use.SETTLED))
 
         def look(connection: sa.Connection) -> _Position:
             last = connection.scalar(sa.select(sa.func.max(entries.c.number)).where(mine)) or 0
             rows = connection.execute(sa.select(effects.c.number, effects.c.use).where(*asked))
             requests = [(number, Use(use)) for number, use in rows]
-            return _Position(checkpoint.id, last if replay_at is None else replay_at, unfinished, requests)
+            last = last if replay_at is None else replay_at
+            return _Position(checkpoint.id, last, unfinished, requests, size)
 
         # As a write, so that it comes after every entry that has been begun.
         book.position = await self.host.records.write(look)
@@ -165,11 +167,12 @@ class Journal(Feature):
         if after.generation != before.generation or after.state in (State.STOPPED, State.TERMINATED):
             files = journal.delete(connection, entries, entries.c.sandbox_id == after.id)
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
+            size = book.size
         elif book.position and book.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id:
-            files = self._trim(connection, after.id, book.position)
+            files, size = self._trim(connection, after.id, book.position), book.position.size
         else:
             return
-        after_commit(connection, lambda: self._trimmed(book, files))
+        after_commit(connection, lambda: self._trimmed(book, files, size))
 
     def _trim(self, connection: sa.Connection, sandbox_id: str, position: _Position) -> list[str]:
         held = entries.c.number <= position.last, entries.c.id.not_in(position.unfinished)
@@ -185,12 +188,14 @@ class Journal(Feature):
         old = effects.c.use == Use.RESERVED, effects.c.at < self.host.clock.now() - _RESERVED_SECONDS
         return files + journal.delete(connection, effects, effects.c.sandbox_id == sandbox_id, *old)
 
-    def _trimmed(self, book: Book, files: Collection[str]) -> None:
-        book.size, book.position = 0, None
+    def _trimmed(self, book: Book, files: Collection[str], size: int) -> None:
+        """Calls that came while the checkpoint was uploaded stay in the journal."""
+        book.size, book.position = max(0, book.size - size), None
         book.saves += 1
         book.outgrown.clear()
         book.ended.clear()
-        book.driven.clear()
+        if not book.size:
+            book.driven.clear()
         book.progressed()
         if files:
             self.host.tasks.spawn(asyncio.to_thread(self.bodies.remove, files))
