@@ -124,6 +124,7 @@ def where(
 
 
 _by_id = table.select().where(table.c.id == sa.bindparam("id"))
+_update = table.update().where(table.c.id == sa.bindparam("own"), table.c.epoch == sa.bindparam("seen"))
 
 
 def get(connection: sa.Connection, sandbox_id: str) -> SandboxRecord | None:
@@ -139,27 +140,6 @@ def named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecor
     return found[0] if found else None
 
 
-def page(
-    connection: sa.Connection,
-    project_id: str,
-    *,
-    states: list[State],
-    labels: Mapping[str, str],
-    after: int,
-    limit: int,
-) -> list[SandboxRecord]:
-    conditions = [table.c.project_id == project_id, table.c.state.in_(states), table.c.number > after]
-    return where(connection, *conditions, *labelled(project_id, labels), limit=limit)
-
-
-def labelled(project_id: str, labels: Mapping[str, str]) -> list[sa.ColumnElement[bool]]:
-    owners = sa.select(label_table.c.sandbox_id).where(label_table.c.project_id == project_id)
-    return [
-        table.c.id.in_(owners.where(label_table.c.key == key, label_table.c.value == value))
-        for key, value in labels.items()
-    ]
-
-
 def insert(connection: sa.Connection, record: SandboxRecord) -> SandboxRecord:
     refuse_taken_name(connection, record.project_id, record.name, record.id)
     values = _to_row({key: value for key, value in vars(record).items() if key != "number"})
@@ -173,8 +153,7 @@ def update(connection: sa.Connection, record: SandboxRecord, **changes: Any) -> 
     changes["epoch"] = record.epoch + 1
     if "name" in changes:
         refuse_taken_name(connection, record.project_id, changes["name"], record.id)
-    query = table.update().where(table.c.id == record.id, table.c.epoch == record.epoch)
-    if connection.execute(query, _to_row(changes)).rowcount != 1:
+    if connection.execute(_update, _to_row(changes) | {"own": record.id, "seen": record.epoch}).rowcount != 1:
         raise ConflictError(
             "another owner has changed it", code="stale_epoch", retryable=True, sandbox_id=record.id
         )
