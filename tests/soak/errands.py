@@ -71,4 +71,7 @@ def _collect(idempotency_key):
 
 @operation(0.5, ALIVE)
 def collect(world, _):
-    expect("the problems of a collection", world.call("gc", _collect)["problems"], [])
+    """Returns the bytes that the archive keeps."""
+    done = world.call("gc", _collect)
+    expect("the problems of a collection", done["problems"], [])
+    return done["kept_bytes"]

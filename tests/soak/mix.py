@@ -6,6 +6,7 @@ import time
 import traceback
 
 from support.counting import CountingServer
+from support.waiting import until
 
 from soak import census, deaths, errands, expect, operations, require
 from soak.world import World
@@ -124,7 +125,7 @@ def _clear(world):
             expect(f"checkpoint {checkpoint.id}", operations.Box(sandbox, False).look(), contents)
         checkpoint.delete()
     Sandbox.create().terminate()  # which refills the pool
-    errands.collect(world, None)
+    until(lambda: errands.collect(world, None) == 0, every=1)  # an upload may still hold a checkpoint
 
 
 def _steady_census(home, root):
