@@ -207,10 +207,17 @@ async def _finish(
             return
         data = {key: about[key] for key in ("reason", "checkpoint")}
         data |= {"replayed": replay.replayed, "diverged": replay.diverged}
-        await commit(host, Change(slot, "recovered", data), first=lambda c: _unmark(c, sandbox_id))
-        host.use(Recovery).caught_up(slot, replay)
+
+        def close(connection: sa.Connection) -> None:
+            _unmark(connection, sandbox_id)
+            host.events.add(connection, slot.record.project_id, sandbox_id, "recovered", data)
+
         if about["paused"] and slot.record.state is State.RUNNING:
-            await resting.rest(host, slot, State.PAUSED, wait=False)
+            # In one transaction, since only the mark remembers that it was paused.
+            await resting.rest(host, slot, State.PAUSED, wait=False, first=close)
+        else:
+            await commit(host, Change(slot, None), first=close)
+        host.use(Recovery).caught_up(slot, replay)
 
 
 @operation
