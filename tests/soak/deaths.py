@@ -13,7 +13,6 @@ def kill_sandbox(world, box):
     if (keeper := world.home.keepers().get(instance)) is None:
         return
     name, call, acknowledge = _choose_call(world, box)
-    before = box.state
     outcome, under_way = kills.during(
         call, world.moment_in(name), lambda _: _kill_keeper(world, instance, keeper)
     )
@@ -25,7 +24,7 @@ def kill_sandbox(world, box):
         box.saved &= name != "resume"
     else:
         acknowledge()
-    _follow(world, box, instance, before)
+    _follow(world, box, instance, unsure="error" in outcome)
 
 
 def _kill_keeper(world, instance, pid):
@@ -54,11 +53,14 @@ def kill_host(world):
     world.count_kill("host", False)
     for box, instance in instances.items():
         if instance is not None:
-            _follow(world, box, instance, box.state)
+            _follow(world, box, instance)
 
 
-def _follow(world, box, instance, before):
-    """Only a sandbox that is neither saved nor recoverable may fail. Any other has lost nothing."""
+def _follow(world, box, instance, *, unsure=False):
+    """Only a sandbox that is neither saved nor recoverable may fail. Any other has lost nothing.
+
+    `unsure` says that a call has failed, which may have had its effect.
+    """
 
     def settled():
         info = box.sandbox.info()
@@ -70,8 +72,8 @@ def _follow(world, box, instance, before):
         require(not (box.saved or box.recover), f"{box.sandbox.id} failed, and need not have: {info.reason}")
         return _revive(world, box)
     if info.state != box.state:
-        # A call that failed may have had its effect.
-        require(box.state == before and not box.saved, f"{box.sandbox.id} is {info.state}, not {box.state}")
+        woken = box.recover and (box.state, info.state) == ("sleeping", "running")  # by its replay
+        require((unsure or woken) and not box.saved, f"{box.sandbox.id} is {info.state}, not {box.state}")
         box.state = info.state
     if box.state == "running":
         box.check()
