@@ -61,7 +61,7 @@ class Slots:
         self.load: Callable[[Slot], Awaitable[None]] = self._read
 
     async def _read(self, slot: Slot) -> None:
-        slot.known = await self._records.read(lambda connection: sandboxes.get(connection, slot.id))
+        slot.known = await self._records.look_up(lambda connection: sandboxes.get(connection, slot.id))
 
     def get(self, sandbox_id: str) -> Slot | None:
         slot = self._slots.get(sandbox_id)
