@@ -189,6 +189,23 @@ def test_a_folder_that_is_gone_is_not_taken_for_an_empty_archive(depot):
     assert not depot.root.exists()
 
 
+def test_a_fetch_downloads_only_what_its_seed_lacks_or_has_damaged(depot, monkeypatch):
+    depot.save("old", pages(1, 2000))
+    depot.save("new", content := pages(2, 50) + pages(1, 2000) + pages(3, 2) * 500)
+    seed, target, sizes = depot.scratch(), depot.scratch(), []
+    with depot.shelf() as shelf:
+        fetch.fetch(shelf, fetch.find(shelf, "old"), {"checkpoint": seed})
+        flip(seed / "pages.img")
+        get = shelf.bucket.get
+        monkeypatch.setattr(
+            shelf.bucket, "get", lambda *asked: sizes.append(len(data := get(*asked))) or data
+        )
+        seeds = [("old", "checkpoint", str(seed))]
+        fetch.fetch(shelf, fetch.find(shelf, "new"), {"checkpoint": target}, seeds=seeds)
+    assert (target / "pages.img").read_bytes() == content
+    assert 50 * PAGE < sum(sizes) < 300 * PAGE
+
+
 async def test_a_ruined_index_is_built_again(depot):
     depot.save("a", pages(1, 10))
     (depot.folder / "index/main.v1.sqlite").write_bytes(pages(2, 10))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 import threading
+from typing import TypeVar
 
 import zstandard
 from blake3 import blake3
@@ -18,6 +19,8 @@ _CHECK_BYTES = 16
 FRAME_BYTES = _FRAME.size + _CHECK_BYTES
 _NONCE_BYTES = 12
 _LEVEL = 1
+
+Bytes = TypeVar("Bytes", bytes, memoryview)
 
 
 def damaged(what: str, problem: str) -> DamagedError:
@@ -86,7 +89,7 @@ class Codec:
         nonce = os.urandom(_NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, data, place)
 
-    def unseal(self, data: bytes, place: bytes) -> bytes | None:
+    def unseal(self, data: Bytes, place: bytes) -> Bytes | bytes | None:
         if self._cipher is None:
             return data
         from cryptography.exceptions import InvalidTag
@@ -99,7 +102,7 @@ class Codec:
     def encode(self, name: bytes, chunk: bytes) -> bytes:
         return self.seal(self._zstd()[0].compress(chunk), name)
 
-    def decode(self, name: bytes, stored: bytes) -> bytes | None:
+    def decode(self, name: bytes, stored: bytes | memoryview) -> bytes | None:
         """The chunk, or None if these are not its bytes."""
         packed = self.unseal(stored, name)
         try:

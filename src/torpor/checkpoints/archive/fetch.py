@@ -19,6 +19,7 @@ from torpor.errors import DamagedError
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.
 _WINDOW_CHUNKS = 32768
 _FLUSH_BYTES = 64 << 20
+_MAX_RUN = 64  # chunks in one write; a file may repeat one chunk without end
 
 
 def find(shelf: Shelf, name: str) -> Manifest:
@@ -117,10 +118,18 @@ class _Filling:
         listing.flush(self._top, self._tree.entries)
         return set()
 
-    def _take(self, name: bytes, chunk: bytes) -> None:
-        for path, offset in self._wanted[name]:
-            _write_at(path, offset, chunk)
-        self._arrived.append(len(chunk) * len(self._wanted[name]))
+    def _take(self, chunks: dict[bytes, bytes]) -> None:
+        """Neighbours in a pack are mostly neighbours in a file, and one large write costs less."""
+        runs: list[tuple[str, int, list[bytes]]] = []
+        end = None
+        for path, offset, name in sorted((*at, each) for each in chunks for at in self._wanted[each]):
+            if (path, offset) != end or len(runs[-1][2]) >= _MAX_RUN:
+                runs.append((path, offset, []))
+            runs[-1][2].append(chunks[name])
+            end = path, offset + len(chunks[name])
+        for path, offset, parts in runs:
+            _write_at(path, offset, data := b"".join(parts))
+            self._arrived.append(len(data))
 
     def _note_arrivals(self) -> None:
         while self._arrived:

@@ -97,14 +97,12 @@ def _remove(shelf: Shelf, doomed: set[str]) -> Collected:
         for pack in sorted(doomed):
             names = homeless(pack)
             chunks: dict[bytes, bytes] = {}
-            shelf.read(names, chunks.__setitem__)
+            shelf.read(names, chunks.update)
             yield from ((name, chunks[name]) for name in names if name in chunks)
 
     # A copy elsewhere is about to become the only one, so it must be good.
     for pack in doomed:
-        shelf.read(
-            (name for name, _ in shelf.index.live_in(pack) if shelf.home(name)), lambda name, chunk: None
-        )
+        shelf.read(name for name, _ in shelf.index.live_in(pack) if shelf.home(name))
     shelf.write(rescued())
     faults.point("gc.copied")
     # Another collection may have condemned the new packs by now.

@@ -54,7 +54,7 @@ class Tree:
 def read_tree(shelf: Shelf, root: bytes) -> Tree | set[bytes]:
     """The tree, or the names of its own chunks that are lost."""
     parts: dict[bytes, bytes] = {}
-    if lost := shelf.read(names_in(root), parts.__setitem__):
+    if lost := shelf.read(names_in(root), parts.update):
         return lost
     rows, _, pieces = b"".join(parts[name] for name in names_in(root)).partition(b"\n")
     try:

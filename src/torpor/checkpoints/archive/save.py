@@ -78,7 +78,7 @@ def _reads_back(shelf: Shelf, trees: list[tuple[bytes, Tree]]) -> bool:
     old = (
         name for root, tree in trees for name in _needs(root, tree) if shelf.home(name) not in shelf.written
     )
-    lost = [shelf.read(batch, lambda name, chunk: None) for batch in batches(old, _READ_BACK_CHUNKS)]
+    lost = [shelf.read(batch) for batch in batches(old, _READ_BACK_CHUNKS)]
     shelf.condemn(shelf.suspect & shelf.packs.keys())
     return not any(lost)
 

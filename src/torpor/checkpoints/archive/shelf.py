@@ -12,7 +12,7 @@ from torpor.checkpoints.archive import packs
 from torpor.checkpoints.archive.bucket import Bucket
 from torpor.checkpoints.archive.codec import Codec
 from torpor.checkpoints.archive.index import Index, Place
-from torpor.checkpoints.archive.parallel import each
+from torpor.checkpoints.archive.parallel import batches, each
 from torpor.errors import DamagedError, InvalidError
 
 SAFE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
@@ -21,6 +21,7 @@ PACK_BYTES = 16 << 20
 _PACK_CHUNKS = 16384
 _TABLE_GUESS = 32 << 10
 _SPAN_BYTES = 8 << 20
+_BATCH_CHUNKS = 32  # few enough to be still in the processor's cache when they are taken
 # Reading this much that is not wanted costs less than another request.
 _GAP_BYTES = 512 << 10
 
@@ -147,10 +148,10 @@ class Shelf:
     def read(
         self,
         names: Iterable[bytes],
-        take: Callable[[bytes, bytes], object],
+        take: Callable[[dict[bytes, bytes]], object] = lambda chunks: None,
         on_span: Callable[[], object] = lambda: None,
     ) -> set[bytes]:
-        """Give each chunk to `take`, checked, on any thread. Returns the names that have no good copy."""
+        """Give `take` checked chunks by name, some at a time, on any thread. Returns those that are lost."""
         wanted = set(names)
         tried: set[tuple[bytes, str]] = set()
         looked_again = False
@@ -175,18 +176,18 @@ class Shelf:
         return wanted
 
     def _read_span(
-        self, span: _Span, take: Callable[[bytes, bytes], object]
+        self, span: _Span, take: Callable[[dict[bytes, bytes]], object]
     ) -> tuple[_Span, set[bytes] | None]:
         first, last = span[0][0], span[-1][0]
         data = self.bucket.get(self.key("packs", first.pack), first.offset, last.offset + last.length)
         if data is None:
             return span, None
-        good = set()
-        for place, name in span:
-            start = place.offset - first.offset
-            if (chunk := self.codec.decode(name, data[start : start + place.length])) is not None:
-                take(name, chunk)
-                good.add(name)
+        good: set[bytes] = set()
+        view = memoryview(data)
+        for batch in batches(span, _BATCH_CHUNKS):
+            stored = {name: view[place.offset - first.offset :][: place.length] for place, name in batch}
+            take(chunks := {n: chunk for n, part in stored.items() if (chunk := self.codec.decode(n, part))})
+            good.update(chunks)
         return span, good
 
     def blame(self, lost: set[bytes]) -> str:
