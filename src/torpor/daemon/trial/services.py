@@ -189,8 +189,16 @@ class SeaweedFS(Service):
             "-filer",
             *(f"-{name}={value}" for name, value in options.items()),
         ]
+        is_new = not any(self.folder.glob("*.dat"))
         self._run(argv, env={"HOME": str(self.folder)})
         self.wait_for(self._takes_a_write)
+        if is_new:
+            self.wait_for(self._grows)
+
+    def _grows(self) -> bool:
+        """A new master adds no volume for some 15 s, and until then large uploads fail one another."""
+        url = f"http://{self.address}:{self.ports['master.port']}/vol/grow?collection=torpor&count=1"
+        return httpx.get(url, trust_env=False, timeout=60).is_success
 
     def _takes_a_write(self) -> bool:
         """A folder under /buckets on the filer is a bucket."""
