@@ -66,7 +66,8 @@ class Quotas(Feature):
         _check_stored(connection, record.project_id, quota)
 
     def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        grows = before.state is not State.RUNNING or after.spec.memory_mb > before.spec.memory_mb
+        ran = before.state is State.RUNNING or before.in_transit
+        grows = not ran or after.spec.memory_mb > before.spec.memory_mb
         if grows and after.state is State.RUNNING:
             _check_running(connection, after.project_id, self.of(connection, after.project_id))
 
@@ -79,9 +80,9 @@ class Quotas(Feature):
 def running(connection: sa.Connection, project_id: str) -> tuple[int, int]:
     box = sandboxes.table.c
     query = sa.select(sa.func.count(), sa.func.sum(box.spec["memory_mb"].as_integer()))
-    count, size = connection.execute(
-        query.where(box.project_id == project_id, box.state == State.RUNNING)
-    ).one()
+    moving = (box.state == State.SLEEPING) & (box.wake_at == 0)  # which keeps its place
+    runs = (box.state == State.RUNNING) | moving
+    count, size = connection.execute(query.where(box.project_id == project_id, runs)).one()
     return count, int(size or 0) * MIB
 
 
