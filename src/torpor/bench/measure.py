@@ -115,6 +115,17 @@ class Bench:
         for sandbox in Sandbox.list():
             sandbox.terminate()
 
+    def chosen(self) -> contextlib.AbstractContextManager[None]:
+        """For a suite with several: within the block, the SDK talks to this one's daemon."""
+        return _environment({"TORPOR_HOME": str(self.home)})
+
+    def close(self) -> None:
+        try:
+            self.clear()
+        finally:
+            stop_daemon(self.home)
+            shutil.rmtree(self.home.parent, ignore_errors=True)
+
     @contextlib.contextmanager
     def settings(self, **values: str) -> Iterator[None]:
         """A daemon with these variables, such as `TORPOR_POOL_SIZE`, for the length of the block."""
@@ -158,8 +169,4 @@ def open_bench(rounds: int, quick: bool) -> Iterator[Bench]:
         try:
             yield bench
         finally:
-            try:
-                bench.clear()
-            finally:
-                stop_daemon(bench.home)
-                shutil.rmtree(folder, ignore_errors=True)
+            bench.close()

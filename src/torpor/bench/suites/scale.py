@@ -1,6 +1,7 @@
-"""20 running and 2,000 paused sandboxes, beside the same 20 with 200.
+"""20 running and 2,000 paused sandboxes, beside a second daemon with 20 and 200.
 
-The first 200 are forked and paused through the SDK. The rest are copies of those: see `crowd`.
+The two take turns at each call, so that a busy moment slows both. The first 100 are forked and paused through
+the SDK. The rest are copies of those: see `crowd`.
 """
 
 from __future__ import annotations
@@ -8,10 +9,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -32,37 +34,51 @@ _PAGES: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    from torpor.bench.crowd import copy_paused
-
-    running, few, many = (2, 10, 100) if bench.quick else (20, 200, 2000)
-    source = Sandbox.create()
-    source.files.write("mark", b"kept")
-    source.fork(running - 1)
+    running, real, few, many = (2, 5, 10, 100) if bench.quick else (20, 100, 200, 2000)
+    source, size = _run(running), f"{running} + {many:,}"
     paused = _fork_and_pause(source, range(2))  # what is set up on first use is not held for each
-    with_two = _held(bench)
-    paused += _fork_and_pause(source, range(2, few))
-    with_few, memory = _held(bench), [bench.daemon_memory("VmHWM")]
-
+    first = _held(bench)
+    paused += _fork_and_pause(source, range(2, real))
+    second, memory = _held(bench), bench.daemon_memory("VmHWM")
     stop_daemon(bench.home)
-    fresh_with_few, before = _held(bench), _calls(bench, min(few, 100))
-    start_before = median(bench.restarts())
-    stop_daemon(bench.home)
-    copies = asyncio.run(copy_paused(bench.home, paused, [_labels(number) for number in range(few, many)]))
-    with_many, after = _held(bench), _calls(bench, min(few, 100))
-    memory.append(bench.daemon_memory("VmHWM"))
-    starts = bench.restarts()
-    _check(copies[:: len(copies) // 3], running, many)
-
-    size = f"{running} + {many:,}"
-    for kind in with_two:
-        more = max(with_few[kind] - with_two[kind], 0) + max(with_many[kind] - fresh_with_few[kind], 0)
+    restarted = _held(bench)
+    copies = _copy(bench, paused, many)
+    for kind, count in _held(bench).items():
+        more = max(second[kind] - first[kind], 0) + max(count - restarted[kind], 0)
         yield Row(f"{kind} for {many:,} paused", [more], kind, target="none", limit=0)
-    yield Row(f"daemon's peak memory, {size}", [max(memory)], "MiB", target="200 MiB", limit=200)
-    yield Row(f"the daemon starts, {size}", starts, baseline=start_before, target="3 s", limit=3000)
-    yield Row(f"{_PAGE}, {size}", after[_PAGE], target="100 ms", limit=100)
+
+    (folder := bench.scratch / "few").mkdir()
+    small = Bench(folder, bench.rounds, bench.quick)
+    try:
+        with small.chosen():
+            _copy(small, _fork_and_pause(_run(running), range(2)), few)
+        before, after = _calls((small, bench), page=min(few, 100))
+    finally:
+        with small.chosen():
+            small.close()
     for name, samples in after.items():
         baseline, target = median(before[name]), f"1.5 x with {few} paused"
         yield Row(f"{name}, {many:,} paused", samples, baseline=baseline, target=target, limit=1.5 * baseline)
+    yield Row(f"{_PAGE}, {size}", after[_PAGE], target="100 ms", limit=100)
+    memory = max(memory, bench.daemon_memory("VmHWM"))
+    yield Row(f"daemon's peak memory, {size}", [memory], "MiB", target="200 MiB", limit=200)
+    yield Row(f"the daemon starts, {size}", bench.restarts(), target="3 s", limit=3000)
+    _check(copies[:: len(copies) // 3], running, many)
+
+
+def _run(count: int) -> Sandbox:
+    """Returns the one that the others are forks of."""
+    source = Sandbox.create()
+    source.files.write("mark", b"kept")
+    source.fork(count - 1)
+    return source
+
+
+def _copy(bench: Bench, paused: list[str], total: int) -> list[str]:
+    from torpor.bench.crowd import copy_paused
+
+    stop_daemon(bench.home)
+    return asyncio.run(copy_paused(bench.home, paused, list(map(_labels, range(len(paused), total)))))
 
 
 def _labels(number: int) -> dict[str, str]:
@@ -98,9 +114,15 @@ def _held(bench: Bench) -> dict[str, int]:
     for _ in range(10):
         time.sleep(0.2)
         tasks = bench.request("GET", "/daemon")["tasks"]
-        descriptors = len(os.listdir(f"/proc/{wire.daemon_pid(bench.home)}/fd"))
+        descriptors = _descriptors(bench.home)
         looks.append({"processes": _processes(bench.home), "descriptors": descriptors, "timers": tasks})
     return {kind: min(look[kind] for look in looks) for kind in looks[0]}
+
+
+def _descriptors(home: Path) -> int:
+    """Not those of the records, whose few connections open when they are first needed."""
+    paths = Path(f"/proc/{wire.daemon_pid(home)}/fd").iterdir()
+    return sum("records.db" not in os.path.realpath(path) for path in paths)
 
 
 def _processes(home: Path) -> int:
@@ -112,29 +134,41 @@ def _processes(home: Path) -> int:
     return count
 
 
-def _calls(bench: Bench, page: int) -> dict[str, list[float]]:
-    found: dict[str, list[float]] = defaultdict(list)
-
-    def take(name: str, call: Callable[[], object], times: int = 1) -> None:
-        found[name] += (timed(call) for _ in range(times))
-
-    Sandbox.create().terminate()  # the pool begins to fill
-    for _ in range(bench.rounds):
-        bench.settle()
-        take("create", functools.partial(Sandbox.create, name="probe"))
-        bench.settle()
-        probe = Sandbox.get("probe")
-        for name, (path, query) in _PAGES.items():
-            take(name, functools.partial(bench.request, "GET", path, params=query | {"limit": page}), 5)
-        take("finding by name", functools.partial(Sandbox.get, "probe"), 5)
-        take("exec", functools.partial(probe.exec, "true"), 5)
-        take("one sandbox's usage", probe.usage, 5)
-        take("checkpoint", probe.checkpoint)
-        take("one sandbox's history", probe.checkpoints, 5)
-        take("fork", functools.partial(probe.fork, labels={"probe": "fork"}))
-        take("terminate", Sandbox.list(labels={"probe": "fork"})[0].terminate)
-        take("pause to disk", functools.partial(probe.pause, tier="disk"))
-        bench.settle()
-        take("resume from disk", probe.resume)
-        probe.terminate()
+def _calls(benches: Sequence[Bench], page: int) -> list[dict[str, list[float]]]:
+    found: list[dict[str, list[float]]] = [defaultdict(list) for _ in benches]
+    for bench in benches:
+        with bench.chosen():
+            Sandbox.create().terminate()  # the pool begins to fill
+    for _ in range(benches[0].rounds):
+        rounds = [_round(bench, page) for bench in benches]
+        for bench, steps, samples in itertools.cycle(zip(benches, rounds, found, strict=True)):
+            with bench.chosen():
+                if (step := next(steps, None)) is None:
+                    break
+                if (name := step[0]) is None:
+                    step[1]()
+                else:
+                    samples[name].append(timed(step[1]))
     return found
+
+
+def _round(bench: Bench, page: int) -> Iterator[tuple[str | None, Callable[[], object]]]:
+    """Calls, with the name under which each is timed."""
+    yield None, bench.settle
+    yield "create", functools.partial(Sandbox.create, name="probe")
+    probe = Sandbox.get("probe")
+    yield None, bench.settle
+    for _ in range(5):
+        for name, (path, query) in _PAGES.items():
+            yield name, functools.partial(bench.request, "GET", path, params=query | {"limit": page})
+        yield "finding by name", functools.partial(Sandbox.get, "probe")
+        yield "exec", functools.partial(probe.exec, "true")
+        yield "one sandbox's usage", probe.usage
+        yield "one sandbox's history", probe.checkpoints
+    yield "checkpoint", probe.checkpoint
+    yield "fork", functools.partial(probe.fork, labels={"probe": "fork"})
+    yield "terminate", Sandbox.list(labels={"probe": "fork"})[0].terminate
+    yield "pause to disk", functools.partial(probe.pause, tier="disk")
+    yield None, bench.settle
+    yield "resume from disk", probe.resume
+    yield None, probe.terminate
