@@ -5,6 +5,7 @@ Standard output gets one line of JSON, an error or `{}`, and is closed once the 
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -32,6 +33,7 @@ def main() -> None:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
+        gc.disable()  # until it serves: imports make little garbage, and looking for it slows them
         from torpor.daemon.server import run
 
         run(ready=lambda: report({}), log_file=True)

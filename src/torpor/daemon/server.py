@@ -146,6 +146,7 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
                 servers.append((_tcp_server(remote, stopping, serving), serving.listening))
             host.tasks.spawn(_end_with_home(host, stopping))
             gc.freeze()  # what start-up made stays, so collections need not walk it
+            gc.enable()
             log.info("serving %s", serving.listen_url or f"unix://{home / wire.SOCKET}")
             ready()
             async with asyncio.TaskGroup() as group:

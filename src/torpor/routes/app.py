@@ -37,11 +37,11 @@ def build_app(host: Host | None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        generate_unique_id_function=lambda route: route.name,
     )
     app.state.host = host
     for module in plugins.modules("torpor.routes.v1"):
-        app.include_router(module.router)
+        # `include_router` would analyse each route a second time, for half a second at each start.
+        app.router.routes += module.router.routes
     for kind in (TorporError, RequestValidationError, HTTPException, OSError, UnicodeError, Exception):
         app.add_exception_handler(kind, _reply)
     return app

@@ -74,7 +74,13 @@ async def read_body(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
 
 def make_router(tag: str) -> APIRouter:
     errors: dict[int | str, dict[str, Any]] = {status: {"model": ErrorReply} for status in ("4XX", "5XX")}
-    return APIRouter(prefix="/v1", tags=[tag], route_class=_BoundedRoute, responses=errors)
+    return APIRouter(
+        prefix="/v1",
+        tags=[tag],
+        route_class=_BoundedRoute,
+        responses=errors,
+        generate_unique_id_function=lambda route: route.name,
+    )
 
 
 async def _gone(receive: Receive) -> None:
