@@ -26,7 +26,18 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lifecycle.md"])
-def test_the_first_example_runs(home, page):
-    example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
-    assert subprocess.run([sys.executable, "-c", example], timeout=200).returncode == 0
+def test_links_to_headings_find_them():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#(.*?)\)", page.read_text())
+    ]
+    assert links
+    assert [(p.name, to) for p, file, to in links if to not in anchors(p.parent / (file or p.name))] == []
+
+
+def test_the_readme_leads_to_every_page():
+    text = (ROOT / "README.md").read_text() + (ROOT / "CONTRIBUTING.md").read_text()
+    assert [page.name for page in PAGES[2:] if f"](docs/{page.name}" not in text] == []

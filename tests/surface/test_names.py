@@ -63,6 +63,7 @@ COMMANDS = """
 demo setup doctor bench open serve daemon.status daemon.stop daemon.install key.create key.list key.revoke
 run create ls show exec shell attach cp logs events usage pause sleep resume stop start fork promote rm
 checkpoint history diff rollback export import verify gc approvals approve deny listener egress secret volume
+hosts
 image.build image.import image.ls image.rm mcp e2b.env
 """
 
