@@ -22,7 +22,7 @@ from torpor.records.sandboxes import RESTING, State, Tier
 NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
 RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
 
-_DURING_A_REPLAY = (Move.RESUME, Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
+_DURING_A_REPLAY = (Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
 
 
 @contextlib.asynccontextmanager
@@ -147,7 +147,9 @@ async def moving(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]
                 if move is not Move.TERMINATE:
                     await notice_death(host, slot)
                 moves.require(slot.record, move)
-                if not (waits and slot.replay):
+                # A replay that rests needs its resume. One that runs may end in a pause, which would undo it.
+                rouses = move is Move.RESUME and slot.record.state in RESTING
+                if rouses or not (waits and slot.replay):
                     yield slot
                     return
             await replayed(slot)

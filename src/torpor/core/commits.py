@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,13 +47,21 @@ class Change:
         remeters = self.moves or resizes or (running and guest is not None)
         self.sample = Sample(slot.guest, running=running) if remeters else None
 
+    def _entering(self, host: Host) -> dict[str, Any]:
+        values: dict[str, Any] = self.values | {"changed_at": host.clock.now()}
+        after = dataclasses.replace(self.before, **values)
+        for feature in host.features:
+            if (spec := feature.entering(self.before, after)) is not after.spec:
+                values["spec"], after = spec, dataclasses.replace(after, spec=spec)
+        return values
+
     def write(self, host: Host, connection: sa.Connection, at: float) -> list[CheckpointRecord]:
         """Returns the checkpoints that nothing needs any more, whose rows are gone."""
         before = self.before
         for checkpoint in self.adds:
             add_checkpoint(host, connection, checkpoint)
-        moved = {"changed_at": host.clock.now()} if self.moves else {}
-        after = self.after = sandboxes.update(connection, before, **self.values, **moved)
+        values = self._entering(host) if self.moves else self.values
+        after = self.after = sandboxes.update(connection, before, **values)
         if self.sample is not None:
             host.meter.advance(connection, before.id, self.sample, None if self.unseen else at, close=True)
             host.meter.begin(connection, after, self.guest or self.slot.guest, at)

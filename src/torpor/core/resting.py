@@ -16,7 +16,7 @@ from torpor.core.guest import RESTING as HOLD
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.moves import Move
 from torpor.core.receipts import Receipt, no_receipt
-from torpor.core.slots import Slot
+from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import TorporError
 from torpor.records.checkpoints import Kind
 from torpor.records.sandboxes import RESTING, SandboxRecord, State, Tier
@@ -117,7 +117,7 @@ async def _archive(host: Host, slot: Slot) -> None:
 
 @operation
 async def _finish_later(host: Host, sandbox_id: str, tier: Tier) -> None:
-    async with host.slots.locked(sandbox_id) as slot:
+    async with host.slots.locked_to_save(sandbox_id) as slot:
         await attaching.notice_death(host, slot)
         if slot.record.state in RESTING:
             await _settle(host, slot, evict=tier is not Tier.MEMORY)
@@ -129,11 +129,13 @@ def save_later(host: Host, sandbox_id: str) -> None:
     host.tasks.spawn(_finish_later(host, sandbox_id, Tier.MEMORY))
 
 
-async def ensure_saved(host: Host, slot: Slot) -> None:
+async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> None:
     """Under the lock: finish the save of a sandbox that was put to rest without waiting."""
     if slot.record.state in RESTING and not slot.record.saved:
         async with saving.draft(host, slot.record, Kind.PAUSE) as new:
             made = await saving.capture(host, slot, new)
+            if background and host.fleet is not None:
+                await host.fleet.shelf.share_aside(slot, made)
             values: dict[str, Any] = {"saved": True, "checkpoint_id": made.id, "reason": None}
             await commit(host, Change(slot, "saved", {"checkpoint": made.id}, adds=[made], **values))
 
@@ -141,7 +143,7 @@ async def ensure_saved(host: Host, slot: Slot) -> None:
 @operation
 async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> SandboxRecord:
     """Move a sandbox from the `memory` tier to `disk`. One in any other place stays where it is."""
-    async with host.slots.locked(sandbox_id) as slot:
+    async with host.slots.locked_to_save(sandbox_id) as slot:
         await attaching.notice_death(host, slot)
         sink_at = slot.record.sink_at
         if slot.record.tier is Tier.MEMORY and not (
@@ -166,7 +168,9 @@ async def _settle(host: Host, slot: Slot, *, evict: bool) -> None:
         with coded_errors():
             if evict:
                 await _doubt_save(host, slot)
-            await ensure_saved(host, slot)
+            await ensure_saved(host, slot, background=True)
+    except OvertakenError:
+        return
     except TorporError as error:
         reason, again = f"not saved: {error.message}", host.clock.now() + _RETRY_SECONDS
         event = "save_failed" if reason != slot.record.reason else None
