@@ -23,8 +23,10 @@ from .terminal import Terminal
 
 MAX_WRITE = 1 << 20
 _PIPE_SIZE = 1 << 20
+_READ_BYTES = _PIPE_SIZE // 4
 _PATIENCE = 2.0  # seconds that a process waits for an onlooker who reads nothing
 _TICK = 0.25
+_BURST_BYTES, _BURST_SECONDS, _GATHER_SECONDS = 16 << 10, 0.01, 0.002
 _FIRST_DELAY, _LAST_DELAY, _HEALTHY = 0.1, 30.0, 10.0
 
 
@@ -57,6 +59,8 @@ class Process:
         self._terminal: Terminal | None = None
         self._sources: dict[int, int] = {}  # descriptor -> STDOUT or STDERR
         self._held: asyncio.TimerHandle | None = None
+        self._gathering = False  # whether that hold is a short one, which no reader ends
+        self._burst = 0.0, 0  # when it began, and the offset then
         self._input: int | None = None
         self._backlog = bytearray()
         self._input_ends = False
@@ -241,18 +245,28 @@ class Process:
 
     def _readable(self, descriptor: int) -> None:
         if self._must_wait():
-            for source in self._sources:
-                self._loop.remove_reader(source)
-            self._held = self._loop.call_later(_PATIENCE, self._listen)
+            self._hold(_PATIENCE)
         elif data := read_some(descriptor):
-            if len(data) == 65536:  # a full pipe of the default size: this is bulk output
+            self._record(self._sources[descriptor], data)
+            if not self._terminal and len(data) < _READ_BYTES and self._is_bursting():
+                # Each piece costs a turn here, in the daemon and in the client, so let more of it gather.
                 with contextlib.suppress(OSError):
                     fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-            self._record(self._sources[descriptor], data)
+                self._hold(_GATHER_SECONDS)
         elif data is not None:
             self._loop.remove_reader(descriptor)
             del self._sources[descriptor]
             os.close(descriptor)
+
+    def _is_bursting(self) -> bool:
+        if (now := time.monotonic()) > self._burst[0] + _BURST_SECONDS:
+            self._burst = now, self.output.end
+        return self.output.end > self._burst[1] + _BURST_BYTES
+
+    def _hold(self, seconds: float) -> None:
+        for source in self._sources:
+            self._loop.remove_reader(source)
+        self._held, self._gathering = self._loop.call_later(seconds, self._listen), seconds < _PATIENCE
 
     def _must_wait(self, margin: int = 0) -> bool:
         end, lately = self.output.end + margin, time.monotonic() - _PATIENCE
@@ -264,7 +278,7 @@ class Process:
         )
 
     def reader_moved(self) -> None:
-        if self._held is not None and not self._must_wait(margin=SEGMENT // 2):
+        if self._held is not None and not self._gathering and not self._must_wait(margin=SEGMENT // 2):
             self._held.cancel()
             self._listen()
 
@@ -346,7 +360,7 @@ def _is_shell(path: str) -> bool:
 def read_some(descriptor: int) -> bytes | None:
     """None if there is nothing yet, and b"" at the end."""
     try:
-        return os.read(descriptor, _PIPE_SIZE // 4)
+        return os.read(descriptor, _READ_BYTES)
     except BlockingIOError:
         return None
     except OSError:  # how a terminal reports its end

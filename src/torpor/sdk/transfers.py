@@ -53,6 +53,11 @@ def folder_pieces(path: bytes) -> Iterator[bytes]:
         yield from filter(None, gather(pack(os.path.realpath(path))))
 
 
+def _keep_buffers() -> None:
+    """Until it has freed one larger block, glibc returns each piece to the kernel and faults in the next."""
+    bytes(8 * CHUNK)
+
+
 def attempts() -> range:
     from torpor.sdk.client import ATTEMPTS
 
@@ -88,6 +93,7 @@ async def send(
     async def body(pieces: Pieces) -> AsyncGenerator[bytes, None]:
         nonlocal began
         began, done = True, 0
+        _keep_buffers()
         async for piece in _each(client, pieces):
             if not isinstance(piece, str | bytes | bytearray | memoryview):
                 raise InvalidError(f"the data must be text or bytes, not {type(piece).__name__}")
@@ -147,6 +153,7 @@ async def receive(
     client: Client, reply: Reply, take: Callable[[bytes], object], progress: Callable[[int], object] | None
 ) -> None:
     reply.widen()
+    _keep_buffers()
     held: list[bytes] = []
     size = done = 0
     while True:
