@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import platform
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from torpor.errors import DamagedError
 
@@ -20,11 +20,15 @@ _INSTRUCTION_SETS = (
     *("popcnt", "abm", "adx", "movbe", "rdrand", "rdseed", "xsave", "fsgsbase", "asimd", "sve", "atomics"),
 )
 
+# An import brings a manifest that anyone may have written, and its sizes go to the meter and the quota.
+_Size = Annotated[int, Field(ge=0, lt=1 << 48)]
+_Name = Annotated[str, Field(pattern=r"^[^./\x00][^/\x00]*$", max_length=255)]
+
 
 class File(BaseModel):
-    size: int
+    size: _Size
     digest: str
-    used: int | None = None  # the bytes of a mapped file that are in no hole
+    used: _Size | None = None  # the bytes of a mapped file that are in no hole
 
 
 class Manifest(BaseModel):
@@ -34,7 +38,7 @@ class Manifest(BaseModel):
     artifacts: dict[str, str]  # the digests of program, image, interpreter and agent
     machine: str
     cpu_features: list[str]
-    files: dict[str, File]
+    files: dict[_Name, File]
     details: dict[str, Any] = {}  # the runtime's own, such as the type of its machine
 
     @property
