@@ -1,5 +1,6 @@
 """Hosts that are lost or cut off, and a database and a bucket that restart."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -7,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from support.asking import asks, falls_asleep
 from support.counter import add, start_counter
@@ -14,7 +16,7 @@ from support.counting import CountingServer
 from support.fleets import ADDRESS, LEASE
 from support.waiting import until
 
-from torpor import Approval, TorporError
+from torpor import Approval, AsyncSandbox, Sandbox, TorporError
 
 
 def test_what_a_destroyed_host_had_goes_on_elsewhere(fleet):
@@ -48,6 +50,26 @@ def test_what_a_destroyed_host_had_goes_on_elsewhere(fleet):
     assert add(plain, 0) == (0, saved) and fleet.states(fleet["b"])["a"] == "lost"
 
 
+def test_the_sdk_fails_over_from_a_host_that_falls_silent(fleet):
+    made = fleet.create_on("a", recover=True)
+    process = made.spawn("until [ -e /tmp/go ]; do sleep 0.2; done; echo went")
+    fleet.use("a", "b")
+    sandbox, waiting = Sandbox.get(made.id), threading.Event()
+
+    async def wait():
+        found = await (await AsyncSandbox.get(made.id)).process(process.id)
+        asyncio.get_running_loop().call_later(1, waiting.set)
+        return await found.wait(150)
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(asyncio.run, wait())
+        assert waiting.wait(60)
+        with fleet["a"].unplugged():
+            sandbox.files.write("/tmp/go", "")  # on a connection that is open already
+            assert result.result().stdout == "went\n" and sandbox.info().host == "b"
+    until(lambda: not fleet["a"].home.keepers() and fleet["a"].is_up(), 120)
+
+
 @contextlib.contextmanager
 def suspended(member):
     member.daemon.send_signal(signal.SIGSTOP)
@@ -76,6 +98,26 @@ def test_a_host_that_was_given_up_sends_nothing_and_discards_its_copy(fleet, tro
         until(lambda: len(server.seen) >= before + 2)
         sandbox.terminate()
         assert len(server.seen) == len(set(server.seen))
+
+
+def test_no_request_leaves_a_host_whose_lease_has_run_out(fleet):
+    """This one keeps no journal, so no transaction stands between its requests and the server."""
+    with CountingServer(ADDRESS) as server:
+        sandbox = fleet.create_on("a", egress=[ADDRESS])
+        sandbox.spawn(f"for n in $(seq 600); do torpor request -X POST -d $n {server.url}/; sleep 0.1; done")
+        until(lambda: server.seen)
+        with fleet["a"].cut_off_from(fleet.database.port):
+            fences = fleet["a"].log().count("cannot be renewed")
+            with suspended(fleet["a"]):
+                until(lambda: fleet.states(fleet["b"])["a"] == "lost")
+                before = list(server.seen)
+            until(lambda: fleet["a"].log().count("cannot be renewed") > fences)
+            asked = {"method": "POST", "url": server.url}
+            with pytest.raises(httpx.HTTPStatusError) as caught:
+                fleet["a"].call("POST", f"/sandboxes/{sandbox.id}/requests", asked)
+            assert "lost touch" in caught.value.response.text
+        until(lambda: not fleet["a"].home.keepers() and fleet["a"].is_up(), 120)
+        assert server.seen == before
 
 
 def test_guests_are_frozen_while_the_lease_cannot_be_renewed(fleet):

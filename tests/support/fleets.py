@@ -107,6 +107,17 @@ class Member:
         finally:
             _sh("nft delete table ip cut", *self.inside)
 
+    @contextlib.contextmanager
+    def unplugged(self):
+        """Nothing gets in or out, and nobody is told."""
+        chain = "chain %s { type filter hook %sput priority 0; %sifname eth0 drop; }"
+        both = chain % ("inward", "in", "i"), chain % ("outward", "out", "o")
+        _sh(f"echo 'table ip cut {{ {'; '.join(both)}; }}' | nft -f -", *self.inside)
+        try:
+            yield
+        finally:
+            _sh("nft delete table ip cut", *self.inside)
+
     def close(self):
         self.destroy()
         _sh(f"ip link delete {self._port}")
@@ -114,17 +125,18 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, database, bucket, like):
+    def __init__(self, database, bucket, like, name="fleet", first_address=10):
         self.database, self.bucket, self.like = database, bucket, like
-        self.members, self.key = {}, None
-        database.query("CREATE DATABASE fleet")
+        self.members, self.key, self.name, self._first_address = {}, None, name, first_address
+        database.query(f"CREATE DATABASE {name}")
         self.settings = bucket.variables | {
-            "TORPOR_DATABASE_URL": database.url("fleet"),
-            "TORPOR_ARCHIVE_URL": "s3://torpor/fleet",
+            "TORPOR_DATABASE_URL": database.url(name),
+            "TORPOR_ARCHIVE_URL": f"s3://torpor/{name}",
             "TORPOR_OPERATOR_KEY": secrets.token_hex(32),
             "TORPOR_LEASE": str(LEASE),
             "TORPOR_LISTENER_DOMAIN": DOMAIN,
             "TORPOR_POOL_SIZE": "0",
+            "TORPOR_MEMORY_BUDGET": "2GiB",  # or placement would follow what other tests allocate
             "TORPOR_URL": "",
         }
 
@@ -139,7 +151,7 @@ class Fleet:
 
     def __getitem__(self, name):
         if name not in self.members:
-            self.members[name] = Member(self, name, 10 + len(self.members))
+            self.members[name] = Member(self, name, self._first_address + len(self.members))
         return self.members[name]
 
     def states(self, asked):
@@ -164,7 +176,7 @@ class Fleet:
 
     def _leased(self, name):
         query = "SELECT 1 FROM hosts WHERE expires_at > extract(epoch FROM now()) AND name = '%s'"
-        return self.key and self.database.query(query % name, "fleet")
+        return self.key and self.database.query(query % name, self.name)
 
     def use(self, *names):
         """Point the SDK and the command line at these hosts."""

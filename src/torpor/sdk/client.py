@@ -152,6 +152,8 @@ class Client:
                     raise _error(reply.status, await reply.read())
                 yield reply
         except httpx.ReadTimeout as error:
+            if transport.peer_is_gone(error):
+                raise _lost(endpoint, error) from error
             raise WaitTimeoutError("the timeout ran out; what was waited for goes on") from error
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -194,7 +196,9 @@ class Client:
         mine = self._transports.setdefault(owner, {})
         if endpoint not in mine or mine[endpoint].pid != os.getpid():
             try:
-                mine[endpoint] = Transport(endpoint, blocking=self.blocking)
+                mine[endpoint] = Transport(
+                    endpoint, blocking=self.blocking, one_of_many=len(self._endpoints) > 1
+                )
             except OSError as error:
                 raise _lost(endpoint, error) from error
         return mine[endpoint]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import socket
 import ssl
 import time
 import weakref
@@ -22,6 +24,11 @@ T = TypeVar("T")
 
 _BULK_READ = 256 << 10
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
+# A host that loses its power or its network closes nothing, and a call may rightly be silent for hours.
+# So the kernel probes it, and gives up after 15 s. Each system has only some of these names.
+_PROBING = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
+# This also ends an upload that the server leaves unread for so long, which only another host makes up for.
+_UNACKNOWLEDGED = {"TCP_USER_TIMEOUT": 15_000}
 
 
 @dataclass(frozen=True)
@@ -44,11 +51,21 @@ class Endpoint:
 class Transport:
     """Connections to one endpoint, for one process and, if asynchronous, one event loop."""
 
-    def __init__(self, endpoint: Endpoint, *, blocking: bool) -> None:
+    def __init__(self, endpoint: Endpoint, *, blocking: bool, one_of_many: bool = False) -> None:
         self._open = contextlib.ExitStack()
         weakref.finalize(self, self._open.close)
         name = self._open.enter_context(wire.short_path(endpoint.socket)) if endpoint.socket else None
         options: dict[str, Any] = {"uds": name, "verify": endpoint.tls(), "limits": _LIMITS}
+        if name is None:
+            wanted = _PROBING | (_UNACKNOWLEDGED if one_of_many else {})
+            options["socket_options"] = [
+                (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+                *(
+                    (socket.IPPROTO_TCP, getattr(socket, k), v)
+                    for k, v in wanted.items()
+                    if hasattr(socket, k)
+                ),
+            ]
         self._http = httpx.HTTPTransport(**options) if blocking else httpx.AsyncHTTPTransport(**options)
         self.pid = os.getpid()
 
@@ -86,6 +103,13 @@ class Reply:
         while piece := await self.piece():
             pieces.append(piece)
         return b"".join(pieces)
+
+
+def peer_is_gone(error: BaseException | None) -> bool:
+    """httpx takes the kernel's verdict for the caller's own timeout."""
+    while error is not None and getattr(error, "errno", None) != errno.ETIMEDOUT:
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def blocking_body(pieces: AsyncGenerator[bytes, None]) -> Iterator[bytes]:
