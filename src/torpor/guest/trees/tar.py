@@ -120,7 +120,7 @@ def decode(block: bytes, records: dict[bytes, bytes]) -> Member:
         member.mtime_ns = int(time[1] + (time[2] or b"").ljust(9, b"0")[:9])
     if records.get(b"GNU.sparse.major") == b"1":
         member.sparse_size = decimal(records.get(b"GNU.sparse.realsize", b""))
-    elif b"GNU.sparse.size" in records or not FILE <= member.kind <= FIFO:
+    if (b"GNU.sparse.size" in records and member.sparse_size is None) or not FILE <= member.kind <= FIFO:
         raise malformed(f"{name!r} is of an unknown kind; make the tar with --format=pax")
     return member
 
