@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from torpor.core.files import check_path
 from torpor.errors import ConflictError, ForbiddenError, InvalidError, LimitError, NotFoundError
+from torpor.guest.trees.walk import closing
 from torpor.runtime import owners
 
 MAX_ENTRIES = 100_000
@@ -53,14 +54,6 @@ def _parts(path: str) -> list[str]:
     if ".." in parts:
         raise InvalidError(f"{path[:200]!r} has '..'; give a path from the volume's root", code="bad_path")
     return parts
-
-
-@contextlib.contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -124,7 +117,7 @@ class VolumeFiles:
         """With `make`, every part is a folder, and is made if it is missing."""
         here = os.open(self._root, _PLACE)
         for part in parts:
-            with _closing(here) as folder:
+            with closing(here) as folder:
                 made = False
                 if make is not None:
                     with contextlib.suppress(FileExistsError):
@@ -141,16 +134,16 @@ class VolumeFiles:
 
     def _give_if_empty(self) -> None:
         """A guest does this when it mounts an empty volume, and would not once there is something in it."""
-        with _closing(self._reach([])) as root, os.scandir(self._root) as entries:
+        with closing(self._reach([])) as root, os.scandir(self._root) as entries:
             if _owner(root)[0] == 0 and next(entries, None) is None:
                 _apply(root, Given(_DEFAULT_ID, _DEFAULT_ID))
 
     def stat(self, path: str) -> Entry:
-        with _explained(path), _closing(self._reach(parts := _parts(path))) as found:
+        with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             return _describe(found, parts)
 
     def change(self, path: str, given: Given) -> Entry:
-        with _explained(path), _closing(self._reach(parts := _parts(path))) as found:
+        with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             _apply(found, given)
             return _describe(found, parts)
 
@@ -158,20 +151,20 @@ class VolumeFiles:
         entries: list[Entry] = []
 
         def add(folder: int, parts: list[str], left: int) -> None:
-            with _closing(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)) as readable:
+            with closing(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)) as readable:
                 names = sorted(os.listdir(readable))
             if len(entries) + len(names) > MAX_ENTRIES:
                 raise LimitError(f"it holds over {MAX_ENTRIES} entries; list less", code="too_many_files")
             for name in names:
                 with (
                     contextlib.suppress(FileNotFoundError),
-                    _closing(os.open(name, _PLACE, dir_fd=folder)) as found,
+                    closing(os.open(name, _PLACE, dir_fd=folder)) as found,
                 ):
                     entries.append(entry := _describe(found, [*parts, name]))
                     if entry.type == "directory" and left > 1:
                         add(found, [*parts, name], left - 1)
 
-        with _explained(path), _closing(self._reach(parts := _parts(path))) as top:
+        with _explained(path), closing(self._reach(parts := _parts(path))) as top:
             add(top, parts, depth)
         return entries
 
@@ -180,23 +173,23 @@ class VolumeFiles:
         self._give_if_empty()
         with _explained(path):
             if not parents:
-                with _closing(self._reach(parts[:-1])) as folder:
+                with closing(self._reach(parts[:-1])) as folder:
                     os.mkdir(parts[-1] if parts else ".", dir_fd=folder)
                 return self.change(path, given)
-            with _closing(self._reach(parts, make=given)) as found:
+            with closing(self._reach(parts, make=given)) as found:
                 return _describe(found, parts)
 
     def remove(self, path: str) -> None:
         if not (parts := _parts(path)):
             raise InvalidError("a volume's root cannot be removed; delete the volume", code="bad_path")
-        with _explained(path), _closing(self._reach(parts[:-1])) as folder:
+        with _explained(path), closing(self._reach(parts[:-1])) as folder:
             try:
                 os.unlink(parts[-1], dir_fd=folder)
             except IsADirectoryError:
                 shutil.rmtree(parts[-1], dir_fd=folder)  # with a descriptor, it follows no link
 
     def open(self, path: str) -> BinaryIO:
-        with _explained(path), _closing(self._reach(_parts(path))) as found:
+        with _explained(path), closing(self._reach(_parts(path))) as found:
             if not stat.S_ISREG(os.fstat(found).st_mode):
                 raise InvalidError(f"{path[:200]!r} is not a regular file", code="not_a_file")
             return open(_link(found), "rb")
@@ -207,7 +200,7 @@ class VolumeFiles:
             raise InvalidError("give the path of a file", code="bad_path")
         self._give_if_empty()
         staged, above = f".torpor-put-{secrets.token_hex(8)}", given._replace(mode=None).or_defaults(0o755)
-        with _explained(path), _closing(self._reach(parts[:-1], make=above)) as folder:
+        with _explained(path), closing(self._reach(parts[:-1], make=above)) as folder:
             places = {"src_dir_fd": folder, "dst_dir_fd": folder}
             with open(
                 os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"

@@ -14,7 +14,6 @@ from .streams import CallError, Handler, Session, Stream, reset_error
 BIN = "/.torpor/agent/bin"  # `torpor` and the other commands that every guest gets
 STATE = "/.torpor/state"  # the agent's own space, on disk and outside `disk_mb`
 LAYER = "/.torpor/disk/upper"  # the overlay's upper folder: every file that differs from the image
-SOCKET = "/.torpor/state/agent.sock"
 
 Hook = Callable[[], Awaitable[None]]
 LocalHandler = Callable[[dict[str, Any], "Caller"], Awaitable[dict[str, Any]]]
@@ -41,12 +40,17 @@ class Agent:
     _children: dict[int, asyncio.Future[int]] = field(default_factory=dict)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
+    @property
+    def identity(self) -> tuple[object, object]:
+        """A fork or a rollback changes it. A recovery or a new daemon does not."""
+        return self.config.get("id"), self.config.get("generation")
+
     def method(self, name: str) -> Callable[[Handler], Handler]:
         """Register a method that the daemon calls. It is cancelled if the daemon resets the stream."""
         return lambda handler: self.methods.setdefault(name, handler)
 
     def local_method(self, name: str) -> Callable[[LocalHandler], LocalHandler]:
-        """Register a method that any process in the guest may call through `SOCKET`."""
+        """Register a method that any process in the guest may call through `local.SOCKET`."""
         return lambda handler: self.local_methods.setdefault(name, handler)
 
     def on_boot(self, hook: Hook) -> Hook:

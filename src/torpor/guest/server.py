@@ -9,7 +9,8 @@ import logging
 import os
 import socket
 
-from .agent import SOCKET, Caller, agent
+from .agent import Caller, agent
+from .local import SOCKET
 from .streams import MAX_MESSAGE, CallError
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from torpor.network.rules import Target
 from torpor.network.upstream import DEFAULT_PORTS
 
 MAX_HEAD = 64 * 1024
+FORWARDED = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -19,13 +19,12 @@ from torpor.errors import UnavailableError
 from torpor.network import pipes
 from torpor.network.ingress import passes
 from torpor.network.ingress.upstream import Upstream
-from torpor.network.messages import Headers, end_to_end, header, once, without
+from torpor.network.messages import FORWARDED, Headers, end_to_end, header, once, without
 from torpor.routes.common import while_connected
 from torpor.routes.streaming import streamed_body
 
 TRAFFIC_TOKEN = "e2b-traffic-access-token"
 _OURS = (TRAFFIC_TOKEN.encode(), b"e2b-sandbox-id", b"e2b-sandbox-port", b"expect", b"host")
-_FORWARDED = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")
 _HANDSHAKE = (b"connection", b"upgrade", b"sec-websocket-key", b"sec-websocket-extensions")
 _MAX_MESSAGE = 16 << 20
 
@@ -34,7 +33,7 @@ def _for_guest(scope: Scope, mask: str | None) -> Headers:
     asked = header(scope["headers"], b"host") or b"localhost"
     return [
         (b"host", mask.encode() if mask else asked),
-        *without(end_to_end(scope["headers"]), *_OURS, *_FORWARDED, *_HANDSHAKE),
+        *without(end_to_end(scope["headers"]), *_OURS, *FORWARDED, *_HANDSHAKE),
         (b"x-forwarded-for", (scope.get("client") or ["127.0.0.1"])[0].encode()),
         (b"x-forwarded-host", asked),
         (b"x-forwarded-proto", b"https" if scope["scheme"] in ("https", "wss") else b"http"),

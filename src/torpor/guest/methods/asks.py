@@ -54,24 +54,20 @@ async def list_waiting(stream: Stream) -> dict[str, Any]:
     return {"tokens": list(waiting)}
 
 
-def _identity() -> tuple[Any, Any]:
-    return agent.config.get("id"), agent.config.get("generation")
-
-
 async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:
     """Repeat the call whenever the session changes under it, saying whether the sandbox is the same."""
     attempt = "first"
     while True:
-        identity = _identity()
+        identity = agent.identity
         try:
             with agent.open(method, params | {"attempt": attempt}) as stream:
                 return await stream.result()
         except CallError as error:
             if error.code not in ("stream_reset", "daemon_stopping"):
                 raise
-        if attempt != "first" and identity == _identity():
+        if attempt != "first" and identity == agent.identity:
             await asyncio.sleep(0.002)
-        attempt = "repeated" if identity == _identity() else "moved"
+        attempt = "repeated" if identity == agent.identity else "moved"
 
 
 @agent.local_method("ask")

@@ -50,7 +50,7 @@ async def idle(stream: Stream) -> dict[str, Any]:
 @agent.local_method("request")
 async def request(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     """The caller sends `size` bytes of body. It gets the reply's body in counted pieces, then its head."""
-    own, reply = _identity(), _Reply(caller)
+    own, reply = agent.identity, _Reply(caller)
     params["ticket"] = os.urandom(16).hex()  # by which the daemon knows this request if it comes again
     try:
         body = await caller.reader.readexactly(min(params["size"], _MAX_BODY_BYTES))
@@ -60,7 +60,7 @@ async def request(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
             except CallError as error:
                 if error.code != "stream_reset":
                     raise
-            if not agent.config.get("recover") or _identity() != own or reply.unwanted:
+            if not agent.config.get("recover") or agent.identity != own or reply.unwanted:
                 cause = "a fork, a rollback or a daemon restart"
                 raise CallError("request_lost", f"the request was cut off by {cause}; it may have been sent")
     except (ConnectionError, asyncio.IncompleteReadError):
@@ -95,8 +95,3 @@ class _Reply:
                 hang_up.cancel()
                 await asyncio.wait([hang_up])
             return head or {}
-
-
-def _identity() -> tuple[object, object]:
-    """A fork or a rollback changes it. A recovery or a new daemon does not."""
-    return agent.config.get("id"), agent.config.get("generation")

@@ -15,11 +15,10 @@ from torpor.network.http_server import Server, refusal
 from torpor.network.ingress import passes
 from torpor.network.ingress.clients import Client, Clients
 from torpor.network.ingress.upstream import Port, Upstream
-from torpor.network.messages import Headers, Response, end_to_end, header, without
+from torpor.network.messages import FORWARDED, Headers, Response, end_to_end, header, without
 from torpor.network.pipes import Pipe, copy, first, stop
 
 _HUNG_UP_SECONDS = 5  # a client that has closed its sending side may still be reading
-_FORWARDED = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class _Conversation:
     def _for_guest(self, headers: Headers, host_header: str | None) -> Headers:
         asked = header(headers, b"host") or b""
         scheme = b"https" if self._front.secure else b"http"
-        headers = without(end_to_end(headers), *_FORWARDED)
+        headers = without(end_to_end(headers), *FORWARDED)
         if host_header is not None:
             # Servers that check Origin compare it with Host, so a page's own origin changes with it.
             own = {b"host": (asked, host_header.encode())}

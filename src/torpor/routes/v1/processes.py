@@ -18,14 +18,14 @@ from torpor.core.processes import Chunk, Command, Output, ProcessInfo
 from torpor.errors import InvalidError, TorporError
 from torpor.routes.access import Run
 from torpor.routes.common import Body, Streamed, make_router, read_body, while_connected
+from torpor.routes.streaming import BYTES
 
 router = make_router("processes")
 
 MAX_JSON_OUTPUT = 4 << 20
-_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _RECORDS: dict[int | str, dict[str, Any]] = {
     200: {
-        "content": _BYTES,
+        "content": BYTES,
         "description": "Records of `kind (1) | offset (8) | length (4) | payload`, little-endian. "
         "Kinds: 0 the process as JSON, 1 stdout, 2 stderr, 3 the process at the end, 4 an error.",
     }
@@ -145,7 +145,7 @@ async def read_output(
 @router.post(
     "/sandboxes/{sandbox}/processes/{process}/stdin",
     status_code=204,
-    openapi_extra={"requestBody": {"content": _BYTES}},
+    openapi_extra={"requestBody": {"content": BYTES}},
 )
 async def write_input(call: Run, sandbox: str, process: str, request: Request, close: bool = False) -> None:
     found, data = await call.sandbox(sandbox), await read_body(request, processes.MAX_WRITE)
