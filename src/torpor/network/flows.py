@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,8 +25,6 @@ class Flow:
     approved: bool = False  # a person let this one connection through
     awaiting: bool = False  # the guest has asked, and the reply is not complete
     parsed: bool = False  # the daemon reads its HTTP, so `awaiting` is known and not guessed
-    last_sent: float = 0.0
-    last_received: float = 0.0
 
     @property
     def target(self) -> Target | None:
@@ -113,7 +110,6 @@ class WatchedPipe:
 
     async def receive(self) -> bytes:
         if data := await self._pipe.receive():
-            self._flow.last_sent = time.monotonic()
             if not self._flow.parsed:
                 self._turns.sent(data)
                 self._flow.awaiting = True
@@ -126,7 +122,6 @@ class WatchedPipe:
     async def send(self, data: bytes) -> None:
         for observer in self._observers:
             await observer.delivering(self._flow)
-        self._flow.last_received = time.monotonic()
         if not self._flow.parsed and self._turns.is_reply(data):
             self._flow.awaiting = False
         for observer in self._observers:

@@ -104,6 +104,7 @@ class Reader:
         try:
             header = json.loads(codec.unframe("export", VERSION, framed, "the export"))
             self.trees = {label: listing.parse(rows) for label, rows in header["trees"].items()}
+            json.dumps(header["about"], allow_nan=False, ensure_ascii=False).encode()  # fit to store and show
             return header["about"]
         except DamagedError as error:
             raise (

@@ -6,6 +6,7 @@ is their names, so an image that a thousand checkpoints need is described once. 
 
 from __future__ import annotations
 
+import itertools
 import json
 import struct
 from collections.abc import Iterator
@@ -59,8 +60,10 @@ def read_tree(shelf: Shelf, root: bytes) -> Tree | set[bytes]:
     rows, _, pieces = b"".join(parts[name] for name in names_in(root)).partition(b"\n")
     try:
         tree = Tree(listing.parse(json.loads(rows)), pieces)
-        whole = sum(length for _, length in PIECE.iter_unpack(pieces)) == sum(e.size for e in tree.entries)
-    except (ValueError, struct.error):
+        ends = itertools.accumulate(length for _, length in PIECE.iter_unpack(pieces))
+        file_ends = itertools.accumulate(entry.size for entry in tree.entries if entry.size)
+        whole = all(end in ends for end in file_ends) and next(ends, None) is None  # no piece is in two files
+    except (ValueError, struct.error, RecursionError):
         whole = False
     return tree if whole else set(names_in(root))
 
@@ -92,8 +95,8 @@ def read(shelf: Shelf, name: str) -> Manifest | None:
     try:
         fields = json.loads(body or b"")
         roots = {label: bytes.fromhex(root) for label, root in fields["roots"].items()}
-        manifest = Manifest(fields["name"], roots, fields["packs"], fields["about"])
-    except (ValueError, KeyError, TypeError, AttributeError):
+        manifest = Manifest(fields["name"], roots, [*map(str, fields["packs"])], {**fields["about"]})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise codec.damaged(key, "it cannot be read with this key") from None
     if manifest.name != name:
         raise codec.damaged(key, "it holds another checkpoint's manifest")
