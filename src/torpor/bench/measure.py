@@ -116,12 +116,28 @@ class Bench:
             sandbox.terminate()
 
     def chosen(self) -> contextlib.AbstractContextManager[None]:
-        """For a suite with several: within the block, the SDK talks to this one's daemon."""
+        """Within the block, the SDK talks to this one's daemon."""
         return _environment({"TORPOR_HOME": str(self.home)})
 
-    def close(self) -> None:
+    @contextlib.contextmanager
+    def another(self) -> Iterator[Bench]:
+        """A home and a daemon for one suite, which the SDK talks to only where it is `chosen`."""
+        other = Bench(Path(tempfile.mkdtemp(dir=self.scratch)), self.rounds, self.quick)
         try:
-            self.clear()
+            yield other
+        finally:
+            with other.chosen():
+                other.close()
+
+    def close(self) -> None:
+        """Sandboxes that have no guest go with the folder, which for thousands is far quicker."""
+        try:
+            after: int | None = 0
+            while after is not None:
+                page = self.request("GET", "/sandboxes", params={"after": after})
+                for found in filter(lambda each: each["instance_id"], page["items"]):
+                    self.request("DELETE", f"/sandboxes/{found['id']}")
+                after = page["next"]
         finally:
             stop_daemon(self.home)
             shutil.rmtree(self.home.parent, ignore_errors=True)

@@ -34,6 +34,11 @@ _PAGES: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def run(bench: Bench) -> Iterator[Row]:
+    with bench.another() as large, large.chosen():
+        yield from _measure(large)
+
+
+def _measure(bench: Bench) -> Iterator[Row]:
     running, real, few, many = (2, 5, 10, 100) if bench.quick else (20, 100, 200, 2000)
     source, size = _run(running), f"{running} + {many:,}"
     paused = _fork_and_pause(source, range(2))  # what is set up on first use is not held for each
@@ -47,15 +52,10 @@ def run(bench: Bench) -> Iterator[Row]:
         more = max(second[kind] - first[kind], 0) + max(count - restarted[kind], 0)
         yield Row(f"{kind} for {many:,} paused", [more], kind, target="none", limit=0)
 
-    (folder := bench.scratch / "few").mkdir()
-    small = Bench(folder, bench.rounds, bench.quick)
-    try:
+    with bench.another() as small:
         with small.chosen():
             _copy(small, _fork_and_pause(_run(running), range(2)), few)
         before, after = _calls((small, bench), page=min(few, 100))
-    finally:
-        with small.chosen():
-            small.close()
     for name, samples in after.items():
         baseline, target = median(before[name]), f"1.5 x with {few} paused"
         yield Row(f"{name}, {many:,} paused", samples, baseline=baseline, target=target, limit=1.5 * baseline)
