@@ -22,6 +22,8 @@ from torpor.bench.measure import Bench, Row, timed
 from torpor.sdk.local import stop_daemon
 
 _BATCH = 10
+# These wait for both pools, or the second daemon would be timed while the first fills its own.
+_AFTER_QUIET = ("create", "listing a page", "fork", "resume from disk")
 _PAGE = "listing a page"
 _PAGES: dict[str, tuple[str, dict[str, object]]] = {
     _PAGE: ("/sandboxes", {}),
@@ -139,25 +141,26 @@ def _calls(benches: Sequence[Bench], page: int) -> list[dict[str, list[float]]]:
     for bench in benches:
         with bench.chosen():
             Sandbox.create().terminate()  # the pool begins to fill
-    for _ in range(benches[0].rounds):
-        rounds = [_round(bench, page) for bench in benches]
-        for bench, steps, samples in itertools.cycle(zip(benches, rounds, found, strict=True)):
+    for number in range(benches[0].rounds):
+        turns = [(bench, _round(bench, page), samples) for bench, samples in zip(benches, found, strict=True)]
+        for bench, steps, samples in itertools.cycle(turns[::-1] if number % 2 else turns):
             with bench.chosen():
                 if (step := next(steps, None)) is None:
                     break
-                if (name := step[0]) is None:
-                    step[1]()
-                else:
-                    samples[name].append(timed(step[1]))
+                name, call = step
+                for each in benches if name in _AFTER_QUIET else ():
+                    with each.chosen():
+                        each.settle()
+                took = timed(call)
+                if name is not None:
+                    samples[name].append(took)
     return found
 
 
 def _round(bench: Bench, page: int) -> Iterator[tuple[str | None, Callable[[], object]]]:
     """Calls, with the name under which each is timed."""
-    yield None, bench.settle
     yield "create", functools.partial(Sandbox.create, name="probe")
     probe = Sandbox.get("probe")
-    yield None, bench.settle
     for _ in range(5):
         for name, (path, query) in _PAGES.items():
             yield name, functools.partial(bench.request, "GET", path, params=query | {"limit": page})
@@ -169,6 +172,5 @@ def _round(bench: Bench, page: int) -> Iterator[tuple[str | None, Callable[[], o
     yield "fork", functools.partial(probe.fork, labels={"probe": "fork"})
     yield "terminate", Sandbox.list(labels={"probe": "fork"})[0].terminate
     yield "pause to disk", functools.partial(probe.pause, tier="disk")
-    yield None, bench.settle
     yield "resume from disk", probe.resume
     yield None, probe.terminate
