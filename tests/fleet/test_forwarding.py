@@ -118,7 +118,11 @@ def test_two_hosts_make_one_sandbox_of_one_key_or_name(fleet):
 def test_a_secret_set_on_one_host_is_known_on_all(fleet):
     fleet.use("a")
     Secret.set("shared", "value", hosts=["api.test"], env="TOKEN")
-    assert fleet.create_on("b", secrets=["shared"]).exec("echo $TOKEN").stdout.strip() not in ("", "value")
+    sandbox = fleet.create_on("b", secrets=["shared"])
+    assert (placeholder := sandbox.exec("echo $TOKEN").stdout).strip() not in ("", "value")
+    fleet.use("a")
+    Secret.set("shared", "value", hosts=["api.test"], env="RENAMED")
+    assert sandbox.exec("echo $RENAMED").stdout == placeholder
 
 
 def test_quotas_hold_across_hosts(fleet):
@@ -138,6 +142,9 @@ def test_quotas_hold_across_hosts(fleet):
         with refused("quota_exceeded"):
             second.checkpoint()
         assert second.pause().state == "paused" and first.resume().state == "running"
+        cli("quota", "set", "--memory", "64MiB")
+        fleet["a"].call("POST", "/hosts/a/drain")
+        assert (first.info().host, first.info().state) == ("b", "running")
     finally:
         cli("quota", "set", "--running", "none", "--memory", "none", "--stored", "none")
 
