@@ -104,7 +104,7 @@ class Codec:
 
     def decode(self, name: bytes, stored: bytes | memoryview) -> bytes | None:
         """The chunk, or None if these are not its bytes."""
-        packed = self.unseal(stored, name)
+        packed = self.unseal(memoryview(stored), name)
         try:
             if packed is None or not 0 < zstandard.frame_content_size(packed) <= MAX_CHUNK:
                 return None
