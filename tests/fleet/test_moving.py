@@ -44,6 +44,9 @@ def test_a_drain_moves_all_but_those_with_a_volume(fleet):
     ) == 1
     paused.resume()
     assert (add(running, 1), add(paused, 1)) == ((1, who), (1, other))
+    assert (
+        fleet["b"].home.cli("hosts", "drain", "a", check=False).stdout.splitlines()[0].endswith("this host")
+    )
     assert {h["name"]: h["state"] for h in fleet["a"].home.json("hosts")}["a"] == "draining"
     assert (fleet.use("a") or Sandbox.create()).info().host == "b"
     bound.terminate()
