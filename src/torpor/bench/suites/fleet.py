@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 
 _LEASE = 15
 _PIECE = 8 << 20
+# Each write of a host updates one of these two tables. Transaction ids would count autovacuum's too.
+_COUNT_WRITES = """
+CREATE SEQUENCE writes;
+CREATE FUNCTION count_write() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN PERFORM nextval(''writes''); RETURN NULL; END';
+CREATE TRIGGER counted AFTER UPDATE ON hosts EXECUTE FUNCTION count_write();
+CREATE TRIGGER counted AFTER UPDATE ON fences EXECUTE FUNCTION count_write();
+"""
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -125,7 +133,7 @@ def _spent(pair: _Pair, work: Callable[[], object]) -> tuple[float, int]:
         for each in (pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
             with contextlib.suppress(OSError):
                 nanoseconds[each] = int(Path(f"/proc/{each}/schedstat").read_text().split()[0])
-        ((written,),) = pair.database.query("SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint")
+        ((written,),) = pair.database.query("SELECT last_value + is_called::int FROM writes")
         return sum(nanoseconds.values()) / 1e6, written
 
     before = read()
@@ -137,6 +145,7 @@ def _spent(pair: _Pair, work: Callable[[], object]) -> tuple[float, int]:
 
 def _load(bench: Bench, pair: _Pair) -> Iterator[Row]:
     seconds, count = (6, 3) if bench.quick else (30, 10)
+    pair.database.query(_COUNT_WRITES)
     cpu, idle = _spent(pair, lambda: time.sleep(seconds))
     yield Row("database writes, idle host", [idle / seconds / 2], "/s")
     yield Row("database CPU, idle host", [cpu / seconds / 2], "ms/s")
