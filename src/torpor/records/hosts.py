@@ -142,7 +142,7 @@ def lapsed(lease: float) -> sa.ColumnElement[bool]:
 
 def present(connection: sa.Connection, names: Collection[str]) -> set[tuple[str, int]]:
     query = sa.select(table.c.name, table.c.epoch).where(table.c.name.in_(names), PRESENT)
-    return set(connection.execute(query).tuples())
+    return set(connection.execute(query))
 
 
 def stranded() -> sa.Select[Any]:

@@ -54,7 +54,7 @@ class Recovery(Feature):
 
     async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
         marks = sa.select(entries.c.sandbox_id, entries.c.data).where(entries.c.step == Step.REPLAYING, among)
-        self._behind.update(await self.host.records.read(lambda c: c.execute(marks).tuples().all()))
+        self._behind.update(await self.host.records.read(lambda c: c.execute(marks).all()))
 
     async def arrived(self, record: SandboxRecord) -> None:
         self._behind.pop(record.id, None)

@@ -121,7 +121,7 @@ class Shelf:
     async def _names(self, project_id: str, labels: Iterable[str]) -> dict[str, str]:
         these = files.c.project_id == project_id, files.c.label.in_(list(labels))
         query = sa.select(files.c.label, files.c.name).where(*these)
-        return dict(await self._host.records.read(lambda c: c.execute(query).tuples().all()))
+        return dict(await self._host.records.read(lambda c: c.execute(query).all()))
 
     async def _fetch(self, project_id: str, label: str, inside: str) -> Path | None:
         if (name := (await self._names(project_id, [label])).get(label)) is None:

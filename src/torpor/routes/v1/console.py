@@ -53,7 +53,7 @@ async def get_overview(call: Decide) -> Overview:
         pending = asked.project_id == call.project_id, asked.status == approvals.Status.PENDING
         last = sa.select(sa.func.max(trail.id)).where(trail.project_id == call.project_id)
         return Overview(
-            states=dict(connection.execute(states.group_by(box.state)).tuples().all()),
+            states=dict(connection.execute(states.group_by(box.state)).all()),
             pending=connection.scalar(sa.select(sa.func.count()).where(*pending)) or 0,
             last_event=connection.scalar(last) or 0,
         )

@@ -78,7 +78,7 @@ class QuotaView(BaseModel):
 async def list_hosts(call: Operator) -> list[HostView]:
     host, box = call.host, sandboxes.table.c
     query = sa.select(box.host, sa.func.count()).where(hosts.UNENDED).group_by(box.host)
-    counts = dict(await host.records.read(lambda connection: connection.execute(query).tuples().all()))
+    counts = dict(await host.records.read(lambda connection: connection.execute(query).all()))
     if host.fleet is not None:
         found = sorted(await host.records.read(hosts.where), key=lambda each: each.name)
         return [HostView(**vars(each), sandboxes=counts.get(each.name, 0)) for each in found]
