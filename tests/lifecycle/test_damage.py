@@ -115,16 +115,16 @@ def on_a_small_disk(home):
 
 
 def fill(folder, leave):
-    until(
-        lambda: not finish(connect(blocking=True).json("GET", "/daemon"))["pool"]["filling"]
-    )  # it takes space
+    """Waits for the pool first, which takes space as it fills."""
+    until(lambda: not finish(connect(blocking=True).json("GET", "/daemon"))["pool"]["filling"])
     with (folder / "filler").open("ab") as file:
         os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(folder).free - leave)
 
 
 @pytest.mark.slow
 def test_a_full_host_disk_costs_nothing(new_home):
-    with on_a_small_disk(new_home(like=None)) as folder:
+    # So small a disk would otherwise be archived from at once, and its free space would keep changing.
+    with on_a_small_disk(new_home(like=None, TORPOR_DISK_TIER_MIN_FREE="0")) as folder:
         sandbox, other = Sandbox.create(), Sandbox.create()
         _, who = start_counter(sandbox)
         good = sandbox.checkpoint()
