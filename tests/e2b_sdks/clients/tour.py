@@ -1,6 +1,8 @@
 """Prints what it sees. It uses only what every supported version of the SDK has."""
 
 import asyncio
+import os
+import sys
 
 from e2b import AsyncSandbox, CommandExitException, Sandbox, TimeoutException
 
@@ -34,3 +36,6 @@ first = Sandbox.create(envs={"WORD": "ran"})
 first.files.write("word", "sync")
 print(first.commands.run("cat word").stdout)
 asyncio.run(tour(first.sandbox_id))
+# The SDK's HTTP client has native threads, which abort Python if they still run while it shuts down.
+sys.stdout.flush()
+os._exit(0)
