@@ -14,7 +14,7 @@ from support.waiting import refused
 from torpor import plugins
 from torpor.core.clock import Clock
 from torpor.core.events import Events
-from torpor.records import checkpoints, hosts, quotas, sandboxes
+from torpor.records import checkpoints, hosts, listing, quotas, sandboxes
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.database import LocalRecords, after_commit, metadata
 from torpor.records.hosts import HostRecord, HostState
@@ -78,7 +78,7 @@ async def test_the_migrations_make_every_table_and_column(pair):
 async def test_a_row_comes_back_as_written_and_a_stale_epoch_is_refused(pair):
     made = await pair[0].write(lambda c: sandboxes.insert(c, sandbox("one", labels={"é": "😀"})))
     page = await pair[1].read(
-        lambda c: sandboxes.page(c, "default", states=list(State), labels={"é": "😀"}, after=0, limit=9)
+        lambda c: listing.page(c, "default", states=list(State), labels={"é": "😀"}, limit=9)
     )
     assert page == [made]
     await pair[1].write(lambda c: sandboxes.update(c, made, reason="a guest's \0 words"))
