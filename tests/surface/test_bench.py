@@ -1,9 +1,13 @@
 """What `torpor bench` writes. No test here looks at how fast anything was."""
 
 import json
+import signal
+import subprocess
 import xml.etree.ElementTree as xml
 
 import pytest
+from support.homes import TORPOR
+from support.waiting import until
 
 from torpor.bench.measure import Row
 from torpor.bench.results import Result, Results
@@ -52,3 +56,15 @@ def test_other_files_are_refused(home, tmp_path, text):
 def test_a_place_that_cannot_be_written_is_refused_before_the_run(home, tmp_path):
     done = home.cli("bench", "startup", "--chart", str(tmp_path / "absent/chart.svg"), check=False)
     assert done.stderr.startswith("error: cannot write")
+
+
+def test_a_run_that_is_told_to_end_leaves_nothing(new_home):
+    home = new_home(like=None)
+    with subprocess.Popen([*TORPOR, "bench", "lifecycle"], stderr=subprocess.DEVNULL) as bench:
+        try:
+            until(home.keepers, 120)
+        finally:
+            bench.terminate()
+    assert bench.returncode == 128 + signal.SIGTERM
+    until(lambda: not home.keepers())  # one that was still starting ends a moment after its daemon
+    assert not list(home.path.glob("bench-*"))

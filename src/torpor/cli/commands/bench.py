@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -59,6 +60,8 @@ def bench(
         svg_file.write_text(draw(found), encoding="utf-8")
 
     if names := suites or ([] if load else list(known)):
+        for number in (signal.SIGTERM, signal.SIGHUP):  # or its daemon and its guests would stay behind
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
         with open_bench(1 if quick else rounds, quick) as run:
             for name in names:
                 for row in known[name].run(run):
