@@ -25,7 +25,7 @@ def _processes() -> dict[int, tuple[int, bool]]:
     return found
 
 
-def _signal(pid: int, number: int) -> None:
+def send_as_init(pid: int, number: int) -> None:
     if os.getpid() != 1:
         raise RuntimeError("only a sandbox's first process may signal all the others")
     with contextlib.suppress(ProcessLookupError):
@@ -40,7 +40,7 @@ def _tries(seconds: float) -> Iterator[None]:
 
 async def kill_all() -> None:
     for _ in _tries(_PATIENCE):
-        _signal(-1, signal.SIGKILL)
+        send_as_init(-1, signal.SIGKILL)
         if not _processes():
             return
         await asyncio.sleep(0.002)
@@ -61,11 +61,11 @@ async def standstill() -> AsyncIterator[None]:
                     # A parent in vfork cannot stop before its child has moved on.
                     if parent not in moving or now - stopped.get(parent, now) > 0.5:
                         stopped.setdefault(pid, now)
-                        _signal(pid, signal.SIGSTOP)
+                        send_as_init(pid, signal.SIGSTOP)
                 if all(now - stopped.get(pid, now) > 1 for pid in moving):
                     break
                 await asyncio.sleep(0.001)
             yield
         finally:
             for pid in reversed(stopped):
-                _signal(pid, signal.SIGCONT)
+                send_as_init(pid, signal.SIGCONT)

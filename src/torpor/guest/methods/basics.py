@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
 import signal
 from typing import Any
 
 from ..agent import Caller, agent
+from ..standstill import send_as_init
 from ..streams import CallError, Stream
 from ..tunnel import splice
 
@@ -27,8 +26,7 @@ async def configure(stream: Stream) -> None:
 def halt(former: dict[str, Any]) -> None:
     """A checkpoint that is restored only to read its files must not go on working."""
     if agent.config.get("halt"):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(-1, signal.SIGKILL)
+        send_as_init(-1, signal.SIGKILL)
 
 
 @agent.method("connect")
