@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from support.counter import add, start_counter
+from support.crowds import check_a_crowd
 from support.ordinary import UID, OrdinaryHome
 from support.waiting import refused, until
 
@@ -54,6 +55,10 @@ def test_a_sandbox_pauses_forks_and_is_adopted(user):
     assert user.cli("exec", sandbox.id, "--", "cat", "note").stdout == "one\n"
     sandbox.terminate()
     until(lambda: not user.keepers() and not any((user.path / "instances/gvisor").iterdir()))
+
+
+def test_a_crowd_is_calmed(user):
+    check_a_crowd(user)
 
 
 def test_doctor_boots_a_guest_and_leaves_nothing(user):

@@ -10,6 +10,8 @@ import contextlib
 import os
 import signal
 
+from torpor.runtime.gvisor.crowd import crowd
+
 # It calibrates its clock once a second. It needs a few rounds to settle, and would drift if never woken.
 _AWAKE_SECONDS = 3
 _STOPPED_SECONDS = 300
@@ -18,10 +20,11 @@ _STOPPED_SECONDS = 300
 class Doze:
     def __init__(self) -> None:
         self._kernel: int | None = None  # a pidfd
+        self._pid = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def take(self, pid: int) -> None:
-        self._kernel = os.pidfd_open(pid)
+        self._kernel, self._pid = os.pidfd_open(pid), pid
         self._signal(signal.SIGCONT)  # a daemon that was killed may have left it stopped
 
     def begin(self) -> None:
@@ -37,6 +40,7 @@ class Doze:
     def close(self) -> None:
         self.end()
         if self._kernel is not None:
+            crowd.leave(self._pid, for_good=True)
             os.close(self._kernel)
             self._kernel = None
 
@@ -48,3 +52,4 @@ class Doze:
         if self._kernel is not None:
             with contextlib.suppress(ProcessLookupError):  # it has died, which the channel reports
                 signal.pidfd_send_signal(self._kernel, number)
+            (crowd.leave if number == signal.SIGSTOP else crowd.join)(self._pid)
