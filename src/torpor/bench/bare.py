@@ -16,6 +16,7 @@ from pathlib import Path
 from torpor import config, durable, toolchain
 from torpor.bench.measure import timed
 from torpor.errors import TorporError
+from torpor.runtime.gvisor.crowd import crowd
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS = 300
@@ -36,15 +37,16 @@ class BareGuest:
         self._bare, self.name = bare, name
         theirs_in, self._input = os.pipe()
         self._output, theirs_out = os.pipe()
-        self._pid_file = bare.folder / f"{name}.pid"
+        pid_file = bare.folder / f"{name}.pid"
         try:
-            argv = bare.argv(
-                *how, "--detach", f"--bundle={bare.folder}", f"--pid-file={self._pid_file}", name
-            )
+            argv = bare.argv(*how, "--detach", f"--bundle={bare.folder}", f"--pid-file={pid_file}", name)
             bare.run(argv, stdin=theirs_in, stdout=theirs_out)
         finally:
             os.close(theirs_in)
             os.close(theirs_out)
+        self._pid = int(pid_file.read_text())
+        self._pidfd = os.pidfd_open(self._pid)
+        crowd.join(self._pid)  # a hundred with the usual timers would stall the host, and flatter the ratio
 
     def ask(self, argv: list[str] | None = None) -> None:
         os.write(self._input, json.dumps(argv).encode() + b"\n")
@@ -66,9 +68,11 @@ class BareGuest:
     def kill(self) -> None:
         os.close(self._input)
         os.close(self._output)
+        crowd.leave(self._pid, for_good=True)
         with contextlib.suppress(OSError):  # reaped here, or `runsc delete` would wait for it
-            os.kill(pid := int(self._pid_file.read_text()), signal.SIGKILL)
-            os.waitpid(pid, 0)
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+        os.close(self._pidfd)
         self._bare.run(self._bare.argv("delete", "--force", self.name))
 
 

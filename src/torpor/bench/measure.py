@@ -132,6 +132,7 @@ class Bench:
     def close(self) -> None:
         """Sandboxes that have no guest go with the folder, which for thousands is far quicker."""
         try:
+            stop_daemon(self.home)  # an interrupted call may still be making a sandbox
             after: int | None = 0
             while after is not None:
                 page = self.request("GET", "/sandboxes", params={"after": after})
