@@ -133,10 +133,11 @@ def test_urls_and_links_outlive_the_daemon_even_if_the_port_is_taken_for_a_while
 def test_http_listeners_hold_no_descriptor_each_and_have_a_limit(new_home):
     home = new_home()
     sandbox, _ = serving()
+    pid = home.pid  # asking opens a connection, which must not be counted
     sandbox.sleep("disk")
 
     def sockets():
-        return sum(each.is_socket() for each in Path(f"/proc/{home.pid}/fd").iterdir())
+        return sum(each.is_socket() for each in Path(f"/proc/{pid}/fd").iterdir())
 
     before = sockets()
     assert len({sandbox.listener(port).url for port in range(1, 64)}) == 63

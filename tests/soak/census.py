@@ -48,9 +48,9 @@ def _sizes(home):
 
 def take(home, root):
     """Counts by (resource, kind). `root` is an ancestor of every process that the home has started."""
+    daemon = home.pid  # asking opens a connection, so the descriptors are counted last
     counts = Counter(("processes", name) for name in descendants(root).values())
-    counts.update(("descriptors", kind) for kind in _descriptors(home.pid))
-    for pid in (os.getpid(), home.pid):
+    for pid in (os.getpid(), daemon):
         mounts = Path(f"/proc/{pid}/mountinfo").read_text().splitlines()
         counts.update(("mounts", line.split()[4]) for line in mounts if str(home.root) in line)
     counts["folders", "instances"] = len(list(home.path.glob("instances/*/*")))
@@ -58,6 +58,7 @@ def take(home, root):
     for top, size in _sizes(home).items():
         if not top.startswith(_GROWING) and top != "instances":  # whose files hold pids, of any length
             counts["disk_bytes", top] = size
+    counts.update(("descriptors", kind) for kind in _descriptors(daemon))
     return counts
 
 

@@ -112,19 +112,23 @@ def _held(bench: Bench) -> dict[str, int]:
     """With the pool empty. Each is the least of several looks, since periodic work comes and goes."""
     bench.settle()
     bench.request("DELETE", "/daemon/pool")
+    pid = wire.daemon_pid(bench.home)  # asking opens a connection, which must not be counted
     looks = []
     for _ in range(10):
         time.sleep(0.2)
         tasks = bench.request("GET", "/daemon")["tasks"]
-        descriptors = _descriptors(bench.home)
+        descriptors = _descriptors(Path(f"/proc/{pid}/fd"))
         looks.append({"processes": _processes(bench.home), "descriptors": descriptors, "timers": tasks})
     return {kind: min(look[kind] for look in looks) for kind in looks[0]}
 
 
-def _descriptors(home: Path) -> int:
+def _descriptors(folder: Path) -> int:
     """Not those of the records, whose few connections open when they are first needed."""
-    paths = Path(f"/proc/{wire.daemon_pid(home)}/fd").iterdir()
-    return sum("records.db" not in os.path.realpath(path) for path in paths)
+    count = 0
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += "records.db" not in os.readlink(path)
+    return count
 
 
 def _processes(home: Path) -> int:
