@@ -133,6 +133,8 @@ def _serve() -> None:
 
 
 def main() -> None:
+    if os.getpid() != 1:
+        raise RuntimeError("only a microVM's first process may be its steward, which ends by powering off")
     try:
         _serve()
     except Exception:
