@@ -117,7 +117,7 @@ async def test_the_daemon_keeps_nothing_for_a_sandbox_on_disk(new_home):
         assert (running in held, paused in held) == (True, False)
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_the_scale_suite_finds_nothing_held(home):
     rows = json.loads(home.cli("bench", "scale", "--quick", "--json", timeout=280).stdout)["rows"]
     held = {row["unit"]: row["median"] for row in rows if row["target"] == "none"}

@@ -9,9 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from support import caps
 from support.homes import Home
 
-from soak import caps, mix, month, swarm
+from soak import mix, month, swarm
 from torpor.units import parse_duration, parse_size
 
 
@@ -101,4 +102,7 @@ def main():
     sys.exit(bool(code))
 
 
-main()
+try:
+    main()
+except caps.NoCapsError as error:
+    sys.exit(f"{error}. Apply caps of your own and pass --no-caps, as docs/endurance.md shows.")

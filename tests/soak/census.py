@@ -7,25 +7,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from support.caps import descendants
+
 from soak import BrokenPromiseError
 
 # Events and the meter's intervals are kept for good, so the records and the log grow by design.
 _GROWING = ("records.db", "daemon.log", "archive-index")
-
-
-def descendants(root):
-    """The name of each process below `root`, by pid. Zombies count."""
-    children = {}
-    for entry in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            head, _, rest = entry.read_text(errors="replace").rpartition(")")
-            pid, _, name = head.partition(" (")
-            children.setdefault(int(rest.split()[1]), {})[int(pid)] = name
-    found, parents = {}, [root]
-    while parents:
-        found |= (below := children.pop(parents.pop(), {}))
-        parents += below
-    return found
 
 
 def _descriptors(pid):

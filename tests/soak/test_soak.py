@@ -28,20 +28,21 @@ def test_thirty_days(new_home):
     assert report.update.call_args.kwargs["resting_seconds"] == 30 * 86400
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_a_tiny_mix(shared_home, tmp_path):
     done, counts = soak(tmp_path, "mix", "--cycles", "5", "--victims", "client", "--time", "240")
     assert done.returncode == 0, done.stderr
     assert counts["passed"] and counts["clean_at"] >= 5 and counts["kills"] >= 1
 
 
-@pytest.mark.slow
+@pytest.mark.stress
 def test_a_tiny_swarm(shared_home, tmp_path):
     done, counts = soak(tmp_path, "swarm", "--agents", "2", "--turns", "3", "--think", "0.4", "--review", "0")
     assert done.returncode == 0, done.stderr
     assert (counts["model_calls"], counts["approvals"]) == (6, 2)
 
 
+@pytest.mark.stress
 def test_a_run_that_overstays_fails_and_leaves_no_process(shared_home, tmp_path):
     done, counts = soak(tmp_path, "swarm", "--agents", "1", "--think", "1h", "--time", "5")
     assert (done.returncode, counts["passed"]) == (1, False)

@@ -1,4 +1,4 @@
-"""Running a soak under caps, from a process outside them that outlives everything which the soak starts."""
+"""Running work under caps, from a process outside them that outlives everything which the work starts."""
 
 import contextlib
 import ctypes
@@ -11,11 +11,14 @@ from pathlib import Path
 
 from support.homes import kill
 
-from soak.census import descendants
-
 _SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 30
 _LIMIT_FILES = {"memory": "memory.limit_in_bytes", "pids": "pids.max"}
+_SUITE_MEMORY, _SUITE_PIDS, _SUITE_SECONDS = 12 << 30, 12_000, 4 * 3600
+
+
+class NoCapsError(Exception):
+    """This host or this user cannot apply caps."""
 
 
 @contextlib.contextmanager
@@ -27,15 +30,12 @@ def groups(memory, pids):
         made = []
         for name, cap in (("memory", memory), ("pids", pids)):
             try:
-                folder = Path(f"/sys/fs/cgroup/{name}{own[name]}", f"soak-{os.getpid()}")
+                folder = Path(f"/sys/fs/cgroup/{name}{own[name]}", f"capped-{os.getpid()}")
                 folder.mkdir()
                 stack.callback(_remove, folder)
                 (folder / _LIMIT_FILES[name]).write_text(str(cap))
             except (KeyError, OSError) as error:
-                sys.exit(
-                    f"cannot cap {name} ({error!r}): that takes root and cgroup v1. "
-                    "Apply caps of your own and pass --no-caps, as docs/endurance.md shows."
-                )
+                raise NoCapsError(f"cannot cap {name} ({error!r}): that takes root and cgroup v1") from None
             made.append(folder)
         yield made
 
@@ -85,6 +85,21 @@ def _be_the_child(work, folders):
         os._exit(code)
 
 
+def descendants(root):
+    """The name of each process below `root`, by pid. Zombies count."""
+    children = {}
+    for entry in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            head, _, rest = entry.read_text(errors="replace").rpartition(")")
+            pid, _, name = head.partition(" (")
+            children.setdefault(int(rest.split()[1]), {})[int(pid)] = name
+    found, parents = {}, [root]
+    while parents:
+        found |= (below := children.pop(parents.pop(), {}))
+        parents += below
+    return found
+
+
 def _end_the_rest():
     deadline = time.monotonic() + _GRACE_SECONDS
     with contextlib.suppress(ChildProcessError):
@@ -92,3 +107,14 @@ def _end_the_rest():
             for pid in descendants(os.getpid()):
                 kill(pid)
             os.waitpid(-1, os.WNOHANG)
+
+
+def main(command):
+    """Run a command under the suite's caps, where the host can apply them. Returns its exit code."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folders = stack.enter_context(groups(_SUITE_MEMORY, _SUITE_PIDS))
+        except NoCapsError as error:
+            print(f"running without caps: {error}", file=sys.stderr)
+            folders = []
+        return supervise(lambda: os.execvp(command[0], command), folders, _SUITE_SECONDS)
