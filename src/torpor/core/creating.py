@@ -39,6 +39,7 @@ class Order:
 
 
 async def create(host: Host, order: Order, receipt: Receipt[SandboxRecord] = no_receipt) -> SandboxRecord:
+    """`receipt` is called for a sandbox that this makes, and not for one that `or_get` finds."""
     with coded_errors():
         return await host.tasks.whole(_create_or_get(host, order, receipt))
 

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 
 class SandboxHandle(Handle[M]):
-    def __init__(self, client: Client, body: Mapping[str, Any]) -> None:
+    def __init__(self, client: Client, body: Mapping[str, Any], *, created: bool = False) -> None:
         self._client = client
+        self.created = created  # whether the call that returned this handle made the sandbox
         self.id: str = body["id"]
         self.last_info = SandboxInfo.from_json(body)  # as this handle last saw it; `info()` asks again
         self._path = f"/sandboxes/{self.id}"

@@ -123,5 +123,5 @@ class Exports(SandboxHandle[M], Generic[M, S]):
                 return json.loads(await reply.read())
 
         with _opened(file, "rb") as source:
-            made: S = cls(client, await _repeated(client, source, attempt))
+            made: S = cls(client, await _repeated(client, source, attempt), created=True)
         return made

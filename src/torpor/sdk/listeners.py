@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.lifecycle import Lifecycle
 from torpor.sdk.modes import Handle, M, call
-from torpor.sdk.processes import Commands, Process
 from torpor.sdk.values import Duration, seconds
 
 if TYPE_CHECKING:
     from torpor.sdk.client import Client
-
-_FAILED_STARTS = 3
 
 
 class Listener(Handle[M]):
@@ -78,65 +71,3 @@ class Listening(SandboxHandle[M]):
     async def listeners(self) -> list[Listener[M]]:
         found = await self._client.json("GET", f"{self._path}/listeners")
         return [Listener(self._client, each) for each in found]
-
-
-def check_ports(ports: Sequence[int]) -> None:
-    if not isinstance(ports, list | tuple | range) or not all(
-        type(port) is int and 0 < port < 65536 for port in ports
-    ):
-        message = f"ports is {ports!r:.80}; give a list of numbers from 1 to 65535"
-        raise InvalidError(message, code="invalid_port")
-
-
-async def start_service(
-    sandbox: Any,
-    command: str | Sequence[str],
-    ports: Sequence[int],
-    options: Mapping[str, Any],
-    *,
-    cwd: str | None,
-    user: str | None,
-    patience: float,
-    key: str | None,
-) -> None:
-    """Make a new sandbox serve, or terminate it. One that has its service already is left as it is."""
-    client: Client = sandbox._client
-    found = [each for each in await Commands.processes(sandbox) if each.name == "service"]
-    try:
-        process = (
-            found[0]
-            if found
-            else await Commands.spawn(
-                sandbox,
-                command,
-                "service",
-                service=True,
-                cwd=cwd,
-                user=user,
-                idempotency_key=key and f"{key}:spawn",
-            )
-        )
-        deadline = time.monotonic() + patience
-        for port in ports:
-            await Listening.listener(sandbox, port, **options)
-            while not (await client.json("GET", f"{sandbox._path}/ports/{port}"))["listening"]:
-                info = await Process.info(process)
-                if (info.restarts >= _FAILED_STARTS and not found) or time.monotonic() > deadline:
-                    how = "keeps ending" if info.restarts else f"has run for {patience:g} s"
-                    raise UnavailableError(
-                        f"the service {how} and does not listen on port {port}: {await _last_words(process)}",
-                        code="service_not_ready",
-                        retryable=False,
-                        sandbox_id=sandbox.id,
-                    )
-                await client.sleep(0.05)
-    except TorporError:
-        if not found:
-            with contextlib.suppress(TorporError):
-                await Lifecycle.terminate(sandbox)
-        raise
-
-
-async def _last_words(process: Process[Any]) -> str:
-    chunks = [chunk.data async for chunk in Process.output(process, -2000, follow=False)]
-    return b"".join(chunks).decode(errors="replace").strip() or "it printed nothing"

@@ -15,10 +15,11 @@ from torpor.sdk.exports import Exports
 from torpor.sdk.files import HasFiles
 from torpor.sdk.images import BaseImage
 from torpor.sdk.lifecycle import Lifecycle
-from torpor.sdk.listeners import Listening, check_ports, start_service
+from torpor.sdk.listeners import Listening
 from torpor.sdk.modes import Async, M, Sync, call, class_call
 from torpor.sdk.processes import Commands
 from torpor.sdk.recovery import Recovering
+from torpor.sdk.services import check_ports, start_service
 from torpor.sdk.trail import Trail
 from torpor.sdk.values import UNSET, Duration, Unset, given, seconds, segment
 
@@ -70,7 +71,8 @@ class BaseSandbox(
         """A running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
 
         From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
-        With `if_exists="get"`, a sandbox that already has the name is returned as it is.
+        With `if_exists="get"`, a sandbox that already has the name is returned as it is, with
+        `created` false.
         """
         if isinstance(image, BaseImage):
             image = await image._build(cls._connect())
@@ -94,7 +96,8 @@ class BaseSandbox(
         body |= given(cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, idle_timeout=seconds(idle_timeout))
         body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists)
         client = cls._connect()
-        made: S = cls(client, await client.json("POST", "/sandboxes", body, key=idempotency_key))
+        reply = await client.json("POST", "/sandboxes", body, key=idempotency_key)
+        made: S = cls(client, reply, created=reply.get("created", if_exists != "get"))
         return made
 
     @class_call
@@ -117,10 +120,12 @@ class BaseSandbox(
         It returns once every port accepts connections. `options` are those of `create`.
         """
         check_ports(ports)
-        patience, key = seconds(ready_timeout), options.get("idempotency_key")
+        patience, keyed = seconds(ready_timeout), options.get("idempotency_key") is not None
         made: S = await vars(BaseSandbox)["create"].body(cls, **options)
         listening = {"public": public, "tcp": tcp, "host_header": host_header}
-        await start_service(made, command, ports, listening, cwd=cwd, user=user, patience=patience, key=key)
+        await start_service(
+            made, command, ports, listening, cwd=cwd, user=user, patience=patience, keyed=keyed
+        )
         return made
 
     @class_call
@@ -161,19 +166,19 @@ class BaseSandbox(
             volumes = {path: _name_of(volume) for path, volume in volumes.items()}
         body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": volumes}
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
-        return [self._like(each) for each in forks]
+        return [self._like(each, created=True) for each in forks]
 
     @call
     async def promote(self, *, idempotency_key: str | None = None) -> S:
         """Give this fork's state to its source, which is returned. The fork ends."""
         return self._like(await self._client.json("POST", f"{self._path}/promote", key=idempotency_key))
 
-    def _like(self, body: Mapping[str, Any]) -> S:
-        return cast(S, type(self)(self._client, body))
+    def _like(self, body: Mapping[str, Any], *, created: bool = False) -> S:
+        return cast(S, type(self)(self._client, body, created=created))
 
 
 class Sandbox(BaseSandbox[Sync, "Sandbox"]):
-    """An isolated Linux computer. As a context manager, it is terminated on exit."""
+    """An isolated Linux computer. A `with` block terminates one that was created, and not one found."""
 
     _blocking = True
 
@@ -181,7 +186,8 @@ class Sandbox(BaseSandbox[Sync, "Sandbox"]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.terminate()
+        if self.created:
+            self.terminate()
 
 
 class AsyncSandbox(BaseSandbox[Async, "AsyncSandbox"]):
@@ -193,4 +199,5 @@ class AsyncSandbox(BaseSandbox[Async, "AsyncSandbox"]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.terminate()
+        if self.created:
+            await self.terminate()

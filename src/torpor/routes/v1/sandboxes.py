@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
+import sqlalchemy as sa
 from fastapi import Query
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from torpor.core import creating, ending, updating
+from torpor.core.receipts import Receipt
 from torpor.errors import InvalidError
 from torpor.records import listing, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State
@@ -60,8 +63,22 @@ class SandboxPage(BaseModel):
     next: int | None = Field(description="Pass it as `after` for the next page. Null on the last.")
 
 
+class CreatedSandbox(SandboxView):
+    created: bool = Field(description="False if `if_exists` found it. A repeated key gets the first answer.")
+
+
+@dataclass(frozen=True)
+class _Made:
+    """In a receipt, this marks a sandbox that the call made, where it might also have found one."""
+
+    sandbox: SandboxRecord
+
+
+_ANSWER: Any = _Made | SandboxRecord
+
+
 @router.post("/sandboxes")
-async def create_sandbox(call: Run, body: CreateSandbox) -> SandboxView:
+async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
     if body.if_exists == "get" and body.name is None:
         raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
     order = creating.Order(
@@ -73,9 +90,20 @@ async def create_sandbox(call: Run, body: CreateSandbox) -> SandboxView:
         checkpoint=body.checkpoint,
         or_get=body.if_exists == "get",
     )
-    return sandbox_view(
-        call.host, await call.once(SandboxRecord, lambda r: creating.create(call.host, order, r))
-    )
+
+    async def work(receipt: Receipt[_Made | SandboxRecord]) -> _Made | SandboxRecord:
+        made: list[str] = []
+
+        def written(connection: sa.Connection, record: SandboxRecord) -> None:
+            made.append(record.id)
+            receipt(connection, _Made(record))
+
+        record = await creating.create(call.host, order, written)
+        return _Made(record) if record.id in made else record
+
+    answer = await call.once(_ANSWER, work)
+    record, created = (answer.sandbox, True) if isinstance(answer, _Made) else (answer, not order.or_get)
+    return CreatedSandbox(**dict(sandbox_view(call.host, record)), created=created)
 
 
 @router.get("/sandboxes")
