@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import errno
 import json
 import os
 import stat
-import struct
 from collections import deque
 from collections.abc import Iterator
 
-from .. import paths, steps, users
+from .. import inotify, paths, steps, users
 from ..agent import agent
 from ..streams import Stream
 from ..trees.errors import explained
@@ -22,27 +20,16 @@ from ..trees.place import refusal
 from ..trees.tar import Parts
 from ..trees.walk import GONE, closing, walk
 
-_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
-_DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED, _IS_FOLDER = 0x400, 0x800, 0x4000, 0x8000, 0x40000000
 _TYPES = {
-    _CREATE: "create",
-    _MOVED_TO: "create",
-    _MODIFY: "write",
-    _ATTRIB: "chmod",
-    _MOVED_FROM: "rename",
-    _DELETE: "remove",
+    inotify.CREATE: "create",
+    inotify.MOVED_TO: "create",
+    inotify.MODIFY: "write",
+    inotify.ATTRIB: "chmod",
+    inotify.MOVED_FROM: "rename",
+    inotify.DELETE: "remove",
 }
-_MASK = sum(_TYPES) | _DELETE_SELF | _MOVE_SELF | 0x04000000  # IN_EXCL_UNLINK
-_EVENT = struct.Struct("iIII")
+_MASK = sum(_TYPES) | inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.EXCL_UNLINK
 _MAX_BACKLOG = 4 << 20  # bytes of events that wait for a slow reader
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result: int, path: bytes) -> int:
-    if result < 0:
-        raise refusal(ctypes.get_errno(), path)
-    return result
 
 
 class _Watch:
@@ -69,7 +56,7 @@ class _Watch:
                 if node.is_folder:
                     try:
                         path = os.path.join(base, *node.parts)
-                        number = _checked(_libc.inotify_add_watch(self._descriptor, path, _MASK), path)
+                        number = inotify.add_watch(self._descriptor, path, _MASK)
                         self._folders[number] = top + node.parts
                     except OSError as error:
                         if error.errno not in GONE:
@@ -92,40 +79,39 @@ class _Watch:
     def lines(self) -> Iterator[bytes]:
         for _ in range(len(self._backlog)):
             self._backlog_bytes -= len(self._backlog[0])
-            data, start = self._backlog.popleft() or _EVENT.pack(-1, _OVERFLOW, 0, 0), 0
-            while start < len(data) and not self.over:
-                number, mask, cookie, length = _EVENT.unpack_from(data, start)
-                start += _EVENT.size + length
-                yield from self._event(number, mask, cookie, data[start - length : start].rstrip(b"\0"))
+            data = self._backlog.popleft() or inotify.EVENT.pack(-1, inotify.OVERFLOW, 0, 0)
+            for event in inotify.events(data):
+                if not self.over:
+                    yield from self._event(*event)
 
     def _event(self, number: int, mask: int, cookie: int, name: bytes) -> Iterator[bytes]:
-        if mask & _OVERFLOW:
+        if mask & inotify.OVERFLOW:
             yield from (b"" for _ in self.add(()))  # the lost events may have told of new folders
             yield self._line("overflow", (), True)
         elif (folder := self._folders.get(number)) is None:
             return
         elif not name:
-            if not folder and mask & (_DELETE_SELF | _MOVE_SELF | _IGNORED):
+            if not folder and mask & (inotify.DELETE_SELF | inotify.MOVE_SELF | inotify.IGNORED):
                 self.over = True
-                yield self._line("rename" if mask & _MOVE_SELF else "remove", (), True)
-            elif mask & _IGNORED:
+                yield self._line("rename" if mask & inotify.MOVE_SELF else "remove", (), True)
+            elif mask & inotify.IGNORED:
                 del self._folders[number]
         elif unfinished := UNFINISHED.fullmatch(name):
-            if mask & _MOVED_FROM:
+            if mask & inotify.MOVED_FROM:
                 self._written = (cookie, unfinished[1])
-        elif mask & _MOVED_TO and cookie == self._written[0] and not mask & _IS_FOLDER:
+        elif mask & inotify.MOVED_TO and cookie == self._written[0] and not mask & inotify.IS_FOLDER:
             for kind in ("create", "write") if self._written[1] == b"new" else ("write",):
                 yield self._line(kind, (*folder, name), False, uploaded=True)
-        elif kind := _TYPES.get(mask & ~_IS_FOLDER, ""):
+        elif kind := _TYPES.get(mask & ~inotify.IS_FOLDER, ""):
             parts = (*folder, name)
-            yield self._line(kind, parts, bool(mask & _IS_FOLDER))
-            if mask & _IS_FOLDER and self._recursive and kind == "create":
+            yield self._line(kind, parts, bool(mask & inotify.IS_FOLDER))
+            if mask & inotify.IS_FOLDER and self._recursive and kind == "create":
                 with contextlib.suppress(FileNotFoundError):
                     yield from self.add(parts)
-            elif mask & _IS_FOLDER and kind == "rename":
+            elif mask & inotify.IS_FOLDER and kind == "rename":
                 for moved in [n for n, below in self._folders.items() if below[: len(parts)] == parts]:
                     del self._folders[moved]
-                    _libc.inotify_rm_watch(self._descriptor, moved)
+                    inotify.remove_watch(self._descriptor, moved)
 
     def _line(self, kind: str, parts: Parts, is_folder: bool, **more: bool) -> bytes:
         name, path = paths.text(b"/".join(parts)), paths.text(os.path.join(self._path, *parts))
@@ -140,7 +126,7 @@ async def watch(stream: Stream) -> None:
     loop = asyncio.get_running_loop()
     with (
         explained(path, "folder"),
-        closing(_checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), path)) as descriptor,
+        closing(inotify.open_queue(path)) as descriptor,
     ):
         if not stat.S_ISDIR((status := os.stat(path)).st_mode):
             raise refusal(errno.ENOTDIR, path)

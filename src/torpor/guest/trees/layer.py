@@ -31,11 +31,11 @@ _PAGE = bytes(4096)
 Difference = tuple[Parts, str | None, str | None]
 
 
-def _is_whiteout(status: os.stat_result) -> bool:
+def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
-def _is_opaque(folder: int) -> bool:
+def is_opaque(folder: int) -> bool:
     try:
         return os.getxattr(folder, "trusted.overlay.opaque") == b"y"
     except OSError as error:
@@ -44,35 +44,53 @@ def _is_opaque(folder: int) -> bool:
         raise
 
 
-def _is_kept(parts: Parts) -> bool:
+def is_kept(parts: Parts) -> bool:
     return parts != (b".torpor",) and not (parts and UNFINISHED.fullmatch(parts[-1]))
 
 
+def header() -> bytes:
+    return tar.encode_records(tar.GLOBAL, {b"TORPOR.layer": b"%d" % VERSION})
+
+
+def whiteout(parts: Parts) -> bytes:
+    """The member that removes a path of the image."""
+    return tar.encode(Member((*parts[:-1], _WHITEOUT + parts[-1]), records={_KIND: b"whiteout"}))
+
+
+def opaque(parts: Parts) -> bytes:
+    """The member that hides all that the image has in a folder."""
+    return tar.encode(Member((*parts, _OPAQUE), records={_KIND: b"opaque"}))
+
+
+def records_of(parts: Parts) -> dict[bytes, bytes]:
+    """The records that keep a real file from being taken for one of those two."""
+    return {_KIND: b"literal"} if parts and parts[-1].startswith(_WHITEOUT) else {}
+
+
 def export(upper: bytes, image: bytes) -> Generator[bytes, None, None]:
-    yield tar.encode_records(tar.GLOBAL, {b"TORPOR.layer": b"%d" % VERSION})
+    yield header()
     packer = Packer(exact=True)
     # For each folder on the way down, whether the image shows through it. gVisor marks every removed
     # path and most new folders, whether or not the image has them; only marks that hide something count.
     merged = [True]
-    for node in walk(upper, enter=lambda node: _is_kept(node.parts)):
-        if not _is_kept(node.parts):
+    for node in walk(upper, enter=lambda node: is_kept(node.parts)):
+        if not is_kept(node.parts):
             continue
         del merged[len(node.parts) + 1 :]
         below = look(b"/".join((image, *node.parts))) if merged[-1] else None
-        if _is_whiteout(node.status):
+        if is_whiteout(node.status):
             if below:
-                parts = (*node.parts[:-1], _WHITEOUT + node.name)
-                yield tar.encode(Member(parts, records={_KIND: b"whiteout"}))
+                yield whiteout(node.parts)
             yield b""
             continue
-        yield from packer.add(node, {_KIND: b"literal"} if node.name.startswith(_WHITEOUT) else None)
+        yield from packer.add(node, records_of(node.parts))
         if node.is_folder:
             merged.append(below is not None and stat.S_ISDIR(below.st_mode))
             if merged[-1] and node.parts:
                 with contextlib.suppress(FileNotFoundError), closing(node.open()) as folder:
-                    if _is_opaque(folder):
+                    if is_opaque(folder):
                         merged[-1] = False
-                        yield tar.encode(Member((*node.parts, _OPAQUE), records={_KIND: b"opaque"}))
+                        yield opaque(node.parts)
     yield tar.END
 
 
@@ -148,7 +166,7 @@ def differences(upper: bytes, image: bytes, under: Parts = ()) -> Generator[Diff
             for node in (new, old)
         )
         found = set() if here is None else set(names(here))
-        if there is not None and (here is None or not merged or _is_opaque(here)):
+        if there is not None and (here is None or not merged or is_opaque(here)):
             found |= set(names(there))
             covered.add(parts)
         stack[-1] = (parts, here, there, iter(sorted(found)), opened)
@@ -163,7 +181,7 @@ def differences(upper: bytes, image: bytes, under: Parts = ()) -> Generator[Diff
                 opened.close()
                 continue
             parts = (*above, name)
-            if not _is_kept(parts) or parts[: len(under)] != under[: len(parts)]:
+            if not is_kept(parts) or parts[: len(under)] != under[: len(parts)]:
                 continue
             new, old = _node(parts, here), _node(parts, there)
             try:
@@ -184,7 +202,7 @@ def _node(parts: Parts, parent: int | None) -> Node | None:
         return None
     return (
         None
-        if _is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
+        if is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
         else Node(parts, parent, parts[-1], status)
     )
 

@@ -16,14 +16,6 @@ CHUNK = 1 << 20
 UNFINISHED = re.compile(rb"\.torpor-(new|put)-[0-9a-f]{16}")
 
 _HOLE = bytes(64 << 10)
-_KINDS = {
-    stat.S_IFREG: tar.FILE,
-    stat.S_IFDIR: tar.FOLDER,
-    stat.S_IFLNK: tar.SYMLINK,
-    stat.S_IFIFO: tar.FIFO,
-    stat.S_IFCHR: tar.CHARACTER,
-    stat.S_IFBLK: tar.BLOCK_DEVICE,
-}
 
 
 class Packer:
@@ -38,7 +30,7 @@ class Packer:
         self._linked: dict[tuple[int, int, int], bytes] = {}
 
     def add(self, node: Node, records: dict[bytes, bytes] | None = None) -> Iterator[bytes]:
-        kind = _KINDS.get(stat.S_IFMT(node.status.st_mode))
+        kind = tar.KINDS.get(stat.S_IFMT(node.status.st_mode))
         if kind is None or (kind in (tar.CHARACTER, tar.BLOCK_DEVICE) and not self._exact):
             return
         member = tar.Member(node.parts, kind, records=records or {})
@@ -54,7 +46,7 @@ class Packer:
             yield from self._add(member, node.status, -1)
         else:
             with closing(descriptor):
-                if _KINDS.get(stat.S_IFMT((status := os.fstat(descriptor)).st_mode)) == kind:
+                if tar.KINDS.get(stat.S_IFMT((status := os.fstat(descriptor)).st_mode)) == kind:
                     yield from self._add(member, status, descriptor)
 
     def _add(self, member: tar.Member, status: os.stat_result, descriptor: int) -> Iterator[bytes]:
@@ -72,17 +64,10 @@ class Packer:
         if member.kind != tar.FILE:
             yield tar.encode(member)
             return
-        whole = extents = [(0, status.st_size)]
+        extents = [(0, status.st_size)]
         if self._exact and status.st_size > len(_HOLE):
             extents = yield from _extents(descriptor, status.st_size)
-        table = b""
-        if extents != whole:
-            member.sparse_size = status.st_size
-            extents.append((status.st_size, status.st_size))
-            table = b"%d\n" % len(extents) + b"".join(b"%d\n%d\n" % (a, b - a) for a, b in extents)
-            table += tar.padding(len(table))
-        member.size = len(table) + sum(end - start for start, end in extents)
-        yield tar.encode(member) + table
+        yield tar.encode_file(member, status.st_size, extents)
         for start, end in extents:
             while start < end:
                 count = min(CHUNK, end - start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import stat
 import struct
 from dataclasses import dataclass, field
 
@@ -14,6 +15,14 @@ BLOCK = 512
 END = bytes(2 * BLOCK)
 FILE, HARD_LINK, SYMLINK, CHARACTER, BLOCK_DEVICE, FOLDER, FIFO = (b"%d" % n for n in range(7))
 EXTENDED, GLOBAL, LONG_NAME, LONG_LINK = b"x", b"g", b"L", b"K"
+KINDS = {  # by the type bits of a mode
+    stat.S_IFREG: FILE,
+    stat.S_IFDIR: FOLDER,
+    stat.S_IFLNK: SYMLINK,
+    stat.S_IFIFO: FIFO,
+    stat.S_IFCHR: CHARACTER,
+    stat.S_IFBLK: BLOCK_DEVICE,
+}
 
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s64x8s8s155s12x")
 _USTAR = b"ustar\x0000"
@@ -71,6 +80,17 @@ def encode(member: Member) -> bytes:
     for key, value in member.xattrs.items():
         records[_XATTR + key.replace(b"%", b"%25").replace(b"=", b"%3D")] = value
     return encode_records(EXTENDED, records | member.records) + _header(name, member)
+
+
+def encode_file(member: Member, size: int, extents: list[tuple[int, int]]) -> bytes:
+    """What comes before the bytes of a file's `extents`, each a start and an end. The rest are holes."""
+    table = b""
+    if extents != [(0, size)] and size:
+        member.sparse_size, ranges = size, [*extents, (size, size)]
+        table = b"%d\n" % len(ranges) + b"".join(b"%d\n%d\n" % (a, b - a) for a, b in ranges)
+        table += padding(len(table))
+    member.size = len(table) + sum(end - start for start, end in extents)
+    return encode(member) + table
 
 
 def encode_records(kind: bytes, records: dict[bytes, bytes]) -> bytes:
