@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import resource
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,8 @@ def _outcome(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGHUP):  # in a shutdown, the daemon ends it when it is done
+        signal.signal(number, signal.SIG_IGN)
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY if hard < 0 else min(hard, _MAX_MEMORY), hard))
     json.dump(_outcome(json.load(sys.stdin)), sys.stdout)

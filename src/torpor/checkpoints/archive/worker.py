@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import queue
+import signal
 import sqlite3
 import threading
 import time
@@ -145,6 +146,8 @@ def _listen(requests: queue.SimpleQueue[bytes]) -> None:
 
 def main() -> None:
     """Until a job fails."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # in a shutdown, the daemon ends it when it is done
+        signal.signal(number, signal.SIG_IGN)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
