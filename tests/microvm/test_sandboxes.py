@@ -152,3 +152,14 @@ def test_a_checkpoint_names_its_machine_and_is_never_changed_or_misused(home, sa
     with refused("checkpoint_damaged"):
         Sandbox.create(checkpoint=point)
     assert home.cli("verify", check=False).returncode
+
+
+def test_a_shutdown_keeps_the_processes_of_running_and_paused_machines(home):
+    running, paused = machines = create(), create()
+    counters = [start_counter(each)[1] for each in machines]
+    paused.pause(wait=False)
+    assert home.shut_down() == set()
+    assert paused.info().state == "paused"
+    until(lambda: running.info().state == "running")
+    paused.resume()
+    assert [add(each, 1) for each in machines] == [(1, who) for who in counters]

@@ -9,7 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
-from support.homes import kill
+from support.homes import descendants, kill
 
 _SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 30
@@ -83,21 +83,6 @@ def _be_the_child(work, folders):
     finally:
         sys.stdout.flush()
         os._exit(code)
-
-
-def descendants(root):
-    """The name of each process below `root`, by pid. Zombies count."""
-    children = {}
-    for entry in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            head, _, rest = entry.read_text(errors="replace").rpartition(")")
-            pid, _, name = head.partition(" (")
-            children.setdefault(int(rest.split()[1]), {})[int(pid)] = name
-    found, parents = {}, [root]
-    while parents:
-        found |= (below := children.pop(parents.pop(), {}))
-        parents += below
-    return found
 
 
 def _end_the_rest():

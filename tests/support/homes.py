@@ -1,6 +1,7 @@
 """A `TORPOR_HOME` that a test owns, with its daemon."""
 
 import contextlib
+import itertools
 import json
 import os
 import select
@@ -108,11 +109,54 @@ class Home:
     def kill_guest(self, sandbox):
         kill(self.keepers()[sandbox.info().instance_id])
 
+    def signal_processes(self, *, daemon=True):
+        """Signal the guests' host processes, and the daemon with its workers, as systemd stops a session."""
+        roots = {*self.keepers().values(), *([self.pid] if daemon and self.pid else [])}
+        pids = roots.union(*map(descendants, roots))
+        for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGHUP,)):
+            for pid, number in itertools.product(sorted(pids), numbers):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def shut_down(self, seconds=120):
+        """A planned shutdown: signal every process, wait for the daemon to exit, and kill the rest.
+
+        Returns the instance ids of the guests that were left to be killed.
+        """
+        daemon = os.pidfd_open(self.pid)
+        try:
+            self.signal_processes()
+            wait_for_end(daemon, seconds)
+        finally:
+            os.close(daemon)
+        left = set(self.keepers())
+        self.wipe_processes()
+        return left
+
     def wipe_processes(self):
-        """What a reboot does."""
+        """What a power cut does to them."""
         self.kill_daemon()
         for pid in self.keepers().values():
             kill(pid)
+
+
+def descendants(root):
+    """The name of each process below `root`, by pid. Zombies count."""
+    children = {}
+    for entry in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            head, _, rest = entry.read_text(errors="replace").rpartition(")")
+            pid, _, name = head.partition(" (")
+            children.setdefault(int(rest.split()[1]), {})[int(pid)] = name
+    found, parents = {}, [root]
+    while parents:
+        found |= (below := children.pop(parents.pop(), {}))
+        parents += below
+    return found
+
+
+def wait_for_end(process, seconds):
+    assert select.select([process], [], [], seconds)[0], "the process did not end"
 
 
 def kill(pid):
@@ -120,6 +164,6 @@ def kill(pid):
         process = os.pidfd_open(pid)
         try:
             signal.pidfd_send_signal(process, signal.SIGKILL)
-            assert select.select([process], [], [], 30)[0], f"process {pid} did not end"
+            wait_for_end(process, 30)
         finally:
             os.close(process)

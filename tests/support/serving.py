@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import ssl
 import subprocess
 from unittest import mock
@@ -55,6 +56,6 @@ def serve(home, *options, ca_file=None):
             server.url = server.local.get("/v1/daemon").json()["url"]
             yield server
     finally:
-        process.terminate()
+        process.send_signal(signal.SIGINT)
         process.wait(120)
         print(f"serve.log:\n{log_path.read_text()[-4000:]}")  # shown when the test fails

@@ -44,8 +44,9 @@ class Meetings:
         try:
             await self._meet(self._host, sandbox_id)
         except Exception as error:
-            if getattr(error, "code", None) != "sandbox_moved":  # which its new host meets
-                log.warning("%s of sandbox %s was not met: %s", self._what, sandbox_id, error)
+            if (code := getattr(error, "code", None)) != "sandbox_moved":  # which its new host meets
+                if code != "daemon_stopping":  # which the next daemon meets
+                    log.warning("%s of sandbox %s was not met: %s", self._what, sandbox_id, error)
                 await clock.wait(asyncio.Event(), clock.now() + _RETRY_SECONDS)
         finally:
             self.busy.discard(sandbox_id)

@@ -153,6 +153,16 @@ async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> Sandbo
         return slot.record
 
 
+@operation
+async def put_away(host: Host, sandbox_id: str) -> None:
+    """Move a sandbox to disk because its host is stopping. One that ran wakes as soon as a daemon lets it."""
+    async with host.slots.locked(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        if slot.record.state is State.RUNNING:
+            await rest(host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"})
+    await sink(host, sandbox_id)
+
+
 async def _doubt_save(host: Host, slot: Slot) -> None:
     """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
     if slot.guest is not None and slot.record.saved:

@@ -76,6 +76,11 @@ class Tasks:
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(task)
 
+    @property
+    def busy(self) -> bool:
+        """Whether any work that runs to its end has yet to reach it."""
+        return bool(self._whole)
+
     async def close(self) -> None:
         deadline = asyncio.get_running_loop().time() + _CLOSING_SECONDS
         while tasks := self._background | self._whole:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import json
 import os
+import signal
 import sys
 
 from torpor import config
@@ -18,6 +19,7 @@ def main() -> None:
     if os.fork():
         os._exit(0)  # so that the client has no child to reap
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it has no terminal to lose
     starter = os.fdopen(os.dup(1), "w")
 
     def report(outcome: dict[str, object]) -> None:

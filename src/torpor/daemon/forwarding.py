@@ -70,6 +70,8 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled)
+    # systemd sends this along with SIGTERM, and it must not count as the second signal.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
     router = _Router(fleet, {True: local, False: remote})
     fleet.on_given_up, fleet.link.handlers["call"] = given_up, router.answer
     fleet.host.tasks.spawn(fleet.link.serve())

@@ -9,7 +9,6 @@ import gc
 import logging
 import os
 import resource
-import signal
 import socket
 import ssl
 import time
@@ -27,9 +26,10 @@ from torpor.core.features.keys import Keys
 from torpor.core.features.serving import ServerSettings, Serving
 from torpor.core.host import Host
 from torpor.core.startup import open_host
-from torpor.daemon import logs, tls
+from torpor.daemon import logs, systemd, tls
 from torpor.daemon.requests import surround
-from torpor.errors import ConflictError
+from torpor.daemon.signals import Signals
+from torpor.errors import ConflictError, UnavailableError
 from torpor.routes.app import build_app
 from torpor.routes.ingress import listener_options
 
@@ -81,7 +81,7 @@ def check_settings() -> ServerSettings:
 
 
 def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> None:
-    """Serve until SIGTERM or SIGINT. Sandboxes go on afterwards: here, or on other hosts of its fleet."""
+    """Serve until a signal says to stop. `signals` has what becomes of the sandboxes."""
     home = config.ensure_home(config.home())
     check_settings()
     os.umask(0o022)
@@ -126,13 +126,15 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
 
 async def _serve(home: Path, ready: Callable[[], None]) -> None:
     stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    signals = Signals(stopping)
+    if await systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
+        raise UnavailableError("the host is shutting down; try again once it is back", code="host_stopping")
     app = build_app(None)  # first, since it holds up the loop, which a lease would not forgive
     for module in plugins.modules("torpor.daemon.mounts"):
         module.mount(app)
     async with open_host(home, config.cache()) as host:
         app.state.host = host
+        signals.watch_guests(host)
         settings.refuse_unknown_keys()
         serving = host.use(Serving)
         local, remote = (surround(app, host.use(Keys), local=each) for each in (True, False))
@@ -156,6 +158,7 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not stopping.is_set():
                     await Server(remote, stopping).serve([serving.loopback.result()])
+        await signals.finish(host)
 
 
 def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Server:

@@ -28,6 +28,10 @@ class EnclosedInstance(Instance):
     async def rejoin(self) -> bool:
         """Take up what a former daemon left. False if it has died."""
 
+    def on_sigterm(self, callback: Callable[[], None]) -> None:
+        """Call back when the guest's host processes are sent SIGTERM, which they outlast."""
+        self._enclosure.on_sigterm = callback
+
     def keep(self) -> None:
         self._enclosure.keep()
 

@@ -14,11 +14,11 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torpor.errors import SetupError
-from torpor.runtime import children
+from torpor.runtime import children, signals
 from torpor.runtime.base import Gateway
 from torpor.runtime.cgroups import Cgroup, Place
 from torpor.toolchain import ensure_program
@@ -39,6 +39,7 @@ class Enclosure:
         self.folder, self._cache, self._places = folder, cache, cgroups or {}
         self.cgroup = Cgroup({})
         self.keeper = 0
+        self.on_sigterm: Callable[[], None] = lambda: None  # its processes have been sent one
         self.reader = self.writer = -1
         self.gateway: Gateway
         self._links: list[socket.socket] = []
@@ -84,9 +85,10 @@ class Enclosure:
             "nft": await self._program("nft"),
         }
         (self.folder / "plan.json").write_text(json.dumps(plan, default=str))
-        for name in ("in", "out", "log"):
+        for name in ("in", "out", "log", "signalled"):
             os.mkfifo(self.folder / name, 0o600)
         self._watch_log()
+        self._watch_keeper()
         self._lifeline = await self._launch("enter", str(self.folder))
         self._open_channel()
         await asyncio.to_thread(self._allow_cpus, allowed)
@@ -106,6 +108,8 @@ class Enclosure:
         except OSError:
             return False
         self._watch_log()
+        with contextlib.suppress(FileNotFoundError):  # an earlier release built it
+            self._watch_keeper()
         (await self._launch("rejoin", str(self.keeper))).close()
         return True
 
@@ -121,7 +125,7 @@ class Enclosure:
             "--net",
             "--wd",
         ]
-        return await children.run([*enter, *argv], timeout=timeout)
+        return await children.run([sys.executable, "-IS", signals.__file__, *enter, *argv], timeout=timeout)
 
     def processes(self) -> list[int]:
         """The host's ids of every process inside."""
@@ -250,6 +254,16 @@ class Enclosure:
         self._log_descriptor = self._open_fifo("log", os.O_RDWR)
         loop.add_reader(self._log_descriptor, self._read_log)
         self._open.callback(loop.remove_reader, self._log_descriptor)
+
+    def _watch_keeper(self) -> None:
+        loop, descriptor = asyncio.get_running_loop(), self._open_fifo("signalled", os.O_RDWR)
+
+        def read() -> None:
+            os.read(descriptor, 4096)
+            self.on_sigterm()
+
+        loop.add_reader(descriptor, read)
+        self._open.callback(loop.remove_reader, descriptor)
 
     def _read_log(self) -> None:
         try:

@@ -48,8 +48,13 @@ table ip torpor {{
   }}
 }}
 """
-# The first read ends with the daemon unless it says to keep the guest. The second never ends.
-_KEEPER = "read -r _ && read -r _ <&9"
+# The first read ends with the daemon unless it says to keep the guest. The second ends only at a SIGTERM,
+# which is passed on to the daemon. If there is none to save the guest, it does not hold up a shutdown.
+_KEEPER = """\
+read -r _ || exit
+trap 'echo || { sleep 10; echo || exit; }' TERM
+while :; do read -r _ <&9; done
+"""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -133,10 +138,28 @@ def bind(source: str, target: str, writable: bool) -> None:
 
 
 def _keep_owners() -> None:
-    sys.path.append(os.path.dirname(__file__))
     owners = __import__("owners")
     if owners.needed():
         owners.start()
+
+
+def _start_runtime(command: list[str]) -> None:
+    if pid := os.fork():
+        return _wait(pid, "starting the runtime")
+    __import__("signals").ignore_for_good()
+    # Opened for both reading and writing, so that the guest sees no end when the daemon goes away.
+    for number, name in enumerate(("in", "out", "log")):
+        os.dup2(os.open(name, os.O_RDWR), number)
+    os.execve(command[0], command, {})
+
+
+def _become_keeper(folder: str) -> None:
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    os.dup2(reader, 9)
+    os.dup2(os.open("signalled", os.O_WRONLY | os.O_NONBLOCK), 1)
+    __import__("signals").restore()  # for the trap; a namespace's first process is safe without
+    os.execve("/bin/sh", ["sh", "-c", _KEEPER, "torpor-keeper", folder], {})
 
 
 def enter(folder: str) -> None:
@@ -169,16 +192,10 @@ def enter(folder: str) -> None:
     if plan["owners"]:
         _keep_owners()
 
-    # Opened for both reading and writing, so that the guest sees no end when the daemon goes away.
-    stdio = [(os.POSIX_SPAWN_OPEN, n, name, os.O_RDWR, 0) for n, name in enumerate(("in", "out", "log"))]
     os.sched_setaffinity(0, plan["cpus"])
-    _wait(os.posix_spawn(plan["command"][0], plan["command"], {}, file_actions=stdio), "starting the runtime")
+    _start_runtime(plan["command"])
     _send_gateway(*links)
-
-    reader, writer = os.pipe()
-    os.set_inheritable(writer, True)
-    os.dup2(reader, 9)
-    os.execve("/bin/sh", ["sh", "-c", _KEEPER, "torpor-keeper", folder], {})
+    _become_keeper(folder)
 
 
 def rejoin(keeper: str) -> None:
@@ -190,6 +207,8 @@ def rejoin(keeper: str) -> None:
 
 
 if __name__ == "__main__":
+    sys.path.append(os.path.dirname(__file__))
+    __import__("signals").ignore()
     try:
         os.dup2(0, 1)
         os.dup2(0, 2)

@@ -82,7 +82,7 @@ def ensure_daemon(home: Path) -> None:
 
 
 def stop_daemon(home: Path) -> int | None:
-    """End the home's daemon and wait for it. Returns its pid, or None if none ran."""
+    """End the home's daemon, leaving its guests, and wait for it. Returns its pid, or None if none ran."""
     if (pid := wire.daemon_pid(home)) is None:
         return None
     if pid < 0:
@@ -94,7 +94,7 @@ def stop_daemon(home: Path) -> int | None:
     except ProcessLookupError:
         return pid
     try:
-        signal.pidfd_send_signal(process, signal.SIGTERM)
+        signal.pidfd_send_signal(process, signal.SIGINT)  # SIGTERM would also put its sandboxes to sleep
         ending = select.poll()
         ending.register(process)
         if not ending.poll(_STOPPING_SECONDS * 1000):

@@ -14,11 +14,10 @@ from torpor.core import resting
 from torpor.core.fleet import placing
 from torpor.core.fleet.member import Fleet
 from torpor.core.fleet.placing import Needs
-from torpor.core.host import Host, operation
 from torpor.errors import ConflictError, TorporError, UnavailableError
 from torpor.records import hosts, sandboxes
 from torpor.records.hosts import HostState
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import SandboxRecord, State
 
 _AT_ONCE = 4
 
@@ -82,14 +81,4 @@ async def leave(fleet: Fleet) -> None:
             for sandbox_id, error in (await drain(fleet, living_only=True))[1].items():
                 log.warning("sandbox %s cannot move, and is put to sleep: %s", sandbox_id, error.message)
                 with contextlib.suppress(TorporError):
-                    await _put_away(fleet.host, sandbox_id)
-
-
-@operation
-async def _put_away(host: Host, sandbox_id: str) -> None:
-    async with host.slots.locked(sandbox_id) as slot:
-        if slot.record.state is State.RUNNING:
-            await resting.rest(
-                host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"}
-            )
-    await resting.sink(host, sandbox_id)
+                    await resting.put_away(fleet.host, sandbox_id)

@@ -154,7 +154,7 @@ class MicrovmInstance(EnclosedInstance):
 
     def _connect(self) -> bool:
         try:
-            _, self._helper, self._qemu = self._enclosure.processes()
+            _, *_, self._helper, self._qemu = self._enclosure.processes()  # the keeper may have a child
             self._pidfd = os.pidfd_open(self._qemu)
         except (ValueError, ProcessLookupError):
             return False

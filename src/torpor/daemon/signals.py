@@ -1,0 +1,51 @@
+"""What the signals that stop the daemon mean for its sandboxes. A fleet's host drains instead.
+
+SIGINT             They go on running. Ctrl-C and `torpor daemon stop` send it.
+SIGTERM, SIGHUP    They are saved, unless systemd is only restarting the service.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+
+from torpor.core.features.shutdown import Shutdown
+from torpor.core.host import Host
+from torpor.daemon import systemd
+
+
+class Signals:
+    def __init__(self, stopping: asyncio.Event) -> None:
+        self._stopping = stopping
+        self._terminated = False
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, stopping.set)
+        loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(signal.SIGHUP, self._terminate)
+
+    def watch_guests(self, host: Host) -> None:
+        """Take a shutdown's SIGTERM to a guest for the daemon's own.
+
+        Guests that the service has adopted are still in a login session, and systemd sees every session
+        to its end before it signals the service.
+        """
+
+        async def watch() -> None:
+            signalled = host.use(Shutdown).guest_signalled
+            while await signalled.wait() and not self._stopping.is_set():
+                signalled.clear()
+                if await systemd.host_is_stopping():
+                    self._terminate()
+
+        if host.fleet is None:
+            host.tasks.spawn(watch())
+
+    async def finish(self, host: Host) -> None:
+        """Once the daemon takes no more calls."""
+        if self._terminated and host.fleet is None and not await systemd.service_is_restarting():
+            await host.use(Shutdown).save_all()
+
+    def _terminate(self) -> None:
+        self._terminated = True
+        self._stopping.set()
