@@ -48,6 +48,7 @@ class Channel:
         self.connected = False
         self.on_send: Callable[[], None] | None = None  # told of every frame for the guest
         self.sent = asyncio.Event()  # set by every such frame, and cleared by whoever waits for one
+        self._quiet = False
         self._begin_session()
 
     @property
@@ -59,8 +60,13 @@ class Channel:
         """The methods of the daemon's calls that are under way."""
         return {stream.method for number, stream in self._session.streams.items() if number % 2}
 
-    def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:
-        return self._session.open(method, params)
+    def open(self, method: str, params: dict[str, Any] | None = None, *, quietly: bool = False) -> Stream:
+        """With `quietly`, the call is no sign of activity: it can wait until the guest next runs."""
+        self._quiet = quietly
+        try:
+            return self._session.open(method, params)
+        finally:
+            self._quiet = False
 
     async def call(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
         return await self._session.call(method, params)
@@ -122,6 +128,8 @@ class Channel:
     def _write(self, frame: bytes) -> None:
         if self._pipe is not None:
             self._pipe.write(frame)
+            if self._quiet:
+                return
             self.sent.set()
             if self.on_send is not None:
                 self.on_send()

@@ -44,10 +44,19 @@ class LocalCheckpoints:
         return staged
 
     def seal(
-        self, staged: Path, *, runtime: str, memory: bool, artifacts: Mapping[str, str]
+        self,
+        staged: Path,
+        *,
+        runtime: str,
+        memory: bool,
+        artifacts: Mapping[str, str],
+        known: Mapping[str, File] = {},
     ) -> tuple[Manifest, str]:
-        """Flush the files and add their manifest. Returns it with its digest."""
-        paths = sorted(staged.iterdir())
+        """Flush the files and add their manifest. Returns it with its digest.
+
+        `known` files are links to those of another checkpoint, and so need neither a flush nor a digest.
+        """
+        paths = sorted(path for path in staged.iterdir() if path.name not in known)
         with ThreadPoolExecutor(len(paths) + 2) as flusher:  # the disk works while the CPU hashes
             flushes = [flusher.submit(durable.sync, path) for path in paths]
             files = {path.name: File(size=path.stat().st_size, digest=durable.digest(path)) for path in paths}
@@ -60,7 +69,7 @@ class LocalCheckpoints:
                 artifacts=dict(artifacts),
                 machine=platform.machine(),
                 cpu_features=manifest.cpu_features(),
-                files=files,
+                files={**known, **files},
                 details=details,
             )
             text = made.model_dump_json().encode()

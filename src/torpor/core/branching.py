@@ -95,7 +95,7 @@ async def _or_kill(starting: asyncio.Future[list[tuple[SandboxRecord, Guest]]]) 
 def _keep(connection: sa.Connection, checkpoint_id: str, kind: Kind) -> None:
     """Make a checkpoint that would go once superseded last as long as its sandbox."""
     found = checkpoints.get(connection, checkpoint_id)
-    if found and found.kind in checkpoints.PASSING:
+    if found and found.kind in (*checkpoints.PASSING, Kind.AUTOSAVE):
         checkpoints.update(connection, checkpoint_id, kind=kind)
 
 
@@ -155,7 +155,7 @@ async def _replace(
         saving.draft(host, record, Kind.UNDO) as new,
     ):
         if record.saved or record.state is State.FAILED:
-            undo_id = record.checkpoint_id
+            undo_id = record.autosave_id or record.checkpoint_id
         else:
             adds, undo_id = [*adds, await saving.capture(host, slot, new)], new.id
         guest = await launching.start_guest(host, planned, target, verified=True)

@@ -15,8 +15,8 @@ from torpor.core.meter import Sample
 from torpor.core.receipts import Receipt, no_receipt
 from torpor.core.slots import Slot
 from torpor.records import checkpoints, sandboxes
-from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.sandboxes import SandboxRecord, State, Tier
 
 
 class Change:
@@ -55,13 +55,24 @@ class Change:
                 values["spec"], after = spec, dataclasses.replace(after, spec=spec)
         return values
 
+    def _newest_files(self, connection: sa.Connection) -> dict[str, Any]:
+        """The values that say where the sandbox's newest files are, if the change moves them."""
+        before, head = self.before, self.values.get("checkpoint_id", self.before.checkpoint_id)
+        replaced = self.values.get("generation", before.generation) != before.generation
+        taken = any(each.id == head for each in self.adds)
+        if not (replaced or taken or (head != before.checkpoint_id and before.autosave_id is None)):
+            return {}
+        found = checkpoints.get(connection, head) if head else None
+        values = {"autosave_id": None, "files_saved_at": found and found.created_at}
+        return values | {"warning": None} if replaced else values
+
     def write(self, host: Host, connection: sa.Connection, at: float) -> list[CheckpointRecord]:
         """Returns the checkpoints that nothing needs any more, whose rows are gone."""
         before = self.before
         for checkpoint in self.adds:
             add_checkpoint(host, connection, checkpoint)
         values = self._entering(host) if self.moves else self.values
-        after = self.after = sandboxes.update(connection, before, **values)
+        after = self.after = sandboxes.update(connection, before, **self._newest_files(connection) | values)
         if self.sample is not None:
             host.meter.advance(connection, before.id, self.sample, None if self.unseen else at, close=True)
             host.meter.begin(connection, after, self.guest or self.slot.guest, at)
@@ -72,9 +83,13 @@ class Change:
         former_head = checkpoints.table.c.id == before.checkpoint_id
         if after.state is State.TERMINATED:
             return collect(host, connection, former_head | (checkpoints.table.c.sandbox_id == before.id))
+        gone = []
         if before.checkpoint_id not in (None, after.checkpoint_id):
-            return collect(host, connection, former_head)
-        return []
+            gone += collect(host, connection, former_head)
+        if after.tier is Tier.ARCHIVE or any(each.kind is Kind.AUTOSAVE for each in self.adds):
+            point = checkpoints.table.c
+            gone += collect(host, connection, (point.sandbox_id == before.id) & (point.kind == Kind.AUTOSAVE))
+        return gone
 
 
 async def commit(

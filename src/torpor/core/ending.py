@@ -18,7 +18,8 @@ from torpor.records.sandboxes import SandboxRecord, State
 
 def change(slot: Slot, reason: str | None) -> Change:
     values: dict[str, Any] = (
-        dict.fromkeys(("tier", "instance_id", "checkpoint_id", "expires_at")) | attaching.NO_TIMERS
+        dict.fromkeys(("tier", "instance_id", "checkpoint_id", "autosave_id", "expires_at"))
+        | attaching.NO_TIMERS
     )
     data = {"reason": reason} if reason else {}
     return Change(slot, "terminated", data, state=State.TERMINATED, saved=False, reason=reason, **values)

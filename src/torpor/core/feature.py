@@ -121,6 +121,10 @@ class Feature:
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         """A checkpoint's row has been deleted."""
 
+    def warnings(self, record: SandboxRecord) -> list[str]:
+        """What the sandbox's user must know."""
+        return []
+
     def awake_because(self, slot: Slot) -> list[str]:
         """What keeps a running sandbox from idle sleep."""
         return []

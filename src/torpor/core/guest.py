@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -129,15 +129,30 @@ class Guest:
             self.instance.limit_memory(_NO_CEILING)
             self.ceiling = None
             before = self.instance.usage().cpu_seconds
-            if self._cpus is not None:
-                self.instance.limit_cpu(None)  # saving is the host's work, not the guest's
-            try:
+            with self._unthrottled():
                 await self.instance.save(folder)
-            finally:
-                if self._cpus is not None:
-                    self.instance.limit_cpu(self._cpus)
             spent = max(0, self.instance.usage().cpu_seconds - before)
         self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)
+
+    async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
+        """See `Instance.stall`. It waits until the guest is not frozen, and a freeze waits for it."""
+        while True:
+            async with self._switching:
+                if not self._holds:
+                    with self._unthrottled():
+                        return await self.instance.stall(marker, seconds, work)
+            await asyncio.sleep(0.01)
+
+    @contextlib.contextmanager
+    def _unthrottled(self) -> Iterator[None]:
+        """Saving is the host's work, not the guest's."""
+        if self._cpus is not None:
+            self.instance.limit_cpu(None)
+        try:
+            yield
+        finally:
+            if self._cpus is not None:
+                self.instance.limit_cpu(self._cpus)
 
     def frozen_seconds(self) -> float:
         since = self._frozen_since

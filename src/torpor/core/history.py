@@ -51,7 +51,7 @@ async def of(host: Host, record: SandboxRecord) -> list[CheckpointRecord]:
 
 async def find(host: Host, project_id: str, reference: str) -> CheckpointRecord:
     """The project's checkpoint with this id, or its newest with this name."""
-    conditions = table.c.project_id == project_id, table.c.kind != Kind.DELETED
+    conditions = table.c.project_id == project_id, table.c.kind.not_in(checkpoints.UNLISTED)
 
     def look(connection: sa.Connection) -> list[CheckpointRecord]:
         by_id = checkpoints.where(connection, table.c.id == reference, *conditions)

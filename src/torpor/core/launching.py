@@ -13,12 +13,14 @@ from torpor import faults
 from torpor.channel import Channel
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LAYER
+from torpor.checkpoints.segments import chain
 from torpor.core import booted, commits
 from torpor.core.builds import image_of
 from torpor.core.guest import Guest, Reading
 from torpor.core.host import Host
 from torpor.errors import NotFoundError, UnavailableError
 from torpor.guest.streams import BULK_WINDOW
+from torpor.guest.trees.pack import gather
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
@@ -118,7 +120,7 @@ async def start_guest(
             for feature in host.features:
                 await feature.greeted(record, guest)
         if checkpoint is not None and not checkpoint.memory:
-            await _import_files(guest, host.checkpoints.folder(checkpoint.id) / LAYER)
+            await _import_files(guest, host.checkpoints.folder(checkpoint.id))
             if not halt:
                 await guest.channel.call("services.start")
                 await booted.start_again(guest, image_of(record.build))
@@ -162,9 +164,19 @@ async def _obtain(
     return guest
 
 
-async def _import_files(guest: Guest, path: Path) -> None:
-    with guest.channel.open("layer.import") as stream, path.open("rb") as file, ending_with(guest):
-        while data := await asyncio.to_thread(file.read, BULK_WINDOW):
+def _layer(folder: Path) -> Iterator[bytes]:
+    """The tar of a checkpoint without memory, in large pieces. Blocks."""
+    if chain.is_chain(folder):
+        yield from filter(None, gather(chain.as_layer(folder), BULK_WINDOW))
+    else:
+        with (folder / LAYER).open("rb") as file:
+            yield from iter(lambda: file.read(BULK_WINDOW), b"")
+
+
+async def _import_files(guest: Guest, folder: Path) -> None:
+    pieces = _layer(folder)
+    with guest.channel.open("layer.import") as stream, ending_with(guest):
+        while data := await asyncio.to_thread(lambda: next(pieces, b"")):
             await stream.send(data)
         stream.end()
         await stream.result()

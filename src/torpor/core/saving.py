@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from torpor import faults
 from torpor.checkpoints.local import LAYER
+from torpor.checkpoints.manifest import File
 from torpor.core import launching
 from torpor.core.guest import Guest
 from torpor.core.host import Host
@@ -73,13 +74,17 @@ async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointReco
     faults.point("checkpoint-written")
 
 
-async def seal(host: Host, new: CheckpointRecord) -> CheckpointRecord:
+async def seal(
+    host: Host, new: CheckpointRecord, known: Mapping[str, File] | None = None
+) -> CheckpointRecord:
+    """`known` are files that another checkpoint has already made durable."""
     made, digest = await asyncio.to_thread(
         host.checkpoints.seal,
         host.checkpoints.folder(new.id),
         runtime=new.build.runtime,
         memory=new.memory,
         artifacts=new.build.digests,
+        known=known or {},
     )
     faults.point("checkpoint-sealed")
     return dataclasses.replace(new, size_bytes=made.size, digest=digest)
@@ -99,6 +104,11 @@ async def capture(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRe
         async with launching.scratch(host, record, former) as reader:
             await write_files(host, reader, new)
         return await seal(host, new)
+    return await duplicate(host, former, new)
+
+
+async def duplicate(host: Host, former: CheckpointRecord, new: CheckpointRecord) -> CheckpointRecord:
+    """Fill a draft with the state that another checkpoint holds."""
     await launching.verify(host, former)
     await asyncio.to_thread(host.checkpoints.duplicate, former.id, new.id)
     return dataclasses.replace(new, memory=former.memory, size_bytes=former.size_bytes, digest=former.digest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
 from typing import Any
 
 from torpor.core import attaching, launching, moves, resting, saving
@@ -13,7 +14,8 @@ from torpor.core.commits import Change, commit
 from torpor.core.host import Host, operation
 from torpor.core.moves import Move
 from torpor.core.receipts import Receipt, no_receipt
-from torpor.records.checkpoints import Kind
+from torpor.core.slots import Slot
+from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
 
@@ -49,7 +51,7 @@ async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] =
 async def start(
     host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    """A failed sandbox starts with the files of its latest checkpoint, or with none if it has none."""
+    """A failed sandbox starts with the newest files that were saved, and is told how far back they go."""
     async with moving(host, sandbox_id, Move.START) as slot:
         record = slot.record
         if record.state is State.RUNNING:
@@ -57,8 +59,7 @@ async def start(
         build = await host.builds.fresh(record.spec, image_of(record.build))
         planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
         async with saving.draft(host, record, Kind.STOP, memory=False) as new:
-            files = await saving.head(host, record) if record.checkpoint_id else None
-            adds = [files := await saving.capture(host, slot, new)] if files and files.memory else []
+            files = await _newest_files(host, slot, new)
             guest = await launching.start_guest(host, planned, files)
             async with attaching.committing(guest):
                 values: dict[str, Any] = {
@@ -67,6 +68,38 @@ async def start(
                     **attaching.RUNNING,
                 }
                 values |= {"instance_id": guest.instance.id, "checkpoint_id": files.id if files else None}
-                await commit(host, Change(slot, "started", adds=adds, guest=guest, **values), receipt=receipt)
+                data: dict[str, Any] = {}
+                if record.state is State.FAILED:
+                    values["warning"] = _loss(record, files)
+                    data = {"files_saved_at": files and files.created_at, "warning": values["warning"]}
+                adds = [files] if files and files.id == new.id else []
+                change = Change(slot, "started", data, adds=adds, guest=guest, **values)
+                await commit(host, change, receipt=receipt)
         attaching.attach(host, slot, guest)
         return slot.record
+
+
+async def _newest_files(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRecord | None:
+    """A checkpoint without memory, dated as its files are. It is the draft, filled, unless one exists."""
+    record = slot.record
+    if record.autosave_id is not None:
+        async with launching.pinned(host, record.autosave_id) as saved:
+            made = await saving.duplicate(host, saved, dataclasses.replace(new, build=saved.build))
+    elif record.checkpoint_id is None:
+        return None
+    elif (saved := await saving.head(host, record)).memory:
+        made = await saving.capture(host, slot, new)
+    else:
+        return saved
+    return dataclasses.replace(made, created_at=saved.created_at)
+
+
+def _loss(record: SandboxRecord, files: CheckpointRecord | None) -> str:
+    if files is None:
+        return "it had failed before any of its files were saved, so it has started with its image alone"
+    when = datetime.datetime.fromtimestamp(files.created_at, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    before = datetime.timedelta(seconds=max(0, round(record.changed_at - files.created_at)))
+    return (
+        f"it had failed, and has started with its files as they were at {when}, {before} before the failure "
+        "was noticed; any later change to them is lost"
+    )

@@ -72,8 +72,12 @@ def mounts() -> set[tar.Parts]:
     """Every mount point but the root."""
     with open("/proc/self/mounts", "rb") as file:
         escaped = [line.split(b" ")[1] for line in file]
-    paths = (re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), path) for path in escaped)
-    return {tar.split(path.lstrip(b"/")) for path in paths} - {()}
+    return {tar.split(unescape(path).lstrip(b"/")) for path in escaped} - {()}
+
+
+def unescape(path: bytes) -> bytes:
+    """A path as it is, from how /proc lists it among mounts."""
+    return re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), path)
 
 
 class Describer:

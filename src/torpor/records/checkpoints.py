@@ -26,9 +26,11 @@ class Kind(enum.StrEnum):
     STOP = "stop"
     AUTO = "auto"
     DELETED = "deleted"
+    AUTOSAVE = "autosave"  # a sandbox's files, saved in the background; it is in no history
 
 
 PASSING = (Kind.PAUSE, Kind.STOP, Kind.AUTO, Kind.DELETED)
+UNLISTED = (Kind.DELETED, Kind.AUTOSAVE)
 
 table = sa.Table(
     "checkpoints",
@@ -114,17 +116,28 @@ def history(connection: sa.Connection, sandbox: sandboxes.SandboxRecord) -> list
     own = sa.or_(table.c.sandbox_id == sandbox.id, table.c.id == sandbox.checkpoint_id)
     line = sa.select(table.c.id, table.c.parent_id).where(own).cte(recursive=True)
     line = line.union(sa.select(table.c.id, table.c.parent_id).join(line, table.c.id == line.c.parent_id))
-    return where(connection, table.c.id.in_(sa.select(line.c.id)), table.c.kind != Kind.DELETED)
+    return where(connection, table.c.id.in_(sa.select(line.c.id)), table.c.kind.not_in(UNLISTED))
+
+
+def autosaves(connection: sa.Connection, sandbox_id: str) -> list[CheckpointRecord]:
+    """The newest comes last. There is another only while that is being read."""
+    return where(connection, table.c.sandbox_id == sandbox_id, table.c.kind == Kind.AUTOSAVE)
 
 
 def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
-    """Those that no name, no living owner and no sandbox's present state keeps."""
+    """Those that no name, no living owner and no sandbox's present state keeps.
+
+    An autosave stays for the next to build on, until there is one or its sandbox has gone to the archive.
+    """
     living = sa.select(sandboxes.table.c.id).where(sandboxes.table.c.state != State.TERMINATED)
     stood_on = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
     owned = living.where(sandboxes.table.c.id == table.c.sandbox_id).exists()
-    return where(
-        connection, among, table.c.name.is_(None), ~stood_on, sa.or_(table.c.kind.in_(PASSING), ~owned)
-    )
+    box, other = sandboxes.table.c, table.alias().c
+    later = other.sandbox_id == table.c.sandbox_id, other.kind == Kind.AUTOSAVE, other.number > table.c.number
+    archived = sa.exists().where(box.id == table.c.sandbox_id, box.tier == Tier.ARCHIVE)
+    spent = (table.c.kind == Kind.AUTOSAVE) & (sa.exists().where(*later) | archived)
+    passing = sa.or_(table.c.kind.in_(PASSING), ~owned, spent)
+    return where(connection, among, table.c.name.is_(None), ~stood_on, passing)
 
 
 def remove(connection: sa.Connection, checkpoint_id: str) -> None:

@@ -57,6 +57,9 @@ table = sa.Table(
     sa.Column("expires_at", sa.Double, index=True),
     sa.Column("sink_at", sa.Double, index=True),
     sa.Column("wake_at", sa.Double, index=True),
+    sa.Column("autosave_id", sa.String),
+    sa.Column("files_saved_at", sa.Double),
+    sa.Column("warning", sa.Text),
     sa.Index("ix_sandboxes_name", "project_id", "name"),
     sa.Index("ix_sandboxes_state", "state", "tier"),
 )
@@ -95,6 +98,9 @@ class SandboxRecord:
     expires_at: float | None = None
     sink_at: float | None = None
     wake_at: float | None = None
+    autosave_id: str | None = None  # its files as saved in the background, if newer than `checkpoint_id`
+    files_saved_at: float | None = None  # the moment of its newest saved files
+    warning: str | None = None  # what it lost, from a start after a failure until its next start or rollback
     number: int = 0
 
     @property

@@ -39,12 +39,15 @@ class SandboxView(BaseModel):
     changed_at: float
     expires_at: float | None
     wake_at: float | None
+    files_saved_at: float | None
 
 
 def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     slot = host.slots.get(record.id) if record.state is State.RUNNING else None
     reasons = [reason for feature in host.features for reason in feature.awake_because(slot)] if slot else []
-    warning = host.runtime(record.build.runtime).warning(record.build.variant)
+    warnings = [record.warning, host.runtime(record.build.runtime).warning(record.build.variant)]
+    warnings += (warning for feature in host.features for warning in feature.warnings(record))
+    warning = "; ".join(filter(None, warnings)) or None
     return SandboxView.model_validate(
         vars(record) | vars(record.spec) | {"awake_because": "; ".join(reasons) or None, "warning": warning}
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -96,6 +96,19 @@ class Instance(ABC):
 
         The guest stays frozen and whole, also when this fails.
         """
+
+    @abstractmethod
+    async def disk_written(self) -> bool | None:
+        """Whether any file's contents may have changed since the last call. None if the host cannot tell."""
+
+    async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
+        """Run `work` while no program but the agent can write a file. False if one may have.
+
+        `marker` is an address that only the agent has mapped. Programs go on after `seconds` at the latest.
+        A guest's own kernel can do this at the agent's word, and then the host has no part in it.
+        """
+        await work()
+        return True
 
     @abstractmethod
     def keep(self) -> None:

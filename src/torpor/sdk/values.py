@@ -71,7 +71,7 @@ class SandboxInfo(Value):
     awake_because: str | None
     host: str
     runtime: str
-    warning: str | None  # such as that its machine is emulated
+    warning: str | None  # such as how far back its files went after a failure
     image: str
     cpus: float
     memory_mb: int
@@ -91,3 +91,4 @@ class SandboxInfo(Value):
     changed_at: float
     expires_at: float | None
     wake_at: float | None
+    files_saved_at: float | None = None  # the moment of its newest saved files

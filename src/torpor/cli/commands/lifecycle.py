@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -15,12 +16,15 @@ Tier = Annotated[str, typer.Option(help="memory, disk or archive.")]
 Wait = Annotated[bool, typer.Option(help="With --no-wait, return once it is frozen.")]
 
 
-def _move(reference: str, move: Callable[[torpor.Sandbox], torpor.SandboxInfo], as_json: bool) -> None:
+def _move(
+    reference: str, move: Callable[[torpor.Sandbox], torpor.SandboxInfo], as_json: bool
+) -> torpor.SandboxInfo:
     found = torpor.Sandbox.get(reference)
     with transfers.watching(found.id):
         info = move(found)
     tier = f" ({info.tier})" if info.state in ("paused", "sleeping") else ""
     output.report(info, as_json, f"{info.id} is {info.state}{tier}")
+    return info
 
 
 @app.command()
@@ -60,8 +64,9 @@ def stop(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
 
 @app.command()
 def start(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
-    """Boot a stopped or failed sandbox afresh."""
-    _move(sandbox, lambda it: it.start(idempotency_key=key), as_json)
+    """Boot a stopped or failed sandbox afresh, with the newest files that were saved."""
+    if warning := _move(sandbox, lambda it: it.start(idempotency_key=key), as_json).warning:
+        print(f"warning: {output.printable(warning)}", file=sys.stderr)
 
 
 @app.command()

@@ -73,7 +73,12 @@ class Sinking:
         point, box = checkpoints.table.c, sandboxes.table.c
         # A guest in memory is about to need its checkpoint, and a running one is about to supersede it.
         passing = sa.and_(box.state == State.RUNNING, point.kind.in_(checkpoints.PASSING))
-        wanted = sa.exists().where(box.checkpoint_id == point.id, sa.or_(box.tier == Tier.MEMORY, passing))
+        wanted: sa.ColumnElement[bool] = sa.exists().where(
+            box.checkpoint_id == point.id, sa.or_(box.tier == Tier.MEMORY, passing)
+        )
+        # An autosave is either the base of the next, or is deleted when its sandbox goes to the archive.
+        last_files = box.id == point.sandbox_id, box.autosave_id == point.id, box.state == State.FAILED
+        wanted |= (point.kind == checkpoints.Kind.AUTOSAVE) & ~sa.exists().where(*last_files)
         since = sa.func.coalesce(archived.table.c.since, point.created_at)
         joined = checkpoints.table.outerjoin(archived.table, archived.table.c.checkpoint_id == point.id)
         free = self._host.holds(), ~wanted, point.id.not_in(list(self._put_off))

@@ -16,9 +16,13 @@ _OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.steward`
 _KILLED = re.compile(rb"Killed process \d+ \((.*)\) total-vm:\d+kB, anon-rss:(\d+)kB")
 
 
+def is_linux() -> bool:
+    return os.path.isdir(_OWN_GROUP)
+
+
 @agent.on_boot
 async def watch_kills() -> None:
-    if os.path.isdir(_OWN_GROUP):
+    if is_linux():
         spawning.spare_the_agent()
         messages = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(messages, 0, os.SEEK_END)
@@ -42,6 +46,6 @@ async def _report(victim: dict[str, Any]) -> None:
 def limit_memory(former: dict[str, Any]) -> None:
     """The machine keeps the size that it booted with, and `memory_mb` may have been lowered since."""
     memory_mb = agent.config.get("memory_mb")
-    if memory_mb and memory_mb != former.get("memory_mb") and os.path.isdir(_OWN_GROUP):
+    if memory_mb and memory_mb != former.get("memory_mb") and is_linux():
         with open("/sys/fs/cgroup/memory.max", "w") as file:
             file.write(f"{memory_mb}M")

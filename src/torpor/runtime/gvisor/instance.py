@@ -6,17 +6,19 @@ import asyncio
 import contextlib
 import os
 import shutil
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from torpor.errors import TorporError
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
+from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle, control, direct
 from torpor.runtime.gvisor.commands import Commands, release_of
 from torpor.runtime.gvisor.doze import Doze
+from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 from torpor.units import MIB
 
@@ -29,6 +31,7 @@ class GvisorInstance(EnclosedInstance):
         self._volumes = Volumes(folder, self._enclosure)
         self._gauge = Gauge(self._enclosure.processes)
         self._doze = Doze()
+        self._staller, self._disk = Staller(), DiskWrites(folder, "disk/.gvisor.filestore.*")
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
         self._memory_file = ""
         # runsc cannot be asked whether a guest is frozen, and thawing a running one crashes it. So
@@ -124,6 +127,12 @@ class GvisorInstance(EnclosedInstance):
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
             if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
                 raise OSError(28, "No space left on device", str(folder))
+
+    async def disk_written(self) -> bool | None:
+        return await asyncio.to_thread(self._disk.since_last_look)
+
+    async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
+        return await self._staller.stall(self._find_kernel(), marker, seconds, work)
 
     def release(self) -> None:
         self._doze.close()

@@ -20,6 +20,7 @@ from torpor import durable
 from torpor.errors import SetupError, TorporError, UnavailableError
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
+from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import cpu_seconds, private_bytes
 from torpor.runtime.microvm import jail, machine, saving, starting
@@ -42,6 +43,7 @@ class MicrovmInstance(EnclosedInstance):
         self._open = contextlib.ExitStack()
         self._helper = self._qemu = 0  # the host's ids
         self._pidfd = -1
+        self._disk = DiskWrites(folder, WRITABLE[0])
         self._patience: float = _STEWARD_SECONDS
         self._stopped = True  # whether the machine's clocks may have stood still since they were last set
         self._marker = folder / "frozen"  # exists only while the guest is surely frozen
@@ -132,6 +134,9 @@ class MicrovmInstance(EnclosedInstance):
                 self._signal(signal.SIGSTOP)
         for volume in json.loads((self._folder / "written.json").read_text()):
             await asyncio.to_thread(durable.sync_disk, Path(volume))
+
+    async def disk_written(self) -> bool | None:
+        return await asyncio.to_thread(self._disk.since_last_look)
 
     def release(self) -> None:
         super().release()

@@ -1,0 +1,174 @@
+"""When one running guest's files are saved: once they are quiet, and otherwise when time is up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from typing import Any
+
+from torpor.core.autosave.transfer import Transfer
+from torpor.core.guest import Guest
+from torpor.core.host import Host, coded_errors
+from torpor.core.slots import OvertakenError, Slot
+from torpor.errors import DamagedError, TorporError, UnavailableError
+
+_IDLE_LOOK, _BUSY_LOOK = 2.0, 1.0  # seconds between looks, with everything saved and with something to save
+_SPACING = 5.0  # the least time from one save of quiet files to the next
+_ASKING_SECONDS = 120
+_PLAIN_CUTS = 3  # attempts that stall nothing
+_STALL, _LONG_STALL = 0.9, 20.0  # seconds
+_SHORT_STALLS, _LONG_STALLS = 5, 3
+_BREATHER = 0.1  # seconds for which programs run between two stalls
+_FIRST_RETRY = 2.0
+
+TOO_OLD = (
+    "its files are not saved in the background, since its agent predates that; stop() and start() it once"
+)
+
+
+class Saver:
+    def __init__(self, host: Host, slot: Slot, guest: Guest, period: float) -> None:
+        self._host, self._slot, self._guest, self._period = host, slot, guest, period
+        self.problem: str | None = None  # why the files are falling behind
+        self.forced = False  # whether to save although nothing has changed
+        self._afresh = False
+        self._count: object = None  # of the agent's changes, at the latest look
+        self._quiet = False  # whether the latest look saw no new change
+        self._cut_at = 0.0
+        self._written = False  # whether the disk has been written to since the latest cut
+        self._current_at = max(slot.record.files_saved_at or 0, slot.record.changed_at)  # nothing was unsaved
+        self._requests: list[asyncio.Future[None]] = []
+        self._requested = asyncio.Event()
+
+    async def run(self) -> None:
+        """Runs for as long as the guest does."""
+        retry = _FIRST_RETRY
+        try:
+            while True:
+                try:
+                    with coded_errors(self._slot.id), contextlib.suppress(OvertakenError):
+                        await self._await_changes()
+                        await self._save()
+                    self.problem, retry = None, _FIRST_RETRY
+                except (TorporError, OSError) as error:  # a timeout is an OSError
+                    if (failure := self._failed(error)).code == "agent_too_old":
+                        retry = 86400
+                    self._answer(list(self._requests), failure)
+                    await self._wait(retry)
+                    retry = min(2 * retry, max(self._period, _FIRST_RETRY))
+        finally:
+            self._answer(list(self._requests))
+
+    async def save_now(self) -> None:
+        """Return once the present files are durable, or the guest has stopped running."""
+        self._requests.append(request := asyncio.get_running_loop().create_future())
+        self._requested.set()
+        await request
+
+    def _answer(self, requests: list[asyncio.Future[None]], error: TorporError | None = None) -> None:
+        for request in requests:
+            self._requests.remove(request)
+            if request.done():  # its caller has gone
+                continue
+            if error is None:
+                request.set_result(None)
+            else:
+                request.set_exception(error)
+        if not self._requests:
+            self._requested.clear()
+
+    def _failed(self, error: Exception) -> TorporError:
+        if not isinstance(error, TorporError):
+            error = UnavailableError(str(error) or "its agent does not answer", code="save_failed")
+        self._afresh |= isinstance(error, DamagedError)
+        self._written = True
+        too_old = error.code == "agent_too_old"
+        problem = TOO_OLD if too_old else f"its files are not being saved: {error.message}"
+        if problem != self.problem and not too_old and self._guest.death is None:
+            data = {"code": error.code, "reason": problem}
+            self._host.events.note(self._slot.record.project_id, self._slot.id, "save_failed", data)
+        self.problem = problem
+        return error
+
+    @property
+    def _overdue(self) -> bool:
+        """Half of the time is left for the save itself."""
+        return bool(self._requests) or self._host.clock.now() >= self._current_at + self._period / 2
+
+    async def _wait(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._requested.wait(), seconds)
+
+    async def _call(self, method: str, **params: object) -> dict[str, Any]:
+        async with asyncio.timeout(_ASKING_SECONDS):
+            with self._guest.channel.open(method, params, quietly=True) as stream:
+                return await stream.result()
+
+    async def _look(self) -> bool:
+        """Whether anything may be unsaved. It also notes whether the files are quiet."""
+        status = await self._call("autosave.status", count=self._count)
+        stirred, self._count = status.get("count") != self._count, status.get("count")
+        changed = bool(status.get("changed")) or self.forced
+        # Only the host sees a write through a mapping. To look for one costs a flush, so events come first.
+        if not (stirred and changed):
+            written = await self._guest.instance.disk_written()
+            if written is not False and (await self._call("autosave.mappable")).get("found"):
+                self._written, stirred = True, stirred or written is True
+        self._quiet = not stirred
+        return changed or self._written
+
+    async def _await_changes(self) -> None:
+        while True:
+            await self._wait(min(_IDLE_LOOK, self._period / 4))
+            requests, now = list(self._requests), self._host.clock.now()
+            if await self._look():
+                return
+            self._current_at, self.problem = now, None
+            self._answer(requests)
+
+    async def _await_lull(self) -> None:
+        while not (self._overdue or (self._quiet and self._host.clock.steady() >= self._cut_at + _SPACING)):
+            await self._wait(min(_BUSY_LOOK, self._period / 4))
+            await self._look()
+
+    async def _save(self) -> None:
+        await self._await_lull()
+        async with Transfer.begin(self._host, self._slot, self._guest, afresh=self._afresh) as transfer:
+            while True:
+                requests, now = list(self._requests), self._host.clock.now()
+                self._quiet, self._cut_at = False, self._host.clock.steady()
+                if await self._cut(transfer):
+                    break
+                await self._await_lull()
+            forced, self.forced = self.forced, False
+            try:
+                self.forced |= not await transfer.finish(always=forced)
+            except BaseException:
+                self.forced |= forced
+                raise
+        self._afresh = self._written = False
+        if not self.forced:
+            self._current_at = now
+            self._answer(requests)
+
+    async def _cut(self, transfer: Transfer) -> bool:
+        for _ in range(_PLAIN_CUTS):
+            await transfer.copy()
+            if await transfer.cut():
+                return True
+        if not self._overdue:
+            return False
+        # Each short stall gains on the writers. A long one is for files too large to be read in a second.
+        late = self._current_at + 0.75 * self._period
+        for attempt in itertools.count():
+            if attempt >= _SHORT_STALLS and (self._requests or self._host.clock.now() > late):
+                break
+            if await transfer.cut(_STALL):
+                return True
+            await asyncio.sleep(_BREATHER)
+        for _ in range(_LONG_STALLS):
+            await transfer.copy()
+            if await transfer.cut(_LONG_STALL):
+                return True
+        raise UnavailableError("they changed faster than they could be copied", code="save_failed")

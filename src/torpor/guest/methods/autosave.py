@@ -1,0 +1,126 @@
+"""Background saves of the writable layer. The daemon decides when, and `..autosave` does the work."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import mmap
+import os
+import time
+from typing import Any
+
+from .. import steps
+from ..agent import agent
+from ..autosave import wire
+from ..autosave.changes import UPPER, Change, Changes
+from ..autosave.copier import Copier
+from ..autosave.mapped import mappable
+from ..autosave.save import Save
+from ..streams import Stream
+from ..trees.walk import closing, open_folder
+from .kernel import is_linux
+
+_AUDIT_SHARE = 0.02  # of the time
+
+
+class _State:
+    def __init__(self) -> None:
+        self.linux = is_linux()
+        self.changes = Changes(linux=self.linux)
+        self.copier = Copier(self.changes)
+        self.base: str | None = None  # the save that the changes are counted from
+        self.audit_at = 0.0
+        self.lock = asyncio.Lock()
+        # A page by which the host tells the agent's memory from any program's. No child inherits it.
+        self.marker = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self.marker.madvise(mmap.MADV_DONTFORK)
+
+    @property
+    def audit_due(self) -> bool:
+        return self.changes.links_in_doubt and time.monotonic() >= self.audit_at
+
+    async def audit(self) -> None:
+        began, self.changes.links_in_doubt = time.monotonic(), False
+        try:
+            await steps.run(self.copier.audit())
+        except BaseException:
+            self.changes.links_in_doubt = True
+            raise
+        self.audit_at = began + (time.monotonic() - began) / _AUDIT_SHARE
+
+    async def flush(self) -> None:
+        """Linux holds writes back, and the host must see them to know of those made through a mapping."""
+
+        def sync() -> None:
+            with closing(open_folder(UPPER)) as disk:
+                ctypes.CDLL(None).syncfs(disk)
+
+        if self.linux:
+            await asyncio.to_thread(sync)
+
+
+_state: _State
+
+
+@agent.on_boot
+async def track_changes() -> None:
+    global _state
+    _state = _State()
+
+
+@agent.method("autosave.status")
+async def status(stream: Stream) -> dict[str, Any]:
+    """`count` grows with every change. `changed` says whether any is unsaved."""
+    _state.changes.collect()
+    if _state.changes.count == stream.params["count"]:
+        await _state.flush()
+    return {"count": _state.changes.count, "changed": bool(_state.changes.pending) or _state.audit_due}
+
+
+@agent.method("autosave.mappable")
+async def any_mappable(stream: Stream) -> dict[str, Any]:
+    """Whether a file can have changed with no event, or one has changed since `status` was answered."""
+    found = any([parts async for parts in steps.paced(mappable())])
+    _state.changes.collect()
+    return {"found": found or bool(_state.changes.pending)}
+
+
+@agent.method("autosave.save")
+async def save(stream: Stream) -> None:
+    """Obey the daemon's orders until it says that the save is `done`, and under what name.
+
+    The daemon names the save that it builds on, and first sends the digests of the blocks in it.
+    """
+    changes, copier = _state.changes, _state.copier
+    async with _state.lock:
+        work, saved = Save(stream, changes, copier, linux=_state.linux), False
+        try:
+            for start in range(0, stream.params["digest_bytes"], 1 << 16):
+                copier.begin(
+                    await stream.receive_exactly(min(1 << 16, stream.params["digest_bytes"] - start))
+                )
+                await asyncio.sleep(0)
+            if _state.base is None or stream.params["base"] != _state.base:
+                changes.mark((), Change.REPLACED)
+            changes.collect()
+            if _state.audit_due:
+                await _state.audit()
+            while (order := await stream.receive_message()) and "done" not in order:
+                await stream.send(wire.message(wire.REPLY, await _obey(work, order)))
+            if order:
+                _state.base, saved = order["done"], True
+        finally:
+            copier.end(saved=saved)
+            if not saved:
+                work.abandon()
+
+
+async def _obey(work: Save, order: dict[str, Any]) -> dict[str, Any]:
+    if order["step"] == "copy":
+        await work.copy()
+        await _state.flush()
+        _state.marker[0] = 1  # so that it is mapped on the host too
+        return {"marker": ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))}
+    whole = await (work.cut_stalled(order["stall"]) if order.get("stall") else work.cut())
+    disk = os.statvfs(UPPER)
+    return {"whole": whole, "used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize}
