@@ -20,7 +20,7 @@ from ..streams import Stream
 from ..trees.walk import closing, open_folder
 from .kernel import is_linux
 
-_AUDIT_SHARE = 0.02  # of the time
+_FEW_FILES, _AUDIT_SHARE = 2000, 0.02  # with more files than that, audits get this share of the time
 
 
 class _State:
@@ -42,11 +42,11 @@ class _State:
     async def audit(self) -> None:
         began, self.changes.links_in_doubt = time.monotonic(), False
         try:
-            await steps.run(self.copier.audit())
+            files = sum([1 async for _ in steps.paced(self.copier.audit())])
         except BaseException:
             self.changes.links_in_doubt = True
             raise
-        self.audit_at = began + (time.monotonic() - began) / _AUDIT_SHARE
+        self.audit_at = began + (time.monotonic() - began) / _AUDIT_SHARE if files > _FEW_FILES else 0
 
     async def flush(self) -> None:
         """Linux holds writes back, and the host must see them to know of those made through a mapping."""
@@ -102,9 +102,6 @@ async def save(stream: Stream) -> None:
                 await asyncio.sleep(0)
             if _state.base is None or stream.params["base"] != _state.base:
                 changes.mark((), Change.REPLACED)
-            changes.collect()
-            if _state.audit_due:
-                await _state.audit()
             while (order := await stream.receive_message()) and "done" not in order:
                 await stream.send(wire.message(wire.REPLY, await _obey(work, order)))
             if order:
@@ -116,6 +113,9 @@ async def save(stream: Stream) -> None:
 
 
 async def _obey(work: Save, order: dict[str, Any]) -> dict[str, Any]:
+    _state.changes.collect()
+    if _state.audit_due and not order.get("stall"):
+        await _state.audit()
     if order["step"] == "copy":
         await work.copy()
         await _state.flush()
