@@ -17,6 +17,8 @@ from torpor.settings import Section
 
 PREFIX = "torpor-"
 _DAEMON = "torpor.daemon"  # on v2, a group with children that have limits may hold no process itself
+# A restart puts the new daemon into the service's own group, which therefore may never have such children.
+_SERVICE = "app.slice/torpor.service"
 _CONTROLLERS = ("cpu", "memory")
 _PERIOD = 100_000  # microseconds
 _LEFTOVER_SECONDS = 60
@@ -69,7 +71,7 @@ def _v2_parent(folder: Path, name: str) -> Path | None:
         writable = os.access(group, os.W_OK) and os.access(group / "cgroup.procs", os.W_OK)
         return writable and name in _words(group / file)
 
-    alone = _words(folder / "cgroup.procs") == [str(os.getpid())]
+    alone = _words(folder / "cgroup.procs") == [str(os.getpid())] and not folder.match(_SERVICE)
     if folder.name == _DAEMON:
         return folder.parent if usable(folder.parent, "cgroup.controllers") else None
     if usable(folder, "cgroup.controllers" if alone else "cgroup.subtree_control"):
