@@ -1,11 +1,13 @@
 """A planned shutdown: every process of the home is signalled at once, and the next daemon carries on."""
 
+import os
 import signal
 import subprocess
 
 import pytest
+from support.commands import out
 from support.counter import add, start_counter
-from support.homes import TORPOR
+from support.homes import TORPOR, descendants
 from support.ordinary import OrdinaryHome
 from support.waiting import until
 
@@ -31,7 +33,7 @@ def test_each_sandbox_comes_back_as_it_was(new_home):
     assert (state(paused), state(sleeping)) == ("paused", "sleeping")
     paused.resume()
     assert [add(sandbox, 1) for sandbox in sandboxes] == [(1, who) for who in counters]
-    assert '"level": "info"' in home.log() and '"level": "error"' not in home.log()
+    assert "every sandbox is saved" in home.log() and '"level": "error"' not in home.log()
 
 
 def test_an_ordinary_users_guest_outlasts_the_signals_and_sees_none(shared_home):
@@ -52,8 +54,55 @@ def test_an_ordinary_users_guest_outlasts_the_signals_and_sees_none(shared_home)
         assert (witness.info().state, witness.info().output_end) == ("running", 0)
 
 
-@pytest.mark.parametrize("how", ["daemon stop", "SIGINT", "SIGHUP"])
-def test_only_a_shutdowns_signals_disturb_a_sandbox(new_home, how):
+def test_the_files_of_all_are_saved_before_any_memory(new_home):
+    home = new_home()
+    sandboxes = [Sandbox.create() for _ in range(5)]
+    for sandbox in sandboxes:
+        out(sandbox, f"echo {sandbox.id} > work")
+    home.crash_at("guest-frozen")  # as if the host's patience had run out at the first save of memory
+    home.shut_down()
+    assert home.has_crashed()
+    for sandbox in sandboxes:
+        assert state(sandbox) == "failed" and sandbox.start().warning
+        assert out(sandbox, "cat work") == sandbox.id
+
+
+def test_a_deleted_open_file_on_a_volume_costs_that_sandbox_no_files(new_home):
+    home = new_home()
+    Volume.create("data")
+    holder, other = Sandbox.create(volumes={"/data": "data"}), Sandbox.create()
+    _, who = start_counter(other)
+    holder.spawn("exec 3> /data/gone; rm /data/gone; echo kept | tee /data/work > work; sleep 600")
+    until(lambda: holder.exec("test -s work").exit_code == 0)
+    instance = holder.info().instance_id
+
+    assert home.shut_down() == {instance}
+    assert f"the memory of sandbox {holder.id} could not be saved" in home.log()
+    assert add(other, 1) == (1, who)
+    holder.start()
+    assert out(holder, "cat work /data/work").split() == ["kept", "kept"]
+
+
+def test_guests_that_do_not_answer_hold_up_no_other(new_home):
+    home = new_home()
+    *silent, other = sandboxes = [Sandbox.create() for _ in range(5)]
+    counters = [start_counter(sandbox)[1] for sandbox in sandboxes]
+    other.spawn(["python3", "-c", "import time; held = b'x' * (30 << 20); time.sleep(600)"])  # so it is last
+    keepers = {each: home.keepers()[each] for each in (sandbox.info().instance_id for sandbox in silent)}
+    stopped = [pid for keeper in keepers.values() for pid in descendants(keeper)]
+    for pid in stopped:
+        os.kill(pid, signal.SIGSTOP)
+    os.kill(home.pid, signal.SIGTERM)
+    until(lambda: home.keepers() == keepers)
+
+    for pid in stopped:
+        os.kill(pid, signal.SIGCONT)
+    assert [add(sandbox, 1) for sandbox in sandboxes] == [(1, who) for who in counters]
+    assert not keepers.keys() & home.keepers()
+
+
+@pytest.mark.parametrize("how", ["daemon stop", "SIGHUP"])
+def test_daemon_stop_leaves_the_guest_and_a_lost_terminal_saves_it(new_home, how):
     home = new_home()
     with subprocess.Popen([*TORPOR, "serve"]) as serve:
         try:
@@ -64,7 +113,7 @@ def test_only_a_shutdowns_signals_disturb_a_sandbox(new_home, how):
             if how == "daemon stop":
                 home.cli("daemon", "stop")
             else:
-                serve.send_signal(signal.Signals[how])
+                serve.send_signal(signal.SIGHUP)
             assert serve.wait(60) == 0
         finally:
             serve.kill()

@@ -156,11 +156,12 @@ async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> Sandbo
 @operation
 async def put_away(host: Host, sandbox_id: str) -> None:
     """Move a sandbox to disk because its host is stopping. One that ran wakes as soon as a daemon lets it."""
-    async with host.slots.locked(sandbox_id) as slot:
+    async with host.slots.locked_to_save(sandbox_id) as slot:
         await attaching.notice_death(host, slot)
         if slot.record.state is State.RUNNING:
             await rest(host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"})
-    await sink(host, sandbox_id)
+        elif slot.record.tier is Tier.MEMORY:
+            await _settle(host, slot, evict=True)
 
 
 async def _doubt_save(host: Host, slot: Slot) -> None:

@@ -88,6 +88,8 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _only_daemon(home):
+        if systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
+            raise UnavailableError("the host is shutting down; try again later", code="host_stopping")
         logs.configure(home / "daemon.log" if log_file else None)
         uvloop.run(_serve(home, ready))
 
@@ -127,8 +129,6 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
 async def _serve(home: Path, ready: Callable[[], None]) -> None:
     stopping = asyncio.Event()
     signals = Signals(stopping)
-    if await systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
-        raise UnavailableError("the host is shutting down; try again once it is back", code="host_stopping")
     app = build_app(None)  # first, since it holds up the loop, which a lease would not forgive
     for module in plugins.modules("torpor.daemon.mounts"):
         module.mount(app)

@@ -35,7 +35,7 @@ class Signals:
             signalled = host.use(Shutdown).guest_signalled
             while await signalled.wait() and not self._stopping.is_set():
                 signalled.clear()
-                if await systemd.host_is_stopping():
+                if await asyncio.to_thread(systemd.host_is_stopping):
                     self._terminate()
 
         if host.fleet is None:
@@ -43,7 +43,8 @@ class Signals:
 
     async def finish(self, host: Host) -> None:
         """Once the daemon takes no more calls."""
-        if self._terminated and host.fleet is None and not await systemd.service_is_restarting():
+        saves = self._terminated and host.fleet is None
+        if saves and not await asyncio.to_thread(systemd.service_is_restarting):
             await host.use(Shutdown).save_all()
 
     def _terminate(self) -> None:

@@ -1,34 +1,40 @@
-"""Asking systemd why the daemon is being stopped. Where it gives no answer, the answer is no."""
+"""Asking systemd about a shutdown. Where it is absent or silent, each answer is no. All of these block."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import os
+import re
 import subprocess
 from pathlib import Path
 
 from torpor.daemon import unit
 
 _BOOTED = Path("/run/systemd/system")
-_ANSWER_SECONDS = 3
+_ANSWER_SECONDS = 5
 
 
-async def host_is_stopping() -> bool:
-    return _BOOTED.is_dir() and await _systemctl("is-system-running") == ["stopping"]
+def host_is_stopping() -> bool:
+    return _systemctl("is-system-running") == "stopping"
 
 
-async def service_is_restarting() -> bool:
+def service_is_restarting() -> bool:
     """Whether this process is the user service, and a restart of it is under way."""
-    if not _BOOTED.is_dir() or f"/{unit.NAME}" not in Path("/proc/self/cgroup").read_text():
+    if f"/{unit.NAME}".encode() not in Path("/proc/self/cgroup").read_bytes():
         return False
-    return "restart" in await _systemctl("--user", "--no-legend", "list-jobs", unit.NAME)
+    return "restart" in _systemctl("--user", "--no-legend", "list-jobs", unit.NAME).split()
 
 
-async def _systemctl(*arguments: str) -> list[str]:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        command = ["systemctl", *arguments]
-        done = await asyncio.to_thread(
-            subprocess.run, command, capture_output=True, text=True, timeout=_ANSWER_SECONDS
-        )
-        return done.stdout.split()
-    return []
+def short_stop_limit() -> str | None:
+    """How long a shutdown waits for all of this user's services, if that is less than a minute."""
+    limit = _systemctl("show", "--value", "--property=TimeoutStopUSec", f"user@{os.geteuid()}.service")
+    return limit if re.fullmatch(r"[\d.]+m?s", limit) else None
+
+
+def _systemctl(*arguments: str) -> str:
+    if _BOOTED.is_dir():
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            command = ["systemctl", *arguments]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+            return done.stdout.strip()
+    return ""

@@ -50,11 +50,7 @@ table ip torpor {{
 """
 # The first read ends with the daemon unless it says to keep the guest. The second ends only at a SIGTERM,
 # which is passed on to the daemon. If there is none to save the guest, it does not hold up a shutdown.
-_KEEPER = """\
-read -r _ || exit
-trap 'echo || { sleep 10; echo || exit; }' TERM
-while :; do read -r _ <&9; done
-"""
+_KEEPER = "read _ || exit; trap 'echo || { sleep 5; echo || exit; }' TERM; while :; do read _ <&9; done"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import subprocess
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +14,11 @@ from torpor.cli.commands.daemon import daemon
 from torpor.errors import SetupError
 
 _TO_START = "systemctl --user daemon-reload && systemctl --user enable --now torpor"
+_TOO_LITTLE_TIME = """\
+warning: at a shutdown this host gives your services {limit}, which may not do to save their memory. As root:
+  mkdir -p /etc/systemd/system/user@.service.d
+  printf '[Service]\\nTimeoutStopSec=150\\n' > /etc/systemd/system/user@.service.d/torpor.conf
+  systemctl daemon-reload"""
 
 
 @daemon.command()
@@ -27,7 +33,7 @@ def install(
 
     require_linux()
     from torpor import durable
-    from torpor.daemon import unit
+    from torpor.daemon import systemd, unit
 
     path = unit.path()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,6 +41,8 @@ def install(
     if now:
         for arguments in (["daemon-reload"], ["enable", unit.NAME], ["restart", unit.NAME]):
             _systemctl(arguments)
+    if limit := systemd.short_stop_limit():
+        print(_TOO_LITTLE_TIME.format(limit=limit), file=sys.stderr)
     if as_json:
         return output.print_json({"path": str(path), "unit": unit.NAME, "started": now})
     print(f"wrote {output.printable(path)}")

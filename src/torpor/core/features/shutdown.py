@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from torpor.core import resting
 from torpor.core.feature import Feature
+from torpor.core.features.autosave import Autosave
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.slots import Slot
@@ -18,10 +19,12 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.runtime.enclosed import EnclosedInstance
 
 _AT_ONCE = 4
-# A save that outlasts its turn goes on, but no longer keeps the next one waiting.
-_FILES_TURN_SECONDS, _MEMORY_TURN_SECONDS = 2, 10
-_STALLED_SECONDS = 120
+_FILES_SECONDS, _MEMORY_SECONDS = 2, 10  # how long a save keeps the next one waiting
+_SLOW_FILES_SECONDS = 20  # how much longer a sandbox's files keep its own memory waiting
+_STALLED_SECONDS = 120  # with no save ending, before the daemon gives up
 _POLL_SECONDS = 0.05
+
+Saves = dict[str, asyncio.Task[None]]  # by sandbox
 
 log = logging.getLogger(__name__)
 
@@ -45,33 +48,47 @@ class Shutdown(Feature):
             raise UnavailableError("the daemon is stopping", code="daemon_stopping")
 
     async def save_all(self) -> None:
-        """Put every sandbox on disk. One that cannot be saved is left as it is."""
+        """Put every sandbox on disk. One that cannot be saved stays in memory, with its files saved."""
         self._begun = True
         host, tried = self.host, set[Guest]()
         log.info("shutting down; sandboxes to save: %d", len(host.slots.living()))
         self._progress_at = host.clock.steady()
         # Again and again, since a move that had begun may yet start a guest.
         while host.clock.steady() - self._progress_at < _STALLED_SECONDS:
-            if new := {guest: slot for slot, guest in host.slots.living() if guest not in tried}:
-                tried.update(new)
-                by_size = sorted(new, key=lambda guest: guest.instance.usage().memory_bytes)
-                await self._save([new[guest].id for guest in by_size])
+            if new := [(slot, guest) for slot, guest in host.slots.living() if guest not in tried]:
+                tried.update(guest for _, guest in new)
+                await self._save([slot.id for slot, _ in sorted(new, key=lambda each: _urgency(*each))])
             elif host.tasks.busy:
                 await asyncio.sleep(_POLL_SECONDS)
             else:
                 break
-        log.info("sandboxes left in memory: %d", len(host.slots.living()))
+        if left := [slot.id for slot, _ in host.slots.living()]:
+            log.error("sandboxes left in memory: %s", " ".join(left))
+            await _wait(await self._save_files(left), _SLOW_FILES_SECONDS)  # they have run on meanwhile
+        else:
+            log.info("every sandbox is saved")
 
     async def _save(self, sandbox_ids: list[str]) -> None:
         """Nothing says how long the host will wait, so the files of all come before any memory."""
+        files = await self._save_files(sandbox_ids)
+        await _wait(files, _FILES_SECONDS)
+        slow = [each for each, save in files.items() if not save.done()]
+        await self._save_memory([each for each, save in files.items() if save.done()])
+        await _wait(files, _SLOW_FILES_SECONDS)
+        await self._save_memory(slow)
+
+    async def _save_files(self, sandbox_ids: list[str]) -> Saves:
+        return await self._in_turns(self.host.use(Autosave).save_now, sandbox_ids, "files", _FILES_SECONDS)
+
+    async def _save_memory(self, sandbox_ids: list[str]) -> Saves:
         put_away = functools.partial(resting.put_away, self.host)
-        await self._in_turns(put_away, sandbox_ids, "memory", _MEMORY_TURN_SECONDS)
+        return await self._in_turns(put_away, sandbox_ids, "memory", _MEMORY_SECONDS)
 
     async def _in_turns(
-        self, save: Callable[[str], Awaitable[object]], sandbox_ids: list[str], what: str, seconds: float
-    ) -> None:
-        """Returns once each has had its turn."""
-        turns = asyncio.Semaphore(_AT_ONCE)
+        self, save: Callable[[str], Awaitable[None]], sandbox_ids: list[str], what: str, seconds: float
+    ) -> Saves:
+        """Returns once each has had its turn. A save that outlasts it goes on, beside the next one."""
+        turns, saves = asyncio.Semaphore(_AT_ONCE), Saves()
 
         async def attempt(sandbox_id: str) -> None:
             try:
@@ -83,6 +100,18 @@ class Shutdown(Feature):
 
         async def take_turn(sandbox_id: str) -> None:
             async with turns:
-                await asyncio.wait([self.host.tasks.spawn(attempt(sandbox_id))], timeout=seconds)
+                saves[sandbox_id] = self.host.tasks.spawn(attempt(sandbox_id))
+                await asyncio.wait([saves[sandbox_id]], timeout=seconds)
 
         await asyncio.gather(*map(take_turn, sandbox_ids))
+        return saves
+
+
+def _urgency(slot: Slot, guest: Guest) -> tuple[bool, int]:
+    """First those at rest, whose latest files can only be saved with their memory. Then the smallest."""
+    return slot.record.state is State.RUNNING, guest.instance.usage().memory_bytes
+
+
+async def _wait(saves: Saves, seconds: float) -> None:
+    if saves:
+        await asyncio.wait(saves.values(), timeout=seconds)
