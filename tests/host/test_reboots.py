@@ -1,0 +1,138 @@
+"""Real reboots and a power cut, on the emulated host.
+
+Since a boot is slow, the tests share one machine and one sandbox, and each goes on from the one before.
+"""
+
+import datetime
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import counter
+from support.emulated import USER, EmulatedHost
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+AUTOSAVE_SECONDS = 30
+SETTINGS = f'pool_size = 0\nautosave = "{AUTOSAVE_SECONDS}s"\n'
+
+# What a script has at hand, in the machine.
+PRELUDE = f"""{Path(counter.__file__).read_text()}
+import json, subprocess, time
+from torpor import Sandbox, config, wire
+
+def await_daemon():
+    for _ in range(1200):
+        if pid := wire.daemon_pid(config.home()):
+            return pid
+        time.sleep(0.2)
+    raise TimeoutError("no daemon answers")
+"""
+# Each transaction adds a row and counts it elsewhere, so a mixture of two moments shows.
+WRITER = """
+import os, sqlite3, time
+db = sqlite3.connect("load.db")
+db.executescript("create table rows(at, filler); create index by_filler on rows(filler);"
+                 "create table total(count); insert into total values (0);")
+for _ in range(100_000):
+    with db:
+        db.execute("insert into rows values (?, ?)", (time.time(), os.urandom(200)))
+        db.execute("update total set count = count + 1")
+    print(time.time(), flush=True)
+"""
+READER = """
+import json, sqlite3
+query = "select *, (select count(*) from rows), (select max(at) from rows) from pragma_integrity_check, total"
+print(json.dumps(sqlite3.connect("load.db").execute(query).fetchall()))
+"""
+
+
+class Work:
+    """The sandbox, with a process whose state is in its memory alone."""
+
+    def __init__(self, host):
+        self.host = host
+        self._count, self._who = self.evaluate("start_counter(Sandbox.create(name='work'))")
+
+    def evaluate(self, expression, first=""):
+        """The value of a Python expression in a new login session, after the statements in `first`."""
+        script = f"{PRELUDE}\n{first}\nprint(json.dumps({expression}))"
+        return json.loads(self.host.run("python3", input=script, timeout=600).stdout)
+
+    def check(self, first=""):
+        """Fails unless the same process goes on. Returns the id of its guest."""
+        self._count += 1
+        said, instance = self.evaluate("[add(box := Sandbox.get('work'), 1), box.info().instance_id]", first)
+        assert said == [self._count, self._who]
+        return instance
+
+
+@pytest.fixture(scope="module")
+def host():
+    with EmulatedHost() as host:
+        host.run("mkdir -p .config/torpor && cat > .config/torpor/config.toml", input=SETTINGS)
+        yield host
+
+
+@pytest.fixture(scope="module")
+def work(host):
+    return Work(host)
+
+
+def reboot(host):
+    host.reboot()
+    journal = host.run("journalctl --boot=-1 --output=cat _PID=1", root=True).stdout
+    assert "Reached target reboot.target" in journal or "Stopped user@" in journal
+    assert "timed out" not in journal and "SIGKILL" not in journal, journal
+
+
+def test_a_reboot_keeps_the_process_under_a_daemon_that_a_client_started(host, work):
+    assert re.search(r"/session-\w+\.scope", host.run("cat /proc/$(pgrep -f torpor.daemon$)/cgroup").stdout)
+    reboot(host)
+    work.check()
+
+
+def test_a_reboot_keeps_the_process_that_the_service_adopted_from_a_login_session(host, work):
+    host.run(f"loginctl enable-linger {USER}", root=True)
+    host.run("torpor daemon install --now")
+    work.check("await_daemon()")
+    reboot(host)
+    # It wakes with no call to it.
+    work.check("""await_daemon()
+assert any(time.sleep(0.5) or Sandbox.get('work').info().state == 'running' for _ in range(480))""")
+
+
+def test_a_restart_of_the_service_leaves_the_guest_and_a_reboot_keeps_the_process(host, work):
+    instance = work.check()
+    host.run("systemctl --user restart torpor")
+    assert work.check("await_daemon()") == instance
+    reboot(host)
+    assert work.check("await_daemon()") != instance
+
+
+def test_a_power_cut_keeps_a_database_under_load_sound_and_within_the_bound(host, work):
+    load = f"""await_daemon()
+writer, times = Sandbox.get('work').spawn(['python3', '-c', {WRITER!r}]), b''
+for chunk in writer.output():
+    times += chunk.data
+    commits = times.split(b'\\n')[:-1]
+    if commits and float(commits[-1]) - float(commits[0]) > {AUTOSAVE_SECONDS + 5}:
+        break"""
+    assert work.evaluate("writer.info().state", load) == "running"
+    cut_at = float(host.run("echo lost > /root/unflushed; date +%s.%N", root=True).stdout)
+    host.cut_power()
+    host.power_on()
+    assert host.run("test -s /root/unflushed", root=True, check=False).returncode  # so the cut was a real one
+
+    started, found = work.evaluate(
+        f"[started.stderr, Sandbox.get('work').exec(['python3', '-c', {READER!r}]).stdout]",
+        "await_daemon()\n"
+        "started = subprocess.run(['torpor', 'start', 'work'], capture_output=True, text=True)",
+    )
+    ((integrity, counted, rows, last_commit),) = json.loads(found)
+    assert (integrity, counted) == ("ok", rows)
+    assert cut_at - last_commit <= AUTOSAVE_SECONDS
+    said = datetime.datetime.fromisoformat(re.search(r"as they were at (.*?) UTC", started)[1] + "Z")
+    assert cut_at - AUTOSAVE_SECONDS - 1 <= said.timestamp() <= cut_at  # it says whole seconds
+    print(f"{rows} rows; the last is {cut_at - last_commit:.1f} s older than the cut; {started}")

@@ -1,0 +1,28 @@
+# The disk and the kernel of the emulated test host (tests/support/emulated): Debian with systemd, an
+# ordinary user, and Torpor's dependencies. Torpor itself is added each time that a test starts the host.
+folder=$TORPOR_TEST_TOOLS/host
+recipe=$(cat tests/packages/host.sh tests/support/emulated/{commands.py,customize.sh} uv.lock | sha256sum)
+[ "$(cat "$folder/done" 2> /dev/null)" != "$recipe" ] || exit 0
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+echo "Building the test host's image"
+as_root rm -rf --one-file-system "$folder"
+mkdir -p "$folder"
+uv export --quiet --frozen --no-dev --no-emit-project |
+    uv pip install --quiet --no-config --python .venv/bin/python --python-version 3.11 \
+        --python-platform x86_64-manylinux_2_36 --link-mode copy --target "$folder/dependencies" --requirements -
+
+mirror=$(.venv/bin/python -c 'from torpor.toolchain import mirror; print(mirror.choose().url)')
+packages=linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,udev,dbus-user-session,libpam-systemd
+packages+=,iproute2,nftables,procps,python3
+as_root mmdebstrap --quiet --variant=apt --architectures=amd64 --include="$packages" \
+    --customize-hook="sync-in '$folder/dependencies' /usr/local/lib/python3.11/dist-packages" \
+    --customize-hook='upload tests/support/emulated/commands.py /usr/local/lib/commands.py' \
+    --customize-hook='chroot "$1" sh -eu < tests/support/emulated/customize.sh' \
+    bookworm "$folder/tree" "$mirror" 9>&-
+
+cp "$folder"/tree/boot/vmlinuz-* "$folder/kernel"
+cp "$folder"/tree/boot/initrd.img-* "$folder/initrd"
+as_root mke2fs -q -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 -d "$folder/tree" "$folder/disk" 8G > /dev/null
+as_root rm -rf --one-file-system "$folder/tree" "$folder/dependencies"
+echo "$recipe" > "$folder/done"

@@ -1,0 +1,121 @@
+"""An emulated Debian machine with systemd, cgroup v2, an ordinary user and no network device.
+
+`tests/packages/host.sh` builds its image. The code under test comes on a second disk, made at each start.
+"""
+
+import compileall
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torpor
+from torpor import config
+
+USER = "user"
+
+_BOOT_SECONDS = 240
+# For speed. Emulated string instructions move a byte at a time, and code is translated anew at each address.
+_CPU = "max,erms=off,fsrm=off,la57=off"
+_QUICK = "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests"
+_LINK_CACHE = """
+mkdir -p .cache/torpor/artifacts && cd .cache/torpor &&
+cp -r /opt/torpor/cache/records . && ln -s /opt/torpor/cache/artifacts/* artifacts && sync
+"""
+
+
+class EmulatedHost:
+    """Inside `with`, the machine is on. Each has a disk of its own, which begins as the image."""
+
+    def __init__(self, cpus=2, memory_mb=3072):
+        self._image = Path(os.environ["TORPOR_TEST_TOOLS"], "host")
+        self._size = ["-smp", str(cpus), "-m", str(memory_mb)]
+        self._qemu = None
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torpor-test-")))
+            stack.callback(self.cut_power)
+            self._make_disks()
+            self.power_on()
+            self.run(_LINK_CACHE)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def run(self, script, *, root=False, input="", check=True, timeout=180):
+        """Run a shell script as the user, in a new login session, or as root."""
+        argv = ["sh", "-c", script] if root else ["runuser", "--login", USER, "--command", script]
+        self._port.sendall(json.dumps({"argv": argv, "input": input}).encode() + b"\n")
+        done = subprocess.CompletedProcess(script, **self._receive(timeout))
+        assert not check or done.returncode == 0, done
+        return done
+
+    def reboot(self):
+        """A real `systemctl reboot`. Returns once the machine takes commands again."""
+        self._port.sendall(json.dumps({"argv": ["systemctl", "reboot"], "input": ""}).encode() + b"\n")
+        assert self._qemu.wait(_BOOT_SECONDS) == 0, self.console()
+        self.cut_power()
+        self.power_on()
+
+    def cut_power(self):
+        """Kill the emulator. Whatever the machine's kernel has not written to its disk is lost."""
+        if self._qemu is not None:
+            self._qemu.kill()
+            self._qemu.wait()
+            self._answers.close()
+            self._port.close()
+            self._qemu = None
+
+    def power_on(self):
+        self._port, theirs = socket.socketpair()
+        self._answers = self._port.makefile("rb")
+        argv = [
+            *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
+            *("-accel", "tcg,thread=multi", "-cpu", _CPU, *self._size, "-nic", "none"),
+            *("-kernel", self._image / "kernel", "-initrd", self._image / "initrd"),
+            *("-append", f"root=/dev/vda rw console=ttyS0 quiet panic=-1 {_QUICK}"),
+            # Like a real disk's, this cache is volatile and obeys a flush: a new block is in QEMU's own
+            # tables alone until then. `writethrough` would hide a missing flush, and `unsafe` ignores all.
+            *("-drive", "file=disk,format=qcow2,if=virtio,cache=writeback"),
+            *("-drive", "file=code,format=raw,if=virtio,readonly=on"),
+            *("-chardev", "file,id=console,path=console,append=on", "-serial", "chardev:console"),
+            *("-chardev", f"socket,id=commands,fd={theirs.fileno()}", "-device", "virtio-serial-pci"),
+            *("-device", "virtserialport,chardev=commands,name=commands", "-device", "virtio-rng-pci"),
+        ]
+        with theirs:
+            self._qemu = subprocess.Popen(
+                argv, cwd=self._folder, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
+        assert self._receive(_BOOT_SECONDS) == {"ready": True}
+
+    def console(self):
+        """The end of what the machine has written to its serial port."""
+        return (self._folder / "console").read_text(errors="replace")[-4000:]
+
+    def _receive(self, seconds):
+        self._port.settimeout(seconds)
+        with contextlib.suppress(TimeoutError):
+            if line := self._answers.readline():
+                return json.loads(line)
+        raise AssertionError(f"the machine gave no answer; its console says:\n{self.console()}")
+
+    def _make_disks(self):
+        tree = self._folder / "tree"
+        shutil.copytree(Path(torpor.__file__).parent, tree / "src/torpor")
+        compileall.compile_dir(tree / "src", quiet=1)
+        for part in ("records", "artifacts"):
+            shutil.copytree(config.cache() / part, tree / "cache" / part, symlinks=True)
+        for argv in (
+            ["chmod", "-R", "a+rX", tree],
+            ["mkfs.erofs", "--quiet", "--all-root", "code", tree],
+            ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", self._image / "disk", "disk"],
+        ):
+            subprocess.run(argv, cwd=self._folder, check=True)
+        shutil.rmtree(tree)
