@@ -36,17 +36,18 @@ class Case(unittest.TestCase):
 """
 _C_HEAD = "#include <stdio.h>\n#include <stdlib.h>\n#include <string.h>\n"
 _C_BODY = 'int f{0}(char *s) {{ int n = 0; while (*s) n = n * 31 + *s++ % {1}; return printf("%d", n); }}\n'
+TEST_RUN = "mkdir out && TMPDIR=$PWD/out python3 -B -m unittest discover -qs tests"
 _JOBS = {  # the program that the host needs, and the job, which makes `out`
     "git clone": ("git", "git clone -q --no-local repository out"),
     "pip install": ("pip3", f"pip3 install -q --no-index --disable-pip-version-check --target out {_WHEEL}"),
-    "a test run": ("python3", "mkdir out && TMPDIR=$PWD/out python3 -B -m unittest discover -qs tests"),
+    "a test run": ("python3", TEST_RUN),
     "a compile": ("gcc", "mkdir out && cd out && gcc -O2 -fPIC -shared ../c/*.c -o all.so"),
 }
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"  # the distribution's own programs, as in the image
 _COMMIT = "git init -q && git add . && git -c user.name=bench -c user.email=bench commit -qm all"
 
 
-def _lay_out(folder: Path, quick: bool) -> None:
+def lay_out(folder: Path, quick: bool) -> None:
     for name in ("repository", "tests", "c"):
         (folder / name).mkdir(parents=True)
     for name in _LIBRARIES[: 1 if quick else None]:
@@ -68,7 +69,7 @@ def _lay_out(folder: Path, quick: bool) -> None:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    _lay_out(folder := bench.scratch / "work", bench.quick)
+    lay_out(folder := bench.scratch / "work", bench.quick)
     Image.base().apt("gcc", "libc6-dev").build("compiler")
     # As many CPUs as the host's side has.
     with Sandbox.create(image="compiler", cpus=len(os.sched_getaffinity(0))) as sandbox:

@@ -40,13 +40,20 @@ class Tree:
     def chunks(self) -> Iterator[bytes]:
         return (name for name, _ in PIECE.iter_unpack(self.pieces) if name != ZEROS)
 
+    def files(self) -> Iterator[tuple[listing.Entry, bytes]]:
+        """Each entry, and its own pieces."""
+        end = 0
+        for entry in self.entries:
+            start, left = end, entry.size
+            while left > 0:
+                left, end = left - PIECE.unpack_from(self.pieces, end)[1], end + PIECE.size
+            yield entry, self.pieces[start:end]
+
     def layout(self) -> Iterator[tuple[bytes, str, int, int]]:
         """Each chunk's name, file, offset and length."""
-        pieces = PIECE.iter_unpack(self.pieces)
-        for entry in self.entries:
+        for entry, pieces in self.files():
             offset = 0
-            while offset < entry.size:
-                name, length = next(pieces)
+            for name, length in PIECE.iter_unpack(pieces):
                 if name != ZEROS:
                     yield name, entry.path, offset, length
                 offset += length

@@ -31,6 +31,9 @@ class Source:
     """What some of its files must hash to, so that damage is never archived."""
     shared: bool = False
     """The label is the digest of its content, so a copy that is already stored need not be cut again."""
+    former: str | None = None
+    """A manifest that has the `unchanged` files under the same label, so that they need not be read."""
+    unchanged: Sequence[str] = ()
 
 
 def save(
@@ -91,6 +94,20 @@ def _already_stored(shelf: Shelf, source: Source) -> tuple[bytes, Tree] | None:
     return None
 
 
+def _reusable(shelf: Shelf, source: Source) -> dict[str, bytes]:
+    """The pieces of those unchanged files whose chunks can all be relied on, by path."""
+    try:
+        former = manifests.read(shelf, source.former) if source.former else None
+    except DamagedError:
+        return {}
+    tree = former and source.label in former.roots and manifests.read_tree(shelf, former.roots[source.label])
+    return {
+        entry.path: pieces
+        for entry, pieces in (tree.files() if isinstance(tree, Tree) else ())
+        if entry.path in source.unchanged and all(map(shelf.home, Tree([entry], pieces).chunks()))
+    }
+
+
 def _damaged(path: Path) -> DamagedError:
     return DamagedError(
         f"{path} is not what was written, so it was not archived; run `torpor verify`",
@@ -123,7 +140,11 @@ def _store(shelf: Shelf, sources: Sequence[Source], progress: Progress) -> dict[
             raise _damaged(top / min(absent))
         if source.shared and durable.digest(top) != source.label:
             raise _damaged(top)
+        reusable = _reusable(shelf, source)
         for entry in filter(lambda entry: entry.has_content, entries):
+            if entry.path in reusable:
+                pieces += reusable[entry.path]
+                continue
             for batch in chunker.cut(blocks(top / entry.path, entry.size, source.digests.get(entry.path))):
                 for piece in batch:
                     if isinstance(piece, int):

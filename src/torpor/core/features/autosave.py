@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from torpor.core.autosave.saver import Saver
 from torpor.core.feature import Feature
@@ -15,8 +16,13 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.settings import Duration, Section
 
 
+def _none_if_off(value: object) -> object:
+    return None if str(value).strip().lower() == "off" else value
+
+
 class AutosaveSettings(Section):
-    autosave: Duration = Field(default=60, ge=1)  # how far behind a running sandbox's saved files may be
+    # How far behind a running sandbox's saved files may be.
+    autosave: Annotated[Annotated[Duration, Field(ge=1)] | None, BeforeValidator(_none_if_off)] = 60
 
 
 class Autosave(Feature):
@@ -51,7 +57,7 @@ class Autosave(Feature):
             self._savers[after.id][0].forced = True  # the checkpoint that held its files has been deleted
 
     def _begin(self, slot: Slot) -> None:
-        if slot.guest is not None and slot.record.state is State.RUNNING:
+        if self._period and slot.guest is not None and slot.record.state is State.RUNNING:
             saver = Saver(self.host, slot, slot.guest, self._period)
             self._savers[slot.id] = saver, self.host.tasks.spawn(saver.run())
 

@@ -114,6 +114,7 @@ class Transfers:
         text = await asyncio.to_thread(self._manifest_text, checkpoint)
         digests = {name: file.digest for name, file in manifest.parse(text).files.items()}
         own = {"label": parcel.CHECKPOINT, "path": str(folder), "digests": digests}
+        own |= await self._shared_with_former(checkpoint, digests)
         shared = [
             {"label": digest, "path": str(path), "shared": True}
             for digest, path in (await parcel.artifacts_of(host, checkpoint)).items()
@@ -126,6 +127,19 @@ class Transfers:
         faults.point("archive-saved")
         await host.records.write(lambda c: archived.update(c, checkpoint.id, copy=Copy.COMPLETE))
         return int(result["new_bytes"])
+
+    async def _shared_with_former(
+        self, checkpoint: CheckpointRecord, digests: dict[str, str]
+    ) -> dict[str, Any]:
+        """An autosave has most of its files from the one before it, which the archive may hold already."""
+        if checkpoint.kind is checkpoints.Kind.AUTOSAVE:
+            found = await self.host.records.read(lambda c: checkpoints.autosaves(c, checkpoint.sandbox_id))
+            for former in (each for each in reversed(found) if each.id != checkpoint.id):
+                with contextlib.suppress(DamagedError):  # its folder is on another host
+                    files = manifest.parse(await asyncio.to_thread(self._manifest_text, former)).files
+                    unchanged = [name for name, file in files.items() if digests.get(name) == file.digest]
+                    return {"former": former.id, "unchanged": unchanged}
+        return {}
 
     def _manifest_text(self, checkpoint: CheckpointRecord) -> bytes:
         path = self.host.checkpoints.folder(checkpoint.id) / manifest.NAME
