@@ -1,4 +1,4 @@
-"""Killing a sandbox, or the whole host, and what the manual allows to follow."""
+"""Killing a sandbox, cutting the power or shutting the host down, and what the manual allows to follow."""
 
 from support.homes import kill
 from support.waiting import until
@@ -46,8 +46,21 @@ def _choose_call(world, box):
     return name, call, lambda: operations.rested(box, name, options["wait"])
 
 
+def shut_host_down(world):
+    """A planned shutdown, after which every sandbox is as it was, with the same processes."""
+    world.home.start_daemon()
+    world.home.shut_down()
+    world.count_kill("shutdown", False)
+    for box in world.boxes:
+        until(lambda box=box: box.sandbox.info().state in (box.state, "failed"), PATIENCE)
+        expect(f"the state of {box.sandbox.id} after a shutdown", box.sandbox.info().state, box.state)
+        box.is_durable()
+        if box.state == "running":
+            box.check()
+
+
 def kill_host(world):
-    """What a reboot does to processes: the daemon and every guest end at once."""
+    """What a power cut does to processes: the daemon and every guest end at once."""
     instances = {box: box.sandbox.info().instance_id for box in world.boxes}
     world.home.wipe_processes()
     world.count_kill("host", False)
@@ -83,8 +96,11 @@ def _revive(world, box):
     box.state = "failed"
     if box.checkpoints and world.random.random() < 0.5:
         return operations.rollback(world, box)
-    expect("the state after a start", world.call("start", box.sandbox.start).state, "running")
+    info = world.call("start", box.sandbox.start)
+    expect("the state after a start", info.state, "running")
+    require("it had failed" in (info.warning or ""), f"{box.sandbox.id} started with no word of its loss")
     found = box.look()
     require(found in box.fallbacks, f"{box.sandbox.id} started with {found}, not one of {box.fallbacks}")
     box.runs_with(found)
+    box.is_durable()
     box.check()

@@ -13,12 +13,12 @@ from soak.world import World
 from torpor import Sandbox
 
 STEPS = (20, 50, 150, 400, 1000)
-VICTIMS = ("client", "sandbox", "daemon", "host")
-_ODDS = {"client": 6, "sandbox": 7, "daemon": 6, "host": 1}
+VICTIMS = ("client", "sandbox", "daemon", "host", "shutdown")
+_ODDS = {"client": 6, "sandbox": 7, "daemon": 6, "host": 2, "shutdown": 2}
 CYCLES_PER_KILL = 5
 _MOST_FAULTS = 20
-# Short, so that sinking in the background races with the calls.
-SETTINGS = {"TORPOR_MEMORY_TIER_TIME": "3", "TORPOR_DISK_TIER_TIME": "30"}
+# Short, so that sinking and saving in the background race with the calls.
+SETTINGS = {"TORPOR_MEMORY_TIER_TIME": "3", "TORPOR_DISK_TIER_TIME": "30", "TORPOR_AUTOSAVE": "1"}
 
 
 def steps_to(cycles):
@@ -30,7 +30,7 @@ def steps_to(cycles):
 
 
 def run(home, report, *, cycles, seed, victims=None, keep_going=False):
-    """Without `victims`, the first step kills nothing and each later one adds a kind."""
+    """Without `victims`, the first step kills nothing and each later one adds two kinds."""
     report.update(seed=seed)
     with CountingServer() as server:
         _run(World(home, server, seed, report.trace), report, cycles, victims, keep_going)
@@ -48,7 +48,7 @@ def _run(world, report, cycles, victims, keep_going):
     baseline = _steady_census(home, root)
     tell(at_start=census.totals(baseline) | census.growth(home))
     for index, goal in enumerate(steps_to(cycles)):
-        kinds = VICTIMS[:index] if victims is None else victims
+        kinds = VICTIMS[: 2 * index] if victims is None else victims
         # The last third keeps one daemon, since a new one would hide what the old one had leaked.
         calm = goal - (goal - world.cycles.total()) // 3
         quota = goal // CYCLES_PER_KILL if kinds else 0
@@ -94,6 +94,8 @@ def _turn(world, victims):
         deaths.kill_sandbox(world, box)
     elif victim == "host":
         deaths.kill_host(world)
+    elif victim == "shutdown":
+        deaths.shut_host_down(world)
     else:
         possible = [(each, weight) for each, weight, fits in operations.OPERATIONS if fits(world, box)]
         # Under a kill, the rare operations get a larger share.

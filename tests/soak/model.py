@@ -6,6 +6,7 @@ that is lost, repeated or out of order shows, and so does a process that was res
 
 import dataclasses
 import hashlib
+import time
 
 from soak import expect
 from torpor import Sandbox
@@ -63,13 +64,21 @@ class Box:
     def __post_init__(self):
         # The files of its latest acknowledged save, and all since. After a failure it must start with one.
         self.fallbacks = {Contents(), self.contents.files()}
+        self.changed_at = time.time()  # files that are saved after this are its present ones
 
     def runs_with(self, contents):
         self.state, self.saved, self.contents = "running", False, contents
         self.fallbacks.add(contents.files())
+        self.changed_at = time.time()
 
     def is_durable(self):
         self.fallbacks = {self.contents.files()}
+
+    def files_are_saved(self, info):
+        """Take the daemon's word, to which the next failure holds it."""
+        if done := (info.files_saved_at or 0) > self.changed_at:
+            self.is_durable()
+        return done
 
     def look(self):
         return parse(self.sandbox.exec(command(), timeout=PATIENCE))

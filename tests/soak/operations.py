@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 
 from support.counting import EGRESS
+from support.waiting import until
 
 from soak import BrokenPromiseError, expect, model
 from soak.model import ALIVE, PATIENCE, RESTING, Box
@@ -63,6 +64,14 @@ def upload(world, box):
     data = world.random.randbytes(world.random.randrange(256 << 10))
     world.call("upload", box.sandbox.files.write, "blob", data)
     box.runs_with(dataclasses.replace(box.contents, blob=hashlib.sha256(data).hexdigest()))
+
+
+@operation(3, {"running"})
+def linger(world, box):
+    """Work that no pause follows is saved by itself."""
+    write(world, box)
+    box.sandbox.exec("touch mark", check=True, timeout=PATIENCE)  # a save may have come before the answer
+    until(lambda: box.files_are_saved(box.sandbox.info()), 60)
 
 
 def choose_rest(world, box):

@@ -83,6 +83,19 @@ def test_the_model_notices_what_is_lost(world):
         deaths.kill_host(world)
 
 
+def test_the_model_holds_a_shutdown_and_a_power_cut_to_their_promises(world):
+    (box,) = world.boxes
+    deaths.shut_host_down(world)
+    operations.linger(world, box)
+    kept = box.contents.files()
+    deaths.kill_host(world)
+    assert box.contents.files() == kept
+    box.sandbox.exec("cat /dev/null > ledger", check=True)
+    box.sandbox.checkpoint()
+    with pytest.raises(BrokenPromiseError, match="started with"):
+        deaths.kill_host(world)
+
+
 def test_the_census_notices_what_is_left(world):
     baseline = census.take(world.home, os.getpid())
     Sandbox.create().checkpoint()

@@ -78,3 +78,4 @@ class World:
             elif listed[box.sandbox.id].saved:
                 box.saved = True
                 box.is_durable()
+            box.files_are_saved(listed[box.sandbox.id])

@@ -84,14 +84,14 @@ async def _newest_files(host: Host, slot: Slot, new: CheckpointRecord) -> Checkp
     record = slot.record
     if record.autosave_id is not None:
         async with launching.pinned(host, record.autosave_id) as saved:
-            made = await saving.duplicate(host, saved, dataclasses.replace(new, build=saved.build))
-    elif record.checkpoint_id is None:
-        return None
-    elif (saved := await saving.head(host, record)).memory:
-        made = await saving.capture(host, slot, new)
-    else:
-        return saved
-    return dataclasses.replace(made, created_at=saved.created_at)
+            new = dataclasses.replace(
+                new, build=saved.build, created_at=record.files_saved_at or new.created_at
+            )
+            return await saving.duplicate(host, saved, new)
+    head = await saving.head(host, record) if record.checkpoint_id else None
+    if head and head.memory:
+        return await saving.capture(host, slot, dataclasses.replace(new, created_at=head.created_at))
+    return head
 
 
 def _loss(record: SandboxRecord, files: CheckpointRecord | None) -> str:

@@ -8,8 +8,9 @@ import itertools
 from typing import Any
 
 from torpor.core.autosave.transfer import Transfer
+from torpor.core.commits import Change, commit
 from torpor.core.guest import Guest
-from torpor.core.host import Host, coded_errors
+from torpor.core.host import Host, coded_errors, operation
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import DamagedError, TorporError, UnavailableError
 
@@ -36,6 +37,7 @@ class Saver:
         self._count: object = None  # of the agent's changes, at the latest look
         self._quiet = False  # whether the latest look saw no new change
         self._cut_at = 0.0
+        self._raced = False  # whether the latest cut was made while files changed
         self._written = False  # whether the disk has been written to since the latest cut
         self._current_at = max(slot.record.files_saved_at or 0, slot.record.changed_at)  # nothing was unsaved
         self._requests: list[asyncio.Future[None]] = []
@@ -124,7 +126,9 @@ class Saver:
             requests, now = list(self._requests), self._host.clock.now()
             if await self._look():
                 return
-            self._current_at, self.problem = now, None
+            if self._raced or not self._quiet:
+                await _redate(self._host, self._slot.id, self._guest, now)
+            self._current_at, self.problem, self._raced = now, None, False
             self._answer(requests)
 
     async def _await_lull(self) -> None:
@@ -137,7 +141,7 @@ class Saver:
         async with Transfer.begin(self._host, self._slot, self._guest, afresh=self._afresh) as transfer:
             while True:
                 requests, now = list(self._requests), self._host.clock.now()
-                self._quiet, self._cut_at = False, self._host.clock.steady()
+                self._raced, self._quiet, self._cut_at = not self._quiet, False, self._host.clock.steady()
                 if await self._cut(transfer):
                     break
                 await self._await_lull()
@@ -172,3 +176,15 @@ class Saver:
             if await transfer.cut(_LONG_STALL):
                 return True
         raise UnavailableError("they changed faster than they could be copied", code="save_failed")
+
+
+@operation
+async def _redate(host: Host, sandbox_id: str, guest: Guest, moment: float) -> None:
+    """Record that the saved files were still the present ones at a later moment.
+
+    A save that raced with writes may hold some from just after the moment that it could vouch for.
+    """
+    async with host.slots.locked(sandbox_id) as slot:
+        record = slot.record
+        if slot.guest is guest and record.autosave_id and (record.files_saved_at or 0) < moment:
+            await commit(host, Change(slot, None, files_saved_at=moment))
