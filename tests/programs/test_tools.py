@@ -1,6 +1,7 @@
 """Databases and a developer's tools go on from state that is only in memory. See docs/programs.md."""
 
 import pytest
+from support.autosaves import crash_and_start, saved
 from support.images import image
 from support.programs import Dialogue, shell, survivors
 from support.waiting import until
@@ -39,9 +40,29 @@ def box(home, tools):
     return Sandbox.create(image=tools)
 
 
-def test_postgresql_commits_an_open_transaction(box):
+def start_postgresql(box):
     shell(box, "sudo sed -i 's/peer$/trust/' /etc/postgresql/*/main/pg_hba.conf")  # gVisor names no peer
     shell(box, "sudo service postgresql start && sudo -u postgres createuser -s user && createdb")
+
+
+def test_postgresql_under_load_is_sound_after_a_crash(new_home, tools):
+    home, box = new_home(TORPOR_AUTOSAVE="4s"), Sandbox.create(image=image("tools"))
+    start_postgresql(box)
+    shell(box, "pgbench -qi")
+    load = box.spawn("pgbench -c 2 -T 200")
+    for _ in range(2):
+        saved(box)
+    assert load.info().state == "running"
+    crash_and_start(home, box)
+    shell(box, "sudo service postgresql start && psql -c 'create extension amcheck'")
+    shell(box, "/usr/lib/postgresql/*/bin/pg_amcheck --heapallindexed")
+    tables = {"accounts": "abalance", "tellers": "tbalance", "branches": "bbalance", "history": "delta"}
+    sums = {shell(box, f"psql -Atc 'select sum({c}) from pgbench_{t}'") for t, c in tables.items()}
+    assert len(sums) == 1 and sums != {""}
+
+
+def test_postgresql_commits_an_open_transaction(box):
+    start_postgresql(box)
     shell(box, "psql -c 'create table notes (word text)'")
     psql = Dialogue.start(box, "psql", "psql -At")
     psql.ask("begin; insert into notes values ('before');", "INSERT 0 1")

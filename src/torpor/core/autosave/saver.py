@@ -158,7 +158,8 @@ class Saver:
 
     async def _cut(self, transfer: Transfer) -> bool:
         for _ in range(_PLAIN_CUTS):
-            await transfer.copy()
+            if not await transfer.copy():
+                break
             if await transfer.cut():
                 return True
         if not self._overdue:

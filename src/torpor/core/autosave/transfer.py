@@ -39,6 +39,7 @@ _AGENT_SHARE = 0.65  # of a stall; the rest is for getting in and out of it
 
 
 class _Reply(BaseModel):
+    caught_up: bool = False
     marker: int = 0
     whole: bool = False
     used: int = Field(default=0, ge=0)
@@ -82,9 +83,11 @@ class Transfer:
             self._thread.shutdown(wait=False)
             await asyncio.shield(cleaned)
 
-    async def copy(self) -> None:
-        """Take in what has changed, while programs run."""
-        self._marker = (await self._ask(step="copy")).marker
+    async def copy(self) -> bool:
+        """Take in what has changed, while programs run. False if they write as fast as that goes."""
+        reply = await self._ask(step="copy")
+        self._marker = reply.marker
+        return reply.caught_up
 
     async def cut(self, stall: float = 0) -> bool:
         """Try to make the copy one of the present moment, with programs stalled for up to `stall` seconds."""

@@ -28,7 +28,7 @@ from .copier import Copier, fingerprint
 from .mapped import mappable
 from .wire import BLOCK_BYTES, block_count
 
-_SHORT_ROUND = 0.02  # seconds
+_SHORT_ROUND, _LONG_ROUND = 0.02, 0.3  # seconds
 _SHRINKING = 0.7  # another round is worth it only while each takes no more than this share of the last
 _STALLED_ROUNDS = 4  # for the system calls that were under way when the stall began
 _FREEZE, _THAW = 0xC0045877, 0xC0045878
@@ -64,14 +64,14 @@ class Save:
             self._taken[parts] = max(change, self._taken.get(parts, change))
         return self._copier.copy(paths)
 
-    async def copy(self) -> None:
-        """Send what has changed, in rounds, until little is left or the writers keep up."""
+    async def copy(self) -> bool:
+        """Send what has changed, in rounds, until little is left. False if the writers keep up instead."""
         last = math.inf
         while True:
             began = time.monotonic()
             await steps.send(self._stream, self._round())
             if not _SHORT_ROUND < (took := time.monotonic() - began) < _SHRINKING * last:
-                return
+                return took < _LONG_ROUND
             last = took
 
     async def cut(self) -> bool:

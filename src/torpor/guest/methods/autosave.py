@@ -117,10 +117,10 @@ async def _obey(work: Save, order: dict[str, Any]) -> dict[str, Any]:
     if _state.audit_due and not order.get("stall"):
         await _state.audit()
     if order["step"] == "copy":
-        await work.copy()
+        caught_up = await work.copy()
         await _state.flush()
         _state.marker[0] = 1  # so that it is mapped on the host too
-        return {"marker": ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))}
+        return {"caught_up": caught_up, "marker": ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))}
     whole = await (work.cut_stalled(order["stall"]) if order.get("stall") else work.cut())
     disk = os.statvfs(UPPER)
     return {"whole": whole, "used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize}
