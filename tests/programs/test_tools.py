@@ -45,13 +45,12 @@ def start_postgresql(box):
     shell(box, "sudo service postgresql start && sudo -u postgres createuser -s user && createdb")
 
 
-def test_postgresql_under_load_is_sound_after_a_crash(new_home, tools):
-    home, box = new_home(TORPOR_AUTOSAVE="4s"), Sandbox.create(image=image("tools"))
+def test_postgresql_under_load_is_sound_after_a_crash(home, box):
     start_postgresql(box)
     shell(box, "pgbench -qi")
     load = box.spawn("pgbench -c 2 -T 200")
-    for _ in range(2):
-        saved(box)
+    until(lambda: shell(box, "psql -Atc 'select count(*) > 0 from pgbench_history'") == "t")
+    saved(box)
     assert load.info().state == "running"
     crash_and_start(home, box)
     shell(box, "sudo service postgresql start && psql -c 'create extension amcheck'")

@@ -68,7 +68,10 @@ class Lifecycle(SandboxHandle[M]):
 
     @call
     async def start(self, *, idempotency_key: str | None = None) -> SandboxInfo:
-        """Boot a stopped or failed sandbox afresh, with its files and its services."""
+        """Boot a stopped or failed sandbox afresh, with its files and its services.
+
+        A failed one gets the newest files that were saved, and `warning` says how far back they go.
+        """
         return await self._change("POST", "/start", None, idempotency_key)
 
     @call
