@@ -28,5 +28,5 @@ def test_a_full_home_fails_the_fetch_and_leaves_the_archive_whole(depot):
     depot.save("a", pages(1, 1000))
     (small := depot.scratch()).mkdir()
     said = last_word(depot, small, "fetch", name="a", targets={"checkpoint": str(small / "a")})
-    assert said["error"]["code"] == "disk_full" and said["error"]["retryable"]
+    assert said["error"]["code"] == "host_disk_full" and said["error"]["retryable"]
     depot.assert_whole()

@@ -113,4 +113,4 @@ def test_a_full_disk_is_named(builder):
     builder.build = overflow
     with pytest.raises(SetupError) as caught:
         builder.ensure()
-    assert (caught.value.code, list(builder.folder.glob("staging/*"))) == ("disk_full", [])
+    assert (caught.value.code, list(builder.folder.glob("staging/*"))) == ("host_disk_full", [])

@@ -32,6 +32,7 @@ _STATUS = {
     "not_a_file": 400,
     "process_finished": 404,
     "disk_full": 507,
+    "host_disk_full": 507,
     "upstream_failed": 502,
 }
 _RPC_CODES = {

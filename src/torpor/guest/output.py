@@ -6,12 +6,14 @@ On the channel it travels as records, `kind (1) | offset (8) | length (4) | payl
 from __future__ import annotations
 
 import bisect
+import errno
 import os
 import struct
 from array import array
 from collections import deque
 
 from .agent import STATE
+from .trees import host_disk
 
 RECORD = struct.Struct("<BQI")
 INFO, STDOUT, STDERR = 0, 1, 2  # an INFO record holds JSON
@@ -56,6 +58,8 @@ class Output:
         self.start = max(self.start, self.end - KEPT_BYTES)
 
     def _store(self, data: memoryview) -> None:
+        if not host_disk.has_room(len(data)):
+            raise OSError(errno.ENOSPC, "the host's disk is full")
         while data:
             index, within = divmod(self.end - len(data) - self._base, SEGMENT)
             if index == len(self._segments):

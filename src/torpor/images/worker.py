@@ -93,7 +93,7 @@ def _outcome(job: dict[str, Any]) -> dict[str, Any]:
             "the image's list of files does not fit in 4 GiB of memory", code="image_too_large"
         )
     except OSError as raised:
-        code = "disk_full" if raised.errno in (errno.ENOSPC, errno.EDQUOT) else "cache_unusable"
+        code = "host_disk_full" if raised.errno in (errno.ENOSPC, errno.EDQUOT) else "cache_unusable"
         error = UnavailableError(f"cannot build in TORPOR_CACHE: {raised}", code=code)
     return {"error": error.to_json()}
 

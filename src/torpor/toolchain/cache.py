@@ -180,6 +180,6 @@ def _cache_errors(cache: Path) -> Iterator[None]:
 def disk_full(folder: Path) -> SetupError:
     return SetupError(
         f"the disk that holds {folder} is full; free 2 GiB, or set TORPOR_CACHE to a folder on another disk",
-        code="disk_full",
+        code="host_disk_full",
         retryable=True,
     )

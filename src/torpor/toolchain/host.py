@@ -62,7 +62,7 @@ def require_space(folder: Path, needed: int) -> int:
         raise SetupError(
             f"the disk that holds {folder} has {free >> 20} MiB free and needs {needed >> 20}; "
             "free some space, or set TORPOR_HOME and TORPOR_CACHE to folders on another disk",
-            code="disk_full",
+            code="host_disk_full",
             retryable=True,
         )
     return free

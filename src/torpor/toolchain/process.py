@@ -48,7 +48,9 @@ def run(
             raise
     if process.returncode and full:
         raise SetupError(
-            f"cannot {step}: the disk is full; free space and try again", code="disk_full", retryable=True
+            f"cannot {step}: the disk is full; free space and try again",
+            code="host_disk_full",
+            retryable=True,
         )
     if process.returncode:
         reason = " | ".join(tail) or f"exit status {process.returncode}"

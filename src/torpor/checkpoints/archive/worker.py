@@ -160,7 +160,7 @@ def main() -> None:
     except (OSError, sqlite3.OperationalError) as error:
         full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error)
         message = "the disk that holds TORPOR_HOME is full; free some space" if full else str(error)
-        _say(error=UnavailableError(message, code="disk_full" if full else "storage_failed").to_json())
+        _say(error=UnavailableError(message, code="host_disk_full" if full else "storage_failed").to_json())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import weakref
 from typing import Any
 
@@ -17,6 +18,7 @@ from torpor.core.slots import Slot
 from torpor.core.tasks import Job
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.runtime import host_disk
 from torpor.runtime.cgroups import CgroupSettings
 
 _PRESSURE_SECONDS = 2
@@ -42,6 +44,7 @@ class Limits(Feature):
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config.update(max_processes=self.settings.max_processes, memory_mb=record.spec.memory_mb)
+        config["host_disk"] = {"in_memory": host_disk.in_memory(self.host.home), "root": not os.geteuid()}
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         self.room.arrived(slot.id)

@@ -11,19 +11,36 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .. import paths, steps, users
 from ..agent import agent
 from ..standstill import files_lock
 from ..streams import CallError, Stream
-from ..trees import place, walk
+from ..trees import host_disk, place, walk
 from ..trees.errors import explained
 from ..trees.pack import CHUNK, UNFINISHED, pack, read_xattrs
 from ..trees.place import refusal
 
 _NOT_FILES = (b"proc", b"sys", b"dev", b".torpor")  # left out of a walk from the root
+
+
+@agent.on_config
+def learn_host_disk(former: dict[str, Any]) -> None:
+    host_disk.facts = agent.config.get("host_disk", {})
+
+
+def _while_host_has_room(feed: Callable[[bytes], object], target: bytes) -> Callable[[bytes], None]:
+    """Once a failed write has been cleared away, nothing shows that it was the host that had no room."""
+    volumes = map(paths.raw, agent.config.get("volumes", {}))
+    volume = [path for path in volumes if (target + b"/").startswith(path + b"/")]
+
+    def checked(data: bytes) -> None:
+        host_disk.require_room(len(data), *volume)
+        feed(data)
+
+    return checked
 
 
 def _subject(stream: Stream, key: str = "path") -> tuple[bytes, tuple[int, int]]:
@@ -115,7 +132,7 @@ async def write(stream: Stream) -> dict[str, Any]:
             for key, value in xattrs.items():
                 os.setxattr(file.descriptor, key, value)
             stream.widen()
-            await steps.receive(stream, file.feed)
+            await steps.receive(stream, _while_host_has_room(file.feed, file.target))
             async with files_lock:
                 file.commit(params.get("mode"), params.get("mtime_ns"))
             return paths.Describer()(path, os.fstat(file.descriptor))
@@ -142,7 +159,7 @@ async def unpack(stream: Stream) -> dict[str, Any]:
         folder = place.IncomingFolder(path, owner, reserved=b"/.torpor")
         try:
             stream.widen()
-            await steps.receive(stream, folder.feed)
+            await steps.receive(stream, _while_host_has_room(folder.feed, folder.target))
             await _to_the_end(folder.commit())
         finally:
             await steps.run(folder.discard())

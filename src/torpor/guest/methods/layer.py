@@ -14,7 +14,7 @@ from ..agent import LAYER, agent
 from ..paths import locate, mounts
 from ..standstill import kill_all, standstill
 from ..streams import CallError, Stream
-from ..trees import layer, tar
+from ..trees import host_disk, layer, tar
 
 _UPPER, _IMAGE = os.fsencode(LAYER), b"/.torpor/image"
 
@@ -41,6 +41,7 @@ async def import_(stream: Stream) -> dict[str, Any]:
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
+        host_disk.require_room()
         raise CallError("disk_full", "the files do not fit; raise disk_mb", "LimitError") from error
     return {"files": importer.files}
 

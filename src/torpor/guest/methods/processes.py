@@ -15,6 +15,7 @@ from ..frames import dump
 from ..output import INFO, RECORD
 from ..process import MAX_WRITE, Process, Reader
 from ..streams import CallError, Stream, message
+from ..trees import host_disk
 
 KEPT_FINISHED = 256  # of those from exec, and as many again from spawn
 KEPT_BYTES_IN_ALL = 256 << 20
@@ -62,6 +63,7 @@ def _save_services() -> None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(SERVICES)
             return
+        host_disk.require_room()
         os.makedirs(os.path.dirname(SERVICES), exist_ok=True)
         with open(os.open(f"{SERVICES}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(dump({"version": _SERVICES_VERSION, "services": services}))

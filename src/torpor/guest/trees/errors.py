@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from ..streams import CallError
+from . import host_disk
 
 _MEANINGS = {
     errno.EISDIR: ("is_a_folder", "InvalidError", "is a folder, where a file was meant"),
@@ -20,7 +21,7 @@ _MEANINGS = {
     errno.EEXIST: ("file_exists", "ConflictError", "exists already"),
     errno.ENOTEMPTY: ("folder_not_empty", "ConflictError", "is a folder that is not empty"),
     errno.EBUSY: ("path_busy", "ConflictError", "is or holds a mount point, such as a volume"),
-    errno.ENOSPC: ("disk_full", "LimitError", "does not fit: the disk is full; remove some files"),
+    errno.ENOSPC: ("disk_full", "LimitError", "does not fit: its disk or volume is full; remove some files"),
     errno.EDQUOT: ("disk_full", "LimitError", "does not fit: the quota is used up; remove some files"),
     errno.EROFS: ("read_only", "ForbiddenError", "is read-only"),
     errno.EACCES: ("permission_denied", "ForbiddenError", "may not be used that way: permission denied"),
@@ -44,6 +45,8 @@ def explained(path: bytes, missing: str = "file", where: str = "") -> Iterator[N
             raise CallError(
                 f"{missing}_not_found", f"there is no {missing} {subject}", "NotFoundError"
             ) from error
+        if error.errno == errno.ENOSPC:
+            host_disk.require_room()
         other = ("file_error", "ConflictError", f"cannot be used: {os.strerror(error.errno or errno.EIO)}")
         code, kind, meaning = _MEANINGS.get(error.errno or 0, other)
         raise CallError(code, f"{subject} {meaning}", kind) from error

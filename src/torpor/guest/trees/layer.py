@@ -16,7 +16,7 @@ import stat
 from collections.abc import Generator, Iterator
 
 from ..streams import CallError
-from . import tar
+from . import host_disk, tar
 from .pack import CHUNK, UNFINISHED, Packer
 from .tar import Member, Parts
 from .unpack import Unpacker
@@ -219,6 +219,6 @@ def _fingerprint(node: Node | None) -> Generator[None, None, str | None]:
     elif stat.S_ISREG(status.st_mode):
         with closing(node.open()) as descriptor:
             for offset in range(0, status.st_size, CHUNK):
-                digest.update(os.pread(descriptor, CHUNK, offset))
+                digest.update(host_disk.pread(descriptor, CHUNK, offset))
                 yield
     return f"{status.st_mode:o} {status.st_uid}:{status.st_gid} {digest.hexdigest()}"

@@ -8,7 +8,7 @@ import re
 import stat
 from collections.abc import Generator, Iterable, Iterator
 
-from . import tar
+from . import host_disk, tar
 from .walk import GONE, Node, closing, walk
 
 CHUNK = 1 << 20
@@ -71,7 +71,7 @@ class Packer:
         for start, end in extents:
             while start < end:
                 count = min(CHUNK, end - start)
-                data = os.pread(descriptor, count, start) or bytes(count)
+                data = host_disk.pread(descriptor, count, start) or bytes(count)
                 start += len(data)
                 yield data
         yield tar.padding(member.size)
@@ -91,7 +91,7 @@ def _extents(descriptor: int, size: int) -> Generator[bytes, None, list[tuple[in
     """The ranges that hold more than zeros. gVisor has no SEEK_HOLE, and its st_blocks counts holes."""
     extents: list[tuple[int, int]] = []
     for offset in range(0, size, CHUNK):
-        data = os.pread(descriptor, min(CHUNK, size - offset), offset)
+        data = host_disk.pread(descriptor, min(CHUNK, size - offset), offset)
         for at in range(0, len(data), len(_HOLE)):
             if not data.startswith(_HOLE, at):
                 start = extents.pop()[0] if extents and extents[-1][1] == offset + at else offset + at

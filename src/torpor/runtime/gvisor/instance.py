@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shutil
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from torpor.errors import TorporError
+from torpor.runtime import host_disk
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
 from torpor.runtime.disk_writes import DiskWrites
@@ -20,9 +20,6 @@ from torpor.runtime.gvisor.commands import Commands, release_of
 from torpor.runtime.gvisor.doze import Doze
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
-from torpor.units import MIB
-
-_FULL_DISK_MARGIN = 4 * MIB
 
 
 class GvisorInstance(EnclosedInstance):
@@ -111,6 +108,10 @@ class GvisorInstance(EnclosedInstance):
         self.frozen = False
 
     async def save(self, folder: Path) -> None:
+        if host_disk.in_memory(self._folder.parent):
+            # A save reads the holes of the guest's disks, and dies of SIGBUS if tmpfs has no page for one.
+            disks = sum(each.stat().st_blocks * 512 for each in self._folder.glob("*/.gvisor.filestore.*"))
+            host_disk.require_room(folder, self.usage().memory_bytes + disks)
         self._doze.end()
         try:
             await self._driver.save(folder)
@@ -125,8 +126,7 @@ class GvisorInstance(EnclosedInstance):
             if self.frozen:
                 self._doze.begin()
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
-            if shutil.disk_usage(folder).free < _FULL_DISK_MARGIN:
-                raise OSError(28, "No space left on device", str(folder))
+            host_disk.require_room(folder)
 
     async def disk_written(self) -> bool | None:
         return await asyncio.to_thread(self._disk.since_last_look)

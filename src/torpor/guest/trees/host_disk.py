@@ -1,0 +1,44 @@
+"""The host's free space, as the agent sees it, and reads and writes that stop short of using it up.
+
+gVisor keeps a guest's disk in a sparse file on the host, which its kernel maps. If the host cannot supply
+a page of that mapping, the kernel dies of SIGBUS, and the guest with it. That happens when it reuses the
+pages that a failed write left, and on tmpfs also when it reads a page of zeros.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ..streams import CallError
+
+_FOLDER = b"/.torpor/volumes"  # one of the host's, which every guest has
+_MARGIN = 1 << 20
+
+# From the daemon: `in_memory` if its home is a tmpfs, and `root` if it may use a disk's reserved blocks.
+# Empty on a caller's machine, where nothing is checked.
+facts: dict[str, bool] = {}
+
+
+def has_room(size: int = 0, folder: bytes = _FOLDER) -> bool:
+    if not facts:
+        return True
+    try:
+        found = os.statvfs(folder)
+    except OSError:
+        return True
+    free = found.f_bfree if facts["root"] else found.f_bavail
+    return not found.f_blocks or free * found.f_frsize >= size + _MARGIN
+
+
+def require_room(size: int = 0, folder: bytes = _FOLDER) -> None:
+    """Call it before writing this many bytes to the guest's disk, or to the volume at `folder`."""
+    if not has_room(size, folder):
+        message = "the host's disk is full; free some space under TORPOR_HOME, then try again"
+        raise CallError("host_disk_full", message, "UnavailableError")
+
+
+def pread(descriptor: int, count: int, offset: int) -> bytes:
+    """`os.pread`, for Torpor's own reading of a guest's files."""
+    if facts.get("in_memory"):
+        require_room(count + 8 * _MARGIN)  # the daemon is storing what was read before
+    return os.pread(descriptor, count, offset)
