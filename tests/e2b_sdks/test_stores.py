@@ -41,6 +41,24 @@ def test_a_failed_build_says_why():
     assert not Template.exists("bad")
 
 
+def test_a_volumes_file_calls_keep_to_its_size(http):
+    volume = Volume.create("small")
+    native = torpor.Volume.get("small")
+    native.update(size_mb=1)
+    url, token = f"/volumecontent/{volume.volume_id}", {"authorization": f"Bearer {volume.token}"}
+    volume.write_file("/full", bytes(1 << 20))
+    for method, route in (("PUT", "file"), ("POST", "dir")):
+        assert (
+            http.request(method, f"{url}/{route}", params={"path": "/more"}, headers=token).status_code == 413
+        )
+    volume.remove("/full")
+    with pytest.raises(Exception, match="is full"):
+        volume.write_file("/large", bytes((1 << 20) + 1))
+    volume.write_file("/small", "fits")
+    assert native.used_bytes() == 4096
+    native.delete()
+
+
 def test_a_volume_is_shared_with_its_sandbox(tmp_path, http):
     volume = Volume.create("data")
     volume.make_dir("/a/b", force=True)

@@ -8,6 +8,7 @@ import pytest
 from support.commands import out
 from support.machines import EMULATED, create
 from support.ordinary import OrdinaryHome
+from support.volumes import FULL, check_size
 
 from torpor import Volume
 
@@ -59,6 +60,12 @@ def use_a_volume():
 
 def test_volumes_and_confinement(home):
     confinement(home, use_a_volume())
+
+
+def test_a_volume_keeps_to_its_size(home):
+    volume = Volume.create("small", size_mb=8)
+    check_size(home, volume, sandbox := create(volumes={"/data": volume}))
+    assert FULL in sandbox.exec("truncate -s 1G /data/again").stderr
 
 
 def test_volumes_and_confinement_for_a_user_with_no_privilege(home):

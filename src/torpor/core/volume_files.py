@@ -9,15 +9,15 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from torpor.core.files import check_path
 from torpor.errors import ConflictError, ForbiddenError, InvalidError, LimitError, NotFoundError
-from torpor.guest.trees.walk import closing
-from torpor.runtime import owners
+from torpor.guest.trees.walk import closing, look
+from torpor.runtime import owners, quota
 
 MAX_ENTRIES = 100_000
 _DEFAULT_ID = 1000  # the user of the base image
@@ -110,8 +110,19 @@ def _apply(descriptor: int, given: Given) -> None:
 class VolumeFiles:
     """All but `write` block."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, charge: Callable[[int], None]) -> None:
+        """`charge` raises if that many more bytes do not fit in the volume."""
+        self._root, self._charge = root, charge
+
+    def _make_folder(self, name: str, parent: int) -> None:
+        if look(os.fsencode(name), parent) is None:
+            self._charge(quota.BLOCK)
+        os.mkdir(name, dir_fd=parent)
+
+    def _append(self, file: BinaryIO, data: bytes) -> None:
+        self._charge(quota.growth(file.tell(), file.tell() + len(data)))
+        file.write(data)
+        file.flush()
 
     def _reach(self, parts: list[str], *, make: Given | None = None) -> int:
         """With `make`, every part is a folder, and is made if it is missing."""
@@ -121,7 +132,7 @@ class VolumeFiles:
                 made = False
                 if make is not None:
                     with contextlib.suppress(FileExistsError):
-                        os.mkdir(part, dir_fd=folder)
+                        self._make_folder(part, folder)
                         made = True
                 here = os.open(part, _PLACE | (0 if make is None else os.O_DIRECTORY), dir_fd=folder)
             if made and make is not None:
@@ -174,7 +185,7 @@ class VolumeFiles:
         with _explained(path):
             if not parents:
                 with closing(self._reach(parts[:-1])) as folder:
-                    os.mkdir(parts[-1] if parts else ".", dir_fd=folder)
+                    self._make_folder(parts[-1] if parts else ".", folder)
                 return self.change(path, given)
             with closing(self._reach(parts, make=given)) as found:
                 return _describe(found, parts)
@@ -200,15 +211,18 @@ class VolumeFiles:
             raise InvalidError("give the path of a file", code="bad_path")
         self._give_if_empty()
         staged, above = f".torpor-put-{secrets.token_hex(8)}", given._replace(mode=None).or_defaults(0o755)
-        with _explained(path), closing(self._reach(parts[:-1], make=above)) as folder:
+        with (
+            _explained(path),
+            closing(await asyncio.to_thread(self._reach, parts[:-1], make=above)) as folder,
+        ):
+            await asyncio.to_thread(self._charge, quota.BLOCK)
             places = {"src_dir_fd": folder, "dst_dir_fd": folder}
             with open(
                 os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
             ) as file:
                 try:
                     async for data in body:
-                        await asyncio.to_thread(file.write, data)
-                    file.flush()
+                        await asyncio.to_thread(self._append, file, data)
                     _apply(file.fileno(), given.or_defaults(0o644))
                     await asyncio.to_thread(os.fsync, file.fileno())
                     if replace:

@@ -21,6 +21,7 @@ from torpor.records.spec import check_name, is_text
 from torpor.records.volumes import Access, VolumeRecord, table
 from torpor.runtime import children
 
+DEFAULT_SIZE_MB = 10240
 _RESERVED = ("/.torpor", "/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname")
 
 
@@ -71,6 +72,11 @@ def root(host: Host) -> Path:
     return host.home / "volumes"
 
 
+def ledgers(host: Host) -> Path:
+    """What is in it can be made again from the records and the volumes."""
+    return host.home / "volume-ledgers"
+
+
 def require(connection: sa.Connection, project_id: str, name: str, *, lock: bool = False) -> VolumeRecord:
     if (
         name.isascii()
@@ -106,11 +112,12 @@ async def create(
     project_id: str,
     name: str,
     *,
+    size_mb: int = DEFAULT_SIZE_MB,
     or_get: bool = False,
     receipt: Receipt[VolumeRecord] = no_receipt,
 ) -> VolumeRecord:
     new = VolumeRecord(
-        new_id("vol"), project_id, check_name(name, "volume name"), host.name, host.clock.now()
+        new_id("vol"), project_id, check_name(name, "volume name"), host.name, host.clock.now(), size_mb
     )
     folder = root(host) / new.id
 
@@ -133,10 +140,20 @@ async def create(
 
 
 async def delete(
-    host: Host, project_id: str, name: str, receipt: Receipt[VolumeRecord] = no_receipt
+    host: Host,
+    project_id: str,
+    name: str,
+    receipt: Receipt[VolumeRecord] = no_receipt,
+    *,
+    only: str | None = None,
 ) -> VolumeRecord:
+    """With `only`, an id, it spares another volume that has taken the name since."""
+
     def write(connection: sa.Connection) -> VolumeRecord:
         volume = require(connection, project_id, name, lock=True)
+        if only not in (None, volume.id):
+            message = f"that volume {name} has been deleted, and another has its name now"
+            raise NotFoundError(message, code="volume_not_found")
         if volume.host != host.name:
             require_here(host, volume)
         if volume.users:
@@ -169,6 +186,7 @@ async def finish_deletions(host: Host) -> None:
 async def _remove(host: Host, volume_id: str) -> None:
     # These two follow no link, and cope with folders that a guest has locked or nested without end.
     folder = root(host) / volume_id
+    (ledgers(host) / volume_id).unlink(missing_ok=True)
     for program, *options in (("chmod", "-R", "u+rwX"), ("rm", "-rf")):
         await children.run([shutil.which(program) or f"/bin/{program}", *options, "--", folder], timeout=3600)
     if not await asyncio.to_thread(folder.exists):

@@ -33,7 +33,7 @@ _SANDBOX = re.compile(r"(?:/\w+){0,2}?/sandboxes/([^/]+)(/.*)?", re.DOTALL)
 _SANDBOX_ID = re.compile(r"sb[a-z2-7]{14}")
 _SANDBOX_HOST = re.compile(rb"\d+-(sb[a-z2-7]{14})\..*")
 _APPROVAL = re.compile(r"/(?:v1/approvals|a)/([^/]+)(/.*)?", re.DOTALL)
-_DELETED = re.compile(r"/v1/(checkpoints|volumes)/([^/]+)")
+_STORED = re.compile(r"/v1/(checkpoints|volumes)/([^/]+)(/usage)?")
 _E2B_VOLUME = re.compile(r"/(?:volumecontent|volumes)/([^/]+)(/.*)?")
 _DRAIN = re.compile(r"/v1/hosts/([^/]+)/drain")
 # Each of these finds in one host's memory or cache what the call before it left there.
@@ -211,12 +211,12 @@ class _Router:
         if drain := _DRAIN.fullmatch(path):
             return lambda: sa.literal(drain[1]), None
         if (
-            method == "DELETE"
-            and (gone := _DELETED.fullmatch(path))
+            (stored := _STORED.fullmatch(path))
+            and (method in ("DELETE", "PATCH") or stored[3])
             and (owner := await self._project(scope))
         ):
-            of: Callable[..., Any] = finding.of_volume if gone[1] == "volumes" else finding.of_checkpoint
-            return lambda: of(gone[2], owner), None
+            of: Callable[..., Any] = finding.of_volume if stored[1] == "volumes" else finding.of_checkpoint
+            return lambda: of(stored[2], owner), None
         if _ON_THE_LEADER.fullmatch(path) or (method, path) == ("POST", "/v1/images"):
             return lambda: hosts.LEADER, None
         return None

@@ -24,6 +24,7 @@ table = sa.Table(
     sa.Column("name", sa.String, nullable=False),
     sa.Column("host", sa.String, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("size_mb", sa.Integer),
     sa.Index("ix_volumes_name", "project_id", "name", unique=True),
 )
 claims = sa.Table(
@@ -50,6 +51,7 @@ class VolumeRecord:
     name: str
     host: str
     created_at: float
+    size_mb: int | None = None  # None for one that was made before volumes had sizes
     users: dict[str, Access] = dataclasses.field(default_factory=dict)  # by sandbox id
 
 

@@ -15,7 +15,7 @@ from torpor import plugins
 from torpor.core.host import Host, coded_errors
 from torpor.errors import InvalidError, NotFoundError, TorporError
 
-_SIZES = ("cpus", "memory_mb", "disk_mb")
+_SIZES = ("cpus", "memory_mb", "disk_mb", "size_mb")
 _DURATIONS = ("ttl", "timeout", "idle_timeout", "wake_after", "expires_in")
 _DESCRIPTION = """\
 Sandboxes for AI agents that cost nothing while they wait. Durations are seconds, and moments are seconds

@@ -26,6 +26,7 @@ class Mount:
     name: str
     source: Path
     writable: bool
+    ledger: Path | None = None  # of its `quota`, if it is writable
 
 
 @dataclass(frozen=True)

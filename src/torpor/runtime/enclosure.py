@@ -57,15 +57,15 @@ class Enclosure:
         hide: Sequence[str] = (),
         binds: Sequence[tuple[Path, Path, bool]] = (),
         shared: Sequence[Path] = (),
-        owners: bool = False,
+        supervised: bool = False,
         hand_link: bool = False,
     ) -> None:
         """Run a command that leaves the runtime behind, with the channel as its input and output.
 
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
-        target, writable) mounted. What is mounted below `shared` later reaches it too. With `owners`,
-        it can chown files on volumes whoever runs the daemon. With `hand_link`, the guest's link has no
-        address, and is for `take_link`.
+        target, writable) mounted. What is mounted below `shared` later reaches it too. With
+        `supervised`, its writes to volumes go past the `supervisor`. With `hand_link`, the guest's link has
+        no address, and is for `take_link`.
         """
         # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -75,7 +75,7 @@ class Enclosure:
             "cgroups": self.cgroup.entrances(),
             "groups": {name: [each.version, each.folder] for name, each in self.cgroup.groups.items()},
             "shared": shared,
-            "owners": owners,
+            "supervised": supervised,
             "hand_link": hand_link,
             "command": command,
             "cpus": random.sample(allowed, min(cores, len(allowed))),

@@ -133,12 +133,6 @@ def bind(source: str, target: str, writable: bool) -> None:
         mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
 
 
-def _keep_owners() -> None:
-    owners = __import__("owners")
-    if owners.needed():
-        owners.start()
-
-
 def _start_runtime(command: list[str]) -> None:
     if pid := os.fork():
         return _wait(pid, "starting the runtime")
@@ -185,8 +179,8 @@ def enter(folder: str) -> None:
         bind(source, target, writable)
     for path in plan["shared"]:
         mount("none", path, None, _REC | _SHARED)
-    if plan["owners"]:
-        _keep_owners()
+    if plan["supervised"]:
+        __import__("supervisor").start()
 
     os.sched_setaffinity(0, plan["cpus"])
     _start_runtime(plan["command"])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
-from torpor.sdk.values import segment
+from torpor.sdk.values import UNSET, Unset, given, segment
 
 if TYPE_CHECKING:
     from torpor.sdk.client import Client
@@ -22,18 +22,28 @@ class BaseVolume(Handle[M], Generic[M, V]):
         self.name: str = body["name"]
         self.host: str = body["host"]
         self.created_at: float = body["created_at"]
+        self.size_mb: int | None = body.get("size_mb")  # None for an old one that has no limit
         self.writer: str | None = body["writer"]  # sandbox ids, as they were when this handle was made
         self.readers: builtins.list[str] = body["readers"]
+        self._path = f"/volumes/{segment(self.name)}"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
     @class_call
     async def create(
-        cls: Any, name: str, *, if_exists: str = "error", idempotency_key: str | None = None
+        cls: Any,
+        name: str,
+        *,
+        size_mb: int | Unset = UNSET,
+        if_exists: str = "error",
+        idempotency_key: str | None = None,
     ) -> V:
-        """An empty volume. With `if_exists="get"`, one that already has the name is returned as it is."""
-        client, body = cls._connect(), {"name": name, "if_exists": if_exists}
+        """An empty volume, by default of 10,240 MiB.
+
+        With `if_exists="get"`, one that already has the name is returned as it is.
+        """
+        client, body = cls._connect(), given(name=name, size_mb=size_mb, if_exists=if_exists)
         made: V = cls(client, await client.json("POST", "/volumes", body, key=idempotency_key))
         return made
 
@@ -49,9 +59,20 @@ class BaseVolume(Handle[M], Generic[M, V]):
         return [cls(client, body) for body in await client.json("GET", "/volumes")]
 
     @call
+    async def update(self, *, size_mb: int, idempotency_key: str | None = None) -> None:
+        """Change its size, also while it is mounted."""
+        body = await self._client.json("PATCH", self._path, {"size_mb": size_mb}, key=idempotency_key)
+        self.size_mb = body["size_mb"]
+
+    @call
+    async def used_bytes(self) -> int:
+        """How much of its size is taken now."""
+        return int((await self._client.json("GET", f"{self._path}/usage"))["used_bytes"])
+
+    @call
     async def delete(self, *, idempotency_key: str | None = None) -> None:
         """Remove it and its files for good. No sandbox but a terminated one may have it."""
-        await self._client.json("DELETE", f"/volumes/{segment(self.name)}", key=idempotency_key)
+        await self._client.json("DELETE", self._path, params={"id": self.id}, key=idempotency_key)
 
 
 class Volume(BaseVolume[Sync, "Volume"]):

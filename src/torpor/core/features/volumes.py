@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.core import volumes
+from torpor.core import volume_sizes, volumes
 from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.volumes import Use
@@ -14,6 +14,9 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 from torpor.records.volumes import Access, claims
 from torpor.runtime.base import Mount
+
+# In `Spec.extra`: it descends from a sandbox with volumes, and so may hold private copies of their files.
+_HAD_VOLUMES = "had_volumes"
 
 
 def _access(record: SandboxRecord, use: Use) -> Access:
@@ -29,12 +32,16 @@ class Volumes(Feature):
         volumes.root(self.host).mkdir(
             mode=0o700, exist_ok=True
         )  # what guests make in it is for no other user
+        volumes.ledgers(self.host).mkdir(mode=0o700, exist_ok=True)
 
     async def started(self) -> None:
         self.host.tasks.spawn(volumes.finish_deletions(self.host))
+        self.host.tasks.spawn(volume_sizes.refresh_ledgers(self.host))
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         if not record.spec.volumes:
+            if origin is not None and (origin.volumes or _HAD_VOLUMES in origin.extra):
+                return record.spec.changed(extra=record.spec.extra | {_HAD_VOLUMES: {}})
             return record.spec
         uses = volumes.check_uses(record.spec.volumes)
         # The very same object only if it was inherited. An equal one was asked for, and so may be writable.
@@ -50,12 +57,17 @@ class Volumes(Feature):
         return record.spec.changed(volumes={path: str(use) for path, use in uses.items()})
 
     async def mounts(self, record: SandboxRecord) -> list[Mount]:
-        def find(connection: sa.Connection, use: Use) -> Mount:
-            volume = volumes.require(connection, record.project_id, use.name)
-            return Mount(use.name, volumes.require_here(self.host, volume), use.writable)
+        async def mount(use: Use) -> Mount:
+            volume = await self.host.records.read(lambda c: volumes.require(c, record.project_id, use.name))
+            folder = volumes.require_here(self.host, volume)
+            ledger = await volume_sizes.ledger(self.host, volume.id) if use.writable else None
+            return Mount(use.name, folder, use.writable, ledger)
 
-        uses = _uses(record)
-        return await self.host.records.read(lambda c: [find(c, use) for use in uses]) if uses else []
+        if not record.spec.volumes and _HAD_VOLUMES in record.spec.extra:
+            # A runtime limits those copies only where it has a mount.
+            (empty := volumes.ledgers(self.host) / "empty").mkdir(exist_ok=True)
+            return [Mount(".empty", empty, False)]
+        return [await mount(use) for use in _uses(record)]
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config["volumes"] = {path: Use.parse(text)._asdict() for path, text in record.spec.volumes.items()}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request, Response
 from pydantic import Field
 
-from torpor.core import volumes
+from torpor.core import volume_sizes, volumes
 from torpor.core.host import Host
 from torpor.core.principal import Role
 from torpor.core.volume_files import Entry, Given, VolumeFiles
@@ -76,15 +77,17 @@ async def get_volume(call: Read, volume_id: str) -> dict[str, str]:
 
 @router.delete("/volumes/{volume_id}", status_code=204)
 async def delete_volume(call: Run, volume_id: str) -> None:
-    await volumes.delete(
-        call.host, call.project_id, (await _find(call.host, call.project_id, volume_id)).name
-    )
+    volume = await _find(call.host, call.project_id, volume_id)
+    await volumes.delete(call.host, call.project_id, volume.name, only=volume.id)
 
 
 async def _open(request: Request, volume_id: str) -> VolumeFiles:
     host: Host = request.app.state.host
     who = await tokens.bearer(host, volume_id, request.headers.get("authorization", "").partition(" ")[2])
-    return VolumeFiles(volumes.require_here(host, await _find(host, who.project_id, volume_id)))
+    volumes.require_here(host, volume := await _find(host, who.project_id, volume_id))
+    if request.method in ("POST", "PUT"):  # reading and removing must work on a full disk too
+        await volume_sizes.ledger(host, volume.id)
+    return VolumeFiles(volumes.root(host) / volume.id, functools.partial(volume_sizes.charge, host, volume))
 
 
 Files = Annotated[VolumeFiles, Depends(_open)]

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..streams import CallError
-from ..trees import layer, tar
+from ..trees import host_disk, layer, tar
 from ..trees.pack import read_xattrs
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
@@ -110,6 +110,8 @@ class Copier:
                 except (OSError, CallError) as error:  # the second is for a path that leads through a file
                     if isinstance(error, OSError) and error.errno not in (*GONE, errno.EINVAL, errno.ENXIO):
                         raise
+                    if isinstance(error, CallError) and error.code == "host_disk_full":
+                        raise
                     yield b"" if change is Change.LISTED else _record(parts, {})
         for parts, change in queue.items():
             self._changes.mark(parts, min(change, Change.REPLACED))
@@ -186,7 +188,7 @@ class Copier:
                 break
             start = index * BLOCK_BYTES
             length = min(BLOCK_BYTES, status.st_size - start)
-            data = os.pread(descriptor, length, start).ljust(length, b"\0")
+            data = host_disk.pread(descriptor, length, start).ljust(length, b"\0")
             if (new := fingerprint(data)) != copy.hashes.get(index):
                 digest = (
                     wire.HOLE if new is None else hashlib.blake2b(data, digest_size=DIGEST_BYTES).digest()

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from .. import steps
 from ..agent import STATE
 from ..streams import CallError, Stream
+from ..trees import host_disk
 from ..trees.pack import CHUNK
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
@@ -33,6 +34,12 @@ _SHRINKING = 0.7  # another round is worth it only while each takes no more than
 _STALLED_ROUNDS = 4  # for the system calls that were under way when the stall began
 _FREEZE, _THAW = 0xC0045877, 0xC0045878
 _SPOOL = f"{STATE}/autosave"
+
+
+def _if_host_has_room(frame: bytes) -> bytes:
+    if len(frame) > 1024:  # small ones gather in the spool's buffer, and looking would slow the stall
+        host_disk.require_room(len(frame) + CHUNK)
+    return frame
 
 
 @dataclass
@@ -92,9 +99,9 @@ class Save:
             try:
                 # With no `await`, so that the agent's own writes wait too, and the host's pace is no matter.
                 with self._writes_blocked():
-                    spool.writelines(self._catch_up())
+                    spool.writelines(map(_if_host_has_room, self._catch_up()))
                     files = self._open(self._partly_read(), stack)
-                    spool.writelines(self._read_ahead(files))
+                    spool.writelines(map(_if_host_has_room, self._read_ahead(files)))
                     self._changes.collect()
                     settled = not self._changes.pending
             finally:
@@ -156,7 +163,7 @@ class Save:
         for file in files:
             copy, size = self._copier.copies[file.status.st_ino], file.status.st_size
             async for index in steps.paced(file.blocks()):
-                data = os.pread(
+                data = host_disk.pread(
                     file.descriptor, min(BLOCK_BYTES, size - index * BLOCK_BYTES), index * BLOCK_BYTES
                 )
                 if fingerprint(data) != copy.hashes.get(index) or not data:

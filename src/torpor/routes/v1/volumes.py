@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from fastapi import Query
 from pydantic import BaseModel, Field
 
-from torpor.core import volumes
+from torpor.core import volume_sizes, volumes
 from torpor.records import volumes as rows
 from torpor.records.spec import Name
 from torpor.records.volumes import Access, VolumeRecord
@@ -15,10 +16,21 @@ from torpor.routes.common import Body, make_router
 
 router = make_router("volumes")
 
+SizeMb = Annotated[int, Field(ge=1, le=1 << 26)]
+
 
 class CreateVolume(Body):
     name: Name
+    size_mb: SizeMb = volumes.DEFAULT_SIZE_MB
     if_exists: Literal["error", "get"] = "error"
+
+
+class UpdateVolume(Body):
+    size_mb: SizeMb
+
+
+class VolumeUsage(BaseModel):
+    used_bytes: int
 
 
 class VolumeView(BaseModel):
@@ -26,6 +38,7 @@ class VolumeView(BaseModel):
     name: str
     host: str
     created_at: float
+    size_mb: int | None = Field(description="Null for one from before volumes had sizes: it has no limit.")
     writer: str | None = Field(description="The sandbox that may write it.")
     readers: list[str]
 
@@ -42,7 +55,9 @@ async def create_volume(call: Run, body: CreateVolume) -> VolumeView:
     return _view(
         await call.once(
             VolumeRecord,
-            lambda r: volumes.create(call.host, call.project_id, body.name, or_get=or_get, receipt=r),
+            lambda r: volumes.create(
+                call.host, call.project_id, body.name, size_mb=body.size_mb, or_get=or_get, receipt=r
+            ),
         )
     )
 
@@ -58,9 +73,32 @@ async def get_volume(call: Read, volume: str) -> VolumeView:
     return _view(await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume)))
 
 
+@router.get("/volumes/{volume}/usage")
+async def get_volume_usage(call: Read, volume: str) -> VolumeUsage:
+    """It visits every file."""
+    found = await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume))
+    return VolumeUsage(used_bytes=await volume_sizes.used_bytes(call.host, found))
+
+
+@router.patch("/volumes/{volume}")
+async def update_volume(call: Run, volume: str, body: UpdateVolume) -> VolumeView:
+    """The size holds at once. One below what is used removes nothing, and lets nothing grow."""
+    return _view(
+        await call.once(
+            VolumeRecord, lambda r: volume_sizes.resize(call.host, call.project_id, volume, body.size_mb, r)
+        )
+    )
+
+
 @router.delete("/volumes/{volume}")
-async def delete_volume(call: Run, volume: str) -> VolumeView:
+async def delete_volume(
+    call: Run,
+    volume: str,
+    only: Annotated[str | None, Query(alias="id", description="Only if it has this id.")] = None,
+) -> VolumeView:
     """Its files go for good. Refused while a sandbox that is not terminated has it."""
     return _view(
-        await call.once(VolumeRecord, lambda r: volumes.delete(call.host, call.project_id, volume, r))
+        await call.once(
+            VolumeRecord, lambda r: volumes.delete(call.host, call.project_id, volume, r, only=only)
+        )
     )

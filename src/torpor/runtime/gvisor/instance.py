@@ -53,10 +53,10 @@ class GvisorInstance(EnclosedInstance):
             binds=[
                 (self._folder / "meminfo", Path("/proc/meminfo"), True),
                 *sealed,
-                *self._volumes.binds(launch.mounts),
+                *self._volumes.binds(launch.mounts, launch.disk_mb),
             ],
             shared=[self._folder / SHARED],
-            owners=bool(launch.mounts),
+            supervised=bool(launch.mounts),
             hand_link=self._driver.takes_link,
         )
         await self._driver.connect()

@@ -15,12 +15,15 @@ from typing import Any
 
 from torpor import durable
 from torpor.errors import ConflictError, DamagedError
+from torpor.runtime import quota, supervisor
 from torpor.runtime.base import Mount
 from torpor.runtime.enclosure import Enclosure
 from torpor.runtime.gvisor import standins
+from torpor.units import MIB
 
 SHARED = "shared"  # in the instance's folder: what the guest has as /.torpor/volumes
 _OWN = "volumes"  # the folder behind it, which only the host can write
+_COVERS = "covers"  # the private copies of files that are held for writing on read-only volumes
 _HELD, _VERSION = "volumes.json", 1  # in a checkpoint
 _GUEST_PATH, _DELETED = "/.torpor/volumes/", " (deleted)"
 
@@ -30,11 +33,16 @@ class Volumes:
         self._folder, self._enclosure = folder, enclosure
         self._mounts_file, self._plan_file = folder / "mounts.json", folder / "standins.json"
 
-    def binds(self, mounts: Sequence[Mount]) -> list[tuple[Path, Path, bool]]:
+    def binds(self, mounts: Sequence[Mount], disk_mb: int) -> list[tuple[Path, Path, bool]]:
         for name in (SHARED, _OWN, *(f"{_OWN}/{mount.name}" for mount in mounts)):
             self._make_folder(name)
         if mounts:
             self._mounts_file.write_text(json.dumps({m.name: [str(m.source), m.writable] for m in mounts}))
+            self._make_folder(_COVERS)
+            quota.set_limit(ledger := self._folder / "covers.ledger", disk_mb * MIB)
+            quotas = {m.name: [m.ledger, m.source] for m in mounts if m.ledger}
+            quotas[supervisor.COPIES] = [ledger, self._folder / _COVERS]
+            (self._folder / supervisor.QUOTAS).write_text(json.dumps(quotas, default=str))
         shared = self._folder / SHARED
         return [
             (self._folder / _OWN, shared, False),
@@ -104,13 +112,14 @@ class Volumes:
                     "the checkpoint names a file outside its volumes", code="checkpoint_damaged"
                 )
             self._make_folder(f"{_OWN}/{volume}")
+            self._make_folder(_COVERS)
             root, writable = mounts.get(volume, (str(self._folder / _OWN / volume), False))
             covered = not writable and (held["written"] or "content" in held)
             extra = {
                 "root": root,
                 "writable": writable,
                 "mounted": volume in mounts,
-                "cover": str(self._folder / f"cover-{number}") if covered else None,
+                "cover": str(self._folder / _COVERS / str(number)) if covered else None,
                 "content": held.get("content") and str(checkpoint / held["content"]),
             }
             if held["path"]:

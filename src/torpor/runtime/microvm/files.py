@@ -26,10 +26,18 @@ Handle = list[int] | None  # a number of the guest's choice, and an access mode
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def _volume_of(path: str) -> str:
+    """The one that the path leads to, which need not be the one that it begins with."""
+    return os.path.realpath(path, strict=True).split("/")[1]
+
+
 class Files:
-    def __init__(self, real_owners: bool) -> None:
-        self._real_owners = real_owners
+    def __init__(self, real_owners: bool, quota: Any, ledgers: dict[str, str]) -> None:
+        """`quota` is that module, and `ledgers` has one for each writable volume's name."""
+        self._real_owners, self._quota = real_owners, quota
+        self._quotas = {name: quota.Quota(ledger, f"/{name}") for name, ledger in ledgers.items()}
         self._open: dict[int, int] = {}
+        self._volumes: dict[int, str] = {}  # by descriptor
         self._data = b""  # what came with the call
 
     def serve(self, reader: BinaryIO, writer: BinaryIO) -> None:
@@ -57,11 +65,21 @@ class Files:
         if (descriptor := self._open.pop(number, None)) is None:
             if not path:
                 raise OSError(errno.ESTALE, "")
-            descriptor = os.open(path, access & os.O_ACCMODE | _SAFELY)
+            volume = _volume_of(path)
+            self._volumes[descriptor := os.open(path, access & os.O_ACCMODE | _SAFELY)] = volume
             if len(self._open) >= _MAX_OPEN:
                 os.close(self._open.pop(next(iter(self._open))))
         self._open[number] = descriptor
         return descriptor
+
+    def _charge(self, volume: str, size: int) -> None:
+        if volume in self._quotas:
+            held = (each for each in self._open.values() if self._volumes[each] == volume)
+            self._quotas[volume].charge(size, lambda: map(os.fstat, held))
+
+    def _grow(self, file: str | int, end: int) -> None:
+        volume = self._volumes[file] if isinstance(file, int) else _volume_of(file)
+        self._charge(volume, self._quota.growth(os.stat(file).st_size, end))
 
     def _file(self, path: str, handle: Handle) -> str | int:
         """A fork may hold a file for writing on a volume that it can only read."""
@@ -95,7 +113,8 @@ class Files:
         if mode is not None and not stat.S_ISLNK(kind):
             os.chmod(file, stat.S_IMODE(mode))
         if size is not None:
-            os.truncate(file if handle and handle[1] != os.O_RDONLY else os.fspath(path), size)
+            self._grow(resized := file if handle and handle[1] != os.O_RDONLY else os.fspath(path), size)
+            os.truncate(resized, size)
         if atime is not None or mtime is not None:
             times = old_atime if atime is None else atime, old_mtime if mtime is None else mtime
             os.utime(file, ns=times, follow_symlinks=isinstance(file, int))
@@ -108,6 +127,7 @@ class Files:
             os.setxattr(file, _OWNER, b"%d:%d" % (uid, gid))
 
     def do_make(self, path: str, mode: int, uid: int, gid: int, target: str) -> list[int]:
+        self._charge(_volume_of(os.path.dirname(path.rstrip("/"))), self._quota.BLOCK)
         if stat.S_ISDIR(mode):
             os.mkdir(path, stat.S_IMODE(mode))
         elif stat.S_ISLNK(mode):
@@ -121,6 +141,7 @@ class Files:
         return self.do_stat(path)
 
     def do_link(self, source: str, path: str) -> list[int]:
+        self._charge(_volume_of(os.path.dirname(path.rstrip("/"))), self._quota.BLOCK)
         os.link(source, path, follow_symlinks=False)
         return self.do_stat(path)
 
@@ -154,7 +175,8 @@ class Files:
             return os.pread(descriptor, min(size, _MAX_DATA), offset)
 
     def do_write(self, path: str, handle: list[int], offset: int) -> int:
-        return os.pwrite(self._descriptor(path, handle), self._data, offset)
+        self._grow(descriptor := self._descriptor(path, handle), offset + len(self._data))
+        return os.pwrite(descriptor, self._data, offset)
 
     def do_fsync(self, path: str, handle: Handle) -> None:
         with self._opened(path, handle) as descriptor:

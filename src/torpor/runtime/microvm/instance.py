@@ -56,6 +56,8 @@ class MicrovmInstance(EnclosedInstance):
         volumes = self._folder / "volumes"
         written = [str(mount.source) for mount in launch.mounts if mount.writable]
         (self._folder / "written.json").write_text(json.dumps(written))
+        ledgers = {mount.name: str(mount.ledger) for mount in launch.mounts if mount.ledger}
+        (self._folder / "ledgers.json").write_text(json.dumps(ledgers))
         await self._enclosure.build(
             [sys.executable, "-IS", jail.__file__, self._folder, self._settings.microvm_accel],
             cores=len(os.sched_getaffinity(0)),

@@ -1,0 +1,111 @@
+"""The process that stands between gVisor and its volumes. It holds them to their sizes, and keeps owners.
+
+gVisor writes a volume's files with the host's own system calls. Each call that can take space is charged to
+the volume's `quota` first, and fails with ENOSPC if it does not fit. The supervisor lives in the enclosure,
+so this holds while no daemon runs. The launcher loads this file, so it imports nothing of Torpor's.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+QUOTAS = "quotas.json"  # in the instance's folder: a ledger and a folder for each writable volume's name
+COPIES = ""  # the name there for a fork's private copies, which are all that it can write on other volumes
+
+_VOLUMES = "/.torpor/volumes/"
+_WRITES = ("pwrite64", "pwritev", "pwritev2", "ftruncate", "fallocate")
+# Those that make a name, by the position of their folder. A rename is free, but must not confuse a count.
+_NAMES = {"openat": 0, "mkdirat": 0, "mknodat": 0, "symlinkat": 1, "linkat": 2, "renameat": 2, "renameat2": 2}
+_PUNCH_HOLE, _MAX_VECTORS = 2, 1024
+_WRITE_SECONDS, _NAME_SECONDS = 60, 0.05  # how long a count waits for a call that is under way
+
+
+def _volume_of(path: str) -> str | None:
+    """A path that is too long to read raises, so that a guest cannot hide a file there."""
+    try:
+        _, found, rest = os.readlink(path).partition(_VOLUMES)
+    except FileNotFoundError:
+        return None
+    return rest.partition("/")[0] if found else None
+
+
+def _end_of(thread: int, call: str, arguments: Sequence[int]) -> int:
+    """The offset up to which a call writes."""
+    _, first, second, third, *_ = arguments
+    if call == "ftruncate":
+        return first
+    if call == "fallocate":
+        return 0 if first & _PUNCH_HOLE else second + third
+    if call == "pwrite64":
+        return third + second
+    with open(f"/proc/{thread}/mem", "rb", 0) as memory:
+        vectors = os.pread(memory.fileno(), 16 * min(second, _MAX_VECTORS), first)
+    return third + sum(int(length) for _, length in struct.iter_unpack("PN", vectors))
+
+
+def _is_working(thread: int) -> bool:
+    with open(f"/proc/{thread}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] in (b"R", b"D")
+
+
+def _open_files(volume: str) -> Iterator[os.stat_result]:
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if _volume_of(path := f"/proc/{pid}/fd/{number}") == volume:
+                        yield os.stat(path)
+
+
+class Writes:
+    def __init__(self) -> None:
+        self._quota: Any = __import__("quota")
+        self._quotas: dict[str, Any] = {}
+        self._granted: dict[int, tuple[str, int]] = {}  # by thread: the file, and the size that it will have
+
+    def open(self) -> None:
+        with open(QUOTAS) as file:
+            self._quotas = {name: self._quota.Quota(*paths) for name, paths in json.load(file).items()}
+
+    def handle(self, thread: int, call: str, arguments: Sequence[int]) -> bool:
+        self._granted.pop(thread, None)
+        path = f"/proc/{thread}/fd/{arguments[_NAMES.get(call, 0)] & 0xFFFFFFFF}"
+        if (volume := _volume_of(path)) is None:
+            return False
+        end = 0
+        if call in _WRITES:
+            size = self._quota.growth(os.stat(path).st_size, end := _end_of(thread, call, arguments))
+        elif call == "fsetxattr":
+            size = self._quota.BLOCK + arguments[3]
+        else:
+            size = 0 if call.startswith("rename") else self._quota.BLOCK
+        quota = self._quotas.get(volume, self._quotas[COPIES])
+        quota.charge(size, lambda: _open_files(volume), self._settle)
+        if size or call not in _WRITES:
+            self._granted[thread] = path, end
+        return False
+
+    def _settle(self) -> None:
+        """Wait until what has been granted shows in the folder. Nothing more is granted meanwhile."""
+        began = time.monotonic()
+        while self._granted:
+            thread, (path, end) = self._granted.popitem()
+            deadline = began + (_WRITE_SECONDS if end else _NAME_SECONDS)
+            with contextlib.suppress(OSError):
+                while not 0 < end <= os.stat(path).st_size and _is_working(thread):
+                    if time.monotonic() > deadline:
+                        break
+                    time.sleep(0.001)
+
+
+def start() -> None:
+    """Supervise this process and all that it starts from now on."""
+    owners, writes = __import__("owners"), Writes()
+    handlers = dict.fromkeys((*_WRITES, *_NAMES, "fsetxattr"), writes.handle)
+    if owners.needed():
+        handlers |= dict.fromkeys(("fstat", "fchownat"), owners.handle)
+    __import__("seccomp").supervise(handlers, writes.open)
