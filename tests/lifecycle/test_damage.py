@@ -1,17 +1,11 @@
-import contextlib
 import os
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 from support.counter import add, start_counter
-from support.homes import TORPOR
+from support.disks import fill, on_a_small_disk
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.sdk.client import connect
-from torpor.sdk.modes import finish
 
 
 def largest(folder):
@@ -96,29 +90,6 @@ def test_a_cleared_cache_strands_nothing(new_home, tmp_path):
     sandbox.resume()
     assert add(sandbox, 1) == (1, who)
     assert not list(tmp_path.glob("artifacts/*"))
-
-
-@contextlib.contextmanager
-def on_a_small_disk(home):
-    """A daemon whose home is a tmpfs in a mount namespace of its own. Yields that home as seen from here."""
-    home.path.mkdir()
-    script = 'mount -t tmpfs -o size=1g disk "$TORPOR_HOME" && exec "$@"'
-    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    with subprocess.Popen([*unshare, "sh", "-c", script, "sh", *TORPOR, "serve"]) as daemon:
-        try:
-            inside = Path(f"/proc/{daemon.pid}/root{home.path}")
-            until((inside / "daemon.sock").exists)
-            os.environ["TORPOR_URL"] = f"unix://{inside}/daemon.sock"
-            yield inside
-        finally:
-            daemon.kill()
-
-
-def fill(folder, leave):
-    """Waits for the pool first, which takes space as it fills."""
-    until(lambda: not finish(connect(blocking=True).json("GET", "/daemon"))["pool"]["filling"])
-    with (folder / "filler").open("ab") as file:
-        os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(folder).free - leave)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ class CountingServer(http.server.ThreadingHTTPServer):
         super().__init__((address or "127.0.0.1", 0), _Handler)
         self.url = f"http://{address or 'host.torpor.internal'}:{self.server_address[1]}"
         self.seen, self.keys = [], []
+        self.padding = b""  # follows each reply
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -30,7 +31,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.keys.append(self.headers.get("Idempotency-Key"))
         self.server.seen.append(body.decode())
-        reply = b"reply %d\n" % len(self.server.seen)
+        reply = b"reply %d\n" % len(self.server.seen) + self.server.padding
         if "hold" in self.path:
             self.server.release.wait(120)
         self.send_response(200)

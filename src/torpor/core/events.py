@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.clock import Clock
+from torpor.core.event_limits import DROPPED, EventLimits
 from torpor.records import events, sandboxes
 from torpor.records.database import Records, after_commit
 from torpor.records.events import EVERYTHING, EventRecord, Filter
@@ -25,6 +26,7 @@ class Events:
         self._records, self._clock = records, clock
         self._news: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
         self._news = weakref.WeakValueDictionary()
+        self._limits = EventLimits()
         self.look_again: float | None = None  # seconds, where other hosts write events too
 
     def add(
@@ -44,6 +46,8 @@ class Events:
             _INSERT, row | {"at": at or self._clock.now(), "actor": who.name if who else "daemon"}
         )
         after_commit(connection, lambda: self._announce(project_id, sandbox_id))
+        if sandbox_id and (dropped := self._limits.trim(connection, sandbox_id, kind, data or {})):
+            self.add(connection, project_id, sandbox_id, DROPPED, dropped)
 
     def note(
         self, project_id: str, sandbox_id: str | None, kind: str, data: Mapping[str, Any] | None = None

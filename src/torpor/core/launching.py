@@ -24,6 +24,7 @@ from torpor.guest.trees.pack import gather
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
+from torpor.runtime import host_disk
 from torpor.runtime.base import Launch
 
 
@@ -115,7 +116,8 @@ async def start_guest(
     try:
         faults.point("guest-restored")
         guest.use_channel(record.id, channel)
-        await guest.greet(config)
+        with host_disk.blamed_if_full(host.home):
+            await guest.greet(config)
         with ending_with(guest):
             for feature in host.features:
                 await feature.greeted(record, guest)

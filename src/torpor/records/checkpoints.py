@@ -17,6 +17,7 @@ from torpor.records.spec import Build, Spec
 
 class Kind(enum.StrEnum):
     MANUAL = "manual"
+    GUEST = "guest"  # a manual one that the guest took itself; it ends with its sandbox, named or not
     FORK = "fork"
     ASK = "ask"  # taken for an approval; the latest few are kept
     PROMOTE = "promote"
@@ -137,7 +138,8 @@ def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[C
     archived = sa.exists().where(box.id == table.c.sandbox_id, box.tier == Tier.ARCHIVE)
     spent = (table.c.kind == Kind.AUTOSAVE) & (sa.exists().where(*later) | archived)
     passing = sa.or_(table.c.kind.in_(PASSING), ~owned, spent)
-    return where(connection, among, table.c.name.is_(None), ~stood_on, passing)
+    unnamed = table.c.name.is_(None) | (table.c.kind == Kind.GUEST)
+    return where(connection, among, unnamed, ~stood_on, passing)
 
 
 def remove(connection: sa.Connection, checkpoint_id: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from torpor.core.host import Host
 from torpor.records.checkpoints import CheckpointRecord, Kind
@@ -59,6 +59,7 @@ class CheckpointView(BaseModel):
     parent_id: str | None
     name: str | None
     kind: Kind
+    by_guest: bool = Field(description="The guest took it itself, so it ends with its sandbox.")
     memory: bool
     tier: Tier
     size_bytes: int
@@ -66,4 +67,6 @@ class CheckpointView(BaseModel):
 
 
 def checkpoint_view(record: CheckpointRecord) -> CheckpointView:
-    return CheckpointView.model_validate(vars(record))
+    by_guest = record.kind is Kind.GUEST
+    shown = {"kind": Kind.MANUAL if by_guest else record.kind, "by_guest": by_guest}
+    return CheckpointView.model_validate(vars(record) | shown)

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from torpor.runtime import cgroups
+from torpor.runtime import cgroups, host_disk
 from torpor.runtime.base import Instance, Launch
 from torpor.runtime.enclosure import Enclosure
 
@@ -69,7 +69,8 @@ class EnclosedRuntime:
     async def prepare(self, launch: Launch) -> Instance:
         instance = self.instance(self.folder / secrets.token_hex(8), self.cache, self._cgroups)
         try:
-            await instance.prepare(launch)
+            with host_disk.blamed_if_full(self.folder):
+                await instance.prepare(launch)
         except BaseException:
             await instance.kill()
             raise

@@ -23,6 +23,7 @@ class Checkpoint(Handle[M]):
         self.parent_id: str | None = body["parent_id"]
         self.name: str | None = body["name"]
         self.kind: str = body["kind"]
+        self.by_guest: bool = body.get("by_guest", False)  # if so, it ends with its sandbox, named or not
         self.memory: bool = body["memory"]
         self.tier: str = body["tier"]
         self.size_bytes: int = body["size_bytes"]

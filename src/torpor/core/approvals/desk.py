@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import Field
 
+from torpor.core.approvals.pruning import LAPSED, prune
 from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.errors import ConflictError, LimitError, NotFoundError
@@ -69,21 +70,24 @@ class Desk(Feature):
     def refuse_too_many(self, connection: sa.Connection, sandbox_id: str) -> None:
         """A guest that lets its questions lapse at once could otherwise fill the disk with them."""
         most = self.settings.max_pending_approvals
-        lapsed = table.c.status.in_([Status.EXPIRED, Status.CANCELLED])
         lately = table.c.created_at > self.host.clock.now() - 86400
         for which, limit, what, advice in (
             (PENDING, most, "pending", "have some decided first"),
-            (lapsed & lately, _LAPSED_PER_PENDING * most, "that lapsed within a day", "ask again later"),
+            (LAPSED & lately, _LAPSED_PER_PENDING * most, "that lapsed within a day", "ask again later"),
         ):
             count = sa.select(sa.func.count()).where(table.c.sandbox_id == sandbox_id, which)
             if (connection.scalar(count) or 0) >= limit:
                 message = f"it has {limit} approvals {what}, which is the limit; {advice}"
                 raise LimitError(message, code="too_many_approvals", sandbox_id=sandbox_id)
 
+    def _prune(self, connection: sa.Connection, sandbox_id: str) -> None:
+        prune(connection, sandbox_id, _LAPSED_PER_PENDING * self.settings.max_pending_approvals)
+
     def add(
         self, connection: sa.Connection, approval: ApprovalRecord, exhibits: dict[int, bytes]
     ) -> ApprovalRecord:
         self.refuse_too_many(connection, approval.sandbox_id)
+        self._prune(connection, approval.sandbox_id)
         approval = approvals.insert(connection, approval, exhibits)
         data = {name: getattr(approval, name) for name in ("question", "command", "allow", "may_have_run")}
         data |= {"guard": [guard.path for guard in approval.guards], "previous": approval.previous_id}
@@ -128,6 +132,7 @@ class Desk(Feature):
             self._replaced(connection, before, after)
         if moved and after.state is State.TERMINATED:
             self.cancel(connection, "its sandbox was terminated", own, PENDING | table.c.unchecked)
+            self._prune(connection, after.id)
         elif moved and after.state is State.STOPPED:
             unnamed = table.c.kind == Kind.INSIDE, table.c.key.is_(None)
             self.cancel(connection, "the process that asked was stopped", own, PENDING, *unnamed)

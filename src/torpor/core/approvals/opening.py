@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,6 +24,7 @@ from torpor.records import approvals, checkpoints
 from torpor.records.approvals import ApprovalRecord, Kind
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord, State
+from torpor.units import MIB
 
 KEPT_CHECKPOINTS = 5  # an agent may ask hundreds of times, and each holds all of its memory
 _PROCESSES_SHOWN = 3
@@ -97,8 +99,11 @@ def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecor
     mine = checkpoints.where(
         connection, table.c.sandbox_id == record.id, table.c.kind == checkpoints.Kind.ASK
     )
-    old = table.c.id.in_([each.id for each in mine[:-KEPT_CHECKPOINTS]])
-    if len(mine) > KEPT_CHECKPOINTS:
+    # The newest stays whatever its size, and those before it while together they fit in `disk_mb`.
+    sizes = itertools.accumulate(each.size_bytes for each in reversed(mine[-KEPT_CHECKPOINTS:-1]))
+    kept = 1 + sum(size <= record.spec.disk_mb * MIB for size in sizes)
+    if len(mine) > kept:
+        old = table.c.id.in_([each.id for each in mine[:-kept]])
         connection.execute(table.update().where(old), {"kind": checkpoints.Kind.AUTO})
         gone = commits.collect(host, connection, old)
 

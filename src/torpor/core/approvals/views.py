@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -87,8 +88,10 @@ async def exhibits(host: Host, approval: ApprovalRecord) -> Exhibits:
     kept, sandbox = await host.records.read(
         lambda c: (approvals.exhibits(c, approval.id), sandboxes.get(c, approval.sandbox_id))
     )
+    # A question that lapsed long ago may have lost its copies.
+    guards = [dataclasses.replace(guard, truncated=guard.truncated or not kept) for guard in approval.guards]
     return Exhibits(
         sandbox_name=sandbox.name if sandbox else None,
-        files=[ShownFile(**vars(guard), text=_as_text(kept[n])) for n, guard in enumerate(approval.guards)],
-        output=kept[approvals.OUTPUT].decode(),
+        files=[ShownFile(**vars(guard), text=_as_text(kept.get(n, b""))) for n, guard in enumerate(guards)],
+        output=kept.get(approvals.OUTPUT, b"").decode(),
     )

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from torpor.channel import Stream
-from torpor.core import processes, resting
+from torpor.core import guest_sleep, processes, resting
 from torpor.core.approvals.inside import GuestAsks
 from torpor.core.feature import Feature
 from torpor.core.features.egress import Egress
@@ -216,14 +216,7 @@ class Idle(Feature):
             raise InvalidError(f"bad value for {first['loc'][0]}: {first['msg']}") from None
 
         async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
-            return await resting.sleep(
-                self.host,
-                record.id,
-                tier=asked.tier,
-                wake_after=asked.wake_after,
-                why="guest",
-                receipt=receipt,
-            )
+            return await guest_sleep.sleep(self.host, record, asked.tier, asked.wake_after, receipt)
 
         # The command repeats its call when it wakes from disk, and by then the receipt may have expired.
         if self.host.clock.now() - asked.asked_at < KEPT_SECONDS / 2:

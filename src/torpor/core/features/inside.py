@@ -12,8 +12,22 @@ from torpor.errors import InvalidError, LimitError
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import check_name
+from torpor.units import MIB, format_size
 
-MAX_CHECKPOINTS = 100  # so that a guest cannot fill the host's disk
+MAX_CHECKPOINTS = 100
+
+
+def _refuse_too_many(record: SandboxRecord, line: list[CheckpointRecord]) -> None:
+    """So a guest's own checkpoints take at most its `disk_mb`, and the size of the last one."""
+    own = [each for each in line if each.sandbox_id == record.id and each.kind is Kind.GUEST]
+    size, limit = sum(each.size_bytes for each in own), record.spec.disk_mb * MIB
+    if len(own) >= MAX_CHECKPOINTS:
+        what = f"it has taken {MAX_CHECKPOINTS} checkpoints"
+    elif size >= limit:
+        what = f"its own checkpoints take {format_size(size)}, and its disk_mb allows {format_size(limit)}"
+    else:
+        return
+    raise LimitError(f"{what}; delete some from outside the sandbox", code="too_many_checkpoints")
 
 
 class Inside(Feature):
@@ -28,16 +42,11 @@ class Inside(Feature):
         async def work(receipt: Receipt[CheckpointRecord]) -> CheckpointRecord:
             with self.host.slots.kept(f"checkpoint/{record.id}") as turn:
                 async with turn.lock:
-                    mine = [
-                        each for each in await history.of(self.host, record) if each.sandbox_id == record.id
-                    ]
-                    if sum(each.kind is Kind.MANUAL for each in mine) >= MAX_CHECKPOINTS:
-                        message = (
-                            f"it has {MAX_CHECKPOINTS} checkpoints; delete some from outside the sandbox"
-                        )
-                        raise LimitError(message, code="too_many_checkpoints")
+                    _refuse_too_many(record, await history.of(self.host, record))
                     checked = None if name is None else check_name(name)
-                    return await history.checkpoint(self.host, record.id, name=checked, receipt=receipt)
+                    return await history.checkpoint(
+                        self.host, record.id, name=checked, kind=Kind.GUEST, receipt=receipt
+                    )
 
         made = await self.host.receipts.once(
             record.project_id, f"guest:{key}", "checkpoint", CheckpointRecord, work

@@ -73,7 +73,7 @@ class Quotas(Feature):
 
     def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         """Never one that a pause, a move or a recovery needs: refusing those would cost state."""
-        if checkpoint.kind is Kind.MANUAL:
+        if checkpoint.kind in (Kind.MANUAL, Kind.GUEST):
             _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
 
 

@@ -42,7 +42,7 @@ _GUEST_BUDGET = 128 << 20  # of the bodies that one guest has the daemon hold
 _GRACE_SECONDS = 0.1  # a reply or a refusal that comes sooner is not worth a checkpoint
 _WHY = "request"
 NEVER_SENT = (
-    *("egress_denied", "too_many_requests", "too_many_connections", "secret_unreadable"),
+    *("egress_denied", "too_many_requests", "too_many_connections", "secret_unreadable", "journal_full"),
     *("upstream_unknown", "upstream_unreachable", "upstream_untrusted"),
 )
 

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import hmac
+import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any, TypeVar
@@ -19,7 +20,8 @@ import sqlalchemy as sa
 from torpor import errors, faults
 from torpor.core.features.requests import NEVER_SENT
 from torpor.core.host import Host, coded_errors
-from torpor.core.recovery.bodies import Body
+from torpor.core.recovery.allowance import ROW_BYTES, Allowance
+from torpor.core.recovery.bodies import INLINE_BYTES, Body
 from torpor.core.recovery.journal import ENTRY_BYTES, Journal, Life
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
@@ -64,8 +66,12 @@ class Effects:
             return await forward(request)
         if key is not None and len(key) > _MAX_KEY_BYTES:
             raise InvalidError("an Idempotency-Key can have 1,024 bytes at most", code="invalid_request")
-        with coded_errors(sandbox_id), self._journal.bodies.spool() as spool:
+        await (allowance := Allowance(self._host, slot)).load()
+        with coded_errors(sandbox_id), self._journal.bodies.spool() as spool, allowance.spooling() as count:
             async for data in request.body:
+                if spool.size + len(data) > INLINE_BYTES:  # a small one stays in memory, and may be a repeat
+                    allowance.require_room(len(data))
+                count(len(data))
                 await spool.add(data)
                 if spool.size > MAX_REQUEST_BYTES:
                     raise LimitError("a recorded request's body can be 1 GiB at most", code="body_too_large")
@@ -90,9 +96,9 @@ class Effects:
             "use": Use.RESERVED if request.origin == "sdk" else Use.OPEN,
         }
         self._under_way[new_id] = asyncio.Event()
-        owned = new_id
+        owned, allowance = new_id, Allowance(host, slot)
         try:
-            effect = await host.records.write(lambda connection: _claim(connection, fresh))
+            effect = await host.records.write(lambda connection: _claim(connection, fresh, allowance))
             if not effect.is_new:
                 self._release(new_id)
                 while first := self._under_way.get(effect.id):
@@ -106,6 +112,7 @@ class Effects:
                 self._settle(life, effect)
                 raise self._unknown(slot, request)
             faults.point("intent-recorded")
+            allowance.recorded(ROW_BYTES)
             self._journal.grew(slot, ENTRY_BYTES)
             if effect.key is not None:
                 keyed = [*without(request.headers, _KEY), (b"Idempotency-Key", effect.key.encode("latin-1"))]
@@ -166,13 +173,16 @@ class Effects:
         return dataclasses.replace(response, body=self._delivered(life, effect, messages.once(content)))
 
     async def _recording(self, slot: Slot, effect: _Effect, response: Response) -> AsyncIterator[bytes]:
-        with self._journal.bodies.spool() as spool:
-            size = 0
+        await (allowance := Allowance(self._host, slot)).load()
+        with self._journal.bodies.spool() as spool, allowance.spooling() as count:
+            size, fits = 0, True
             async for data in response.body:
-                if (size := size + len(data)) <= MAX_RESPONSE_BYTES:
+                size += len(data)
+                if fits := fits and size <= MAX_RESPONSE_BYTES and allowance.has_room_for_response(len(data)):
+                    count(len(data))
                     await spool.add(data)
                 yield data
-            if size <= MAX_RESPONSE_BYTES:
+            if fits:
                 headers = [
                     [name.decode("latin-1"), text.decode("latin-1")] for name, text in response.headers
                 ]
@@ -180,11 +190,13 @@ class Effects:
                 body = await self._journal.share(slot, await spool.finish())
                 await self._record(slot, effect, head | {"headers": headers}, body)
                 self._journal.grew(slot, size)
+                allowance.recorded(size)
 
     async def _record(self, slot: Slot, effect: _Effect, outcome: dict[str, Any], body: Body) -> None:
         query = effects.update().where(effects.c.id == effect.id)
         await self._host.records.write(lambda c: c.execute(query, {"outcome": outcome, **vars(body)}).close())
         faults.point("response-recorded")
+        Allowance(self._host, slot).recorded(len(json.dumps(outcome)))
         if effect.is_new:
             self._journal.book(slot).progressed()
 
@@ -243,7 +255,7 @@ def _get(connection: sa.Connection, effect_id: str) -> _Effect | None:
     return _effect(row) if row else None
 
 
-def _claim(connection: sa.Connection, fresh: dict[str, Any]) -> _Effect:
+def _claim(connection: sa.Connection, fresh: dict[str, Any], allowance: Allowance) -> _Effect:
     """The row of the earlier request that this one repeats, or else a new row."""
 
     def first(*conditions: sa.ColumnElement[bool], newest: bool = False) -> sa.Row[Any] | None:
@@ -263,6 +275,7 @@ def _claim(connection: sa.Connection, fresh: dict[str, Any]) -> _Effect:
     elif row is None and fresh["use"] is Use.OPEN:  # a program that draws its keys at random draws others now
         row = first(alike, waiting)
     if row is None:
+        allowance.require_room(ROW_BYTES)
         connection.execute(effects.insert(), fresh)
         return _Effect(fresh["id"], fresh["key"], is_new=True)
     if row.use == Use.WAITING and fresh["use"] is Use.OPEN:

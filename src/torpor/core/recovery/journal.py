@@ -52,6 +52,8 @@ class Book:
         self.driven: set[str] = set()  # background processes that a call has started or fed
         self.read_to: dict[str, int] = {}  # how much of their output callers have read since the last call
         self.size = 0
+        self.recorded: int | None = None  # the bytes of its `effects`, once `Allowance` has counted them
+        self.spooled = 0  # those of the bodies that are on their way
         self.outgrown = asyncio.Event()
         self.saves = self.deaths = 0
         self.failures = self.fruitless = 0  # recoveries in a row that failed, and that nothing came of
@@ -191,7 +193,7 @@ class Journal(Feature):
     def _trimmed(self, book: Book, files: Collection[str], size: int) -> None:
         """Calls that came while the checkpoint was uploaded stay in the journal."""
         book.size, book.position = max(0, book.size - size), None
-        book.saves += 1
+        book.saves, book.recorded = book.saves + 1, None
         book.outgrown.clear()
         book.ended.clear()
         if not book.size:

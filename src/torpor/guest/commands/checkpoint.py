@@ -13,7 +13,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="torpor checkpoint", description=__doc__)
     parser.add_argument("name", nargs="?")
     parser.add_argument(
-        "--name", dest="option", metavar="NAME", help="a named checkpoint outlives the sandbox"
+        "--name", dest="option", metavar="NAME", help="to roll back to; it ends with the sandbox"
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(argv)

@@ -114,6 +114,9 @@ async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
         message = f"approval {found.id} guards no single file {path[:200]!r}; its `guards` lists the paths"
         raise NotFoundError(message, code="guard_not_found")
     kept = await call.host.records.read(lambda connection: approvals.exhibits(connection, found.id))
+    if not kept:
+        message = f"approval {found.id} has lapsed, and its copies have given way to those of later ones"
+        raise NotFoundError(message, code="guard_not_found")
     return Response(kept[paths.index(matches[0])], media_type="application/octet-stream")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 from fastapi import Response
 
 from torpor.core import usage
+from torpor.core.event_limits import DROPPED
 from torpor.core.features.listeners import Listeners
 from torpor.core.host import Host
 from torpor.core.principal import DEFAULT_PROJECT, Role
@@ -62,8 +64,14 @@ def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -
     for tier in Tier:
         by_tier.add_metric([tier], sum(counts.get((state, tier), 0) for state in sandboxes.RESTING))
     by_kind = CounterMetricFamily("torpor_events", "Events of each kind.", labels=["kind"])
-    for kind, count in _count(connection, project_id, events.table.c.kind).items():
-        by_kind.add_metric(kind, count)
+    trail = events.table.c
+    written = Counter({kind: count for (kind,), count in _count(connection, project_id, trail.kind).items()})
+    for dropped in connection.scalars(
+        sa.select(trail.data).where(trail.project_id == project_id, trail.kind == DROPPED)
+    ):
+        written.update(dropped)  # a counter never falls
+    for kind, count in written.items():
+        by_kind.add_metric([kind], count)
     yield from (by_state, by_tier, by_kind)
     opened = sum(_count(connection, project_id, listeners.table.c.tcp).values())
     yield GaugeMetricFamily("torpor_listeners", "Open listeners.", opened)

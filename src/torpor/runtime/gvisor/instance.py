@@ -79,13 +79,15 @@ class GvisorInstance(EnclosedInstance):
 
     async def boot(self) -> None:
         self._doze.end()
-        await self._driver.boot()
+        with host_disk.blamed_if_full(self._folder):
+            await self._driver.boot()
         self._memory_file = ""
 
     async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
         self._doze.end()
         async with self._volumes.as_saved(folder):
-            await self._driver.restore(folder, checked)
+            with host_disk.blamed_if_full(self._folder):
+                await self._driver.restore(folder, checked)
         self._memory_file = ""
 
     async def freeze(self) -> None:

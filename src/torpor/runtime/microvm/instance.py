@@ -18,6 +18,7 @@ from pathlib import Path
 
 from torpor import durable
 from torpor.errors import SetupError, TorporError, UnavailableError
+from torpor.runtime import host_disk
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
 from torpor.runtime.disk_writes import DiskWrites
@@ -85,7 +86,7 @@ class MicrovmInstance(EnclosedInstance):
         launch, settings = self._launch, self._settings
         new = Machine(accelerator=settings.microvm_accel, cores=launch.cores, memory_mb=launch.memory_mb)
         await asyncio.to_thread(starting.for_boot, self._folder, launch, new)
-        with self._explained("boot"):
+        with host_disk.blamed_if_full(self._folder), self._explained("boot"):
             await self._start(new, boot=True)
             await self._first_answer()
         (self._folder / "run/initramfs").unlink()
@@ -95,7 +96,7 @@ class MicrovmInstance(EnclosedInstance):
             await checked
         saved = machine.saved_in(folder, self._settings.microvm_accel)
         await asyncio.to_thread(starting.for_restore, self._folder, folder)
-        with self._explained("restore"):
+        with host_disk.blamed_if_full(self._folder), self._explained("restore"):
             await self._start(saved, boot=False)
             await self._first_answer()
 
