@@ -49,6 +49,9 @@ def test_a_drain_moves_all_but_those_with_a_volume(fleet):
     )
     assert {h["name"]: h["state"] for h in fleet["a"].home.json("hosts")}["a"] == "draining"
     assert (fleet.use("a") or Sandbox.create()).info().host == "b"
+    assert fleet["b"].call("PATCH", "/volumes/data", {"size_mb": 1})["size_mb"] == 1
+    assert "No space" in bound.exec("head -c 2M /dev/zero > /data/f").stderr
+    assert 0 < fleet["b"].call("GET", "/volumes/data/usage")["used_bytes"] <= 1 << 20
     bound.terminate()
     assert fleet["b"].call("DELETE", "/volumes/data")["name"] == "data"
 

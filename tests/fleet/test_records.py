@@ -12,11 +12,13 @@ import sqlalchemy as sa
 from support.waiting import refused
 
 from torpor import plugins
+from torpor.core.approvals import pruning
 from torpor.core.clock import Clock
 from torpor.core.events import Events
 from torpor.records import checkpoints, hosts, listing, quotas, sandboxes
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.database import LocalRecords, after_commit, metadata
+from torpor.records.events import Filter
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.postgres import SharedRecords
 from torpor.records.sandboxes import SandboxRecord, State
@@ -100,6 +102,26 @@ async def test_the_tree_of_checkpoints_closes_over_a_removed_one(pair):
         return [(each.id, each.parent_id) for each in checkpoints.history(connection, record)]
 
     assert await pair[0].write(write) == [("p", None), ("r", "p")]
+
+
+async def test_a_flood_of_events_pushes_out_only_its_own_kind(pair):
+    trail = Events(pair[0], Clock())
+
+    def flood(connection):
+        trail.add(connection, "default", "other", "asked")
+        trail.add(connection, "default", "one", "egress_denied")
+        for number in range(400):
+            trail.add(connection, "default", "one", "asked", {"number": number, "command": "x" * 65536})
+        pruning.prune(connection, "one", 1)  # the other bound whose query must suit both databases
+
+    async def of(sandbox_id, kind):
+        return [each.data for each in await trail.page("default", sandbox_id, 0, 1000, Filter(kinds=(kind,)))]
+
+    await pair[0].write(flood)
+    kept, (dropped,) = await of("one", "asked"), await of("one", "events_dropped")
+    assert 7 << 20 < len(kept) * 65536 <= 9 << 20
+    assert [each["number"] for each in kept] == list(range(dropped["asked"], 400))
+    assert len(await of("other", "asked")) == len(await of("one", "egress_denied")) == 1
 
 
 def increment(connection):

@@ -1,17 +1,12 @@
 """What a guest can make the host store is bounded in bytes."""
 
-import json
-import time
+import subprocess
 
-import pytest
-import sqlalchemy as sa
 from support.commands import out
 from support.counting import EGRESS, CountingServer
-from support.waiting import refused
+from support.waiting import refused, until
 
 from torpor import Approval, Sandbox
-from torpor.core.event_limits import DROPPED, KEPT_BYTES, EventLimits
-from torpor.records import events
 
 MIB = 1 << 20
 REWRITE = "head -c 20M /dev/urandom > big"
@@ -34,6 +29,22 @@ def test_its_own_checkpoints_are_bounded_and_end_with_it(home):
     copy.terminate()
     assert not (home.path / "checkpoints" / again).exists()
     kept.delete()
+
+
+def test_on_a_nearly_full_disk_the_archive_does_not_keep_them(new_home):
+    home = new_home(TORPOR_DISK_TIER_MIN_FREE="9999T")
+    sandbox = Sandbox.create()
+    out(sandbox, f"{REWRITE}; torpor checkpoint")
+
+    def archived():
+        return int(
+            subprocess.run(["du", "-sb", home.path / "archive"], capture_output=True).stdout.split()[0]
+        )
+
+    sandbox.pause(tier="archive")
+    assert archived() > 20 * MIB
+    sandbox.terminate()
+    until(lambda: archived() < MIB)
 
 
 def test_the_checkpoints_of_its_questions_are_bounded(home):
@@ -83,32 +94,3 @@ def test_recorded_requests_are_bounded(home):
         with refused("journal_full"):
             keyed("d")
         assert keyed("a") == replies[0] and len(server.seen) == 3
-
-
-@pytest.fixture
-def trail():
-    with sa.create_engine("sqlite://").begin() as connection:
-        events.table.create(connection)
-        yield connection
-
-
-def test_a_flood_of_events_pushes_out_only_its_own_kind(trail):
-    limits = EventLimits()
-
-    def add(sandbox_id, kind, data):
-        row = {"project_id": "p", "sandbox_id": sandbox_id, "at": time.time(), "actor": "guest"}
-        trail.execute(events.table.insert(), row | {"kind": kind, "data": data})
-        if dropped := limits.trim(trail, sandbox_id, kind, data):
-            add(sandbox_id, DROPPED, dropped)
-
-    def of(sandbox_id, kind):
-        return events.page(trail, "p", sandbox_id, 0, 1000, events.Filter(kinds=(kind,)))
-
-    add("other", "asked", {})
-    add("flood", "egress_denied", {})
-    for number in range(400):
-        add("flood", "asked", {"number": number, "command": "x" * 65536})
-    kept, (dropped,) = of("flood", "asked"), of("flood", DROPPED)
-    assert KEPT_BYTES - MIB < sum(len(json.dumps(each.data)) for each in kept) <= KEPT_BYTES + MIB
-    assert [each.data["number"] for each in kept] == list(range(dropped.data["asked"], 400))
-    assert len(of("other", "asked")) == len(of("flood", "egress_denied")) == 1

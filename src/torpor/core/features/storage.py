@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.core.slots import Slot
-from torpor.core.storage import collecting, retention
+from torpor.core.storage import collecting, pressure, retention
 from torpor.core.storage.sinking import Sinking
 from torpor.core.storage.transfers import Transfers
 from torpor.core.tasks import Job
@@ -96,4 +96,5 @@ class Storage(Feature):
         now = self.host.clock.now()
         archived.update(connection, checkpoint.id, copy=Copy.UNWANTED, since=now)
         if (collector := self._collector) is not None:
-            after_commit(connection, lambda: collector.run_by(now + self.transfers.settings.gc_delay))
+            due = pressure.next_look(self.transfers, now + pressure.gc_delay(self.transfers))
+            after_commit(connection, lambda: collector.run_by(due))

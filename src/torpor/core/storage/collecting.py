@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from torpor import faults
 from torpor.checkpoints.artifacts import discard, size_of
 from torpor.core.builds import BASE
+from torpor.core.storage import pressure
 from torpor.core.storage.transfers import Transfers
 from torpor.records import archived, checkpoints, images, sandboxes
 from torpor.records.archived import Copy
@@ -113,7 +114,7 @@ async def step(transfers: Transfers) -> float | None:
 
     The oldest waits a little longer, or a busy project would be collected without a break.
     """
-    host, table, delay = transfers.host, archived.table.c, transfers.settings.gc_delay
+    host, table, delay = transfers.host, archived.table.c, pressure.gc_delay(transfers)
     first = sa.func.min(table.since)
     query = sa.select(table.project_id, first).where(table.copy == Copy.UNWANTED).group_by(table.project_id)
     row = await host.records.read(lambda connection: connection.execute(query.order_by(first)).first())
@@ -121,4 +122,4 @@ async def step(transfers: Transfers) -> float | None:
         return None
     if (due := float(row[1]) + delay * (1 + _GATHERING)) <= (now := host.clock.now()):
         await collect(transfers, row[0], unwanted_by=now - delay)
-    return due
+    return pressure.next_look(transfers, due)
