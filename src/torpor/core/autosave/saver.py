@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import logging
 from typing import Any
 
 from torpor.core.autosave.transfer import Transfer
@@ -26,6 +27,8 @@ _FIRST_RETRY = 2.0
 TOO_OLD = (
     "its files are not saved in the background, since its agent predates that; stop() and start() it once"
 )
+
+log = logging.getLogger(__name__)
 
 
 class Saver:
@@ -53,7 +56,7 @@ class Saver:
                         await self._await_changes()
                         await self._save()
                     self.problem, retry = None, _FIRST_RETRY
-                except (TorporError, OSError) as error:  # a timeout is an OSError
+                except Exception as error:
                     if (failure := self._failed(error)).code == "agent_too_old":
                         retry = 86400
                     self._answer(list(self._requests), failure)
@@ -81,6 +84,9 @@ class Saver:
             self._requested.clear()
 
     def _failed(self, error: Exception) -> TorporError:
+        if not isinstance(error, TorporError | OSError):  # a timeout is an OSError
+            log.error("the files of sandbox %s were not saved", self._slot.id, exc_info=error)
+            self._afresh = True
         if not isinstance(error, TorporError):
             error = UnavailableError(str(error) or "its agent does not answer", code="save_failed")
         self._afresh |= isinstance(error, DamagedError)
@@ -107,15 +113,19 @@ class Saver:
             with self._guest.channel.open(method, params, quietly=True) as stream:
                 return await stream.result()
 
+    async def _ask_mappable(self, *any_of: str) -> bool:
+        return any(map((await self._call("autosave.mappable")).get, any_of))
+
     async def _look(self) -> bool:
         """Whether anything may be unsaved. It also notes whether the files are quiet."""
         status = await self._call("autosave.status", count=self._count)
         stirred, self._count = status.get("count") != self._count, status.get("count")
         changed = bool(status.get("changed")) or self.forced
-        # Only the host sees a write through a mapping. To look for one costs a flush, so events come first.
-        if not (stirred and changed):
+        # Only the host sees a write through a mapping. To look for one costs a flush, which a save that is
+        # coming anyway needs only to tell whether mapped files are quiet.
+        if not changed or (not stirred and not self._overdue and await self._ask_mappable("found")):
             written = await self._guest.instance.disk_written()
-            if written is not False and (await self._call("autosave.mappable")).get("found"):
+            if written is not False and await self._ask_mappable("found", "changed"):
                 self._written, stirred = True, stirred or written is True
         self._quiet = not stirred
         return changed or self._written

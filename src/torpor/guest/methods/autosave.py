@@ -79,10 +79,10 @@ async def status(stream: Stream) -> dict[str, Any]:
 
 @agent.method("autosave.mappable")
 async def any_mappable(stream: Stream) -> dict[str, Any]:
-    """Whether a file can have changed with no event, or one has changed since `status` was answered."""
+    """`found` says whether any file can change with no event. One that has been closed is `changed`."""
     found = any([parts async for parts in steps.paced(mappable())])
     _state.changes.collect()
-    return {"found": found or bool(_state.changes.pending)}
+    return {"found": found, "changed": bool(_state.changes.pending)}
 
 
 @agent.method("autosave.save")
