@@ -16,6 +16,7 @@ KILL_DAY, REBOOT_DAY = 10, 20
 VCPU_HOUR, GIB_HOUR, STORED_GB_HOUR = 0.04, 0.01, 0.0002
 SETTINGS = {
     "TORPOR_POOL_SIZE": "0",
+    "TORPOR_AUTOSAVE": "off",  # it runs on real time, so the stored bytes could not be foretold
     "TORPOR_PRICE_VCPU_HOUR": str(VCPU_HOUR),
     "TORPOR_PRICE_GIB_HOUR": str(GIB_HOUR),
     "TORPOR_PRICE_STORED_GB_HOUR": str(STORED_GB_HOUR),

@@ -86,7 +86,8 @@ async def seal(
         artifacts=new.build.digests,
         known=known or {},
     )
-    faults.point("checkpoint-sealed")
+    if new.kind is not Kind.AUTOSAVE:  # which has points of its own, and may come at any time
+        faults.point("checkpoint-sealed")
     return dataclasses.replace(new, size_bytes=made.size, digest=digest)
 
 
