@@ -12,7 +12,7 @@ from support.caps import descendants
 from soak import BrokenPromiseError
 
 # Events and the meter's intervals are kept for good, so the records and the log grow by design.
-_GROWING = ("records.db", "daemon.log", "archive-index")
+_GROWING = ("records.db", "mirror.sqlite", "daemon.log", "archive-index")
 
 
 def _descriptors(pid):

@@ -50,6 +50,7 @@ class Host:
         self.home, self.cache, self.clock = home, cache, clock
         self.settings = settings.HostSettings.load()
         self.name = self.settings.host_name
+        opening.check_home(home, self.settings)  # first, since a refusal must change nothing
         self.operator_key = settings.operator_key(home, self.settings)
         self.tasks = Tasks(clock)
         for name in ("checkpoints", "booted", "instances"):  # private even in a home that others can enter

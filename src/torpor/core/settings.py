@@ -13,6 +13,8 @@ from torpor import durable
 from torpor.errors import InvalidError
 from torpor.settings import Duration, Section
 
+KEY_FILE = "operator.key"
+
 
 class HostSettings(Section):
     host_name: str = Field(default_factory=socket.gethostname, min_length=1, max_length=253)
@@ -30,16 +32,23 @@ class FleetSettings(Section):
 
 
 def operator_key(home: Path, settings: HostSettings) -> bytes:
-    path = home / "operator.key"
-    if settings.operator_key is not None:
-        text, origin = settings.operator_key.get_secret_value(), "TORPOR_OPERATOR_KEY"
-    elif settings.database_url is not None and not path.exists():
+    """A single host that has none makes one."""
+    if (key := existing_key(home, settings)) is not None:
+        return key
+    if settings.database_url is not None:
         message = "a fleet's hosts share one key; set TORPOR_OPERATOR_KEY (`openssl rand -hex 32` makes one)"
         raise InvalidError(message, code="invalid_setting")
-    else:
-        if not path.exists():
-            durable.write(path, f"{secrets.token_hex(32)}\n".encode())
+    durable.write(home / KEY_FILE, f"{(key := secrets.token_bytes(32)).hex()}\n".encode())
+    return key
+
+
+def existing_key(home: Path, settings: HostSettings) -> bytes | None:
+    if settings.operator_key is not None:
+        text, origin = settings.operator_key.get_secret_value(), "TORPOR_OPERATOR_KEY"
+    elif (path := home / KEY_FILE).exists():
         text, origin = path.read_text("utf-8-sig", errors="replace"), str(path)
+    else:
+        return None
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
         raise InvalidError(f"{origin} must be 32 bytes in hex, 64 digits", code="invalid_setting")
     return bytes.fromhex(text.strip())

@@ -170,11 +170,14 @@ def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Serv
 
 
 async def _end_with_home(host: Host, stopping: asyncio.Event) -> None:
-    """If somebody deletes the home, no later daemon could find these guests."""
-    own = (host.home / wire.LOCK).stat()
-    with contextlib.suppress(FileNotFoundError):
-        while os.path.samestat(own, (host.home / wire.LOCK).stat()):
-            await asyncio.sleep(_HOME_CHECK_SECONDS)
-    if not (host.home / "records.db").exists():
-        await asyncio.gather(*(guest.kill() for _, guest in host.slots.living()))
+    """If somebody deletes the home, no later daemon could find these guests. If it is moved, they go on."""
+    own, instances = (host.home / wire.LOCK).stat(), os.open(host.home / "instances", os.O_RDONLY)
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            while os.path.samestat(own, (host.home / wire.LOCK).stat()):
+                await asyncio.sleep(_HOME_CHECK_SECONDS)
+        if not os.listdir(instances):
+            await asyncio.gather(*(guest.kill() for _, guest in host.slots.living()))
+    finally:
+        os.close(instances)
     stopping.set()

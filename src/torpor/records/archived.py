@@ -29,6 +29,7 @@ table = sa.Table(
     sa.Column("copy", sa.String, nullable=False, index=True),
     # When the local folder was last needed, or when the copy became unwanted.
     sa.Column("since", sa.Double, nullable=False),
+    sa.Column("borrowed", sa.Boolean),  # a repair found it, and another home may own it
 )
 
 
@@ -45,6 +46,12 @@ def begin(connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
 
 def update(connection: sa.Connection, checkpoint_id: str, **changes: Any) -> None:
     connection.execute(table.update().where(table.c.checkpoint_id == checkpoint_id), changes)
+
+
+def disown(connection: sa.Connection, checkpoint_id: str, now: float) -> None:
+    """Leave its manifest to the next collection, unless it is borrowed."""
+    connection.execute(table.delete().where(table.c.checkpoint_id == checkpoint_id, table.c.borrowed))
+    update(connection, checkpoint_id, copy=Copy.UNWANTED, since=now)
 
 
 def ids(connection: sa.Connection, project_id: str, copy: Copy) -> list[str]:

@@ -8,6 +8,7 @@ import contextvars
 import logging
 import os
 import shutil
+import sqlite3
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,13 +19,14 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from torpor.errors import DamagedError, UnavailableError
-from torpor.records import migrations
+from torpor.records import files, migrations
+from torpor.records.mirror import Mirror
+from torpor.records.schema import Serial as Serial
+from torpor.records.schema import metadata as metadata
+from torpor.records.stamp import Stamp
 
 T = TypeVar("T")
 
-metadata = sa.MetaData()
-# SQLite numbers rows by itself only for a key that is declared INTEGER.
-Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 READERS = 4
 _RESERVE_BYTES, _SLICE_BYTES = 8 << 20, 256 << 10
 _freeing = contextvars.ContextVar("freeing", default=False)
@@ -40,12 +42,15 @@ def _log_failure(write: asyncio.Future[None]) -> None:
         logging.getLogger(__name__).error("a record was not written: %s", error)
 
 
-def _engine(path: Path, begin: str, size: int) -> sa.Engine:
+def sqlite_engine(path: Path, begin: str = "BEGIN", size: int = 1) -> sa.Engine:
+    """The file must exist: if it is moved away, no later connection puts an empty one in its place."""
+
+    def connect() -> sqlite3.Connection:
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        return sqlite3.connect(uri, 30, isolation_level=None, check_same_thread=False, uri=True)
+
     engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(path)),
-        pool_size=size,
-        hide_parameters=True,
-        connect_args={"timeout": 30, "isolation_level": None},
+        "sqlite://", creator=connect, poolclass=sa.QueuePool, pool_size=size, hide_parameters=True
     )
 
     @sa.event.listens_for(engine, "connect")
@@ -166,8 +171,10 @@ class LocalRecords(Records):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._writer = _engine(path, "BEGIN IMMEDIATE", 1)
-        self._reader = _engine(path, "BEGIN", READERS + 1)
+        if not path.exists():
+            path.touch(0o600)
+        self._writer = sqlite_engine(path, "BEGIN IMMEDIATE")
+        self._reader = sqlite_engine(path, "BEGIN", READERS + 1)
         self._reserve = _Reserve(path.with_suffix(".reserve"))
         try:
             migrations.upgrade(self._writer)
@@ -198,15 +205,45 @@ class LocalRecords(Records):
 
     def _attempt(self, work: Callable[[sa.Connection], T]) -> T:
         try:
-            with self._writer.begin() as connection:
-                return work(connection)
+            return self._transact(work)
         except sa.exc.OperationalError as error:
             if "disk" not in str(error.orig):
                 raise
             message = f"cannot write the records ({error.orig}); free space on the host's disk"
             raise UnavailableError(message, code="host_disk_full") from error
 
+    def _transact(self, work: Callable[[sa.Connection], T]) -> T:
+        with self._writer.begin() as connection:
+            return work(connection)
+
     def close(self) -> None:
         super().close()
         self._reader.dispose()
         self._writer.dispose()
+
+
+class HomeRecords(LocalRecords):
+    """A home's `records.db`, with the stamp and the mirror that follow it."""
+
+    def __init__(self, home: Path) -> None:
+        super().__init__(home / files.NAME)
+        self._stamp, self._mirror = Stamp(home), Mirror(home)
+        with self._writer.connect() as connection:
+            self._mirror.open(files.driver(connection))
+        if self._stamp.is_new:
+            self._commit(lambda connection: None)
+
+    def _transact(self, work: Callable[[sa.Connection], T]) -> T:
+        with self._writer.connect() as connection:
+            self._mirror.begin(files.driver(connection))
+            with connection.begin():
+                result = work(connection)
+                if counts := bool(self._mirror.changes) or self._stamp.is_new:
+                    self._stamp.count(connection)
+            if counts:
+                self._stamp.committed(flush=not self._mirror.committed())
+        return result
+
+    def close(self) -> None:
+        super().close()
+        self._mirror.close()

@@ -22,10 +22,11 @@ import sqlalchemy as sa
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.string import StrDumperUnknown
 
-from torpor.errors import InvalidError, SetupError, UnavailableError
+from torpor.errors import DamagedError, InvalidError, SetupError, UnavailableError
 from torpor.records import migrations
 from torpor.records.database import READERS, Records
 from torpor.records.hosts import fences
+from torpor.records.stamp import Stamp, reached, went_back
 
 T = TypeVar("T")
 
@@ -67,8 +68,17 @@ def _passes(error: sa.exc.DBAPIError) -> bool:
 
 
 class SharedRecords(Records):
-    def __init__(self, url: str, host_name: str, lease: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        host_name: str,
+        lease: float,
+        stamp: Stamp | None = None,
+        check: Callable[[sa.Connection], object] = lambda connection: None,
+    ) -> None:
+        """`check` sees the database before anything is written to it, and may refuse it."""
         super().__init__()
+        self._stamp = stamp
         self._given, self._name, self._lease = _parse(url), host_name, lease
         self.epoch = 0  # of this host's lease. Until it has one, every write is refused
         self._impatient = threading.Event()
@@ -77,7 +87,12 @@ class SharedRecords(Records):
         self._reader = self._engine("repeatable read", READERS)
         self._writer = self._engine("serializable", 1)
         try:
+            with self._plain.begin() as connection:
+                check(connection)
             migrations.upgrade(self._plain)
+        except DamagedError:
+            self.close()
+            raise
         except sa.exc.DBAPIError as error:
             self.close()
             code = "database_unreachable" if _passes(error) else "database_unusable"
@@ -126,6 +141,15 @@ class SharedRecords(Records):
 
         return await asyncio.get_running_loop().run_in_executor(self._beside, run)
 
+    def unfenced(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        """One transaction that needs no lease, for a repair. It blocks."""
+        return self._writer.begin()
+
+    def refuse_if_behind(self, connection: sa.Connection) -> None:
+        """Raise if the database has lost commits of this daemon, as when a dump was put in its place."""
+        if self._stamp and (position := self._stamp.position).commits and not reached(connection, position):
+            raise went_back()
+
     def give_up(self) -> None:
         """Wait out no outage from now on."""
         self._impatient.set()
@@ -158,6 +182,8 @@ class SharedRecords(Records):
             try:
                 with self._writer.begin() as connection:
                     lease = {"host": self._name, "lease": self.epoch, "last_write": mark}
+                    if self._stamp is not None:
+                        self._stamp.count(connection)
                     if not connection.execute(_PASS, lease).rowcount:
                         message = f"the fleet has given up host {self._name}; the call can go to another"
                         raise UnavailableError(message, code="daemon_stopping")
@@ -166,6 +192,8 @@ class SharedRecords(Records):
                 in_doubt = results and getattr(error.orig, "sqlstate", None) not in _COLLISIONS
                 if not (in_doubt and self._persist(last_write, float("inf")) == mark):
                     raise
+            if self._stamp is not None:
+                self._stamp.committed()
             return results[0]
 
         def last_write() -> object:

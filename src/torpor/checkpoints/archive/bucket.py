@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Protocol
 
 from torpor import durable
@@ -30,6 +31,9 @@ class Bucket(Protocol):
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each object directly in `folder`, by its last name."""
+
+    def folders(self, folder: str) -> list[str]:
+        """The last names of the folders directly in `folder`."""
 
     def tidy(self, folder: str) -> None:
         """Drop what interrupted writes left behind."""
@@ -88,6 +92,9 @@ class Folder:
 
     def sizes(self, folder: str) -> dict[str, int]:
         return {name: stat.st_size for name, stat in self._entries(folder).items() if name[0] != "."}
+
+    def folders(self, folder: str) -> list[str]:
+        return [name for name, stat in self._entries(folder).items() if S_ISDIR(stat.st_mode)]
 
     def tidy(self, folder: str) -> None:
         for name, stat in self._entries(folder).items():

@@ -153,6 +153,10 @@ class S3:
         listing = self._must(lambda: self._store.list_with_delimiter(folder))
         return {entry["path"].rpartition("/")[2]: entry["size"] for entry in listing["objects"]}
 
+    def folders(self, folder: str) -> list[str]:
+        listing = self._must(lambda: self._store.list_with_delimiter(folder))
+        return [prefix.rstrip("/").rpartition("/")[2] for prefix in listing["common_prefixes"]]
+
     def tidy(self, folder: str) -> None:
         """Each write is a single request, which leaves nothing behind."""
 

@@ -17,7 +17,6 @@ from torpor.core.storage.transfers import Transfers
 from torpor.core.tasks import Job
 from torpor.errors import TorporError
 from torpor.records import archived
-from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord
@@ -94,7 +93,7 @@ class Storage(Feature):
 
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         now = self.host.clock.now()
-        archived.update(connection, checkpoint.id, copy=Copy.UNWANTED, since=now)
+        archived.disown(connection, checkpoint.id, now)
         if (collector := self._collector) is not None:
             due = pressure.next_look(self.transfers, now + pressure.gc_delay(self.transfers))
             after_commit(connection, lambda: collector.run_by(due))

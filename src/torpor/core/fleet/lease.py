@@ -122,6 +122,7 @@ class Lease:
 
         def work(connection: sa.Connection) -> News | None:
             if not connection.execute(_RENEW, values).rowcount:
+                self._records.refuse_if_behind(connection)  # such a database may not end this host's guests
                 return None
             leader, next_lapse, arrivals, drops = connection.execute(_LOOK, {"me": name}).one()
             stranded = leader == name and connection.scalar(hosts.stranded().limit(1)) is not None

@@ -6,42 +6,57 @@ import contextlib
 import secrets
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from torpor import durable
+from torpor.core.repair import guard, stored
 from torpor.core.settings import FleetSettings, HostSettings
 from torpor.errors import InvalidError
-from torpor.records.database import LocalRecords, Records
+from torpor.records import files, mirror, stamp
+from torpor.records.database import HomeRecords, Records
 
 _MARK = "fleet.id"
 
 
-def open_records(home: Path, settings: HostSettings) -> Records:
+def check_kind(home: Path, settings: HostSettings) -> None:
     """Either kind of daemon would take the other's guests and checkpoints for leftovers, and remove them."""
     in_fleet = (home / _MARK).exists()
-    if settings.database_url is None:
-        if in_fleet:
-            message = f"{home} belongs to a fleet's host; set TORPOR_DATABASE_URL, TORPOR_URL or TORPOR_HOME"
-            raise InvalidError(message, code="home_in_fleet")
-        (home / "records.db").touch(0o600)
-        return LocalRecords(home / "records.db")
-    if not in_fleet and _has_sandboxes(home / "records.db"):
+    if settings.database_url is None and in_fleet:
+        message = f"{home} belongs to a fleet's host; set TORPOR_DATABASE_URL, TORPOR_URL or TORPOR_HOME"
+        raise InvalidError(message, code="home_in_fleet")
+    joins = settings.database_url is not None and not in_fleet
+    if joins and any(_has_sandboxes(home / name) for name in (files.NAME, mirror.NAME)):
         message = f"{home} holds a single host's sandboxes or checkpoints; give the fleet another TORPOR_HOME"
         raise InvalidError(message, code="home_not_in_fleet")
+
+
+def check_home(home: Path, settings: HostSettings) -> None:
+    check_kind(home, settings)
+    if settings.database_url is None and not guard.check_local(home):
+        with files.peek(home / files.NAME) as connection:
+            stored.set_aside_unknown(home, connection)
+
+
+def open_records(home: Path, settings: HostSettings) -> Records:
+    """`check_home` comes first."""
+    if settings.database_url is None:
+        return HomeRecords(home)
     from torpor.records.postgres import SharedRecords
 
-    records = SharedRecords(
-        settings.database_url.get_secret_value(), settings.host_name, FleetSettings.load().lease
-    )
-    (home / "records.db").touch(0o600)  # by which the daemon sees that its home is still there
-    return records
+    def check(connection: sa.Connection) -> None:
+        if not guard.check_shared(home, connection):
+            stored.set_aside_unknown(home, connection)
+
+    if not (home / _MARK).exists():  # any stamp is from its time as a single host
+        (home / stamp.NAME).unlink(missing_ok=True)
+    url, lease = settings.database_url.get_secret_value(), FleetSettings.load().lease
+    return SharedRecords(url, settings.host_name, lease, stamp.Stamp(home), check)
 
 
 def _has_sandboxes(path: Path) -> bool:
-    import sqlite3
-
     query = "SELECT 1 FROM sandboxes WHERE state != 'terminated' UNION ALL SELECT 1 FROM checkpoints"
-    if path.exists():
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path)) as records:
-            return records.execute(query).fetchone() is not None
+    with contextlib.suppress(sa.exc.DatabaseError), files.peek(path) as connection:
+        return connection.exec_driver_sql(query).first() is not None
     return False
 
 

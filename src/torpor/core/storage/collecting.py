@@ -85,7 +85,7 @@ async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], li
     """Artifacts, and what cut-off fetches left of things that are gone. These belong to no one project."""
     host = transfers.host
     artifacts, partial = host.artifacts.digests(), {path.name for path in transfers.partial.iterdir()}
-    needed = set(transfers.arriving) | await host.records.read(_named_by_records)
+    needed = set(transfers.arriving) | await host.records.read(named_by_records)
     # Nothing is awaited from here until they are set aside, so nobody begins to use one in between.
     needed |= set(transfers.arriving) | host.builds.in_use
     place = host.artifacts.path if dry_run else host.artifacts.set_aside
@@ -95,7 +95,7 @@ async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], li
     )
 
 
-def _named_by_records(connection: sa.Connection) -> set[str]:
+def named_by_records(connection: sa.Connection) -> set[str]:
     box, point = sandboxes.table.c, checkpoints.table.c
     # The next sandbox is likely to be made of what the last one was, and the cache may have been cleared.
     latest = sa.select(box.build).where(box.spec["image"].as_string() == BASE).order_by(box.number.desc())

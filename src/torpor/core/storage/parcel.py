@@ -71,6 +71,13 @@ def describe(checkpoint: CheckpointRecord, sandbox: SandboxRecord | None, manife
     ).model_dump()
 
 
+class Rows(BaseModel):
+    """The records of a checkpoint in the archive, and of its sandbox when it was put there, for a repair."""
+
+    checkpoint: CheckpointRecord
+    sandbox: SandboxRecord | None
+
+
 async def artifacts_of(host: Host, checkpoint: CheckpointRecord) -> dict[str, Path]:
     """By digest, each one checked. Files alone boot on any runtime, so they need only their image."""
     await host.builds.launch(checkpoint.project_id, checkpoint.build, checkpoint.spec.memory_mb, [])

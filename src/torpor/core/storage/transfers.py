@@ -23,7 +23,7 @@ from torpor.core.host import Host
 from torpor.core.storage import parcel
 from torpor.core.storage.settings import StorageSettings
 from torpor.errors import DamagedError, InvalidError, UnavailableError
-from torpor.records import archived, checkpoints, copies
+from torpor.records import archived, checkpoints, copies, sandboxes
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import Tier
@@ -121,7 +121,11 @@ class Transfers:
         ]
         await host.records.write(lambda connection: archived.begin(connection, checkpoint))
         faults.point("archive-begun")
+        owner = await host.records.look_up(
+            lambda connection: sandboxes.get(connection, checkpoint.sandbox_id)
+        )
         about = parcel.describe(checkpoint, None, text.decode())
+        about["rows"] = parcel.Rows(checkpoint=checkpoint, sandbox=owner).model_dump(mode="json")
         options = {"name": checkpoint.id, "sources": [own, *shared], "about": about, "read_back": read_back}
         result = await self.run("save", checkpoint.project_id, checkpoint, **options)
         faults.point("archive-saved")
