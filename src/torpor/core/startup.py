@@ -11,6 +11,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from torpor.core import attaching, commits, launching, resting
+from torpor.core.backup import snapshot
 from torpor.core.clock import Clock
 from torpor.core.commits import Change, commit
 from torpor.core.guest import RESTING as HOLD
@@ -75,6 +76,7 @@ async def _sweep(host: Host) -> None:
         commits.collect(host, connection, here)
         return set(connection.scalars(sa.select(checkpoints.table.c.id).where(here)))
 
+    await asyncio.to_thread(snapshot.clear_leftovers, host.home)
     await asyncio.to_thread(host.checkpoints.sweep, await host.records.write(write))
 
 

@@ -17,7 +17,7 @@ from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError
 
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.
-_WINDOW_CHUNKS = 32768
+WINDOW_CHUNKS = 32768
 _FLUSH_BYTES = 64 << 20
 _MAX_RUN = 64  # chunks in one write; a file may repeat one chunk without end
 
@@ -99,7 +99,7 @@ class _Filling:
         resuming = self._top.exists()
         listing.lay_out(self._top, self._tree.entries)
         paths = {entry.path: str(self._top / entry.path) for entry in self._tree.entries}
-        for window in batches(self._tree.layout(), _WINDOW_CHUNKS):
+        for window in batches(self._tree.layout(), WINDOW_CHUNKS):
             self._wanted.clear()
             for name, path, offset, length in window:
                 if resuming and shelf.codec.name(_read_at(paths[path], offset, length)) == name:
@@ -107,7 +107,7 @@ class _Filling:
                 elif (
                     name in at_hand and shelf.codec.name(chunk := _read_seed(*at_hand[name], length)) == name
                 ):
-                    _write_at(paths[path], offset, chunk)
+                    write_at(paths[path], offset, chunk)
                     self.done += length
                 else:
                     self._wanted[name].append((paths[path], offset))
@@ -128,7 +128,7 @@ class _Filling:
             runs[-1][2].append(chunks[name])
             end = path, offset + len(chunks[name])
         for path, offset, parts in runs:
-            _write_at(path, offset, data := b"".join(parts))
+            write_at(path, offset, data := b"".join(parts))
             self._arrived.append(len(data))
 
     def _note_arrivals(self) -> None:
@@ -149,7 +149,7 @@ def _read_at(path: str, offset: int, length: int) -> bytes:
         return os.pread(file.fileno(), length, offset)
 
 
-def _write_at(path: str, offset: int, data: bytes) -> None:
+def write_at(path: str, offset: int, data: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:
         while data:

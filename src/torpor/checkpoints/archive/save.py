@@ -51,7 +51,7 @@ def save(
     """
     shelf.refresh()
     for _ in range(_ATTEMPTS):
-        trees = _store(shelf, sources, progress)
+        trees = store(shelf, sources, progress)
         if read_back and not _reads_back(shelf, [trees[s.label] for s in sources if not s.shared]):
             continue
         faults.point("archive.chunks_stored")
@@ -86,12 +86,19 @@ def _reads_back(shelf: Shelf, trees: list[tuple[bytes, Tree]]) -> bool:
     return not any(lost)
 
 
+def is_stored(shelf: Shelf, root: bytes) -> bool:
+    """Whether every chunk of a tree is in a pack that can be relied on."""
+    return _stored_tree(shelf, root) is not None
+
+
+def _stored_tree(shelf: Shelf, root: bytes) -> Tree | None:
+    tree = manifests.read_tree(shelf, root)
+    return tree if isinstance(tree, Tree) and all(map(shelf.home, _needs(root, tree))) else None
+
+
 def _already_stored(shelf: Shelf, source: Source) -> tuple[bytes, Tree] | None:
-    if source.shared and (root := shelf.index.known_root(source.label)):
-        tree = manifests.read_tree(shelf, root)
-        if isinstance(tree, Tree) and all(map(shelf.home, _needs(root, tree))):
-            return root, tree
-    return None
+    root = shelf.index.known_root(source.label) if source.shared else None
+    return (root, tree) if root and (tree := _stored_tree(shelf, root)) else None
 
 
 def _reusable(shelf: Shelf, source: Source) -> dict[str, bytes]:
@@ -115,7 +122,10 @@ def _damaged(path: Path) -> DamagedError:
     )
 
 
-def _store(shelf: Shelf, sources: Sequence[Source], progress: Progress) -> dict[str, tuple[bytes, Tree]]:
+def store(
+    shelf: Shelf, sources: Sequence[Source], progress: Progress = unwatched
+) -> dict[str, tuple[bytes, Tree]]:
+    """Store their chunks, and return each one's root and tree. Only a manifest makes them last."""
     trees = {source.label: found for source in sources if (found := _already_stored(shelf, source))}
     todo = [(source, listing.scan(Path(source.path))) for source in sources if source.label not in trees]
     total, done = sum(entry.size for _, entries in todo for entry in entries), 0

@@ -78,6 +78,11 @@ class Rows(BaseModel):
     sandbox: SandboxRecord | None
 
 
+def for_archive(checkpoint: CheckpointRecord, owner: SandboxRecord | None, manifest: str) -> dict[str, Any]:
+    rows = Rows(checkpoint=checkpoint, sandbox=owner).model_dump(mode="json")
+    return describe(checkpoint, None, manifest) | {"rows": rows}
+
+
 async def artifacts_of(host: Host, checkpoint: CheckpointRecord) -> dict[str, Path]:
     """By digest, each one checked. Files alone boot on any runtime, so they need only their image."""
     await host.builds.launch(checkpoint.project_id, checkpoint.build, checkpoint.spec.memory_mb, [])

@@ -124,8 +124,7 @@ class Transfers:
         owner = await host.records.look_up(
             lambda connection: sandboxes.get(connection, checkpoint.sandbox_id)
         )
-        about = parcel.describe(checkpoint, None, text.decode())
-        about["rows"] = parcel.Rows(checkpoint=checkpoint, sandbox=owner).model_dump(mode="json")
+        about = parcel.for_archive(checkpoint, owner, text.decode())
         options = {"name": checkpoint.id, "sources": [own, *shared], "about": about, "read_back": read_back}
         result = await self.run("save", checkpoint.project_id, checkpoint, **options)
         faults.point("archive-saved")
