@@ -28,7 +28,11 @@ from torpor.records.sandboxes import SandboxRecord, State, Tier
 from torpor.records.volumes import Access
 
 _GUESSED = (
-    "its name, labels, project and settings were not stored with it. It has no network, until `torpor egress`"
+    "its name, labels, project and settings were not stored with it. It has no network until you allow some"
+)
+_UNDATED = (
+    "its name, its labels and its checkpoints' dates were not stored with it, so it may rest on an older one; "
+    "see `torpor history`"
 )
 
 
@@ -122,6 +126,8 @@ class Rebuilding:
                 name=point.name,
             )
             owner = self._add_sandbox(dataclasses.replace(described or plain, host=self._host, **resting))
+            if not point.created_at:
+                self.lost.append(f"sandbox {owner.name}: {_UNDATED}")
         elif self._is_behind(owner, point):
             if owner.checkpoint_id and (former := checkpoints.get(connection, owner.checkpoint_id)):
                 checkpoints.update(connection, former.id, kind=_lasting(former.kind))
