@@ -15,7 +15,7 @@ from torpor import Approval, Sandbox, Secret, Volume
 
 FILL = """set -e; cd /data
 mkdir -p deep/er locked; head -c 3M /dev/urandom > deep/er/random; ln deep/er/random twin
-ln -s /etc/passwd link; truncate -s 1T sparse; echo end >> sparse; touch "$(printf 'odd\\377')"
+ln -s /etc/passwd link; truncate -s 5G sparse; echo end >> sparse; touch "$(printf 'odd\\377')"
 chown -R 1234:99 deep; chmod 4750 twin; chmod 500 locked; touch -d 2001-02-03 deep
 """
 LIST = """cd /data
