@@ -39,11 +39,13 @@ def error_of(home, *arguments, **options):
 def test_a_restored_host_goes_on(new_home, tmp_path):
     archive = {"TORPOR_ARCHIVE_URL": f"file://{tmp_path / 'archive'}"}
     home, target = new_home(**archive), tmp_path / "backups"
+    key = home.json("key", "create", "--role", "admin")["key"]
     Secret.set("token", "hunter2hunter2", hosts=["example.com"])
     busybox_recipe(tmp_path).build("tiny")
     for name in ("data", "busy"):
         Volume.create(name)
-    (paused, goes_on), (archived, wakes) = counting(secrets=["token"]), counting()
+    (paused, goes_on), archived = counting(secrets=["token"]), Sandbox.create(image="tiny")
+    archived.spawn(["sh", "-c", "read line; echo $line"], name="waiting")
     paused.pause()
     paused.checkpoint("twin")
     archived.pause(tier="archive")
@@ -59,24 +61,25 @@ def test_a_restored_host_goes_on(new_home, tmp_path):
 
     first = home.json("backup", target)
     running.files.write("newest", "just now")
-    assert "holds the operator key" in home.cli("backup", target).stdout
+    assert "holds the operator key" in home.cli("backup", target, "--no-verify").stdout
     assert sum(files_in(target).values()) < first["new_bytes"] + (3 << 20)
     assert (archived.info().tier, running.exec("echo thawed").stdout) == ("archive", "thawed\n")
     assert error_of(home, "restore", target) == "home_not_empty"
     assert error_of(home, "backup", home.path / "inside") == "invalid_argument"
     remote = os.environ | {"TORPOR_URL": f"unix://{home.path}/daemon.sock"}
     assert error_of(home, "backup", target, env=remote) == "local_only"
-    key = home.json("key", "create", "--role", "admin")["key"]
     home.wipe_processes()
     former = files_in(tmp_path / "archive")
 
-    restored = new_home("restored", like=None, **archive)
+    restored = new_home("restored", **archive)
     assert "running" in restored.json("restore", target)["were_running"]
     assert [Sandbox.get(each.id).info().tier for each in (paused, archived)] == ["disk", "archive"]
-    for sandbox, check in ((paused, goes_on), (archived, wakes)):
-        (again := Sandbox.get(sandbox.id)).resume()
-        check(again)
-        again.terminate()
+    (paused := Sandbox.get(paused.id)).resume()
+    goes_on(paused)
+    (archived := Sandbox.get(archived.id)).resume()
+    archived.process("waiting").write("still here\n")
+    assert archived.process("waiting").wait(60).stdout == "still here\n"
+    archived.terminate()
     Approval.get(approval.id).approve()
     assert Sandbox.get(asker.id).process(process.id).wait(60).stdout == "went\n"
     assert Sandbox.get(replayed.id).files.read("large") == large

@@ -50,7 +50,17 @@ def check_local(home: Path) -> bool:
     if (home / RESTORING).exists():
         message = f"a restore into {home} was cut short; run `torpor restore` again"
         raise DamagedError(message, code="restore_incomplete")
-    path, (mirrored, kept) = home / files.NAME, _read_mirror(home)
+    try:
+        return _check_against(home, *_read_mirror(home))
+    except DamagedError:  # only now is it worth reading the whole mirror
+        with files.peek(home / mirror.NAME) as connection:
+            if not files.damage(files.driver(connection)):
+                raise
+        return _check_against(home, None, set())
+
+
+def _check_against(home: Path, mirrored: stamp.Position | None, kept: set[str | None]) -> bool:
+    path = home / files.NAME
     positions = [position for position in (stamp.read(home), mirrored) if position]
     try:
         with files.peek(path) as connection:
@@ -96,7 +106,7 @@ def _kept(connection: sa.Connection) -> set[str | None]:
 
 def _read_mirror(home: Path) -> tuple[stamp.Position | None, set[str | None]]:
     with contextlib.suppress(sa.exc.DatabaseError), files.peek(home / mirror.NAME) as connection:
-        if (position := stamp.latest(connection)) and not files.damage(files.driver(connection)):
+        if position := stamp.latest(connection):
             return position, _kept(connection)
     return None, set()
 
