@@ -120,7 +120,7 @@ def test_a_power_cut_that_takes_the_unflushed_files_causes_no_refusal(new_home):
     is_alive_in(sandbox)
     home.stop_daemon()
     assert dump(home.path / mirror.NAME) == dump(home.path / files.NAME)
-    assert not (home.path / "lost+found").exists()
+    assert not (home.path / "set-aside").exists()
 
 
 def test_repair_brings_everything_back(new_home, tmp_path):
@@ -219,7 +219,7 @@ def test_a_home_from_before_the_stamp_is_protected_too(new_home, tmp_path):
     )  # after a crash, an unknown checkpoint may be a leftover: no refusal, no deletion
     shutil.copytree(home.path / "checkpoints" / kept, home.path / "checkpoints" / "cpleftover")
     assert Sandbox.list() == [first, second]
-    assert "cpleftover" in os.listdir(home.path / "lost+found" / "checkpoints")
+    assert "cpleftover" in os.listdir(home.path / "set-aside" / "checkpoints")
     home.stop_daemon()
 
     as_without_a_mirror(home)

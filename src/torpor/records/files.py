@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,6 +75,10 @@ def copy(source: sqlite3.Connection, target: Path) -> None:
         for path in companions(target):
             path.unlink(missing_ok=True)
         durable.publish(staged, target)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+            raise
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(target)) from error
     finally:
         remove(staged)
 

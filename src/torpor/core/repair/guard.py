@@ -13,8 +13,7 @@ import sqlalchemy as sa
 from torpor.checkpoints import manifest
 from torpor.core.repair import stored
 from torpor.errors import DamagedError
-from torpor.records import checkpoints, events, files, mirror, sandboxes, stamp, volumes
-from torpor.records.sandboxes import Tier
+from torpor.records import archived, checkpoints, events, files, mirror, sandboxes, stamp, volumes
 
 RESTORING = "restore.incomplete"
 
@@ -115,9 +114,8 @@ def _shows_later_work(home: Path, connection: sa.Connection) -> bool:
     """For a home without a stamp: whether it holds something that these records cannot have left behind."""
     kept, folders = _kept(connection), stored.checkpoints(home)
     unknown = [folder / manifest.NAME for name, folder in folders.items() if name not in kept]
-    if unknown and set(connection.scalars(sa.select(_POINT.id).where(_POINT.tier == Tier.DISK))) - set(
-        folders
-    ):
+    only_here = sa.select(_POINT.id).where(_POINT.id.not_in(sa.select(archived.table.c.checkpoint_id)))
+    if unknown and not folders.keys() >= set(connection.scalars(only_here)):
         return True
     if files.companions(home / files.NAME)[0].exists():  # SQLite's log outlasts only a crash
         return False

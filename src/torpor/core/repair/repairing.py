@@ -52,7 +52,7 @@ def repair(home: Path, cache: Path) -> Repair:
 class _Job:
     def __init__(self, home: Path, cache: Path, settings: HostSettings) -> None:
         self._home, self._cache, self._settings = home, cache, settings
-        self._found = stored.checkpoints(home / stored.LOST_AND_FOUND)
+        self._found = stored.checkpoints(home / stored.SET_ASIDE)
         self._unnamed: list[Path] = []  # what the daemon would remove as leftovers
         self.result = Repair()
 
@@ -169,7 +169,7 @@ class _Job:
     def _set_aside(self, *paths: Path, move: bool = True) -> None:
         for path in filter(os.path.lexists, paths):
             if self.result.set_aside is None:
-                (parent := self._home / stored.LOST_AND_FOUND).mkdir(0o700, exist_ok=True)
+                (parent := self._home / stored.SET_ASIDE).mkdir(0o700, exist_ok=True)
                 prefix = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime())
                 self.result.set_aside = tempfile.mkdtemp(prefix=prefix, dir=parent)
             target = Path(self.result.set_aside, path.relative_to(self._home))

@@ -14,7 +14,7 @@ from torpor.checkpoints import manifest
 from torpor.records import checkpoints as checkpoint_records
 from torpor.records import copies
 
-LOST_AND_FOUND = "lost+found"
+SET_ASIDE = "set-aside"
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def set_aside_unknown(home: Path, connection: sa.Connection) -> None:
     known = set(connection.scalars(named))
     for checkpoint_id, folder in folders.items():
         if checkpoint_id not in known:
-            (home / LOST_AND_FOUND).mkdir(0o700, exist_ok=True)
-            (home / LOST_AND_FOUND / "checkpoints").mkdir(exist_ok=True)
-            durable.publish(folder, target := home / LOST_AND_FOUND / "checkpoints" / checkpoint_id)
+            (home / SET_ASIDE).mkdir(0o700, exist_ok=True)
+            (home / SET_ASIDE / "checkpoints").mkdir(exist_ok=True)
+            durable.publish(folder, target := home / SET_ASIDE / "checkpoints" / checkpoint_id)
             log.warning("no record names %s; delete it, or bring it back with `torpor repair`", target)

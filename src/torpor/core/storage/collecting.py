@@ -84,6 +84,8 @@ async def tidy_home(transfers: Transfers, *, dry_run: bool = False) -> tuple[int
 async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], list[Path]]:
     """Artifacts, and what cut-off fetches left of things that are gone. These belong to no one project."""
     host = transfers.host
+    if host.fleet is not None:  # a write fails if the database has been swapped for an older one
+        await host.records.write(lambda connection: None)
     artifacts, partial = host.artifacts.digests(), {path.name for path in transfers.partial.iterdir()}
     needed = set(transfers.arriving) | await host.records.read(named_by_records)
     # Nothing is awaited from here until they are set aside, so nobody begins to use one in between.
