@@ -8,7 +8,7 @@ import httpx
 import pytest
 from support.asking import asks, falls_asleep
 from support.images import busybox_recipe
-from support.storing import counting, files_in, flip
+from support.storing import counting, files_in, flip, listening
 from support.waiting import refused
 
 from torpor import Approval, Sandbox, Secret, Volume
@@ -44,8 +44,7 @@ def test_a_restored_host_goes_on(new_home, tmp_path):
     busybox_recipe(tmp_path).build("tiny")
     for name in ("data", "busy"):
         Volume.create(name)
-    (paused, goes_on), archived = counting(secrets=["token"]), Sandbox.create(image="tiny")
-    archived.spawn(["sh", "-c", "read line; echo $line"], name="waiting")
+    (paused, goes_on), (archived, wakes) = counting(secrets=["token"]), listening(image="tiny")
     paused.pause()
     paused.checkpoint("twin")
     archived.pause(tier="archive")
@@ -77,8 +76,7 @@ def test_a_restored_host_goes_on(new_home, tmp_path):
     (paused := Sandbox.get(paused.id)).resume()
     goes_on(paused)
     (archived := Sandbox.get(archived.id)).resume()
-    archived.process("waiting").write("still here\n")
-    assert archived.process("waiting").wait(60).stdout == "still here\n"
+    wakes(archived)
     archived.terminate()
     Approval.get(approval.id).approve()
     assert Sandbox.get(asker.id).process(process.id).wait(60).stdout == "went\n"

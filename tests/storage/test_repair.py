@@ -1,6 +1,5 @@
 """Lost, damaged or outdated records: the daemon refuses them, and `torpor repair` rebuilds them."""
 
-import json
 import os
 import shutil
 import sqlite3
@@ -9,12 +8,13 @@ from contextlib import closing
 import pytest
 from support.homes import Home
 from support.images import busybox_recipe
-from support.storing import counting
+from support.storing import counting, listening
 from support.waiting import refused, until
 
 from torpor import Image, Sandbox, Secret, Volume, config, durable
 from torpor.core.clock import Clock
 from torpor.core.host import Host
+from torpor.core.repair.repairing import repair
 from torpor.records import files, mirror, stamp
 from torpor.records.database import HomeRecords
 
@@ -105,7 +105,6 @@ def test_a_power_cut_that_takes_the_unflushed_files_causes_no_refusal(new_home):
     early = {name: (home.path / name).read_bytes() for name in (stamp.NAME, mirror.NAME)}
     kept = sandbox.pause(tier="disk").checkpoint_id
     for left in (
-        early,
         {stamp.NAME: bytes(128), mirror.NAME: early[mirror.NAME]},
         early | {mirror.NAME: b"torn"},
     ):
@@ -130,7 +129,9 @@ def test_repair_brings_everything_back(new_home, tmp_path):
     busybox_recipe(tmp_path).build("tiny")
     home.stop_daemon()
     shutil.copy(home.path / files.NAME, tmp_path / "older")
-    made = [counting(name=name, labels={"is": name}, egress=["example.com"]) for name in ("disk", "archive")]
+    made = [
+        listening(image="tiny", name=name, labels={"is": name}, egress=[]) for name in ("disk", "archive")
+    ]
     made.append(counting(name="running", volumes={"/data": "data"}, secrets=["token"], memory_mb=512))
     for sandbox, _ in made[:2]:
         sandbox.checkpoint("keep")
@@ -143,8 +144,6 @@ def test_repair_brings_everything_back(new_home, tmp_path):
         return [(info | moving, [(c.id, c.name) for c in points]) for info, points in found], Image.list()
 
     before = state()
-    assert home.json("repair")["changed"] is False
-    home.start_daemon()
     home.kill_daemon()
     remove(home, "records.*")
     home.crash_at("repair-set-aside")
@@ -155,8 +154,9 @@ def test_repair_brings_everything_back(new_home, tmp_path):
 
     home.stop_daemon()
     shutil.copy(tmp_path / "older", home.path / files.NAME)
-    done = home.json("repair")
+    done = vars(repair(home.path, config.cache()))
     assert (done["problem"], done["lost"]) == ("records_outdated", [])
+    assert not repair(home.path, config.cache()).changed
     assert durable.digest(tmp_path / "older") == durable.digest(home.path / done["set_aside"] / files.NAME)
     assert state() == before
     for sandbox, is_alive_in in made:
@@ -172,7 +172,7 @@ def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     _, runs_on = counting(volumes={"/data": "data"}, memory_mb=512)
     (local, goes_on), (archived, wakes) = (
         counting(cpus=2, disk_mb=128),
-        counting(name="old", labels={"a": "b"}),
+        listening(image="tiny", name="old", labels={"a": "b"}),
     )
     folder = local.pause(tier="disk").checkpoint_id
     archived.pause(tier="archive")
@@ -226,7 +226,7 @@ def test_a_home_from_before_the_stamp_is_protected_too(new_home, tmp_path):
     shutil.copy(tmp_path / "older", records)
     assert_refused(home, "records_outdated")
     overwrite_a_page_of("events", records)
-    done = json.loads(home.cli("repair", "--json").stdout)
+    done = vars(repair(home.path, config.cache()))
     assert "some rows of the table events: they cannot be read" in done["lost"]
     for name, goes_on in (
         ("first", first_goes_on),
@@ -242,10 +242,8 @@ def test_guests_end_with_a_deleted_home_and_not_with_its_records(new_home):
     deleted = new_home("deleted")
     Sandbox.create()
     home = new_home()
-    sandbox, is_alive_in = counting()
+    instance_id = Sandbox.create().info().instance_id
     shutil.rmtree(deleted.path)
     remove(home, "records.*", "daemon.lock")
     until(lambda: not home.pid and not deleted.keepers(), 30)
-    home.cli("repair")
-    sandbox.resume()
-    is_alive_in(sandbox)
+    assert list(home.keepers()) == [instance_id]

@@ -16,6 +16,18 @@ def counting(**options):
     return sandbox, is_alive_in
 
 
+def listening(**options):
+    """Like `counting`, with a shell alone. An image with no Python is far quicker to archive."""
+    sandbox = Sandbox.create(**options)
+    sandbox.spawn(["sh", "-c", "read line; echo $line"], name="listener")
+
+    def is_alive_in(other):
+        other.process("listener").write("still here\n")
+        assert other.process("listener").wait(60).stdout == "still here\n"
+
+    return sandbox, is_alive_in
+
+
 def files_in(folder):
     return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
