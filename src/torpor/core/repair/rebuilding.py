@@ -31,8 +31,8 @@ _GUESSED = (
     "its name, labels, project and settings were not stored with it. It has no network until you allow some"
 )
 _UNDATED = (
-    "its name, its labels and its checkpoints' dates were not stored with it, so it may rest on an older "
-    "one; see `torpor history`"
+    "its name, its labels and its checkpoints' dates were not stored with it, "
+    "so it may rest on an older one; see `torpor history`"
 )
 
 
