@@ -27,7 +27,7 @@ def test_a_host_deletes_nothing_on_the_word_of_an_older_or_empty_database(servic
         database.query("CREATE DATABASE lost_older TEMPLATE lost")
         database.query("CREATE DATABASE lost_empty")
         fleet.repair("a")
-        (paused, goes_on), (_, runs_on) = counting(name="paused", labels={"a": "b"}), counting()
+        (paused, goes_on), (running, runs_on) = counting(name="paused", labels={"a": "b"}), counting()
         kept = paused.checkpoint("keep").id, paused.pause(tier="disk").checkpoint_id
 
         def held():
@@ -37,7 +37,7 @@ def test_a_host_deletes_nothing_on_the_word_of_an_older_or_empty_database(servic
         swap("lost_right", "lost_older")
         until(lambda: "torpor repair" in host.log())
         with refused("records_outdated"):
-            paused.terminate()
+            running.terminate()
         host.stop(9)
         for replacement, code in ((None, "records_outdated"), ("lost_empty", "records_missing")):
             if replacement:
