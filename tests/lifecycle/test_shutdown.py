@@ -33,7 +33,7 @@ def test_each_sandbox_comes_back_as_it_was(new_home):
     assert (state(paused), state(sleeping)) == ("paused", "sleeping")
     paused.resume()
     assert [add(sandbox, 1) for sandbox in sandboxes] == [(1, who) for who in counters]
-    assert "every sandbox is saved" in home.log() and '"level": "error"' not in home.log()
+    assert "no sandbox is left in memory" in home.log() and '"level": "error"' not in home.log()
 
 
 def test_an_ordinary_users_guest_outlasts_the_signals_and_sees_none(shared_home):
@@ -67,17 +67,18 @@ def test_the_files_of_all_are_saved_before_any_memory(new_home):
         assert out(sandbox, "cat work") == sandbox.id
 
 
-def test_a_deleted_open_file_on_a_volume_costs_that_sandbox_no_files(new_home):
+@pytest.mark.parametrize("asleep", [False, True])
+def test_a_deleted_open_file_on_a_volume_costs_that_sandbox_no_files(new_home, asleep):
     home = new_home()
     Volume.create("data")
     holder, other = Sandbox.create(volumes={"/data": "data"}), Sandbox.create()
     _, who = start_counter(other)
     holder.spawn("exec 3> /data/gone; rm /data/gone; echo kept | tee /data/work > work; sleep 600")
     until(lambda: holder.exec("test -s work").exit_code == 0)
-    instance = holder.info().instance_id
+    instance = (holder.sleep(wait=False) if asleep else holder.info()).instance_id
 
     assert home.shut_down() == {instance}
-    assert f"the memory of sandbox {holder.id} could not be saved" in home.log()
+    assert f"left in memory: {holder.id}" in home.log()
     assert add(other, 1) == (1, who)
     holder.start()
     assert out(holder, "cat work /data/work").split() == ["kept", "kept"]

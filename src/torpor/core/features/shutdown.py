@@ -64,21 +64,25 @@ class Shutdown(Feature):
                 break
         if left := [slot.id for slot, _ in host.slots.living()]:
             log.error("sandboxes left in memory: %s", " ".join(left))
-            await _wait(await self._save_files(left), _SLOW_FILES_SECONDS)  # they have run on meanwhile
+            saves = await self._in_turns(self._save_last_files, left, "files", _FILES_SECONDS)
+            await _wait(saves, _SLOW_FILES_SECONDS)
         else:
-            log.info("every sandbox is saved")
+            log.info("no sandbox is left in memory")
 
     async def _save(self, sandbox_ids: list[str]) -> None:
         """Nothing says how long the host will wait, so the files of all come before any memory."""
-        files = await self._save_files(sandbox_ids)
+        files = await self._in_turns(self.host.use(Autosave).save_now, sandbox_ids, "files", _FILES_SECONDS)
         await _wait(files, _FILES_SECONDS)
         slow = [each for each, save in files.items() if not save.done()]
         await self._save_memory([each for each, save in files.items() if save.done()])
         await _wait(files, _SLOW_FILES_SECONDS)
         await self._save_memory(slow)
 
-    async def _save_files(self, sandbox_ids: list[str]) -> Saves:
-        return await self._in_turns(self.host.use(Autosave).save_now, sandbox_ids, "files", _FILES_SECONDS)
+    async def _save_last_files(self, sandbox_id: str) -> None:
+        """For one whose memory could not be saved. Only a guest that runs can hand over its files."""
+        if (slot := self.host.slots.get(sandbox_id)) and not slot.record.saved:
+            await resting.wake(self.host, sandbox_id, "host stopped")
+            await self.host.use(Autosave).save_now(sandbox_id)
 
     async def _save_memory(self, sandbox_ids: list[str]) -> Saves:
         put_away = functools.partial(resting.put_away, self.host)
