@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 AUTOSAVE_SECONDS = 30
 SETTINGS = f'pool_size = 0\nautosave = "{AUTOSAVE_SECONDS}s"\n'
+LOGS = "tail .local/share/torpor/daemon.log; journalctl --user -u torpor -n 60 -o cat; top -bn1 -Uuser"
 
 # What a script has at hand, in the machine.
 PRELUDE = f"""{Path(counter.__file__).read_text()}
@@ -58,7 +59,9 @@ class Work:
     def evaluate(self, expression, first=""):
         """The value of a Python expression in a new login session, after the statements in `first`."""
         script = f"{PRELUDE}\n{first}\nprint(json.dumps({expression}))"
-        return json.loads(self.host.run("python3", input=script, timeout=600).stdout)
+        done = self.host.run("python3", input=script, check=False, timeout=600)
+        assert done.returncode == 0, done.stderr + self.host.run(LOGS, check=False).stdout
+        return json.loads(done.stdout)
 
     def check(self, first=""):
         """Fails unless the same process goes on. Returns the id of its guest."""
