@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import os
 import socket
+import termios
 import time
 
 import pytest
@@ -335,3 +337,24 @@ async def test_a_death_shows_on_the_channel(rig):
             os.kill(int(pid), 9)
     await asyncio.wait_for(died.wait(), 30)
     assert guest.death
+
+
+async def test_a_call_that_is_made_during_a_save_reaches_the_guest_only_afterwards(rig, monkeypatch):
+    """Traffic in the middle of a save can leave gVisor's state inconsistent."""
+    guest, calls = await rig.start(), []
+    save = guest.instance.save
+
+    def unread():
+        return fcntl.ioctl(guest.instance.writer, termios.FIONREAD, bytes(4))
+
+    async def save_with_a_call(folder):
+        before = unread()
+        calls.append(guest.channel.open("ping"))
+        assert unread() == before
+        await save(folder)
+
+    monkeypatch.setattr(guest.instance, "save", save_with_a_call)
+    (folder := rig.folder / "saved").mkdir()
+    await guest.save(folder)
+    await asyncio.wait_for(calls[0].result(), 120)
+    await rig.restore(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
 import secrets
 from collections.abc import Callable
@@ -91,6 +92,10 @@ class Channel:
         self._pipe.discard()
         self._pipe.write(FILLER + encode(Kind.HELLO, 0, 0, payload))
         await self._greeted
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the block no byte passes in either direction. None is lost."""
+        return contextlib.nullcontext() if self._pipe is None else self._pipe.suspended()
 
     def detach(self) -> None:
         """Let go of the pipe. Streams stay open."""

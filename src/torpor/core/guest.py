@@ -129,7 +129,9 @@ class Guest:
             self.instance.limit_memory(_NO_CEILING)
             self.ceiling = None
             before = self.instance.usage().cpu_seconds
-            with self._unthrottled():
+            # gVisor notes traffic on the channel even while it writes its state. Half of that note in a
+            # checkpoint leaves the restored agent deaf for good.
+            with self._unthrottled(), self.channel.suspended():
                 await self.instance.save(folder)
             spent = max(0, self.instance.usage().cpu_seconds - before)
         self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _READ_BYTES = 1 << 20
 
@@ -17,7 +18,7 @@ class Pipe:
         self._reader, self._writer, self._received = reader, writer, received
         self._loop = asyncio.get_running_loop()
         self._queue: deque[memoryview] = deque()
-        self._closed = False
+        self._closed = self._suspended = False
         self.queued_bytes = 0
         self._loop.add_reader(reader, self._read)
 
@@ -25,8 +26,24 @@ class Pipe:
         if not self._closed:
             self._queue.append(memoryview(data))
             self.queued_bytes += len(data)
-            if len(self._queue) == 1 and not self._flush():
+            if len(self._queue) == 1 and not self._suspended and not self._flush():
                 self._loop.add_writer(self._writer, self._writable)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside the block neither descriptor is touched, and what is written waits."""
+        self._suspended = True
+        if not self._closed:
+            self._loop.remove_reader(self._reader)
+            self._loop.remove_writer(self._writer)
+        try:
+            yield
+        finally:
+            self._suspended = False
+            if not self._closed:
+                self._loop.add_reader(self._reader, self._read)
+                if not self._flush():
+                    self._loop.add_writer(self._writer, self._writable)
 
     def discard(self) -> None:
         """Drop what has not been written yet, even the rest of a frame."""
