@@ -19,9 +19,10 @@ from torpor import config
 USER = "user"
 
 _BOOT_SECONDS = 240
-# For speed. Emulated string instructions move a byte at a time, and code is translated anew at each address.
+# For speed. Emulated string instructions move a byte at a time, every clock but the TSC is a slow device,
+# and code is translated anew at each address.
 _CPU = "max,erms=off,fsrm=off,la57=off"
-_QUICK = "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests"
+_QUICK = "tsc=reliable norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests"
 _LINK_CACHE = """
 mkdir -p .cache/torpor/artifacts && cd .cache/torpor &&
 cp -r /opt/torpor/cache/records . && ln -s /opt/torpor/cache/artifacts/* artifacts && sync
