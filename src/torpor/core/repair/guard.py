@@ -85,13 +85,13 @@ def check_shared(home: Path, connection: sa.Connection) -> bool:
     """Likewise for a fleet's database."""
     records, position = "the database of TORPOR_DATABASE_URL", stamp.read(home)
     has_tables = sa.inspect(connection).has_table(sandboxes.table.name)
-    if position is not None and has_tables and stamp.reached(connection, position):
+    if position is not None and has_tables:
+        if not stamp.reached(connection, position):
+            raise _outdated(records)
         return True
     empty = not has_tables or connection.scalar(sa.select(_BOX.id).limit(1)) is None
     if empty and (position or stored.checkpoints(home) or stored.guests(home)):
         raise _missing(records, "are empty")
-    if position is not None:
-        raise _outdated(records)
     return False
 
 
