@@ -34,6 +34,41 @@ def test_git_is_sound_after_a_crash_in_a_run_of_commits(home, sandbox):
     )
 
 
+SILENT_CHANGES = {
+    "emptied": ("", "kept = open('file', 'wb')", b""),
+    "written by a removed name": (
+        "kept = open('file', 'ab', 0); os.link('file', 'b'); os.unlink('file'); os.link('b', 'file')",
+        "kept.write(b'er')",
+        b"older",
+    ),
+    "mapped by a removed name": (
+        "os.link('file', 'b'); f = open('b', 'r+b'); kept = mmap.mmap(f.fileno(), 0); os.unlink('b')",
+        "kept[:] = b'new'",
+        b"new",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SILENT_CHANGES)
+def test_a_change_that_raises_no_event_is_saved(home, sandbox, case):
+    prepare, change, content = SILENT_CHANGES[case]
+    sandbox.files.write("file", "old")
+    assert sandbox.run_code(f"import mmap, os\n{prepare}").error is None
+    saved(sandbox)
+    time.sleep(1)
+    began = time.time()
+    assert sandbox.run_code(change).error is None
+    saved_since(sandbox, began)
+    crash_and_start(home, sandbox)
+    assert sandbox.files.read("file") == content
+
+
+def test_a_save_leaves_access_times_alone(sandbox):
+    shell(sandbox, "echo work > file; touch -a -d @1000000000 file")
+    saved(sandbox)
+    assert shell(sandbox, "stat -c %X file") == "1000000000"
+
+
 @pytest.mark.parametrize(
     "write",
     [

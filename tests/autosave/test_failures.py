@@ -68,3 +68,13 @@ def test_off_saves_nothing(new_home):
 def test_a_bad_period_is_refused_by_name(new_home, value):
     said = new_home(TORPOR_AUTOSAVE=value).cli("ls", check=False)
     assert said.returncode and "bad setting TORPOR_AUTOSAVE" in said.stderr
+
+
+def test_checkpoints_that_are_taken_in_the_middle_of_saves_restore(sandbox):
+    """The channel is then full of a save's blocks, in both directions."""
+    sandbox.spawn("for n in $(seq 200); do head -c 8M /dev/urandom > noise; sleep 0.1; done")
+    for _ in range(6):
+        time.sleep(0.3)
+        with Sandbox.create(checkpoint=sandbox.checkpoint().id) as copy:
+            assert shell(copy, "echo alive") == "alive"
+    saved(sandbox)

@@ -90,6 +90,31 @@ def test_files_are_saved_again_when_the_checkpoint_that_held_them_is_deleted(hom
     assert sandbox.files.read_text("note") == "work"
 
 
+def test_a_failed_sandbox_falls_back_on_its_autosave_when_its_checkpoint_is_deleted(home, sandbox):
+    sandbox.files.write("note", "work")
+    saved(sandbox)
+    point = sandbox.checkpoint()
+    fail(home, sandbox)
+    point.delete()
+    sandbox.start()
+    assert sandbox.files.read_text("note") == "work"
+
+
+def test_a_recovery_that_fails_does_not_cost_the_files_from_before_it(home):
+    sandbox = Sandbox.create(recover=True)
+    sandbox.exec("echo first > note")
+    sandbox.exec("sleep 3; echo work > note")
+    saved_since(sandbox, time.time())
+    for _ in range(4):  # each replay gets as far as the first command, and has the time to save that
+        if (info := sandbox.info()).state != "failed":
+            home.kill_guest(sandbox)
+            until(lambda info=info: sandbox.info().instance_id != info.instance_id)
+            time.sleep(1.5)
+    assert "recoveries in a row" in sandbox.info().reason
+    sandbox.start()
+    assert sandbox.files.read_text("note") == "work\n"
+
+
 def test_saves_go_on_after_a_rest_a_new_daemon_and_in_a_fork(home, sandbox):
     moves = (lambda: sandbox.sleep(), lambda: sandbox.sleep("disk"), home.kill_daemon)
     for number, move in enumerate(moves):

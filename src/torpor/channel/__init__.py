@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import re
 import secrets
-from collections.abc import Callable
+import termios
+import time
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from torpor import errors
@@ -30,6 +33,7 @@ __all__ = ["Channel", "Stream"]
 MAX_GUEST_CALLS = 512
 _MAX_UNREAD_BYTES = 96 << 20
 _MAX_BYTES_BEFORE_HANDSHAKE = 128 << 20
+_FULL_PIPE_BYTES, _SETTLING_SECONDS = 32 << 10, 0.05
 
 
 class Channel:
@@ -50,6 +54,8 @@ class Channel:
         self.on_send: Callable[[], None] | None = None  # told of every frame for the guest
         self.sent = asyncio.Event()  # set by every such frame, and cleared by whoever waits for one
         self._quiet = False
+        self._descriptors: tuple[int, ...] = ()
+        self._relieved_at = 0.0  # when a read may last have made room for an agent that waited to write
         self._begin_session()
 
     @property
@@ -75,7 +81,7 @@ class Channel:
     def attach(self, reader: int, writer: int) -> None:
         """Watch a pipe. Nothing passes until `greet`."""
         self.detach()
-        self._pipe = Pipe(reader, writer, self._received)
+        self._pipe, self._descriptors = Pipe(reader, writer, self._received), (reader, writer)
 
     async def greet(self, config: dict[str, Any]) -> None:
         """Shake hands. The streams go on if the guest stands where it was left, and are reset if not."""
@@ -93,9 +99,19 @@ class Channel:
         self._pipe.write(FILLER + encode(Kind.HELLO, 0, 0, payload))
         await self._greeted
 
-    def suspended(self) -> contextlib.AbstractContextManager[None]:
-        """Inside the block no byte passes in either direction. None is lost."""
-        return contextlib.nullcontext() if self._pipe is None else self._pipe.suspended()
+    @contextlib.asynccontextmanager
+    async def suspended(self) -> AsyncIterator[None]:
+        """Inside the block no byte passes to or from a frozen guest. None is lost.
+
+        What the guest has written is read first, since a save would swallow it. If bytes have only just
+        passed, the guest's kernel gets a moment to hear of them.
+        """
+        with self._pipe.suspended() if self._pipe else contextlib.nullcontext():
+            pipes = self._descriptors if self._pipe else ()
+            unread = any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)) != bytes(4) for pipe in pipes)
+            if unread or time.monotonic() < self._relieved_at + _SETTLING_SECONDS:
+                await asyncio.sleep(_SETTLING_SECONDS)
+            yield
 
     def detach(self) -> None:
         """Let go of the pipe. Streams stay open."""
@@ -140,6 +156,8 @@ class Channel:
                 self.on_send()
 
     def _received(self, data: bytes) -> None:
+        if len(data) >= _FULL_PIPE_BYTES:
+            self._relieved_at = time.monotonic()
         try:
             if not data:
                 self.detach()

@@ -63,6 +63,10 @@ class Change:
         if not (replaced or taken or (head != before.checkpoint_id and before.autosave_id is None)):
             return {}
         found = checkpoints.get(connection, head) if head else None
+        if not (replaced or taken):  # the checkpoint that held them is being deleted
+            for saved in checkpoints.autosaves(connection, before.id)[-1:]:
+                if found is None or saved.created_at > found.created_at:
+                    return {"autosave_id": saved.id, "files_saved_at": saved.created_at}
         values = {"autosave_id": None, "files_saved_at": found and found.created_at}
         return values | {"warning": None} if replaced else values
 

@@ -131,8 +131,9 @@ class Guest:
             before = self.instance.usage().cpu_seconds
             # gVisor notes traffic on the channel even while it writes its state. Half of that note in a
             # checkpoint leaves the restored agent deaf for good.
-            with self._unthrottled(), self.channel.suspended():
-                await self.instance.save(folder)
+            async with self.channel.suspended():
+                with self._unthrottled():
+                    await self.instance.save(folder)
             spent = max(0, self.instance.usage().cpu_seconds - before)
         self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)
 

@@ -31,19 +31,16 @@ class Pipe:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Inside the block neither descriptor is touched, and what is written waits."""
+        """Inside the block, what is written waits."""
         self._suspended = True
         if not self._closed:
-            self._loop.remove_reader(self._reader)
             self._loop.remove_writer(self._writer)
         try:
             yield
         finally:
             self._suspended = False
-            if not self._closed:
-                self._loop.add_reader(self._reader, self._read)
-                if not self._flush():
-                    self._loop.add_writer(self._writer, self._writable)
+            if not self._closed and not self._flush():
+                self._loop.add_writer(self._writer, self._writable)
 
     def discard(self) -> None:
         """Drop what has not been written yet, even the rest of a frame."""

@@ -14,6 +14,7 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import DamagedError, TorporError, UnavailableError
+from torpor.units import format_duration
 
 _IDLE_LOOK, _BUSY_LOOK = 2.0, 1.0  # seconds between looks, with everything saved and with something to save
 _SPACING = 5.0  # the least time from one save of quiet files to the next
@@ -23,8 +24,9 @@ _STALL, _LONG_STALL = 0.9, 20.0  # seconds
 _SHORT_STALLS, _LONG_STALLS = 5, 3
 _BREATHER = 0.1  # seconds for which programs run between two stalls
 _FIRST_RETRY = 2.0
+_LEAST_WORTH_TELLING = 60.0  # seconds behind
 
-TOO_OLD = (
+_TOO_OLD = (
     "its files are not saved in the background, since its agent predates that; stop() and start() it once"
 )
 
@@ -34,9 +36,9 @@ log = logging.getLogger(__name__)
 class Saver:
     def __init__(self, host: Host, slot: Slot, guest: Guest, period: float) -> None:
         self._host, self._slot, self._guest, self._period = host, slot, guest, period
-        self.problem: str | None = None  # why the files are falling behind
+        self._problem: str | None = None  # why the files are falling behind
         self.forced = False  # whether to save although nothing has changed
-        self._afresh = False
+        self._afresh = self._saving = False
         self._count: object = None  # of the agent's changes, at the latest look
         self._quiet = False  # whether the latest look saw no new change
         self._cut_at = 0.0
@@ -51,11 +53,13 @@ class Saver:
         retry = _FIRST_RETRY
         try:
             while True:
+                self._saving = False
                 try:
                     with coded_errors(self._slot.id), contextlib.suppress(OvertakenError):
                         await self._await_changes()
+                        self._saving = True
                         await self._save()
-                    self.problem, retry = None, _FIRST_RETRY
+                    self._problem, retry = None, _FIRST_RETRY
                 except Exception as error:
                     if (failure := self._failed(error)).code == "agent_too_old":
                         retry = 86400
@@ -70,6 +74,13 @@ class Saver:
         self._requests.append(request := asyncio.get_running_loop().create_future())
         self._requested.set()
         await request
+
+    @property
+    def warning(self) -> str | None:
+        behind = self._host.clock.now() - self._current_at
+        if self._problem is None and self._saving and behind > max(self._period, _LEAST_WORTH_TELLING):
+            return f"its saved files are {format_duration(behind)} behind, since a save is taking that long"
+        return self._problem
 
     def _answer(self, requests: list[asyncio.Future[None]], error: TorporError | None = None) -> None:
         for request in requests:
@@ -92,11 +103,11 @@ class Saver:
         self._afresh |= isinstance(error, DamagedError)
         self._written = True
         too_old = error.code == "agent_too_old"
-        problem = TOO_OLD if too_old else f"its files are not being saved: {error.message}"
-        if problem != self.problem and not too_old and self._guest.death is None:
+        problem = _TOO_OLD if too_old else f"its files are not being saved: {error.message}"
+        if problem != self._problem and not too_old and self._guest.death is None:
             data = {"code": error.code, "reason": problem}
             self._host.events.note(self._slot.record.project_id, self._slot.id, "save_failed", data)
-        self.problem = problem
+        self._problem = problem
         return error
 
     @property
@@ -120,7 +131,10 @@ class Saver:
         """Whether anything may be unsaved. It also notes whether the files are quiet."""
         status = await self._call("autosave.status", count=self._count)
         stirred, self._count = status.get("count") != self._count, status.get("count")
-        changed = bool(status.get("changed")) or self.forced
+        record = self._slot.record
+        # After a recovery, say, the agent counts its changes from another save than the one on record.
+        astray = status.get("base") != record.autosave_id and (record.autosave_id or not record.checkpoint_id)
+        changed = bool(status.get("changed") or astray or self.forced)
         # Only the host sees a write through a mapping. To look for one costs a flush, which a save that is
         # coming anyway needs only to tell whether mapped files are quiet.
         if not changed or (not stirred and not self._overdue and await self._ask_mappable("found")):
@@ -134,11 +148,15 @@ class Saver:
         while True:
             await self._wait(min(_IDLE_LOOK, self._period / 4))
             requests, now = list(self._requests), self._host.clock.now()
+            if self._slot.replay is not None:  # it has been rewound, and its saved files are ahead of it
+                self._current_at = now
+                self._answer(requests)
+                continue
             if await self._look():
                 return
             if self._raced or not self._quiet:
                 await _redate(self._host, self._slot.id, self._guest, now)
-            self._current_at, self.problem, self._raced = now, None, False
+            self._current_at, self._problem, self._raced = now, None, False
             self._answer(requests)
 
     async def _await_lull(self) -> None:

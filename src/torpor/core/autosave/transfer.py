@@ -119,12 +119,12 @@ class Transfer:
         return reply if stood_still else _Reply()
 
     async def finish(self, *, always: bool) -> bool:
-        """Make the copy durable, unless it is the same as the former one and `always` is not set.
+        """Make the copy durable, unless the newest saved files are the same and `always` is not set.
 
         False if a checkpoint was taken meanwhile, since then nobody knows which of the two is newer.
         """
         name, newest = self._base, True
-        if self._writer.records or always:
+        if self._writer.records or always or self._slot.record.autosave_id != name:
             name, newest = await self._host.tasks.whole(self._commit())
         async with asyncio.timeout(_STEP_SECONDS):
             await self._stream.send_message({"done": name})
@@ -140,12 +140,12 @@ class Transfer:
             await self._run(self._writer.folder.rename, host.checkpoints.folder(new.id))
             made = await saving.seal(host, new, self._writer.inherited)
             async with host.slots.locked_to_save(slot.id):
-                if slot.guest is not self._guest or slot.record.state is not State.RUNNING:
+                if slot.guest is not self._guest or slot.record.state is not State.RUNNING or slot.replay:
                     raise OvertakenError
                 if host.fleet is not None:
                     await host.fleet.shelf.share_aside(slot, made)
                 made = dataclasses.replace(made, parent_id=slot.record.checkpoint_id, created_at=self._moment)
-                newest = slot.record.checkpoint_id == self._head
+                newest = slot.record.checkpoint_id == self._head or slot.record.autosave_id is not None
                 values: dict[str, Any] = {"autosave_id": made.id, "files_saved_at": made.created_at}
                 await commit(host, Change(slot, None, adds=[made], **values if newest else {}))
         faults.point("autosave-recorded")

@@ -37,7 +37,7 @@ class Autosave(Feature):
             await self._savers[sandbox_id][0].save_now()
 
     def warnings(self, record: SandboxRecord) -> list[str]:
-        problem = self._savers[record.id][0].problem if record.id in self._savers else None
+        problem = self._savers[record.id][0].warning if record.id in self._savers else None
         return [problem] if problem else []
 
     def attached(self, slot: Slot, guest: Guest) -> None:

@@ -8,15 +8,15 @@ import ctypes
 import enum
 import os
 
-from .. import inotify
-from ..agent import LAYER
+from .. import inotify, system
+from ..agent import LAYER, STATE
 from ..streams import CallError
 from ..trees.layer import is_kept
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
 from ..trees.walk import closing, open_folder, walk
 
-UPPER = os.fsencode(LAYER)
+UPPER = os.fsencode(f"{STATE}/layer")  # the writable layer, once `mount_upper` has run
 
 _WRITES = inotify.MODIFY | inotify.CLOSE_WRITE  # a mapping holds its file open, so closing tells of it too
 _REMOVALS = inotify.DELETE | inotify.MOVED_FROM
@@ -25,6 +25,13 @@ _MAX_PATHS = 100_000  # past this, everything counts as changed
 _BATCH_SECONDS = 0.25
 _READ_BYTES, _MAX_READS = 1 << 18, 64
 _OPEN_TREE, _CLONE = 428, 1
+
+
+def mount_upper() -> None:
+    """Read-only, since then reading a file leaves its access time alone. gVisor ignores O_NOATIME."""
+    os.mkdir(UPPER, 0o700)
+    system.mount(LAYER, os.fsdecode(UPPER), flags=system.BIND)
+    system.mount(LAYER, os.fsdecode(UPPER), flags=system.BIND | system.REMOUNT | system.READ_ONLY)
 
 
 class Change(enum.IntEnum):

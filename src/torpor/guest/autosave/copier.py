@@ -28,6 +28,7 @@ from .wire import BLOCK_BYTES, DIGEST_BYTES, block_count
 _IMAGE = b"/.torpor/image"
 _ZEROS = bytes(BLOCK_BYTES)
 _SMALL_BLOCKS = 16  # a file of no more is always read whole
+_CHECKED_BLOCKS = 4096  # between two looks at whether a large file is still there
 _CLOCK_SLACK = 50_000_000  # nanoseconds by which a file's times may lag the clock
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
@@ -186,6 +187,8 @@ class Copier:
             if index and time.monotonic() > self.deadline:
                 done = False
                 break
+            if index and not index % _CHECKED_BLOCKS and not os.fstat(descriptor).st_nlink:
+                break  # it has been removed, as an event says
             start = index * BLOCK_BYTES
             length = min(BLOCK_BYTES, status.st_size - start)
             data = host_disk.pread(descriptor, length, start).ljust(length, b"\0")

@@ -1,7 +1,8 @@
-"""The files of the writable layer that a process has mapped for writing, or could map at any moment.
+"""The files of the writable layer that a living process can change, or may have changed, with no event.
 
-A write through a mapping raises no event, and under gVisor leaves the file's times alone. It needs a
-descriptor that is open for both reading and writing, or a shared mapping that has outlived one.
+A write through a mapping raises none, and under gVisor leaves the file's times alone. It needs a descriptor
+that is open for both reading and writing, or a shared mapping that has outlived one. Nor is there an event
+when gVisor empties a file as it opens it, or for a write through a name that has been removed.
 """
 
 from __future__ import annotations
@@ -10,31 +11,82 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from ..paths import unescape
+from ..streams import CallError
 from ..trees.layer import is_kept
 from ..trees.tar import Parts
-from ..trees.walk import look
+from ..trees.unpack import Cursor
+from ..trees.walk import look, walk
 from .changes import UPPER
 
 _SHARED = re.compile(rb"^\S+ ...s \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 _FLAGS = re.compile(rb"^flags:\s+([0-7]+)", re.MULTILINE)
+_DELETED = b" (deleted)"
+
+_links: dict[int, Parts | None] = {}  # by inode, a name that is left to a file that was opened by another
 
 
 def mappable() -> Iterator[Parts | None]:
     """Each such file, once or more. None marks a step."""
-    binds = _binds()
-    for pid in (name for name in os.listdir(b"/proc") if name.isdigit() and name != b"1"):
-        with contextlib.suppress(OSError):  # it has ended
-            for path in set(_SHARED.findall(_read(b"/proc/%s/maps" % pid))):
-                yield _in_layer(path.replace(b"\\012", b"\n"), binds)
-            for number in os.listdir(b"/proc/%s/fd" % pid):
-                with contextlib.suppress(OSError):  # it has been closed
-                    parts = _in_layer(os.readlink(b"/proc/%s/fd/%s" % (pid, number)), binds)
-                    flags = parts and _FLAGS.search(_read(b"/proc/%s/fdinfo/%s" % (pid, number)))
-                    yield parts if flags and int(flags[1], 8) & os.O_ACCMODE == os.O_RDWR else None
-        yield None
+    binds, nameless = _binds(), set[int]()
+    with contextlib.closing(Cursor(UPPER)) as cursor:
+        for pid in (name for name in os.listdir(b"/proc") if name.isdigit() and name != b"1"):
+            with contextlib.suppress(OSError):  # it has ended
+                folder, maps = _living_thread(b"/proc/" + pid)
+                for path in set(_SHARED.findall(maps)):
+                    for spelling in {path, path.replace(b"\\012", b"\n")}:
+                        parts = _in_layer(spelling, binds)
+                        yield parts if _status(cursor, parts) else None
+                for number in os.listdir(folder + b"/fd"):
+                    with contextlib.suppress(OSError):  # it has been closed
+                        yield _opened(folder, number, cursor, binds, nameless)
+            yield None
+        yield from _other_names(cursor, nameless)
+
+
+def _living_thread(process: bytes) -> tuple[bytes, bytes]:
+    """A thread's folder in /proc, and its maps. The first thread has none if it ended before the others."""
+    maps = _read(process + b"/maps")
+    for thread in () if maps else os.listdir(process + b"/task"):
+        if maps := _read((folder := b"%s/task/%s" % (process, thread)) + b"/maps"):
+            return folder, maps
+    return process, maps
+
+
+def _opened(
+    folder: bytes, number: bytes, cursor: Cursor, binds: list[tuple[bytes, bytes]], nameless: set[int]
+) -> Parts | None:
+    path = os.readlink(link := b"%s/fd/%s" % (folder, number))
+    parts = _in_layer(path, binds)
+    status = _status(cursor, parts)
+    if not status and not (parts and path.endswith(_DELETED)):
+        return None
+    flags = _FLAGS.search(_read(b"%s/fdinfo/%s" % (folder, number)))
+    access = int(flags[1], 8) & os.O_ACCMODE if flags else os.O_RDWR
+    if access == os.O_RDONLY:
+        return None
+    if status:
+        return parts if access == os.O_RDWR or not status.st_size else None
+    if (opened := os.stat(link)).st_nlink and stat.S_ISREG(opened.st_mode):
+        nameless.add(opened.st_ino)
+    return None
+
+
+def _other_names(cursor: Cursor, inodes: set[int]) -> Generator[Parts | None, None, None]:
+    """It takes a scan of the layer to find them, so they are remembered."""
+    for inode, parts in list(_links.items()):
+        if inode not in inodes or (parts and getattr(_status(cursor, parts), "st_ino", None) != inode):
+            del _links[inode]
+    if wanted := inodes - _links.keys():
+        found: dict[int, Parts | None] = dict.fromkeys(wanted)
+        for node in walk(UPPER, enter=lambda node: is_kept(node.parts)):
+            if node.status.st_ino in wanted and stat.S_ISREG(node.status.st_mode) and is_kept(node.parts):
+                found[node.status.st_ino] = node.parts
+            yield None
+        _links.update(found)
+    yield from list(_links.values())
 
 
 def _read(path: bytes) -> bytes:
@@ -51,10 +103,17 @@ def _binds() -> list[tuple[bytes, bytes]]:
 
 
 def _in_layer(path: bytes, binds: list[tuple[bytes, bytes]]) -> Parts | None:
+    """Where the layer would have the file."""
     for place, part in binds:
         if (path + b"/").startswith(place + b"/"):
-            path = part + path[len(place) :]
-            parts = tuple(path.split(b"/")[1:])
-            status = look(UPPER + path) if is_kept(parts[:1]) else None
-            return parts if status and stat.S_ISREG(status.st_mode) and status.st_size else None
+            parts = tuple((part + path[len(place) :]).split(b"/")[1:])
+            return parts if is_kept(parts[:1]) and is_kept(parts) else None
+    return None
+
+
+def _status(cursor: Cursor, parts: Parts | None) -> os.stat_result | None:
+    """Of a regular file of the layer."""
+    with contextlib.suppress(OSError, CallError):  # the path leads nowhere
+        status = look(parts[-1], cursor.go(parts[:-1])) if parts else None
+        return status if status and stat.S_ISREG(status.st_mode) else None
     return None

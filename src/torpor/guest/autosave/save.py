@@ -143,7 +143,7 @@ class Save:
                     yield from self._copier.update(file.parts, file.descriptor, file.status, file.blocks())
 
     def _open(self, paths: set[Parts], stack: contextlib.ExitStack) -> list[_Unproven]:
-        """Those of which the host has no copy to compare are marked as changed."""
+        """Those of which the host has no copy of the same size are marked as changed."""
         files = []
         with contextlib.closing(Cursor(UPPER)) as cursor:
             for parts in sorted(paths):
@@ -151,7 +151,8 @@ class Save:
                     flags, folder = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, cursor.go(parts[:-1])
                     descriptor = stack.enter_context(closing(os.open(parts[-1], flags, dir_fd=folder)))
                     status = os.fstat(descriptor)
-                    if status.st_ino in self._copier.copies:
+                    copy = self._copier.copies.get(status.st_ino)
+                    if copy and copy.size == status.st_size:
                         files.append(_Unproven(parts, descriptor, status, set()))
                     else:
                         self._changes.mark(parts)

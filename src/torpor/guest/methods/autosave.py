@@ -12,7 +12,7 @@ from typing import Any
 from .. import steps
 from ..agent import agent
 from ..autosave import wire
-from ..autosave.changes import UPPER, Change, Changes
+from ..autosave.changes import UPPER, Change, Changes, mount_upper
 from ..autosave.copier import Copier
 from ..autosave.mapped import mappable
 from ..autosave.save import Save
@@ -26,6 +26,7 @@ _FEW_FILES, _AUDIT_SHARE = 2000, 0.02  # with more files than that, audits get t
 class _State:
     def __init__(self) -> None:
         self.linux = is_linux()
+        mount_upper()
         self.changes = Changes(linux=self.linux)
         self.copier = Copier(self.changes)
         self.base: str | None = None  # the save that the changes are counted from
@@ -70,11 +71,12 @@ async def track_changes() -> None:
 
 @agent.method("autosave.status")
 async def status(stream: Stream) -> dict[str, Any]:
-    """`count` grows with every change. `changed` says whether any is unsaved."""
+    """`count` grows with every change. `changed` says whether any has come since the save `base`."""
     _state.changes.collect()
     if _state.changes.count == stream.params["count"]:
         await _state.flush()
-    return {"count": _state.changes.count, "changed": bool(_state.changes.pending) or _state.audit_due}
+    changed = bool(_state.changes.pending) or _state.audit_due
+    return {"count": _state.changes.count, "changed": changed, "base": _state.base}
 
 
 @agent.method("autosave.mappable")
