@@ -166,8 +166,8 @@ def test_repair_brings_everything_back(new_home, tmp_path):
 
 def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     home = new_home(TORPOR_ARCHIVE_URL=f"file://{tmp_path / 'archive'}")
-    Volume.create("data")
-    Volume.create("unmounted")
+    Volume.create("data", size_mb=8)
+    unmounted = Volume.create("unmounted", size_mb=8)
     image = busybox_recipe(tmp_path).build("tiny")
     _, runs_on = counting(volumes={"/data": "data"}, memory_mb=512)
     (local, goes_on), (archived, wakes) = (
@@ -195,7 +195,9 @@ def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     assert (running.info().memory_mb, running.info().volumes) == (512, {"/mnt/data": "data"})
     runs_on(running)
     running.exec("touch /mnt/data/file", user="root", check=True)
-    assert len(Volume.list()) == 2
+    assert "No space" in running.exec("head -c 9M /dev/zero > /mnt/data/file", user="root").stderr
+    assert {each.id == unmounted.id: each.size_mb for each in Volume.list()} == {False: 8, True: 10240}
+    assert len([line for line in done["lost"] if "its size was not stored" in line]) == 1
 
     archived.terminate()  # the archive may be shared, so what a repair found there may be another home's
     home.cli("gc")

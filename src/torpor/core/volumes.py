@@ -22,6 +22,7 @@ from torpor.records.volumes import Access, VolumeRecord, table
 from torpor.runtime import children
 
 DEFAULT_SIZE_MB = 10240
+LEDGERS = "volume-ledgers"  # in the home
 _RESERVED = ("/.torpor", "/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname")
 
 
@@ -74,7 +75,7 @@ def root(host: Host) -> Path:
 
 def ledgers(host: Host) -> Path:
     """What is in it can be made again from the records and the volumes."""
-    return host.home / "volume-ledgers"
+    return host.home / LEDGERS
 
 
 def require(connection: sa.Connection, project_id: str, name: str, *, lock: bool = False) -> VolumeRecord:

@@ -84,6 +84,15 @@ def set_limit(ledger: str | os.PathLike[str], limit: int | None) -> None:
             file.truncate(len(wanted))
 
 
+def read_limit(ledger: str | os.PathLike[str]) -> int | None:
+    """Raises `ValueError` if the ledger is damaged."""
+    with open(ledger, "rb") as file:
+        found = file.read()
+    if len(found) != _LEDGER.size or (fields := _LEDGER.unpack(found))[0] != _VERSION:
+        raise ValueError("it is not a ledger")
+    return int(fields[1]) or None
+
+
 class Quota:
     def __init__(self, ledger: str | os.PathLike[str], root: str | os.PathLike[str]) -> None:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:

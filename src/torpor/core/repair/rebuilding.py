@@ -18,7 +18,7 @@ from torpor.core.repair import describing, stored
 from torpor.core.repair.describing import Unreadable, recovered_name
 from torpor.core.storage.collecting import named_by_records
 from torpor.core.storage.parcel import Rows
-from torpor.core.volumes import Use
+from torpor.core.volumes import DEFAULT_SIZE_MB, LEDGERS, Use
 from torpor.errors import ConflictError, DamagedError
 from torpor.images.model import ImageInfo
 from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
@@ -26,6 +26,8 @@ from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 from torpor.records.volumes import Access
+from torpor.runtime import quota
+from torpor.units import MIB
 
 _GUESSED = (
     "its name, labels, project and settings were not stored with it. It has no network until you allow some"
@@ -79,8 +81,20 @@ class Rebuilding:
                     name = recovered_name(volume_id)
                     self.lost.append(f"volume {name}: its name and project were not stored with it")
                 row = {"id": volume_id, "project_id": DEFAULT_PROJECT, "name": name, "host": self._host}
-                self._connection.execute(volumes.table.insert(), row | {"created_at": folder.stat().st_mtime})
+                found = {"created_at": folder.stat().st_mtime, "size_mb": self._size_mb(volume_id, name)}
+                self._connection.execute(volumes.table.insert(), row | found)
                 self.added.append(f"volume {name}")
+
+    def _size_mb(self, volume_id: str, name: str) -> int | None:
+        try:
+            limit = quota.read_limit(self._home / LEDGERS / volume_id)
+        except (OSError, ValueError):
+            self.lost.append(
+                f"volume {name}: its size was not stored with it, so it now holds {DEFAULT_SIZE_MB} MiB; "
+                "see `torpor volume update`"
+            )
+            return DEFAULT_SIZE_MB
+        return limit and limit // MIB
 
     def add_guests(self) -> None:
         named = self._all(sandboxes.table.c.instance_id)
