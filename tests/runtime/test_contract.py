@@ -8,6 +8,7 @@ import os
 import socket
 import termios
 import time
+from pathlib import Path
 
 import pytest
 from support.counter import PROGRAM
@@ -16,7 +17,8 @@ from torpor import TorporError, config, durable, plugins, toolchain, wire
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
 from torpor.errors import DamagedError
-from torpor.runtime.base import Launch, Runtime
+from torpor.runtime import quota
+from torpor.runtime.base import Launch, Mount, Runtime
 from torpor.runtime.gvisor import Gvisor
 from torpor.toolchain.agent import write_agent
 
@@ -358,3 +360,43 @@ async def test_a_call_that_is_made_during_a_save_reaches_the_guest_only_afterwar
     await guest.save(folder)
     await asyncio.wait_for(calls[0].result(), 120)
     await rig.restore(folder)
+
+
+@pytest.mark.parametrize("rig", [(Gvisor, False), (Gvisor, True)], ids=["direct", "commands"], indirect=True)
+async def test_only_writes_to_a_volume_are_supervised(rig):
+    (volume := rig.folder / "volume").mkdir()
+    volume.chmod(0o777)
+    quota.set_limit(ledger := rig.folder / "ledger", 16 << 20)
+    rig.launch = dataclasses.replace(rig.launch, mounts=(Mount("v", volume, True, ledger),))
+
+    async def check(guest):
+        keeper = guest.instance._enclosure.keeper
+        children = Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split()
+        named = {Path(f"/proc/{pid}/cmdline").read_bytes(): Path(f"/proc/{pid}") for pid in children}
+        (supervisor,) = [each for name, each in named.items() if b"launcher.py" in name]
+
+        async def wakings(command):
+            before = switches()
+            await run(guest, command)
+            return switches() - before
+
+        def switches():
+            lines = (supervisor / "status").read_text().splitlines()
+            return sum(int(line.split()[1]) for line in lines if "ctxt_switches" in line)
+
+        write = "dd if=/dev/zero bs=4k count=3000 of="
+        assert await wakings(f"{write}/tmp/f") < 1000 < await wakings(f"{write}/.torpor/volumes/v/f")
+        assert "No space left" in await run(guest, f"{write}/.torpor/volumes/v/more")
+        runsc = [each for name, each in named.items() if name.startswith(b"runsc-")]
+        unchecked = [os.readlink(each / f"fd/{number}") for each in runsc for number in range(3, 16)]
+        assert len(runsc) == 2 and "/dev/null" in unchecked
+        assert not [target for target in unchecked if "/.torpor/volumes/" in target]
+        await run(guest, "rm /.torpor/volumes/v/*")
+
+    guest = await rig.prepare()
+    await guest.instance.boot()
+    await guest.greet(CONFIG, 600)
+    await check(guest)
+    saved = await rig.save(guest, "saved")
+    await guest.kill()
+    await check(await rig.restore(saved))

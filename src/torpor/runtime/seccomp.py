@@ -9,18 +9,22 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
 # Takes the calling thread, the call's name and its arguments. True if it has done the call's work, False
 # to let the kernel do that. An OSError fails the call.
 Handler = Callable[[int, str, Sequence[int]], bool]
+# A test of 32 bits of a call's arguments: their offset, a jump, its operand, and the outcome that is wanted.
+Test = tuple[int, int, int, bool]
 
 _COLUMN = ("x86_64", "aarch64").index(os.uname().machine)
 _ARCH = (0xC000003E, 0xC00000B7)[_COLUMN]
 _NUMBERS = {
     name: numbers[_COLUMN]
     for name, numbers in {
+        "close": (3, 57),
         "fallocate": (285, 47),
         "fchownat": (260, 54),
         "fsetxattr": (190, 7),
@@ -39,24 +43,63 @@ _NUMBERS = {
         "symlinkat": (266, 36),
     }.items()
 }
-_ONLY_WITH_FLAG = {"openat": (2, os.O_CREAT)}  # the argument's position, and the flag
-_LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_SET, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF0000, 0x7FC00000, 0x50000
 _SET_FILTER, _NEW_LISTENER, _CONTINUE = 1, 8, 1
 _RECEIVE, _SEND, _SET_FLAGS, _SAME_CPU = 0xC0502100, 0xC0182101, 0x40082104, 1
+_ADD_DESCRIPTOR, _AT_NUMBER = 0x40182103, 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _rule(call: str, action: int, flag: tuple[int, int] | None) -> list[tuple[int, int, int, int]]:
-    steps = [(_RETURN, 0, 0, action)]
-    if flag:
-        steps = [(_LOAD, 0, 0, 16 + 8 * flag[0]), (_IF_SET, 0, 1, flag[1]), *steps, (_RETURN, 0, 0, _ALLOW)]
+def can_reserve() -> bool:
+    """Whether this kernel lets a supervisor replace a descriptor."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)] >= [5, 9]
+
+
+def flag(position: int, bit: int, *, on: bool) -> list[Test]:
+    return [(8 * position, _IF_SET, bit, on)]
+
+
+def within(position: int, numbers: range) -> list[Test]:
+    return [
+        (8 * position, _IF_AT_LEAST, numbers.start, True),
+        (8 * position, _IF_AT_LEAST, numbers.stop, False),
+    ]
+
+
+def minus_one(position: int) -> list[Test]:
+    return [(8 * position + half, _IF_EQUAL, 0xFFFFFFFF, True) for half in (0, 4)]
+
+
+def _rule(
+    call: str, cases: Sequence[list[Test]], action: int, otherwise: int
+) -> list[tuple[int, int, int, int]]:
+    """The steps that give `action` to a call that meets every test of one of the cases."""
+    steps = []
+    for tests in cases:
+        for number, (offset, jump, operand, wanted) in enumerate(tests):
+            rest = 2 * (len(tests) - number) - 1
+            steps += [
+                (_LOAD, 0, 0, 16 + offset),
+                (jump, 0 if wanted else rest, rest if wanted else 0, operand),
+            ]
+        steps.append((_RETURN, 0, 0, action))
+    steps.append((_RETURN, 0, 0, otherwise))
     return [(_IF_EQUAL, 0, len(steps), _NUMBERS[call]), *steps]
 
 
-def supervise(handlers: Mapping[str, Handler], prepare: Callable[[], None]) -> None:
-    """Serve this process and all that it starts from now on. `prepare` runs in the supervisor first."""
+def supervise(
+    handlers: Mapping[str, Handler],
+    prepare: Callable[[], None],
+    exempt: Mapping[str, Sequence[list[Test]]],
+    reserved: range,
+) -> None:
+    """Serve this process and all that it starts from now on. `prepare` runs in the supervisor first.
+
+    A call that meets one of its cases in `exempt` goes straight to the kernel. A descriptor in `reserved` is
+    never given out twice: closing it leaves /dev/null in its place.
+    """
     ours, theirs = _socket.socketpair()
     if not os.fork():
         try:
@@ -70,20 +113,22 @@ def supervise(handlers: Mapping[str, Handler], prepare: Callable[[], None]) -> N
             os._exit(1)
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCH), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
     # There can be only one listener, and runsc does without its own.
-    steps += _rule("seccomp", _ERRNO | errno.EINVAL, (1, _NEW_LISTENER))
+    steps += _rule("seccomp", [flag(1, _NEW_LISTENER, on=True)], _ERRNO | errno.EINVAL, _ALLOW)
+    steps += _rule("close", [within(0, reserved)], _NOTIFY, _ALLOW)
     for call in handlers:
-        steps += _rule(call, _NOTIFY, _ONLY_WITH_FLAG.get(call))
+        steps += _rule(call, exempt.get(call, ()), _ALLOW, _NOTIFY)
     steps.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     if (listener := _libc.syscall(_NUMBERS["seccomp"], _SET_FILTER, _NEW_LISTENER, program)) < 0:
         raise OSError(f"a seccomp listener for volumes: {os.strerror(ctypes.get_errno())}")
     ours.sendmsg([b"L"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, "little"))])
-    os.close(listener)
+    os.closerange(listener, listener + 1)  # `close` would wait for ever if the supervisor had failed
 
 
 def _serve(listener: int, handlers: Mapping[str, Handler]) -> None:
     names = {_NUMBERS[name]: name for name in handlers}
+    null = os.open(os.devnull, os.O_RDONLY)
     with contextlib.suppress(OSError):  # Linux 6.6 and later switch between the two faster with it
         fcntl.ioctl(listener, _SET_FLAGS, _SAME_CPU)
     while True:
@@ -91,7 +136,12 @@ def _serve(listener: int, handlers: Mapping[str, Handler]) -> None:
             fcntl.ioctl(listener, _RECEIVE, notice := bytearray(80))
             token, thread, _, call, _, _, *arguments = struct.unpack("QIIiIQ6Q", notice)
             try:
-                answer = (0, 0 if handlers[names[call]](thread, names[call], arguments) else _CONTINUE)
+                if call == _NUMBERS["close"]:
+                    request = struct.pack("QIIII", token, _AT_NUMBER, null, arguments[0] & 0xFFFFFFFF, 0)
+                    fcntl.ioctl(listener, _ADD_DESCRIPTOR, request)
+                    answer = (0, 0)
+                else:
+                    answer = (0, 0 if handlers[names[call]](thread, names[call], arguments) else _CONTINUE)
             except OSError as error:
                 answer = (-(error.errno or errno.EIO), 0)
             fcntl.ioctl(listener, _SEND, struct.pack("QqiI", token, 0, *answer))

@@ -20,6 +20,10 @@ _VOLUMES = "/.torpor/volumes/"
 _WRITES = ("pwrite64", "pwritev", "pwritev2", "ftruncate", "fallocate")
 # Those that make a name, by the position of their folder. A rename is free, but must not confuse a count.
 _NAMES = {"openat": 0, "mkdirat": 0, "mknodat": 0, "symlinkat": 1, "linkat": 2, "renameat": 2, "renameat2": 2}
+# gVisor's kernel inherits the files behind the guest's own disks among these descriptors, so writes to them
+# are not checked. No file of a volume can get one: runsc's two processes have taken them all before the guest
+# runs, and none is given out again, even if the guest makes gVisor close it.
+_INHERITED = range(3, 16)
 _PUNCH_HOLE, _MAX_VECTORS = 2, 1024
 _WRITE_SECONDS, _NAME_SECONDS = 60, 0.05  # how long a count waits for a call that is under way
 
@@ -39,7 +43,7 @@ def _end_of(thread: int, call: str, arguments: Sequence[int]) -> int:
     if call == "ftruncate":
         return first
     if call == "fallocate":
-        return 0 if first & _PUNCH_HOLE else second + third
+        return second + third
     if call == "pwrite64":
         return third + second
     with open(f"/proc/{thread}/mem", "rb", 0) as memory:
@@ -104,8 +108,13 @@ class Writes:
 
 def start() -> None:
     """Supervise this process and all that it starts from now on."""
-    owners, writes = __import__("owners"), Writes()
+    owners, seccomp, writes = __import__("owners"), __import__("seccomp"), Writes()
     handlers = dict.fromkeys((*_WRITES, *_NAMES, "fsetxattr"), writes.handle)
     if owners.needed():
         handlers |= dict.fromkeys(("fstat", "fchownat"), owners.handle)
-    __import__("seccomp").supervise(handlers, writes.open)
+    inherited = _INHERITED if seccomp.can_reserve() else range(0)
+    exempt = {call: [seccomp.within(0, inherited)] for call in _WRITES}
+    exempt["pwritev2"].append(seccomp.minus_one(3))  # no offset: a stream, such as the channel
+    exempt["fallocate"].append(seccomp.flag(1, _PUNCH_HOLE, on=True))  # how the guest's memory is freed
+    exempt["openat"] = [seccomp.flag(2, os.O_CREAT, on=False)]
+    seccomp.supervise(handlers, writes.open, exempt, inherited)
