@@ -53,6 +53,18 @@ def test_a_guest_that_changes_nothing_costs_no_writes(home, sandbox):
     assert (sandbox.info().files_saved_at, stored(home)) == before
 
 
+def test_saves_leave_nothing_behind_in_later_checkpoints(home):
+    def kernel_state():
+        return (home.path / "checkpoints" / sandbox.checkpoint().id / "checkpoint.img").stat().st_size
+
+    sandbox = Sandbox.create(idle_timeout=None)
+    saved(sandbox)
+    before = kernel_state()
+    shell(sandbox, "for n in $(seq 30); do sleep 3 & done; sleep 1; echo > note; wait")
+    saved(sandbox)
+    assert kernel_state() - before < 500_000
+
+
 def test_rewritten_files_leave_no_garbage_past_the_bound_and_none_after_the_end(home):
     sandbox = Sandbox.create(disk_mb=16)
     for _ in range(6):

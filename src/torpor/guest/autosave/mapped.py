@@ -13,14 +13,17 @@ import re
 import stat
 from collections.abc import Generator, Iterator
 
+from .. import system
+from ..agent import STATE
 from ..paths import unescape
 from ..streams import CallError
 from ..trees.layer import is_kept
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
-from ..trees.walk import look, walk
+from ..trees.walk import closing, look, open_folder, walk
 from .changes import UPPER
 
+_PROC = os.fsencode(f"{STATE}/proc")
 _SHARED = re.compile(rb"^\S+ ...s \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 _FLAGS = re.compile(rb"^flags:\s+([0-7]+)", re.MULTILINE)
 _DELETED = b" (deleted)"
@@ -28,13 +31,25 @@ _DELETED = b" (deleted)"
 _links: dict[int, Parts | None] = {}  # by inode, a name that is left to a file that was opened by another
 
 
+def mount_proc() -> None:
+    """A /proc for these scans, unless there is one, as in a microVM.
+
+    gVisor's own would remember each process that was looked at, at some 80 KB in every later checkpoint.
+    """
+    if not os.path.exists(_PROC):
+        os.mkdir(_PROC, 0o700)
+        system.mount("proc", os.fsdecode(_PROC), "proc", options="dentry_cache_limit=0")
+
+
 def mappable() -> Iterator[Parts | None]:
     """Each such file, once or more. None marks a step."""
     binds, nameless = _binds(), set[int]()
     with contextlib.closing(Cursor(UPPER)) as cursor:
-        for pid in (name for name in os.listdir(b"/proc") if name.isdigit() and name != b"1"):
-            with contextlib.suppress(OSError):  # it has ended
-                folder, maps = _living_thread(b"/proc/" + pid)
+        for pid in (name for name in os.listdir(_PROC) if name.isdigit() and name != b"1"):
+            process = b"%s/%s" % (_PROC, pid)
+            # It may have ended. While its folder is open, gVisor does not build that anew for each path.
+            with contextlib.suppress(OSError), closing(open_folder(process)):
+                folder, maps = _living_thread(process)
                 for path in set(_SHARED.findall(maps)):
                     for spelling in {path, path.replace(b"\\012", b"\n")}:
                         parts = _in_layer(spelling, binds)

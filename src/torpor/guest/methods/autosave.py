@@ -14,7 +14,7 @@ from ..agent import agent
 from ..autosave import wire
 from ..autosave.changes import UPPER, Change, Changes, mount_upper
 from ..autosave.copier import Copier
-from ..autosave.mapped import mappable
+from ..autosave.mapped import mappable, mount_proc
 from ..autosave.save import Save
 from ..streams import Stream
 from ..trees.walk import closing, open_folder
@@ -27,6 +27,7 @@ class _State:
     def __init__(self) -> None:
         self.linux = is_linux()
         mount_upper()
+        mount_proc()
         self.changes = Changes(linux=self.linux)
         self.copier = Copier(self.changes)
         self.base: str | None = None  # the save that the changes are counted from
