@@ -54,9 +54,10 @@ def test_an_ordinary_users_guest_outlasts_the_signals_and_sees_none(shared_home)
         assert (witness.info().state, witness.info().output_end) == ("running", 0)
 
 
-def test_the_files_of_all_are_saved_before_any_memory(new_home):
-    home = new_home()
-    sandboxes = [Sandbox.create() for _ in range(5)]
+@pytest.mark.parametrize(("autosave", "count"), [("60s", 5), ("off", 1)])
+def test_the_files_of_all_are_saved_before_any_memory(new_home, autosave, count):
+    home = new_home(TORPOR_AUTOSAVE=autosave)
+    sandboxes = [Sandbox.create() for _ in range(count)]
     for sandbox in sandboxes:
         out(sandbox, f"echo {sandbox.id} > work")
     home.crash_at("guest-frozen")  # as if the host's patience had run out at the first save of memory

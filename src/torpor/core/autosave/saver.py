@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, host: Host, slot: Slot, guest: Guest, period: float) -> None:
-        self._host, self._slot, self._guest, self._period = host, slot, guest, period
+    def __init__(self, host: Host, slot: Slot, guest: Guest, period: float | None) -> None:
+        """With no `period`, it saves only when asked, as by a backup or a shutdown."""
+        self._host, self._slot, self._guest = host, slot, guest
+        self._period, self._on_request = period or _LEAST_WORTH_TELLING, period is None
         self._problem: str | None = None  # why the files are falling behind
         self.forced = False  # whether to save although nothing has changed
         self._afresh = self._saving = False
@@ -78,7 +80,8 @@ class Saver:
     @property
     def warning(self) -> str | None:
         behind = self._host.clock.now() - self._current_at
-        if self._problem is None and self._saving and behind > max(self._period, _LEAST_WORTH_TELLING):
+        slow = self._saving and not self._on_request and behind > max(self._period, _LEAST_WORTH_TELLING)
+        if self._problem is None and slow:
             return f"its saved files are {format_duration(behind)} behind, since a save is taking that long"
         return self._problem
 
@@ -115,7 +118,7 @@ class Saver:
         """Half of the time is left for the save itself."""
         return bool(self._requests) or self._host.clock.now() >= self._current_at + self._period / 2
 
-    async def _wait(self, seconds: float) -> None:
+    async def _wait(self, seconds: float | None) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._requested.wait(), seconds)
 
@@ -146,7 +149,7 @@ class Saver:
 
     async def _await_changes(self) -> None:
         while True:
-            await self._wait(min(_IDLE_LOOK, self._period / 4))
+            await self._wait(None if self._on_request else min(_IDLE_LOOK, self._period / 4))
             requests, now = list(self._requests), self._host.clock.now()
             if self._slot.replay is not None:  # it has been rewound, and its saved files are ahead of it
                 self._current_at = now

@@ -57,7 +57,7 @@ class Autosave(Feature):
             self._savers[after.id][0].forced = True  # the checkpoint that held its files has been deleted
 
     def _begin(self, slot: Slot) -> None:
-        if self._period and slot.guest is not None and slot.record.state is State.RUNNING:
+        if slot.guest is not None and slot.record.state is State.RUNNING:
             saver = Saver(self.host, slot, slot.guest, self._period)
             self._savers[slot.id] = saver, self.host.tasks.spawn(saver.run())
 
