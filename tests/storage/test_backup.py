@@ -38,7 +38,8 @@ def error_of(home, *arguments, **options):
 
 def test_a_restored_host_goes_on(new_home, tmp_path):
     archive = {"TORPOR_ARCHIVE_URL": f"file://{tmp_path / 'archive'}"}
-    home, target = new_home(**archive), tmp_path / "backups"
+    # With no background saves, the files of a running sandbox can only come from the backup's own.
+    home, target = new_home(**archive, TORPOR_AUTOSAVE="off"), tmp_path / "backups"
     key = home.json("key", "create", "--role", "admin")["key"]
     Secret.set("token", "hunter2hunter2", hosts=["example.com"])
     busybox_recipe(tmp_path).build("tiny")
@@ -64,7 +65,10 @@ def test_a_restored_host_goes_on(new_home, tmp_path):
     assert sum(files_in(target).values()) < first["new_bytes"] + (3 << 20)
     assert (archived.info().tier, running.exec("echo thawed").stdout) == ("archive", "thawed\n")
     assert error_of(home, "restore", target) == "home_not_empty"
-    assert error_of(home, "backup", home.path / "inside") == "invalid_argument"
+    (tmp_path / "link").symlink_to(tmp_path)
+    (tmp_path / "home").symlink_to(home.path)
+    for place in (home.path / "inside", f"file://{tmp_path}/home/inside", f"file://{tmp_path}/link/archive"):
+        assert error_of(home, "backup", place) == "invalid_argument"
     remote = os.environ | {"TORPOR_URL": f"unix://{home.path}/daemon.sock"}
     assert error_of(home, "backup", target, env=remote) == "local_only"
     home.wipe_processes()
@@ -152,12 +156,21 @@ def test_interruptions_and_damage(small, new_home, tmp_path):
         other.start_daemon()
     other.cli("restore", tmp_path)
     assert next(other.path.glob("volumes/*/file")).read_bytes() == after
-    assert error_of(new_home("foreign", like=None), "backup", tmp_path) == "backup_foreign"
+    foreign = new_home("foreign", like=None)
+    assert error_of(foreign, "backup", tmp_path) == "backup_foreign"
+    (foreign.path / "records.db").unlink()
+    assert error_of(foreign, "backup", tmp_path) == "records_missing"
 
 
-def test_an_encrypted_backup_in_a_bucket_leaves_the_key_out(small, bucket_url):
+def test_an_encrypted_backup_in_a_bucket_leaves_the_key_out(small, new_home, bucket_url):
     home, file = small
     assert "does not hold the operator key" in home.cli("backup", bucket_url, "--encrypt").stdout
     assert restores(home, bucket_url, TORPOR_OPERATOR_KEY="0" * 64) == "backup_key_mismatch"
     key = (home.path / "operator.key").read_text()
     assert restores(home, bucket_url, TORPOR_OPERATOR_KEY=key) == file.read_bytes()
+
+    restored = new_home("restored", like=None)
+    restored.cli("restore", bucket_url, env=os.environ | {"TORPOR_OPERATOR_KEY": key})
+    restored.start_daemon()  # without the variable
+    kept = restored.path / "operator.key"
+    assert (kept.read_text(), kept.stat().st_mode & 0o777) == (key, 0o600)

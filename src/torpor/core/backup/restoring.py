@@ -22,7 +22,7 @@ from torpor.checkpoints.local import LocalCheckpoints
 from torpor.core.backup import target, volume_index, volume_writer
 from torpor.core.backup.snapshot import Contents, reading
 from torpor.core.repair.guard import RESTORING
-from torpor.core.settings import HostSettings, existing_key
+from torpor.core.settings import KEY_FILE, HostSettings, existing_key
 from torpor.core.storage import parcel
 from torpor.core.storage.settings import OWN_ARCHIVE, StorageSettings
 from torpor.errors import ConflictError, DamagedError, InvalidError, NotFoundError
@@ -70,7 +70,7 @@ def restore(home: Path, url: str, name: str | None = None, progress: Progress = 
         raise InvalidError("a backup is of a single host; unset TORPOR_DATABASE_URL", code="single_host_only")
     refuse_unless_empty(home)
     key = existing_key(home, settings) if settings.operator_key else None
-    if url.startswith("file://") and not Path(url.removeprefix("file://")).is_dir():
+    if (folder := target.folder_of(url)) and not folder.is_dir():
         raise NotFoundError(f"there is no backup in {url}", code="backup_not_found")
     with target.opened(url, key) as shelf:
         with target.backup_errors():
@@ -123,6 +123,8 @@ class _Restorer:
         if key is None or target.key_check(key) != about.key_check:
             message = "set TORPOR_OPERATOR_KEY to the key of the host that wrote this backup"
             raise InvalidError(message, code="backup_key_mismatch")
+        if about.key_in_home:  # or a daemon without the variable would make a new key
+            durable.write(self._home / KEY_FILE, f"{key.hex()}\n".encode())
         migrations.upgrade(engine := sqlite_engine(self._home / files.NAME))
         engine.dispose()
         with reading(self._home / files.NAME) as connection:

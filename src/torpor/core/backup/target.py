@@ -35,6 +35,7 @@ class About(BaseModel):
     version: int = VERSION
     home: str  # the first run in its records, which a repair or a restore keeps
     key_check: str
+    key_in_home: bool = False  # as a file, and not only in the daemon's settings
     problems: list[str]
 
 
@@ -55,6 +56,10 @@ def url_of(text: str) -> str:
         return normalise_url(text if "://" in text or not text else str(Path(text).expanduser().resolve()))
     except ValueError:
         raise InvalidError(f"{text[:200]!r} is neither a folder nor s3://BUCKET/PREFIX") from None
+
+
+def folder_of(url: str) -> Path | None:
+    return Path(url.removeprefix("file://")).resolve() if url.startswith("file://") else None
 
 
 def reword(message: str) -> str:

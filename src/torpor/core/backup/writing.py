@@ -61,10 +61,12 @@ def back_up(
         raise InvalidError(
             "--encrypt needs the daemon's key; set TORPOR_OPERATOR_KEY", code="backup_key_mismatch"
         )
-    if Path(url).is_relative_to(f"file://{home}") or url.rstrip("/") == daemon.archive_url.rstrip("/"):
+    folder = target.folder_of(url)
+    is_archive = (folder or url) == (target.folder_of(daemon.archive_url) or daemon.archive_url)
+    if is_archive or (folder and folder.is_relative_to(home.resolve())):
         raise InvalidError("a backup must be outside the home and the archive; choose another place")
-    if url.startswith("file://"):
-        Path(url.removeprefix("file://")).mkdir(0o700, parents=True, exist_ok=True)
+    if folder:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     with snapshot.staging(home), target.opened(url, key, encrypt=encrypt) as shelf, target.backup_errors():
         writer = _Writer(home, shelf, daemon, Backup(url, encrypted=encrypt))
         writer.look_at_earlier(read_back)
@@ -81,6 +83,8 @@ class _Writer:
         self._roots: dict[str, bytes] = {}
         self._readers: dict[str, VolumeReader] = {}
         self._began_at = time.time()
+        own_key = existing_key(home, HostSettings.model_construct(operator_key=None))
+        self._key_in_home = own_key is not None and target.key_check(own_key) == daemon.key_check
         with snapshot.reading(home / files.NAME) as connection:
             self._lineage = snapshot.lineage(connection)
 
@@ -185,10 +189,7 @@ class _Writer:
 
     def _store_home(self) -> None:
         staged = snapshot.home_folder(self._home)
-        own_key = existing_key(self._home, HostSettings.model_construct(operator_key=None))
-        self.result.holds_key = not self.result.encrypted and bool(
-            own_key and target.key_check(own_key) == self._daemon.key_check
-        )
+        self.result.holds_key = self._key_in_home and not self.result.encrypted
         for name in ["loopback.json", *([KEY_FILE] if self.result.holds_key else [])]:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(self._home / name, staged / name)
@@ -211,7 +212,12 @@ class _Writer:
         shelf, result = self._shelf, self.result
         number = 1 + max(map(target.number_of, target.names(shelf)), default=0)
         result.name = time.strftime(f"%Y%m%dT%H%M%SZ-{number}", time.gmtime())
-        about = target.About(home=self._lineage, key_check=self._daemon.key_check, problems=result.problems)
+        about = target.About(
+            home=self._lineage,
+            key_check=self._daemon.key_check,
+            key_in_home=self._key_in_home,
+            problems=result.problems,
+        )
         faults.point("backup-stored")
         manifests.write(shelf, Manifest(result.name, self._roots, [], about.model_dump()))
         shelf.refresh()
