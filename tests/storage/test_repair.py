@@ -1,8 +1,10 @@
 """Lost, damaged or outdated records: the daemon refuses them, and `torpor repair` rebuilds them."""
 
+import asyncio
 import os
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -12,11 +14,13 @@ from support.storing import counting, listening
 from support.waiting import refused, until
 
 from torpor import Image, Sandbox, Secret, Volume, config, durable
+from torpor.checkpoints import manifest
 from torpor.core.clock import Clock
 from torpor.core.host import Host
+from torpor.core.repair import describing
 from torpor.core.repair.repairing import repair
 from torpor.records import files, mirror, stamp
-from torpor.records.database import HomeRecords
+from torpor.records.database import READERS, HomeRecords
 
 
 def contents(home):
@@ -122,6 +126,25 @@ def test_a_power_cut_that_takes_the_unflushed_files_causes_no_refusal(new_home):
     assert not (home.path / "set-aside").exists()
 
 
+def test_a_home_moves_only_with_its_sandboxes_on_disk(new_home):
+    home = new_home()
+    sandbox, is_alive_in = counting(name="kept")
+    home.stop_daemon()
+    moved = new_home("moved", like=None)
+    home.path.rename(moved.path)
+    try:
+        with refused("home_moved") as caught:
+            moved.start_daemon()
+        assert str(home.path) in str(caught.value)
+    finally:
+        moved.path.rename(home.path)
+    home.cli("pause", sandbox.id, "--tier", "disk", env=os.environ | home.env)
+    home.stop_daemon()
+    home.path.rename(moved.path)
+    (sandbox := Sandbox.get("kept")).resume()
+    is_alive_in(sandbox)
+
+
 def test_repair_brings_everything_back(new_home, tmp_path):
     home = new_home()
     Secret.set("token", "hunter2hunter2", hosts=["example.com"])
@@ -203,6 +226,36 @@ def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     home.cli("gc")
     assert len(list(tmp_path.glob("archive/projects/default/manifests/*"))) == 1
     assert Sandbox.create(image=f"recovered-{image.digest[:16]}").exec(["echo", "up"]).stdout == "up\n"
+
+
+@pytest.mark.parametrize("memory", [True, False])
+def test_a_recovered_sandbox_has_room_for_what_it_holds(tmp_path, memory):
+    large = manifest.Manifest(
+        runtime="gvisor",
+        memory=memory,
+        artifacts=dict.fromkeys(("program", "image", "interpreter", "agent"), "0" * 64),
+        machine="x86_64",
+        cpu_features=[],
+        files={"state": manifest.File(size=30_000 << 20, digest="")},
+    )
+    (tmp_path / manifest.NAME).write_text(large.model_dump_json())
+    spec = describing.checkpoint_folder(tmp_path, {}).spec
+    assert (spec.memory_mb, spec.disk_mb) == (60_000 if memory else 1024, 60_000)
+
+
+def test_open_records_go_on_when_their_file_is_moved(tmp_path):
+    together = threading.Barrier(READERS, timeout=10)
+
+    def read(connection):
+        together.wait()
+        return stamp.latest(connection)
+
+    async def read_at_once():
+        return await asyncio.gather(*(records.read(read) for _ in range(READERS)))
+
+    with closing(HomeRecords(tmp_path)) as records:
+        (tmp_path / files.NAME).rename(tmp_path / "aside")
+        assert asyncio.run(read_at_once()) == [stamp.read(tmp_path)] * READERS
 
 
 def test_a_home_from_before_the_stamp_is_protected_too(new_home, tmp_path):

@@ -47,6 +47,9 @@ def sqlite_engine(path: Path, begin: str = "BEGIN", size: int = 1) -> sa.Engine:
 
     def connect() -> sqlite3.Connection:
         uri = f"{path.absolute().as_uri()}?mode=rw"
+        if not path.exists():
+            message = f"the records in {path} are missing; put them back, or run `torpor repair`"
+            raise DamagedError(message, code="records_missing")
         return sqlite3.connect(uri, 30, isolation_level=None, check_same_thread=False, uri=True)
 
     engine = sa.create_engine(
@@ -230,6 +233,9 @@ class HomeRecords(LocalRecords):
         self._stamp, self._mirror = Stamp(home), Mirror(home)
         with self._writer.connect() as connection:
             self._mirror.open(files.driver(connection))
+        # All at once, so that each is to this file, even if it is moved or another takes its name.
+        for reader in [self._reader.connect() for _ in range(READERS + 1)]:
+            reader.close()
         if self._stamp.is_new:
             self._commit(lambda connection: None)
 

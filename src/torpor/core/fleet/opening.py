@@ -32,6 +32,7 @@ def check_kind(home: Path, settings: HostSettings) -> None:
 
 def check_home(home: Path, settings: HostSettings) -> None:
     check_kind(home, settings)
+    guard.check_place(home)
     if settings.database_url is None and not guard.check_local(home):
         with files.peek(home / files.NAME) as connection:
             stored.set_aside_unknown(home, connection)

@@ -28,6 +28,7 @@ from torpor.images.model import ImageInfo
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord, Tier
 from torpor.records.spec import Build, Spec
+from torpor.units import MIB
 
 _CLOSED = Spec(egress=[])
 _EROFS_MAGIC, _EROFS_OFFSET = bytes.fromhex("e2e1f5e0"), 1024
@@ -69,8 +70,12 @@ def _from_about(project: str, name: str, about: dict[str, Any]) -> Rows:
 def checkpoint_folder(folder: Path, images: dict[str, ImageInfo]) -> CheckpointRecord:
     """`images` are those that the records know, by digest."""
     found = manifest.parse(text := (folder / manifest.NAME).read_bytes())
-    machine = {key: found.details[key] for key in ("cores", "memory_mb") if key in found.details}
-    spec, build = _settings(found.runtime, found.artifacts, images, **machine)
+    # With a limit below what it holds, its largest process would be killed, or its files would not fit.
+    room_mb = 2 * found.size // MIB
+    sizes = {"disk_mb": max(_CLOSED.disk_mb, room_mb)}
+    sizes["memory_mb"] = max(_CLOSED.memory_mb, room_mb if found.memory else 0)
+    sizes |= {key: found.details[key] for key in ("cores", "memory_mb") if key in found.details}
+    spec, build = _settings(found.runtime, found.artifacts, images, **sizes)
     build = build.model_copy(update={"variant": found.details.get("accelerator", "")})
     return _checkpoint(folder.name, text, spec, build, (folder / manifest.NAME).stat().st_mtime)
 

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from torpor.checkpoints import manifest
 from torpor.core.repair import stored
-from torpor.errors import DamagedError
+from torpor.errors import ConflictError, DamagedError
 from torpor.records import archived, checkpoints, events, files, mirror, sandboxes, stamp, volumes
 
 RESTORING = "restore.incomplete"
@@ -42,6 +42,17 @@ def _damaged(records: object, problem: str) -> DamagedError:
 def _outdated(records: object) -> DamagedError:
     problem = "are older than this home, or belong to another"
     return DamagedError(_REFUSAL.format(records, problem), code="records_outdated")
+
+
+def check_place(home: Path) -> None:
+    """A living guest's runtime knows its files by their paths, so its home must be where it was."""
+    for link in (folder / "program" for folder in stored.guests(home).values()):
+        if link.is_symlink() and not link.exists() and (home / "artifacts" / link.readlink().name).exists():
+            raise ConflictError(
+                f"{home} was moved from {link.readlink().parent.parent} while sandboxes ran in it. Nothing "
+                "was changed: move it back, and pause them with `--tier disk` before you move it again",
+                code="home_moved",
+            )
 
 
 def check_local(home: Path) -> bool:
