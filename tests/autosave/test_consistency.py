@@ -1,5 +1,6 @@
 """Each background save is one moment of every kind of file, and no program notices it."""
 
+import os
 import time
 
 import pytest
@@ -18,7 +19,17 @@ def test_random_changes_come_back_exactly(home, sandbox, seed):
 
 def test_writers_that_never_stop_are_saved_at_one_moment_and_notice_nothing(shared_home):
     with OrdinaryHome(like=shared_home, **QUICK) as home:
-        autosaves.survives_writers_that_never_stop(home, Sandbox.create())
+        # With fewer CPUs than it uses, this daemon would freeze the guest to hold it to them.
+        autosaves.survives_writers_that_never_stop(home, Sandbox.create(cpus=len(os.sched_getaffinity(0))))
+
+
+def test_a_saves_own_work_does_not_get_a_guest_frozen_for_using_too_much_cpu(new_home):
+    new_home(TORPOR_LIMITS="poll")
+    sandbox = Sandbox.create(cpus=0.5)
+    shell(sandbox, "truncate -s 6G holes")  # no work to make, and seconds to read
+    saved(sandbox)
+    used = sandbox.usage()
+    assert used.frozen_seconds < used.cpu_seconds / 4  # at half a CPU, the two would be alike
 
 
 def test_git_is_sound_after_a_crash_in_a_run_of_commits(home, sandbox):

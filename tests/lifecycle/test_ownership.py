@@ -92,12 +92,12 @@ def test_a_failed_service_leaves_the_sandbox_that_it_found_as_it_was(home):
 
 
 def test_a_repeat_of_a_service_that_once_started_does_not_terminate_it(home):
-    sandbox = Sandbox.create_service(f"test -e broken || {SERVE}", [3000], idempotency_key="once")
+    sandbox = Sandbox.create_service(f"test -e broken || {SERVE}", [3000], idempotency_key="broken-service")
     sandbox.files.write("broken", "")
     sandbox.process("service").kill()
     with pytest.raises(TorporError) as caught:
         Sandbox.create_service(
-            f"test -e broken || {SERVE}", [3000], idempotency_key="once", ready_timeout=0.5
+            f"test -e broken || {SERVE}", [3000], idempotency_key="broken-service", ready_timeout=0.5
         )
     assert (caught.value.code, state(sandbox)) == ("service_not_ready", "running")
 

@@ -48,7 +48,7 @@ def survives_writers_that_never_stop(home, sandbox, saves=2):
     until(lambda: sandbox.exec("test -s z.log -a -s pages -a -s bank.db").exit_code == 0, every=0.3)
     for _ in range(saves):
         saved(sandbox)
-    assert shell(sandbox, "cat noticed 2> /dev/null; true") == ""
+    assert not (noticed := shell(sandbox, "cat noticed 2> /dev/null; true")), noticed
     crash_and_start(home, sandbox)
     sound = {"integrity": [["ok"]], "accounts": [2000, 0, 1], "pages": True, "logs": True}
     assert json.loads(shell(sandbox, f"{writers} check")) == sound

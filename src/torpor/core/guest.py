@@ -37,6 +37,7 @@ class Guest:
         self.death: str | None = None
         self.on_death: Callable[[str], None] | None = None
         self.ceiling: int | None = None  # where the host's kernel stalls it, if that is known
+        self.copied_at = 0.0  # when its agent last worked on a background save; infinity while it does
         self._cpus: float | None = None
         self._saving = asyncio.Lock()
         self._clock = clock

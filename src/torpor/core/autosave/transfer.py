@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import math
 import shutil
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -162,11 +163,15 @@ class Transfer:
         return await self._reply()
 
     async def _reply(self) -> _Reply:
-        async with asyncio.timeout(_STEP_SECONDS):
-            while not self._replies:
-                if not (data := await self._stream.receive()):
-                    raise _nonsense("it ended the save early")
-                await self._run(self._take, data)
+        self._guest.copied_at = math.inf
+        try:
+            async with asyncio.timeout(_STEP_SECONDS):
+                while not self._replies:
+                    if not (data := await self._stream.receive()):
+                        raise _nonsense("it ended the save early")
+                    await self._run(self._take, data)
+        finally:
+            self._guest.copied_at = self._host.clock.steady()
         return self._replies.pop(0)
 
     def _prepare(self, bases: list[CheckpointRecord]) -> bytes:

@@ -26,6 +26,8 @@ _ALERT_SECONDS = 0.5  # after a call or some work, before a guest counts as quie
 _GROWTH = 2048 * MIB  # a second: about as fast as a guest can take memory
 _OVERHEAD = 768 * MIB  # the runtime's own memory, and what a guest can take between two looks
 _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
+# A save takes up to so many CPUs. It gets that for so long, and this share of one in the long run.
+_SAVE_CPUS, _SAVE_SECONDS, _SAVE_SHARE = 1.5, 60.0, 0.25
 _LONGEST_FREEZE = 1.0
 _PATIENCE = 10.0
 _RETURN_SECONDS = 5.0  # by when memory that was freed has begun to come back
@@ -42,7 +44,7 @@ class Watch:
         self._host, self._slot, self._guest, self._max_processes = host, slot, guest, max_processes
         self._throttles = False
         self._processes, self._uncounted = 0, False  # whether it may have forked since its agent last counted
-        self._credit = _BURST_SECONDS
+        self._credit, self._save_credit = _BURST_SECONDS, _SAVE_SECONDS
         self._counted_at = self._reported_at = self._ceiling_stays_until = 0.0
         self._beyond_since: float | None = None
         self._excess: tuple[float, int] | None = None  # past the limit: when it last shrank, and to what
@@ -63,8 +65,9 @@ class Watch:
             usage, now = self._guest.instance.usage(), steady()
             # What a held guest uses is the host's own work, such as a save.
             held = bool(self._guest.holds)
-            spent = 0 if held or before is None else max(0, usage.cpu_seconds - before)
+            spent = 0.0 if held or before is None else max(0, usage.cpu_seconds - before)
             busy = spent > _BUSY_SHARE * (now - then)
+            spent -= self._excused(spent, then, now)
             self._credit = min(_BURST_SECONDS, self._credit + cpus * (now - then) - spent)
             before, then = None if held else usage.cpu_seconds, now
             with contextlib.suppress(TorporError):  # it has died, which its channel reports
@@ -72,6 +75,15 @@ class Watch:
             if busy or usage.stalled or self._excess:
                 stirred_at = steady()
             wait = self._interval(usage, busy, alert=steady() < stirred_at + _ALERT_SECONDS)
+
+    def _excused(self, spent: float, then: float, now: float) -> float:
+        """The CPU time that may be a background save's. A freeze for that would interrupt system calls."""
+        self._save_credit = min(_SAVE_SECONDS, self._save_credit + _SAVE_SHARE * (now - then))
+        excused = (
+            min(spent, _SAVE_CPUS * (now - then), self._save_credit) if self._guest.copied_at > then else 0
+        )
+        self._save_credit -= excused
+        return excused
 
     def _interval(self, usage: Usage, busy: bool, *, alert: bool) -> float:
         memory_mb = self._slot.record.spec.memory_mb
