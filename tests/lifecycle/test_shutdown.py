@@ -64,7 +64,8 @@ def test_the_files_of_all_are_saved_before_any_memory(new_home, autosave, count)
     home.shut_down()
     assert home.has_crashed()
     for sandbox in sandboxes:
-        assert state(sandbox) == "failed" and sandbox.start().warning
+        until(lambda each=sandbox: state(each) == "failed")  # a new daemon answers while it records that
+        assert sandbox.start().warning
         assert out(sandbox, "cat work") == sandbox.id
 
 
