@@ -20,7 +20,7 @@ from ..trees import host_disk, layer, tar
 from ..trees.pack import read_xattrs
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
-from ..trees.walk import GONE, closing, look, names, walk
+from ..trees.walk import GONE, closing, look, names, open_file, walk
 from . import wire
 from .changes import UPPER, Change, Changes
 from .wire import BLOCK_BYTES, DIGEST_BYTES, block_count
@@ -30,7 +30,6 @@ _ZEROS = bytes(BLOCK_BYTES)
 _SMALL_BLOCKS = 16  # a file of no more is always read whole
 _CHECKED_BLOCKS = 4096  # between two looks at whether a large file is still there
 _CLOCK_SLACK = 50_000_000  # nanoseconds by which a file's times may lag the clock
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 @dataclass
@@ -133,7 +132,7 @@ class Copier:
                 parts, _describe(status) | {"link": link.decode("latin-1"), "device": status.st_rdev}
             )
         else:
-            with closing(os.open(name, _READ, dir_fd=parent)) as descriptor:
+            with closing(open_file(name, parent)) as descriptor:
                 if kind == tar.FILE:
                     yield from self._file(parts, descriptor, change)
                     return

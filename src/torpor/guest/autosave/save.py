@@ -22,7 +22,7 @@ from ..trees import host_disk
 from ..trees.pack import CHUNK
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
-from ..trees.walk import closing, open_folder
+from ..trees.walk import closing, open_file, open_folder
 from . import wire
 from .changes import UPPER, Change, Changes
 from .copier import Copier, fingerprint
@@ -148,8 +148,7 @@ class Save:
         with contextlib.closing(Cursor(UPPER)) as cursor:
             for parts in sorted(paths):
                 with contextlib.suppress(FileNotFoundError, CallError):  # an event says that it has gone
-                    flags, folder = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, cursor.go(parts[:-1])
-                    descriptor = stack.enter_context(closing(os.open(parts[-1], flags, dir_fd=folder)))
+                    descriptor = stack.enter_context(closing(open_file(parts[-1], cursor.go(parts[:-1]))))
                     status = os.fstat(descriptor)
                     copy = self._copier.copies.get(status.st_ino)
                     if copy and copy.size == status.st_size:

@@ -25,8 +25,7 @@ class Node(NamedTuple):
         return stat.S_ISDIR(self.status.st_mode)
 
     def open(self) -> int:
-        # Without O_NONBLOCK, a FIFO that took the file's place would hold up the caller for ever.
-        return os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.parent)
+        return open_file(self.name, self.parent)
 
 
 @contextlib.contextmanager
@@ -35,6 +34,11 @@ def closing(descriptor: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def open_file(name: bytes, parent: int) -> int:
+    # Without O_NONBLOCK, a FIFO that took the file's place would hold up the caller for ever.
+    return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
 
 
 def open_folder(name: bytes, parent: int | None = None) -> int:
