@@ -75,7 +75,7 @@ class Glimpses(Feature):
             self._taken[slot.id] = found
 
     def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        taken = self._taken.pop(after.id, None) if after.state is not before.state else None
+        taken = self._taken.get(after.id) if after.state is not before.state else None
         keep = taken if after.state in RESTING else None
         ended = after.state in (State.STOPPED, State.TERMINATED) and after.state is not before.state
         if keep or ended or after.generation != before.generation:
@@ -83,3 +83,7 @@ class Glimpses(Feature):
         if keep:
             row = {"sandbox_id": after.id, "project_id": after.project_id, "glimpse": keep.model_dump()}
             connection.execute(_INSERT, row)
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if before is not None and after.state is not before.state:
+            self._taken.pop(after.id, None)
