@@ -100,6 +100,14 @@ class Feature:
         """The guest died with unsaved state. True if this has dealt with it; if not, the sandbox fails."""
         return False
 
+    def rewinding(
+        self, connection: sa.Connection, record: SandboxRecord, checkpoint: CheckpointRecord | None
+    ) -> None:
+        """A recovery puts the sandbox back to this checkpoint, or to its boot."""
+
+    async def rewound(self, record: SandboxRecord, guest: Guest, checkpoint: CheckpointRecord | None) -> None:
+        """That is durable, and the new guest can reach nothing outside yet. Raise if it must not go on."""
+
     async def archive(self, slot: Slot) -> None:
         """Move a sandbox that rests on disk to the `archive` tier."""
 

@@ -25,6 +25,8 @@ class Flow:
     approved: bool = False  # a person let this one connection through
     awaiting: bool = False  # the guest has asked, and the reply is not complete
     parsed: bool = False  # the daemon reads its HTTP, so `awaiting` is known and not guessed
+    exchanges: int = 0  # how many requests it has carried
+    unwrapped: bool = False  # what it now carries goes past `Hooks.wrappers`
 
     @property
     def target(self) -> Target | None:
@@ -37,6 +39,9 @@ class Observer:
     def opened(self, flow: Flow) -> None: ...
 
     def moved(self, flow: Flow, count: int, outward: bool) -> None: ...
+
+    async def sending_unwrapped(self, flow: Flow) -> None:
+        """Bytes for the server that no wrapper has seen wait until this returns. Raise to refuse them."""
 
     async def delivering(self, flow: Flow) -> None:
         """Bytes for the guest wait until this returns."""
@@ -99,6 +104,23 @@ class Turns:
             else:
                 self._tickets_due, self._settled = False, True
         return not self._tickets_due
+
+
+class GatedPipe:
+    """The server's end of a flow whose bytes the daemon does not read. Each send awaits `gate` first."""
+
+    def __init__(self, pipe: Pipe, gate: Callable[[], Awaitable[None]]) -> None:
+        self._pipe, self._gate = pipe, gate
+
+    async def receive(self) -> bytes:
+        return await self._pipe.receive()
+
+    async def send(self, data: bytes) -> None:
+        await self._gate()
+        await self._pipe.send(data)
+
+    def end(self) -> None:
+        self._pipe.end()
 
 
 class WatchedPipe:

@@ -156,6 +156,11 @@ class Outbound:
             each.is_for(target) for each in await self.hooks.credentials(self.sandbox_id)
         )
 
+    async def sending_unwrapped(self, flow: Flow) -> None:
+        for observer in self.hooks.observers:
+            await observer.sending_unwrapped(flow)
+        flow.unwrapped = True
+
     async def exchange(self, flow: Flow, client: Client, request: Request) -> Response:
         """Wrappers see a request before its secrets are added, and may answer it with no server."""
 
@@ -163,10 +168,14 @@ class Outbound:
             asked, request = request.target, await self._mirrored(request)
             mirror = request.target if request.target != asked else None
             route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
+            if not wrapped:
+                await self.sending_unwrapped(flow)
             return await self._forward(client, route, request)
 
         forward: Forward = send
-        if self.hooks.wrappers and (request.origin != "proxy" or await self.intercepts(request.target)):
+        flow.exchanges, flow.unwrapped = flow.exchanges + 1, False
+        wrapped = self.hooks.wrappers and (request.origin != "proxy" or await self.intercepts(request.target))
+        if wrapped:
             for wrapper in reversed(self.hooks.wrappers):
                 forward = functools.partial(
                     lambda wrap, rest, each: wrap(self.sandbox_id, each, rest), wrapper, forward

@@ -14,7 +14,7 @@ import h11
 from torpor.errors import ForbiddenError, InvalidError, TorporError
 from torpor.network import http_server, tls
 from torpor.network.dialer import Link
-from torpor.network.flows import Flow, WatchedPipe
+from torpor.network.flows import Flow, GatedPipe, WatchedPipe
 from torpor.network.http_client import Client
 from torpor.network.http_server import Server, refusal
 from torpor.network.messages import Request, Response, end_to_end, header, once, split_url, without
@@ -114,7 +114,10 @@ class _Connection:
                 async with asyncio.timeout(http_server.HEAD_SECONDS):
                     opened = await tls.TlsPipe(guest, self._certify(target.host)).handshake()
                 return await self.speak_http(opened, target, "https", link)
-        await relay(guest, server, lambda: self._check_hello(guest, link))
+        await relay(guest, self._gated(server), lambda: self._check_hello(guest, link))
+
+    def _gated(self, server: Pipe) -> Pipe:
+        return GatedPipe(server, lambda: self._outbound.sending_unwrapped(self._flow))
 
     async def _check_hello(self, guest: Rewindable, link: Link) -> None:
         greeting = await guest.peek()
@@ -157,7 +160,7 @@ class _Connection:
         else:
             switched = await server.switch(response)
             self._flow.parsed = self._flow.awaiting = False
-            await relay(switched, response.upgraded)
+            await relay(switched, self._gated(response.upgraded))
 
     async def _connect(self, server: Server, head: h11.Request, *, nested: bool) -> None:
         if nested:
