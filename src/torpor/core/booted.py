@@ -9,12 +9,13 @@ import hashlib
 import os
 import shutil
 import weakref
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LocalCheckpoints
-from torpor.core.builds import image_of
+from torpor.core.builds import BASE, image_of
 from torpor.core.guest import Guest
 from torpor.errors import DamagedError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
@@ -24,7 +25,7 @@ from torpor.runtime.base import Launch
 if TYPE_CHECKING:
     from torpor.core.host import Host
 
-KEPT = 32
+KEPT = 32  # for each project
 START = "start"  # the id and the name of a warm image's process
 
 
@@ -40,7 +41,7 @@ def image_config(image: ImageInfo) -> dict[str, Any]:
 
 
 def start_spec(image: ImageInfo) -> dict[str, Any]:
-    return {"id": START, "name": START, "command": image.start, "background": True}
+    return {"id": START, "name": START, "command": image.start, "env": image.start_env, "background": True}
 
 
 async def start_again(guest: Guest, image: ImageInfo) -> None:
@@ -50,11 +51,17 @@ async def start_again(guest: Guest, image: ImageInfo) -> None:
             await guest.channel.call("process.start", {"spec": start_spec(image)})
 
 
-def key_of(build: Build, *, warm: bool) -> str:
+def key_of(project_id: str, build: Build, *, warm: bool) -> str:
+    """`OWNER-HASH`. A guest's memory holds its image's settings, so projects share only that of `base`."""
     image = image_of(build)
-    recipe = image.model_dump(exclude={"name"}) if warm and image.start else None
+    owner = "all" if image.name == BASE and not image.start else _hash(project_id)
+    recipe = image.model_dump(exclude={"name"}) if warm and image.start else image_config(image)
     parts = build.digests, build.variant, build.cores, build.memory_mb, build.disk_mb, recipe
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return f"{owner}-{_hash(parts)}"
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 class Booted:
@@ -64,9 +71,9 @@ class Booted:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._trim()
 
-    async def folder(self, build: Build, launch: Launch, *, warm: bool) -> Path:
+    async def folder(self, project_id: str, build: Build, launch: Launch, *, warm: bool) -> Path:
         """A checked checkpoint of this build, just booted. With `warm`, its `start` command has run."""
-        key = key_of(build, warm=warm)
+        key = key_of(project_id, build, warm=warm)
         lock = self._locks.setdefault(key, asyncio.Lock())
         async with lock:
             try:
@@ -104,7 +111,12 @@ class Booted:
     def _trim(self, *, staged_too: bool = True) -> None:
         folders = sorted(self._store.root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
         made = [folder.name for folder in folders if not folder.name.startswith(".")]
+        kept, counts = set(), Counter[str]()
+        for name in made:
+            counts[owner := name.rpartition("-")[0]] += 1
+            if owner and counts[owner] <= KEPT:
+                kept.add(name)
         if staged_too:
-            self._store.sweep(made[:KEPT])
-        for name in made[KEPT:]:
+            self._store.sweep(kept)
+        for name in set(made) - kept:
             self._store.remove(name)

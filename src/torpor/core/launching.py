@@ -138,7 +138,7 @@ async def _obtain(
     host: Host, record: SandboxRecord, launch: Launch, checkpoint: CheckpointRecord | None, verified: bool
 ) -> Guest:
     if checkpoint is None:
-        return await host.pool.booted(record.build, launch, warm=True)
+        return await host.pool.booted(record.project_id, record.build, launch, warm=True)
     late = host.runtime(record.build.runtime).checked_late
 
     async def check(wanted: Callable[[str], bool], after: asyncio.Future[None] | None = None) -> None:
@@ -156,7 +156,7 @@ async def _obtain(
             await first
             await guest.instance.restore(host.checkpoints.folder(checkpoint.id), whole)
         else:
-            guest = await host.pool.booted(record.build, launch, warm=False)
+            guest = await host.pool.booted(record.project_id, record.build, launch, warm=False)
         await whole
     except BaseException:
         if guest is not None:

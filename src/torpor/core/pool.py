@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torpor.core import booted
@@ -33,6 +33,7 @@ class _Kind:
     runtime: str
     launch: Launch
     booted_key: str | None  # None for a prepared one
+    project_id: str = field(default="", compare=False)  # the key says whether projects may share it
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,9 @@ class Pool:
         """A guest that has yet to boot or restore."""
         return self._claim(_Kind(build.runtime, launch, None), build) or await self._prepare(build, launch)
 
-    async def booted(self, build: Build, launch: Launch, *, warm: bool) -> Guest:
+    async def booted(self, project_id: str, build: Build, launch: Launch, *, warm: bool) -> Guest:
         """A running guest, as its image boots. It has no identity until it is greeted."""
-        kind = _Kind(build.runtime, launch, booted.key_of(build, warm=warm))
+        kind = _Kind(build.runtime, launch, booted.key_of(project_id, build, warm=warm), project_id)
         if warm or not image_of(build).start:
             self._want(_Kind(build.runtime, launch, None), build)
             while guest := self._claim(kind, build):
@@ -69,7 +70,7 @@ class Pool:
                     return guest
                 except TorporError:
                     await guest.kill()
-        folder = await self._host.booted.folder(build, launch, warm=warm)
+        folder = await self._host.booted.folder(project_id, build, launch, warm=warm)
         guest = await self.prepared(build, launch)
         try:
             await guest.instance.restore(folder)
@@ -136,7 +137,8 @@ class Pool:
         guest = await self._prepare(build, kind.launch)
         try:
             if kind.booted_key is not None:
-                await guest.instance.restore(await self._host.booted.folder(build, kind.launch, warm=True))
+                folder = await self._host.booted.folder(kind.project_id, build, kind.launch, warm=True)
+                await guest.instance.restore(folder)
                 # This touches the pages that the real handshake needs.
                 await guest.greet(booted.image_config(image_of(build)) | {"id": "pooled"})
                 await guest.hold(_POOLED)

@@ -14,6 +14,7 @@ class ImageInfo(BaseModel):
     workdir: str | None = None
     user: str | None = None
     start: str | list[str] | None = None  # of a warm image: run once, and captured in the booted checkpoint
+    start_env: dict[str, str] = {}  # for `start` and `ready` alone
     ready: str | list[str] | None = None
     ready_timeout: float = 120
     egress: list[str] | None = None  # what `start` may reach until it is ready

@@ -144,4 +144,4 @@ class Images(Feature):
             await asyncio.to_thread(host.artifacts.remove, image.digest)
         build = await host.builds.fresh(spec, await host.builds.take_image(image, path))
         launch = await host.builds.launch(project_id, build, spec.memory_mb, [])
-        await host.booted.folder(build, launch, warm=True)
+        await host.booted.folder(project_id, build, launch, warm=True)
