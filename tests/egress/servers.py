@@ -20,6 +20,7 @@ NAMES = ("api.test", "other.test", "git.test", "pkg.test", "host.torpor.internal
 BLOCK = bytes(range(256)) * 4096
 GZIPPED = gzip.compress(b"torpor " * 1000, mtime=0)
 WAIT = 60
+PAUSE = object()  # in `Web.script`: wait for `proceed`
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Web(_Server):
         self.context.num_tickets = 2
         self.proceed = threading.Semaphore(0)
         self.password = None
+        self.script = []  # the bytes that /script answers with, head and all
 
     def url(self, path="/", host="api.test", scheme="https"):
         return f"{scheme}://{host}:{self.port}{path}"
@@ -136,6 +138,17 @@ class _WebHandler(http.server.SimpleHTTPRequestHandler):
             case "/upgrade":
                 self.wfile.write(b"HTTP/1.1 101 Yes\r\nConnection: Upgrade\r\nUpgrade: shout\r\n\r\nready\n")
                 self.wfile.write(self.rfile.readline().upper())
+                self.close_connection = True
+            case "/echo":
+                body = f"bad token: {self.headers['Authorization']}\n".encode()
+                packed = {"Content_Encoding": "gzip"} if "gzip" in query else {}
+                self.reply(gzip.compress(body) if packed else body, **packed)
+            case "/script":
+                for piece in self.server.script:
+                    if piece is PAUSE:
+                        assert self.server.proceed.acquire(timeout=WAIT)
+                    else:
+                        self.wfile.write(piece)
                 self.close_connection = True
             case "/hang-up":
                 self.reply(b"bye")

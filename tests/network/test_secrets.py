@@ -109,6 +109,21 @@ def test_the_value_is_nowhere_in_the_guest_its_checkpoints_or_the_home(home, san
     )
 
 
+def test_an_echoed_value_reaches_no_guest_caller_or_journal(home, web, value):
+    sandbox = Sandbox.create(egress=ALLOWED, secrets=["api"], recover=True)
+    expected = f"bad token: Bearer {Secret.get('api').placeholder}\n"
+    for options in ([], ["--noproxy", "*"]):
+        for path in ("/echo", "/echo?gzip=1"):
+            assert curl(sandbox, "--compressed", *options, web.url(path)).stdout == expected
+    assert sandbox.exec(["torpor", "request", web.url("/echo")]).stdout == expected
+    reply = sandbox.request("POST", web.url("/echo"), idempotency_key=f"echo-{sandbox.id}")
+    assert reply.content == expected.encode()
+    assert sent(web) == f"Bearer {value}"
+    stored = b"".join(path.read_bytes() for path in home.path.glob("records.db*"))
+    assert expected.encode() in stored
+    assert value.encode() not in stored + home.log().encode()
+
+
 def test_a_value_cannot_be_pointed_at_other_hosts_without_the_key(home, sandbox, web):
     with contextlib.closing(sqlite3.connect(home.path / "records.db")) as records, records:
         records.execute("""UPDATE secrets SET hosts = '["other.test"]' WHERE name = 'api'""")

@@ -1,19 +1,20 @@
-"""Puts a secret's real value into a request's headers, and keeps it out of the response's."""
+"""Puts a secret's real value into a request's headers, and says what must not come back."""
 
 from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torpor.errors import TorporError
 from torpor.network.messages import Headers, header, without
+from torpor.network.redaction.patterns import SHORTEST, Pattern, patterns_for
 from torpor.network.rules import Rule, Target
 
 _SCHEME = re.compile(rb"[A-Za-z][A-Za-z0-9-]* ")
-_SHORTEST_HIDDEN = 8  # a shorter value could be part of any header by chance
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Credential:
     plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
     failure: TorporError | None = None  # why there is no value
     verbatim: bool = False  # the value is the whole header
+    secrets: tuple[bytes, ...] | None = field(
+        default=None, repr=False
+    )  # those in the value, if not all of it
 
     def is_for(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.hosts)
@@ -51,6 +55,22 @@ class Credential:
             return b"Bearer " + self.value
         return self.value
 
+    def confidential(self) -> list[bytes]:
+        """The value, and each other text that would give it away."""
+        found = [self.value] if self.secrets is None else list(self.secrets)
+        if self.secrets is None and (self.basic_user is not None or 0 < len(self.value) < SHORTEST):
+            found.append(self.standard())
+        for text in found[:]:
+            if scheme := _SCHEME.match(text):
+                found.append(token := text[scheme.end() :])
+                if scheme[0].lower() == b"basic ":
+                    if len(token) >= SHORTEST:
+                        found.remove(text)
+                    with contextlib.suppress(ValueError):
+                        user, _, password = base64.b64decode(token).decode().partition(":")
+                        found.append((password or user).encode())
+        return list(dict.fromkeys(found))
+
 
 def _basic(*login: bytes) -> bytes:
     return b"Basic " + base64.b64encode(b":".join(login))
@@ -69,10 +89,11 @@ def add(headers: Headers, credentials: Sequence[Credential]) -> Headers:
     return headers
 
 
-def hide(text: bytes, credentials: Sequence[Credential]) -> bytes:
-    """For a server that repeats a token, as in the Location of a redirect to another host."""
-    for each in credentials:
-        for form in (each.value, each.standard().rpartition(b" ")[2]):
-            if len(form) >= _SHORTEST_HIDDEN:
-                text = text.replace(form, each.placeholder)
-    return text
+def patterns(credentials: Sequence[Credential]) -> list[Pattern]:
+    """What must not come back in a reply."""
+    return [
+        pattern
+        for each in credentials
+        for text in each.confidential()
+        for pattern in patterns_for(text, each.placeholder)
+    ]

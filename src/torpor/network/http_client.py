@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import h11
 
@@ -92,9 +92,8 @@ class Client:
                 return Response(101, event.reason, event.headers.raw_items(), upgraded=upgraded)
         trailers: Headers = []
         headers = end_to_end(event.headers.raw_items())
-        return Response(
-            event.status_code, event.reason, headers, self._body(link, trailers), trailers=trailers
-        )
+        body = _Body(lambda: self._next(link), trailers)
+        return Response(event.status_code, event.reason, headers, body, trailers=trailers)
 
     async def _send_body(self, link: Link, head: bytes, request: Request) -> None:
         try:
@@ -110,12 +109,6 @@ class Client:
             if self._last or self._http.our_state in (h11.SEND_BODY, h11.ERROR):
                 link.base.end()
 
-    async def _body(self, link: Link, trailers: Headers) -> AsyncIterator[bytes]:
-        while isinstance(event := await self._next(link), h11.Data):
-            yield bytes(event.data)
-        if isinstance(event, h11.EndOfMessage):
-            trailers += event.headers.raw_items()
-
     async def _next(self, link: Link) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
@@ -129,6 +122,23 @@ class Client:
                 retryable=False,
             ) from None
         return event
+
+
+class _Body(AsyncIterator[bytes]):
+    """A response's body. Unlike a generator, it goes on after a wait for it has been cancelled."""
+
+    def __init__(self, next_event: Callable[[], Awaitable[object]], trailers: Headers) -> None:
+        self._next_event, self._trailers = next_event, trailers
+        self._ended = False
+
+    async def __anext__(self) -> bytes:
+        if not self._ended:
+            if isinstance(event := await self._next_event(), h11.Data):
+                return bytes(event.data)
+            self._ended = True
+            if isinstance(event, h11.EndOfMessage):
+                self._trailers += event.headers.raw_items()
+        raise StopAsyncIteration
 
 
 def _connection() -> h11.Connection:

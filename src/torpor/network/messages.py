@@ -1,4 +1,4 @@
-"""HTTP requests and responses as they pass through the daemon. Bodies stream and are never decoded."""
+"""HTTP requests and responses as they pass through the daemon. Bodies stream."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ _HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-author
 def header(headers: Headers, name: bytes) -> bytes | None:
     """The first value under a name, which is given in lower case."""
     return next((value for key, value in headers if key.lower() == name), None)
+
+
+def tokens(headers: Headers, name: bytes) -> list[bytes]:
+    """The items of a header that is a list, in lower case."""
+    items = (item for key, value in headers if key.lower() == name for item in value.split(b","))
+    return [item.strip().lower() for item in items if item.strip()]
 
 
 def without(headers: Headers, *names: bytes) -> Headers:

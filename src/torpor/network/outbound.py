@@ -15,6 +15,7 @@ from torpor.network.dialer import Dialer, Link, Route
 from torpor.network.flows import Flow, Hooks
 from torpor.network.http_client import Client
 from torpor.network.messages import Forward, Request, Response, header, without
+from torpor.network.redaction import responses
 from torpor.network.rules import Policy, Rule, Target, naming
 from torpor.network.upstream import DEBIAN
 
@@ -207,6 +208,7 @@ class Outbound:
         target = route.target
         host = (header(request.headers, b"host") or b"").decode("latin-1")
         secrets = [each for each in await self.hooks.credentials(self.sandbox_id) if each.is_for(target)]
+        patterns = credentials.patterns(secrets)  # sent or not: the host may repeat an earlier request
         if request.scheme == "http" and (route.proxy or not all(map(is_closed, route.addresses))):
             # Or a guest could have a secret sent across the internet in the clear, just by asking for http.
             secrets = [each for each in secrets if any(rule.matches(target) for rule in each.plain_hosts)]
@@ -217,15 +219,13 @@ class Outbound:
             raise InvalidError(message, code="misdirected_request")
         elif request.method.upper() in ("TRACE", "TRACK"):
             raise self._deny(target, f"{request.method} would send its secret back")
+        headers = responses.asking_for_readable(request.headers) if patterns else request.headers
         try:
-            response = await client.send(
-                route, replace(request, headers=credentials.add(request.headers, secrets))
-            )
+            response = await client.send(route, replace(request, headers=credentials.add(headers, secrets)))
         except ForbiddenError as error:
             self.hooks.denied(self.sandbox_id, target, error.message)
             raise
-        headers = [(name, credentials.hide(value, secrets)) for name, value in response.headers]
-        return replace(response, headers=headers, reason=credentials.hide(response.reason, secrets))
+        return await responses.redact(response, request.method, patterns) if patterns else response
 
     async def _rules(self) -> Sequence[Rule]:
         granted = [rule for grants in self.hooks.grants for rule in await grants(self.sandbox_id)]

@@ -17,6 +17,8 @@ EXTRA = "headers"  # in `Spec.extra`. Sealed, since a value may itself be a toke
 Rules = dict[str, dict[str, str]]  # by host, and then by header
 
 _QUOTE = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
+_FOR_TOKENS = re.compile("auth|token|key|secret|pass|cookie|session|credential|signature|jwt", re.IGNORECASE)
+_LIKE_A_TOKEN = re.compile(r"[\w+=-]{20}")
 _MAX_BYTES = 64 << 10
 
 
@@ -59,13 +61,19 @@ def credentials(rules: Rules, reveal: Callable[[str, str], str]) -> list[Credent
     """`reveal` gives a secret's value for a host. If it raises, that spoils only this host's requests."""
 
     def one(host: str, header: str, template: str) -> Credential:
-        value, failure = "", None
+        value, failure, values = "", None, {}
         try:
-            value = _QUOTE.sub(lambda found: reveal(found[1], host), template.strip())
+            values = {name: reveal(name, host) for name in _QUOTE.findall(template)}
+            value = _QUOTE.sub(lambda found: values[found[1]], template.strip())
         except TorporError as error:
             failure = error
         hosts = parse_rules([host])
         plain = hosts if host.lower().startswith("http://") and not _QUOTE.search(template) else ()
-        return Credential(hosts, header.encode(), b"[hidden]", value.encode(), None, plain, failure, True)
+        # Other text, such as a version or a tenant's name, is ordinary in a reply and must stay as it is.
+        is_token = not values and (_FOR_TOKENS.search(header) or _LIKE_A_TOKEN.search(template))
+        secrets = None if is_token else tuple(each.encode() for each in values.values())
+        return Credential(
+            hosts, header.encode(), b"[hidden]", value.encode(), None, plain, failure, True, secrets
+        )
 
     return [one(host, *pair) for host, headers in rules.items() for pair in headers.items()]

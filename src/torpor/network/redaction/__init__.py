@@ -1,0 +1,1 @@
+"""Keeps the values of secrets out of what a server sends back."""

@@ -1,0 +1,65 @@
+"""The content codings that can be searched: gzip and deflate."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import AsyncIterator, Iterator
+
+from torpor.network.messages import Headers, header, tokens, without
+from torpor.network.pipes import CHUNK
+from torpor.network.redaction.patterns import unreadable
+
+_WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}  # zlib's `wbits`, which also name the wrapper
+_NO_CODING = (b"identity", b"none", b"utf-8")  # the last two are common mistakes
+
+
+def accepting_readable(headers: Headers) -> Headers:
+    """A request's headers, asking for no other coding. A range of a compressed body cannot be read."""
+    asked = tokens(headers, b"accept-encoding")
+    usable = () if header(headers, b"range") else _WINDOWS
+    kept = [each for each in asked if each.partition(b";")[0].strip() in (*usable, b"identity")]
+    if kept == asked:
+        return headers
+    return [*without(headers, b"accept-encoding"), (b"Accept-Encoding", b", ".join(kept) or b"identity")]
+
+
+def coding_of(headers: Headers) -> bytes | None:
+    match [each for each in tokens(headers, b"content-encoding") if each not in _NO_CODING]:
+        case []:
+            return None
+        case [coding] if coding in _WINDOWS:
+            return coding
+    raise unreadable("its Content-Encoding is neither gzip nor deflate")
+
+
+class Decompressor:
+    """Holds one piece of output at a time, however far the input expands."""
+
+    def __init__(self) -> None:
+        self._member: zlib._Decompress | None = None  # gzip may have several, one after another
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """No bytes mean the end."""
+        if not data and self._member is not None:
+            raise unreadable("its compressed body is cut off")
+        more = False
+        while data or more:
+            if self._member is None:
+                # Some servers send `deflate` without its wrapper. Bare data never begins like a wrapper.
+                self._member = zlib.decompressobj(47 if data[0] == 0x1F or data[0] & 15 == 8 else -15)
+            try:
+                piece = self._member.decompress(data, CHUNK)
+            except zlib.error:
+                raise unreadable("its compressed body is damaged") from None
+            data, more = self._member.unconsumed_tail, len(piece) == CHUNK
+            if self._member.eof:
+                data, more, self._member = self._member.unused_data, False, None
+            yield piece
+
+
+async def compressed(body: AsyncIterator[bytes], coding: bytes) -> AsyncIterator[bytes]:
+    """Each piece can be decompressed as soon as it arrives."""
+    compressor = zlib.compressobj(1, wbits=_WINDOWS[coding])
+    async for data in body:
+        yield compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)
+    yield compressor.flush()
