@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from torpor.bounds import AtMost, RequestModel
 from torpor.core import calls
 from torpor.core.features.commands import CommandActivity
 from torpor.core.host import Host
@@ -36,13 +37,12 @@ def _check_language(language: str) -> str:
     return "python"
 
 
-Language = Annotated[str, AfterValidator(_check_language)]
+Language = Annotated[str, AtMost(1024), AfterValidator(_check_language)]
+Code = Annotated[str, AtMost(MAX_CODE, "input_too_large", "put its data in a file")]
 
 
-class Cell(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    code: Annotated[str, AfterValidator(_check_code)]
+class Cell(RequestModel):
+    code: Annotated[Code, AfterValidator(_check_code)]
     context: Name | None = None
     language: Language = "python"
     env: Env = Field(default={}, description="For this cell only.")

@@ -7,10 +7,11 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from torpor.bounds import AtMost
 from torpor.channel import Stream
 from torpor.core import calls
 from torpor.core.host import Host
@@ -25,6 +26,7 @@ MAX_DEPTH = 1000
 _MAX_LINE = 256 << 10
 
 Type = Literal["file", "folder", "symlink", "fifo", "socket", "device"]
+PathText = Annotated[str, AtMost(MAX_PATH, "bad_path", kind=InvalidError)]  # as a request gives it
 
 
 class Entry(BaseModel):

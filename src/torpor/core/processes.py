@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from torpor import wire
+from torpor.bounds import MAX_VALUES, AtMost, RequestModel
 from torpor.channel import Channel, Stream
 from torpor.core import calls
 from torpor.core.features.commands import CommandActivity
@@ -33,13 +34,12 @@ def _check_text(text: str) -> str:
     return text
 
 
-Text = Annotated[str, AfterValidator(_check_text)]
+_BULK = "pass the bulk as stdin or in a file"
+Text = Annotated[str, AtMost(MAX_PAYLOAD, "command_too_large", _BULK), AfterValidator(_check_text)]
 
 
-class Command(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    command: Text | Annotated[list[Text], Field(min_length=1)] | None = Field(
+class Command(RequestModel):
+    command: Text | Annotated[list[Text], Field(min_length=1), AtMost(MAX_VALUES)] | None = Field(
         default=None, description="Text for a shell, or an argv. With none, the user's login shell."
     )
     cwd: Text | None = None
@@ -129,7 +129,7 @@ def _start_params(command: Command, stdin: bytes, key: str | None, *, background
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
     if len(dump(spec)) > MAX_PAYLOAD - 1024:
-        message = "the command and its environment are over 255 KiB; pass the bulk as stdin or in a file"
+        message = f"the command and its environment are over 255 KiB; {_BULK}"
         raise LimitError(message, code="command_too_large")
     return {"spec": spec, "stdin_bytes": len(stdin)}
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from torpor.bounds import AtMost
 from torpor.records.spec import MAX_SECONDS
 from torpor.routes import common
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 Timeout = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 Word = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+Tags = Annotated[list[Word], AtMost(64)]
+Ignored = Any  # only its presence matters, so nothing looks inside it
 PageSize = Annotated[int, Query(ge=1, le=100)]
 NextToken = Annotated[int | None, Query(alias="nextToken", ge=0, le=1 << 62)]
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from ipaddress import ip_network
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
-
+from torpor.bounds import AtMost
 from torpor.core.egress import header_rules
 from torpor.core.features.egress import DENIED
 from torpor.core.features.secrets import Secrets
-from torpor.e2b.bodies import Body, Word
+from torpor.e2b.bodies import Body, Ignored, Word
 from torpor.e2b.errors import unsupported
 from torpor.errors import InvalidError
-from torpor.network.rules import MAX_RULES, parse_rules
+from torpor.network.rules import FEW_RULES, MAX_RULES, parse_rules
 from torpor.records.e2b import EXTRA
 from torpor.records.spec import Spec
 from torpor.routes.access import Call
@@ -24,7 +23,7 @@ _ALL_TRAFFIC = "0.0.0.0/0"
 
 
 class Transform(Body):
-    headers: dict[Word, str] = {}
+    headers: Annotated[dict[Word, Annotated[str, AtMost(64 << 10, "too_many_rules")]], FEW_RULES] = {}
 
 
 class Rule(Body):
@@ -32,11 +31,11 @@ class Rule(Body):
 
 
 class Outward(Body):
-    allow_out: list[Word] | None = None
-    deny_out: list[Word] | None = Field(default=None, max_length=MAX_RULES)
-    rules: dict[Word, list[Rule]] = {}
-    dns_servers: list[Word] = []
-    egress_proxy: Any = None
+    allow_out: Annotated[list[Word], FEW_RULES] | None = None
+    deny_out: Annotated[list[Word], AtMost(MAX_RULES)] | None = None
+    rules: Annotated[dict[Word, Annotated[list[Rule], AtMost(64)]], FEW_RULES] = {}
+    dns_servers: Annotated[list[Word], AtMost(64)] = []
+    egress_proxy: Ignored = None
 
 
 @dataclasses.dataclass(frozen=True)

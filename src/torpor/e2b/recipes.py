@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, SecretStr
+from pydantic import SecretStr
 
+from torpor.bounds import AtMost
 from torpor.e2b import naming
 from torpor.e2b.bodies import Body, Word
 from torpor.e2b.errors import unsupported
@@ -27,7 +28,7 @@ id user > /dev/null 2>&1 || useradd --create-home --shell /bin/bash user || addu
 
 class TemplateStep(Body):
     type: Word
-    args: list[str] = []
+    args: Annotated[list[recipe.Text], AtMost(2000)] = []  # those of ENV are names and values by turns
     files_hash: Word | None = None
     force: bool = False
 
@@ -35,11 +36,11 @@ class TemplateStep(Body):
 class BuildOrder(Body):
     from_image: Word | None = None
     from_template: Word | None = None
-    from_image_registry: dict[str, Any] | None = None
+    from_image_registry: Annotated[dict[Word, recipe.Text | None], AtMost(16)] | None = None
     force: bool = False
-    steps: list[TemplateStep] = Field(default=[], max_length=recipe.MAX_STEPS - 3)
-    start_cmd: str | None = None
-    ready_cmd: str | None = None
+    steps: Annotated[list[TemplateStep], AtMost(recipe.MAX_STEPS - 3)] = []
+    start_cmd: recipe.Text | None = None
+    ready_cmd: recipe.Text | None = None
 
     @property
     def parent(self) -> str | None:

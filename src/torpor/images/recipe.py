@@ -6,20 +6,23 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, model_validator
 
+from torpor.bounds import AtMost, RequestModel
+
 MAX_STEPS = 500
+_MANY = AtMost(10_000)
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=r"^[^\x00]*$")]
 Word = Annotated[str, StringConstraints(max_length=4095, pattern=r"^[^\x00]+$")]
 Variable = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00=]+$")]
 Account = Annotated[str, StringConstraints(max_length=200, pattern=r"^[^\x00\s:]+(:[^\x00\s:]+)?$")]
-Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-Argv = Annotated[list[Text], Field(min_length=1, max_length=10_000)]
-Environment = Annotated[dict[Variable, Text], Field(max_length=1000)]
+Digest = Annotated[str, StringConstraints(max_length=64, pattern=r"^[0-9a-f]{64}$")]
+Argv = Annotated[list[Text], Field(min_length=1), _MANY]
+Environment = Annotated[dict[Variable, Text], AtMost(1000)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class _Strict(RequestModel):
+    model_config = ConfigDict(frozen=True)
 
 
 class ImageConfig(BaseModel):
@@ -46,7 +49,7 @@ class FromImage(_Strict):
 
 class Login(_Strict):
     username: Word
-    password: SecretStr
+    password: Annotated[SecretStr, AtMost(100_000)]
 
 
 class FromRegistry(_Strict):
@@ -78,13 +81,13 @@ class Run(_Strict):
 
 class Install(_Strict):
     kind: Literal["apt", "pip", "npm"]
-    packages: list[Word] = Field(min_length=1, max_length=10_000)
+    packages: Annotated[list[Word], Field(min_length=1), _MANY]
 
 
 class Copy(_Strict):
     kind: Literal["copy"] = "copy"
     context: Digest
-    sources: list[Word] = Field(min_length=1, max_length=10_000)
+    sources: Annotated[list[Word], Field(min_length=1), _MANY]
     destination: Word
     owner: Account | None = None
     for_user: bool = False  # without an owner, give the files to the image's user instead of root
@@ -102,10 +105,10 @@ class Configure(_Strict):
     env: Environment = {}
     user: Account | None = None
     shell: Argv | None = None
-    labels: dict[Text, Text] = {}
-    ports: list[Word] = []
-    cmd: list[Text] | None = None
-    entrypoint: list[Text] | None = None
+    labels: Annotated[dict[Text, Text], _MANY] = {}
+    ports: Annotated[list[Word], _MANY] = []
+    cmd: Annotated[list[Text], _MANY] | None = None
+    entrypoint: Annotated[list[Text], _MANY] | None = None
 
     def applied_to(self, config: ImageConfig) -> ImageConfig:
         env = config.env | self.env
@@ -145,8 +148,9 @@ class Warm(_Strict):
 
 class Recipe(_Strict):
     source: Source = Field(discriminator="kind")
-    steps: list[Annotated[Step, Field(discriminator="kind")]] = Field([], max_length=MAX_STEPS)
+    steps: Annotated[list[Annotated[Step, Field(discriminator="kind")]], AtMost(MAX_STEPS)] = []
     warm: Warm | None = None
-    egress: list[Word] | None = None  # what the steps may reach; by default, every public host
+    # What the steps may reach; by default, every public host.
+    egress: Annotated[list[Word], AtMost(1000, "too_many_rules")] | None = None
     pull: bool = False  # ask the registry again
     cache: bool = True

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from typing import Literal
+from typing import Annotated, Literal
 
+from torpor.bounds import AtMost
 from torpor.errors import InvalidError, LimitError
 from torpor.network.addresses import Address, Range, closed_range
 
@@ -19,6 +20,10 @@ LOOPBACK = IPv4Address("127.0.0.1")
 Unlisted = Literal["deny", "ask"]
 
 _MAX_ENTRY = 300
+RuleText = Annotated[str, AtMost(_MAX_ENTRY, "invalid_rule", kind=InvalidError)]
+FEW_RULES = AtMost(MAX_RULES, "too_many_rules", "use wildcards or ranges")
+RuleList = Annotated[list[RuleText], FEW_RULES]  # as a request gives them
+
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
@@ -51,7 +56,7 @@ def parse_host(text: str) -> str:
 
 
 def split_port(text: str) -> tuple[str, int | None]:
-    if bracketed := re.fullmatch(r"\[([^]]*:[^]]*)\](?::(.*))?", text):
+    if bracketed := re.fullmatch(r"\[([^]:]*:[^]]*)\](?::(.*))?", text):
         host, port = bracketed.groups()
     elif text.count(":") == 1:
         host, port = text.split(":")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from torpor.bounds import AtMost, Word
 from torpor.errors import InvalidError
 
 MAX_SECONDS = 10 * 365 * 86400
@@ -28,10 +29,8 @@ def is_text(value: str) -> bool:
 
 
 def _check_labels(labels: dict[str, str]) -> dict[str, str]:
-    if len(labels) > 64:
-        raise InvalidError("a sandbox can have at most 64 labels", code="invalid_label")
     for key, value in labels.items():
-        if not 0 < len(key) <= 128 or len(value) > 1024 or not is_text(key + value):
+        if not key or not is_text(key + value):
             raise InvalidError(
                 f"bad label {key[:80]!r}; use 1 to 128 characters for a key, up to 1,024 for a value, no NUL",
                 code="invalid_label",
@@ -40,20 +39,34 @@ def _check_labels(labels: dict[str, str]) -> dict[str, str]:
 
 
 def _check_env(env: dict[str, str]) -> dict[str, str]:
+    size = sum(len((key + value).encode(errors="surrogatepass")) + 2 for key, value in env.items())
+    if size > _MAX_ENV_BYTES:
+        raise InvalidError("env is over 64 KiB; put large values in files", code="invalid_env")
     for key, value in env.items():
         if not key or "=" in key or not is_text(key + value):
             raise InvalidError(
                 f"bad variable {key[:80]!r}; a name cannot be empty or hold '=', and nothing can hold NUL",
                 code="invalid_env",
             )
-    if sum(len(key.encode()) + len(value.encode()) + 2 for key, value in env.items()) > _MAX_ENV_BYTES:
-        raise InvalidError("env is over 64 KiB; put large values in files", code="invalid_env")
     return env
 
 
-Name = Annotated[str, AfterValidator(check_name)]
-Labels = Annotated[dict[str, str], AfterValidator(_check_labels)]
-Env = Annotated[dict[str, str], AfterValidator(_check_env)]
+_LabelKey = Annotated[str, AtMost(128, "invalid_label", kind=InvalidError)]
+_LabelValue = Annotated[str, AtMost(1024, "invalid_label", kind=InvalidError)]
+_EnvText = Annotated[str, AtMost(_MAX_ENV_BYTES, "invalid_env", "put large values in files", InvalidError)]
+
+Name = Annotated[str, AtMost(64, "invalid_name", kind=InvalidError), AfterValidator(check_name)]
+Labels = Annotated[
+    dict[_LabelKey, _LabelValue],
+    AtMost(64, "invalid_label", kind=InvalidError),
+    AfterValidator(_check_labels),
+]
+Env = Annotated[
+    dict[_EnvText, _EnvText],
+    AtMost(_MAX_ENV_BYTES // 3, "invalid_env", kind=InvalidError),  # a variable takes three bytes or more
+    AfterValidator(_check_env),
+]
+Mounts = Annotated[dict[Annotated[str, Field(max_length=4096)], Word], AtMost(16)]  # volumes, by their paths
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]
 Cpus = Annotated[float, Field(ge=0.25, le=1024, allow_inf_nan=False)]
 MemoryMb = Annotated[int, Field(ge=128, le=1 << 24)]

@@ -12,6 +12,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 from starlette.types import Message, Receive, Scope, Send
 
+from torpor.bounds import RequestModel, check_value_count
 from torpor.errors import LimitError
 
 T = TypeVar("T")
@@ -22,10 +23,10 @@ Cursor = Annotated[int, Query(ge=0, le=1 << 62, description="Only what comes aft
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
-class Body(BaseModel):
+class Body(RequestModel):
     """A field that the server does not know is refused, never ignored."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Problem(BaseModel):
@@ -45,7 +46,7 @@ class _BoundedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def bounded(request: Request) -> Response:
-            return await handle(Request(request.scope, _replay(await read_body(request), request.receive)))
+            return await handle(Request(request.scope, _replay(await read_json(request), request.receive)))
 
         return bounded if self.body_field else handle
 
@@ -70,6 +71,12 @@ async def read_body(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
         if len(body) > limit:
             raise too_large
     return bytes(body)
+
+
+async def read_json(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
+    """A body that is cheap to parse."""
+    check_value_count(body := await read_body(request, limit))
+    return body
 
 
 def make_router(tag: str) -> APIRouter:

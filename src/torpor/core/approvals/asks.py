@@ -7,8 +7,9 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from torpor.bounds import AtMost, RequestModel, Word
 from torpor.errors import InvalidError, LimitError
 from torpor.network.rules import Target
 from torpor.records.spec import Seconds, is_text
@@ -20,16 +21,13 @@ MAX_GUARDS = 32
 MAX_ALLOWED = 16
 
 
-def bounded_text(what: str, most: int) -> AfterValidator:
+def bounded_text(what: str, most: int) -> AtMost:
     def check(text: str) -> str:
-        if len(text) > most:
-            message = f"the {what} has {len(text):,} characters, and the limit is {most:,}; shorten it"
-            raise LimitError(message, code=f"{what}_too_large")
         if not is_text(text):
             raise InvalidError(f"the {what} must be Unicode text without NUL", code=f"invalid_{what}")
         return text
 
-    return AfterValidator(check)
+    return AtMost(most, f"{what}_too_large", "shorten it", then=check)
 
 
 def _not_blank(question: str) -> str:
@@ -73,16 +71,16 @@ def _destination(text: str) -> str:
 
 Path = Annotated[str, bounded_text("path", 4096)]
 Comment = Annotated[str, bounded_text("comment", MAX_COMMENT)]
+_FITS_DETAIL = AtMost(MAX_DETAIL, "command_too_large", "put the details in a file and guard that")
+_Argv = Annotated[list[Annotated[str, _FITS_DETAIL]], AtMost(MAX_DETAIL // 4, "command_too_large")]
 
 
-class Ask(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Ask(RequestModel):
     question: Annotated[str, bounded_text("question", MAX_QUESTION), AfterValidator(_not_blank)]
     action: Annotated[Any, AfterValidator(_bounded_json("action"))] = Field(
         default=None, description="Any JSON, shown to the reviewer."
     )
-    guard: Annotated[list[Path], AfterValidator(_guards)] = Field(
+    guard: Annotated[list[Path], AtMost(1000, "too_many_guards"), AfterValidator(_guards)] = Field(
         default=[], description="Files that the reviewer sees. A change makes the approval stale."
     )
     expires_in: Annotated[
@@ -96,9 +94,9 @@ class Ask(BaseModel):
 
 
 class GuestAsk(Ask):
-    command: Annotated[list[str] | None, AfterValidator(_bounded_json("command"))] = None
+    command: Annotated[_Argv | None, AfterValidator(_bounded_json("command"))] = None
     cwd: Path | None = None
-    allow: list[Annotated[str, AfterValidator(_destination)]] = Field(default=[], max_length=MAX_ALLOWED)
+    allow: Annotated[list[Annotated[Word, AfterValidator(_destination)]], AtMost(MAX_ALLOWED)] = []
     key: Annotated[str, Field(min_length=1), bounded_text("key", 256)] | None = None
     wait: bool = True
     within: Path | None = None  # the approval whose command is asking

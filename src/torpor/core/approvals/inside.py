@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field, ValidationError
 
 from torpor import faults
+from torpor.bounds import Word
 from torpor.channel import Stream
 from torpor.core import calls
 from torpor.core.approvals import deciding, guards, lineage, opening
@@ -38,13 +39,13 @@ _ANSWER_SECONDS = 60
 
 
 class _Call(BaseModel):
-    token: str = Field(pattern="^[0-9a-f]{32}$")
+    token: str = Field(max_length=32, pattern="^[0-9a-f]{32}$")
     attempt: Literal["first", "repeated", "moved"]
 
 
 class _Asking(_Call):
     ask: GuestAsk
-    exec: str | None  # the id of the `exec` that is waiting for it
+    exec: Word | None  # the id of the `exec` that is waiting for it
 
 
 class _Ended(_Call):

@@ -44,7 +44,7 @@ class _Cpu(BaseModel):
 
 
 class _Sleep(BaseModel):
-    key: str = Field(pattern=r"^[a-z0-9]{1,64}$")
+    key: str = Field(max_length=64, pattern=r"^[a-z0-9]+$")
     asked_at: float = Field(allow_inf_nan=False)
     tier: Tier
     wake_after: Seconds | None

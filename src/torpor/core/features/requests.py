@@ -36,6 +36,7 @@ from torpor.records import events, receipts, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State
 
 MAX_BODY_BYTES = 32 << 20
+MAX_METHOD, MAX_URL, MAX_HEADERS = 32, 32768, 256
 MAX_AT_ONCE = 32  # for each sandbox
 DEFAULT_SECONDS, MAX_SECONDS = 3600.0, 7 * 86400.0
 _GUEST_BUDGET = 128 << 20  # of the bodies that one guest has the daemon hold
@@ -145,6 +146,11 @@ class Requests(Feature):
                 pass
             case _:
                 raise InvalidError("a request takes a method, a URL, headers and a timeout of up to 7 days")
+        if len(method) > MAX_METHOD or len(url) > MAX_URL or len(headers) > MAX_HEADERS:
+            raise InvalidError(
+                f"a request can have {MAX_HEADERS} headers, a method of {MAX_METHOD} characters and a URL of "
+                f"{MAX_URL:,} at most"
+            )
         if size > MAX_BODY_BYTES:
             raise LimitError(f"a body can be {MAX_BODY_BYTES >> 20} MiB at most", code="body_too_large")
         with _counted(self._held, record.id, size, _GUEST_BUDGET):

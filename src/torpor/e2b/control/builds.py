@@ -17,7 +17,7 @@ from torpor.core.host import Host
 from torpor.core.images import catalogue
 from torpor.core.principal import Principal
 from torpor.e2b import naming, recipes, tokens
-from torpor.e2b.bodies import Body, Word, make_router, moment
+from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
 from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Build, Memory, Remembered
 from torpor.errors import ConflictError, LimitError, NotFoundError, UnauthorizedError
@@ -40,7 +40,7 @@ FilesHash = Annotated[str, Path(pattern=r"^[0-9A-Za-z]{1,128}$")]
 class NewBuild(Body):
     name: Word = ""
     alias: Word = ""
-    tags: list[Word] = Field(default=[], max_length=64)
+    tags: Tags = []
     cpu_count: Cpus | None = None
     memory_mb: MemoryMb | None = Field(default=None, alias="memoryMB")
     min_free_disk_mb: int = Field(default=0, le=1 << 26)

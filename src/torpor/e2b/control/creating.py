@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 import sqlalchemy as sa
 from pydantic import Field
 
+from torpor.bounds import AtMost
 from torpor.core import branching, creating
 from torpor.core.builds import BASE
 from torpor.core.features import leases
 from torpor.core.features.leases import Lease
 from torpor.core.receipts import Receipt
 from torpor.e2b import naming, network, terms, tokens
-from torpor.e2b.bodies import Body, Timeout, Word, make_router
+from torpor.e2b.bodies import Body, Ignored, Timeout, Word, make_router
 from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Remembered
 from torpor.errors import InvalidError, UnavailableError
@@ -31,8 +32,8 @@ _FIRST_BUILD_SECONDS = 50  # the SDKs give up on a request after 60
 
 class Network(network.Outward):
     allow_public_traffic: bool = True
-    mask_request_host: str | None = Field(default=None, pattern=r"^[!-~]{1,255}$")
-    https_ports: list[int] = []
+    mask_request_host: str | None = Field(default=None, max_length=255, pattern=r"^[!-~]+$")
+    https_ports: Annotated[list[int], AtMost(1000)] = []
 
 
 class AutoResume(Body):
@@ -54,10 +55,10 @@ class NewSandbox(Body):
     auto_resume: AutoResume = AutoResume()
     allow_internet_access: bool | None = None
     network: Network = Network()
-    volume_mounts: list[VolumeMount] = Field(default=[], max_length=16)
+    volume_mounts: Annotated[list[VolumeMount], AtMost(16)] = []
     secure: bool = True  # false only permits calls without a token, and every SDK sends the one that it gets
-    mcp: Any = None  # the SDK itself starts the gateway, and reports it if the template has none
-    iam: Any = None
+    mcp: Ignored = None  # the SDK itself starts the gateway, and reports it if the template has none
+    iam: Ignored = None
 
 
 class Fork(Body):

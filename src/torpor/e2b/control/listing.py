@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import datetime
 import math
 from collections import deque
@@ -33,10 +34,12 @@ _SAMPLES_KEPT, _SANDBOXES_KEPT = 120, 128
 
 def _labels(text: str) -> dict[str, str]:
     """The SDKs encode each key and value, then all of them as a form, and then the query."""
-    labels = {unquote(key): unquote(value) for key, value in parse_qsl(text, keep_blank_values=True)}
-    if len(labels) > 64 or not is_text("".join([*labels, *labels.values()])):
-        raise InvalidError("the metadata filter takes at most 64 pairs, and no NUL", code="invalid_label")
-    return labels
+    with contextlib.suppress(ValueError):
+        pairs = parse_qsl(text, keep_blank_values=True, max_num_fields=64)
+        labels = {unquote(key): unquote(value) for key, value in pairs}
+        if is_text("".join([*labels, *labels.values()])):
+            return labels
+    raise InvalidError("the metadata filter takes at most 64 pairs, and no NUL", code="invalid_label")
 
 
 @router.get("/v2/sandboxes")

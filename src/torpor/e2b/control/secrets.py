@@ -7,7 +7,6 @@ from typing import Any
 
 import sqlalchemy as sa
 from fastapi import Response
-from pydantic import SecretStr
 
 from torpor.core.features.secrets import Secrets
 from torpor.core.receipts import Receipt
@@ -18,12 +17,13 @@ from torpor.records.e2b import Kind
 from torpor.records.secrets import SecretRecord
 from torpor.records.spec import Labels
 from torpor.routes.access import Admin, Call, Read
+from torpor.routes.v1.secrets import SecretValue
 
 router = make_router()
 
 
 class NewValue(Body):
-    value: SecretStr
+    value: SecretValue
     metadata: Labels | None = None
 
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import uuid
 from typing import Any
 
-from pydantic import Field
-
 from torpor.core import history
 from torpor.core.images import catalogue
 from torpor.core.images.catalogue import Image
 from torpor.e2b import naming
-from torpor.e2b.bodies import Body, Word, make_router, moment
+from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.routes.access import Call, Read, Run
@@ -21,12 +19,12 @@ router = make_router()
 
 class Tagging(Body):
     target: Word
-    tags: list[Word] = Field(max_length=64)
+    tags: Tags
 
 
 class Untagging(Body):
     name: Word
-    tags: list[Word] = Field(max_length=64)
+    tags: Tags
 
 
 async def _family(call: Call, reference: str) -> list[Image]:

@@ -6,28 +6,30 @@ import base64
 import contextlib
 import signal
 from collections.abc import AsyncGenerator
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Base64Bytes
 
 from torpor import wire
+from torpor.bounds import MAX_VALUES, AtMost, Word
 from torpor.core import processes
-from torpor.core.processes import Chunk, Command, ProcessInfo
+from torpor.core.processes import Chunk, Command, ProcessInfo, Text
 from torpor.e2b import terms
 from torpor.e2b.bodies import Body
 from torpor.e2b.inside import rpc
 from torpor.e2b.inside.rpc import Message
 from torpor.e2b.inside.visits import Visit, clean, from_home
 from torpor.errors import InvalidError, NotFoundError, WaitTimeoutError
+from torpor.records.spec import Env
 
 _KEEPALIVE: Message = {"event": {"keepalive": {}}}
 
 
 class Config(Body):
-    cmd: str
-    args: list[str] = []
-    envs: dict[str, str] = {}
-    cwd: str = ""
+    cmd: Text
+    args: Annotated[list[Text], AtMost(MAX_VALUES)] = []
+    envs: Env = {}
+    cwd: Text = ""
 
 
 class Size(Body):
@@ -42,13 +44,13 @@ class Pty(Body):
 class Start(Body):
     process: Config
     pty: Pty | None = None
-    tag: str | None = None
+    tag: Word | None = None
     stdin: bool = True
 
 
 class Selector(Body):
     pid: int = 0
-    tag: str | None = None
+    tag: Word | None = None
 
 
 class About(Body):
@@ -60,8 +62,8 @@ class Update(About):
 
 
 class Input(Body):
-    stdin: Base64Bytes = b""
-    pty: Base64Bytes = b""
+    stdin: Annotated[Base64Bytes, AtMost(rpc.MAX_INPUT)] = b""
+    pty: Annotated[Base64Bytes, AtMost(rpc.MAX_INPUT)] = b""
 
 
 class Data(Body):
@@ -212,7 +214,7 @@ METHODS = {
     "Start": rpc.server_stream(Start, start, _KEEPALIVE),
     "Connect": rpc.server_stream(About, connect, _KEEPALIVE),
     "List": rpc.unary(Body, list_running),
-    "SendInput": rpc.unary(SendInput, send_input),
+    "SendInput": rpc.unary(SendInput, send_input, rpc.MAX_INPUT),
     "StreamInput": rpc.client_stream(StreamInput, stream_input),
     "CloseStdin": rpc.unary(About, close_stdin),
     "SendSignal": rpc.unary(SendSignal, send_signal),

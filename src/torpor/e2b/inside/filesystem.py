@@ -8,7 +8,7 @@ import stat
 from pydantic import Field
 
 from torpor.core import files
-from torpor.core.files import Entry
+from torpor.core.files import Entry, PathText
 from torpor.e2b.bodies import Body, moment
 from torpor.e2b.inside import rpc
 from torpor.e2b.inside.rpc import Message
@@ -28,7 +28,7 @@ _FORMATS = {
 
 
 class At(Body):
-    path: str = ""
+    path: PathText = ""
 
 
 class ListDir(At):
@@ -36,8 +36,8 @@ class ListDir(At):
 
 
 class Move(Body):
-    source: str
-    destination: str
+    source: PathText
+    destination: PathText
 
 
 def metadata(entry: Entry) -> dict[str, str]:

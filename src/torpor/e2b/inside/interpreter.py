@@ -9,28 +9,31 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
+from torpor.bounds import Word
 from torpor.core import code
-from torpor.core.code import Accepted, Cell, ContextInfo, Ended, Gap, Printed, Raised, Shown
+from torpor.core.code import Accepted, Cell, Code, ContextInfo, Ended, Gap, Printed, Raised, Shown
 from torpor.core.host import Host
+from torpor.core.processes import Text
 from torpor.e2b import errors, terms
 from torpor.e2b.bodies import Body
 from torpor.e2b.inside.visits import Visit
 from torpor.errors import InvalidError, TorporError
-from torpor.routes.common import Streamed, read_body
+from torpor.records.spec import Env
+from torpor.routes.common import Streamed, read_json
 
 _DEFAULT = "default"
 
 
 class Execute(Body):
-    code: str
-    context_id: str | None = None
-    language: str | None = None
-    env_vars: dict[str, str] = {}
+    code: Code
+    context_id: Word | None = None
+    language: Word | None = None
+    env_vars: Env = {}
 
 
 class NewContext(Body):
-    language: str = "python"
-    cwd: str | None = None
+    language: Word = "python"
+    cwd: Text | None = None
 
 
 def _view(context: ContextInfo) -> dict[str, str]:
@@ -80,7 +83,7 @@ async def _lines(visit: Visit, cell: Cell) -> AsyncGenerator[bytes, None]:
 
 
 async def execute(visit: Visit) -> Response:
-    asked = Execute.model_validate_json(await read_body(visit.request))
+    asked = Execute.model_validate_json(await read_json(visit.request))
     if asked.context_id and asked.language:
         raise InvalidError("give a context or a language, not both")
     env = terms.variables(visit.record) | asked.env_vars
@@ -94,7 +97,7 @@ async def contexts(visit: Visit) -> Response:
         case "GET", []:
             return JSONResponse([_view(each) for each in await code.contexts(host, sandbox_id)])
         case "POST", []:
-            asked = NewContext.model_validate_json(await read_body(visit.request) or b"{}")
+            asked = NewContext.model_validate_json(await read_json(visit.request) or b"{}")
             Cell(code="", language=asked.language)  # refuses other languages
             return JSONResponse(_view(await code.create_context(host, sandbox_id, cwd=asked.cwd)))
         case "DELETE", [name]:

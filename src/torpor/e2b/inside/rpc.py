@@ -14,17 +14,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response
 
+from torpor.bounds import check_value_count
 from torpor.e2b import errors
 from torpor.e2b.inside.visits import Visit
 from torpor.errors import InvalidError, LimitError
-from torpor.routes.common import Streamed, read_body, while_connected
+from torpor.routes.common import MAX_JSON_BYTES, Streamed, read_json, while_connected
 
 B = TypeVar("B", bound=BaseModel)
 Message = dict[str, Any]
 Handler = Callable[[Visit], Awaitable[Response]]
 
 STREAM = "application/connect+json"
-MAX_MESSAGE = 32 << 20
+MAX_INPUT = 32 << 20  # for a message with a process's input; the others are as small as any request
 _HEAD = struct.Struct(">BI")
 _LAST = 2
 
@@ -48,26 +49,29 @@ def _check_encoding(visit: Visit) -> None:
         raise errors.unsupported("this encoding of a call", "send JSON, not compressed")
 
 
-async def _messages(visit: Visit) -> AsyncGenerator[bytes, None]:
+async def _messages(visit: Visit, limit: int) -> AsyncGenerator[bytes, None]:
     _check_encoding(visit)
     buffer = bytearray()
     async for data in visit.request.stream():
         buffer += data
         while len(buffer) >= _HEAD.size:
-            if (end := _HEAD.size + _HEAD.unpack_from(buffer)[1]) > MAX_MESSAGE:
-                raise LimitError(f"a message is over {MAX_MESSAGE >> 20} MiB", code="body_too_large")
+            if (end := _HEAD.size + _HEAD.unpack_from(buffer)[1]) > limit:
+                raise LimitError(f"a message is over {limit >> 20} MiB", code="body_too_large")
             if len(buffer) < end:
                 break
-            yield bytes(buffer[_HEAD.size : end])
+            check_value_count(message := bytes(buffer[_HEAD.size : end]))
+            yield message
             del buffer[:end]
     if buffer:
         raise InvalidError("the request ends in the middle of a message")
 
 
-def unary(kind: type[B], method: Callable[[Visit, B], Coroutine[Any, Any, Message]]) -> Handler:
+def unary(
+    kind: type[B], method: Callable[[Visit, B], Coroutine[Any, Any, Message]], limit: int = MAX_JSON_BYTES
+) -> Handler:
     async def handle(visit: Visit) -> Response:
         _check_encoding(visit)
-        asked = kind.model_validate_json(await read_body(visit.request, MAX_MESSAGE) or b"{}")
+        asked = kind.model_validate_json(await read_json(visit.request, limit) or b"{}")
         return JSONResponse(await while_connected(visit.request.receive, method(visit, asked)))
 
     return handle
@@ -77,7 +81,7 @@ def client_stream(
     kind: type[B], method: Callable[[Visit, AsyncGenerator[B, None]], Awaitable[None]]
 ) -> Handler:
     async def handle(visit: Visit) -> Response:
-        await method(visit, (kind.model_validate_json(each) async for each in _messages(visit)))
+        await method(visit, (kind.model_validate_json(each) async for each in _messages(visit, MAX_INPUT)))
         return Response(_frame({}) + _frame({}, _LAST), media_type=STREAM)
 
     return handle
@@ -102,7 +106,7 @@ def server_stream(
 
     async def handle(visit: Visit) -> Response:
         asked = None
-        async for message in _messages(visit):
+        async for message in _messages(visit, MAX_JSON_BYTES):
             if asked is not None:
                 raise InvalidError("this call takes one message")
             asked = kind.model_validate_json(message)

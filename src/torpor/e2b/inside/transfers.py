@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import zlib
 from collections import deque
@@ -55,6 +56,7 @@ async def _gunzipped(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                     inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
                 yield inflater.decompress(data, _PIECE)
                 data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                await asyncio.sleep(0)  # one read can unpack to a thousand times its size
         yield inflater.flush()
     except zlib.error as error:
         raise InvalidError(f"the body is not gzip: {error}") from None
@@ -153,5 +155,8 @@ async def upload(visit: Visit) -> Response:
         if part.get(b"name") == b"file":
             if path and written:
                 raise InvalidError("with several files, leave out ?path= and give each its path as its name")
+            if len(written) >= filesystem.MAX_ENTRIES:
+                message = f"a form can have {filesystem.MAX_ENTRIES:,} files, and those have been written"
+                raise LimitError(message, code="body_too_large")
             written.append(await write(path or _name(part), form.content()))
     return JSONResponse(written)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import AsyncGenerator
 
+from torpor.bounds import Word
 from torpor.core import calls, files
 from torpor.core.files import Entry, FileEvent
 from torpor.core.ids import new_id
@@ -28,7 +29,7 @@ class Watch(filesystem.At):
 
 
 class About(Body):
-    watcher_id: str
+    watcher_id: Word
 
 
 def _overflow() -> LimitError:

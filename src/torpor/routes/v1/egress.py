@@ -9,32 +9,44 @@ from typing import Annotated, Any, Literal
 from fastapi import Request as Incoming
 from pydantic import Base64Bytes, BaseModel, Field
 
+from torpor.bounds import AtMost
 from torpor.core.features.egress import Egress
-from torpor.core.features.requests import DEFAULT_SECONDS, MAX_SECONDS, Requests
+from torpor.core.features.requests import (
+    DEFAULT_SECONDS,
+    MAX_HEADERS,
+    MAX_METHOD,
+    MAX_SECONDS,
+    MAX_URL,
+    Requests,
+)
 from torpor.core.recovery import effects
 from torpor.core.recovery.journal import Journal
 from torpor.errors import UnavailableError
-from torpor.network.messages import Request
+from torpor.network.messages import MAX_HEAD, Request
+from torpor.network.rules import FEW_RULES
 from torpor.records.sandboxes import SandboxRecord
 from torpor.routes.access import Run
-from torpor.routes.common import Body, make_router, while_connected
+from torpor.routes.common import MAX_JSON_BYTES, Body, make_router, while_connected
 from torpor.routes.views import SandboxView, sandbox_view
 
 router = make_router("egress")
 
+_Rule = Annotated[Any, Field(json_schema_extra={"type": "string"})]  # `Rule.parse` says what is wrong with it
+_HeaderText = Annotated[str, AtMost(MAX_HEAD)]
+
 
 class SetEgress(Body):
-    egress: list[Annotated[Any, Field(json_schema_extra={"type": "string"})]] | None = Field(
+    egress: Annotated[list[_Rule], FEW_RULES] | None = Field(
         description="Hosts, *.wildcards, addresses and ranges, each with an optional port. Null is no limit."
     )
     unlisted: Literal["deny", "ask"] = "deny"
 
 
 class MakeRequest(Body):
-    method: str = Field(default="GET", max_length=32)
-    url: str = Field(max_length=32768)
-    headers: list[tuple[str, str]] = Field(default=[], max_length=256)
-    content: Base64Bytes = b""
+    method: str = Field(default="GET", max_length=MAX_METHOD)
+    url: str = Field(max_length=MAX_URL)
+    headers: Annotated[list[tuple[_HeaderText, _HeaderText]], AtMost(MAX_HEADERS)] = []
+    content: Annotated[Base64Bytes, AtMost(MAX_JSON_BYTES)] = b""
     blocking: bool = Field(default=True, description="Whether the sandbox sleeps until the reply has come.")
     timeout: float = Field(default=DEFAULT_SECONDS, gt=0, le=MAX_SECONDS)
 

@@ -14,7 +14,7 @@ from fastapi import Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from torpor.core import diffing, files
-from torpor.core.files import Entry
+from torpor.core.files import Entry, PathText
 from torpor.core.processes import Text
 from torpor.errors import ConflictError
 from torpor.routes.access import Call, Run
@@ -50,15 +50,15 @@ Path = Annotated[str, Depends(_path)]
 
 
 class NewFolder(Body):
-    path: str
+    path: PathText
     mode: int | None = Field(default=None, ge=0, le=0o7777)
     exist_ok: bool = True
     user: Text | None = None
 
 
 class Move(Body):
-    source: str
-    target: str
+    source: PathText
+    target: PathText
     user: Text | None = None
 
 

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Path, Request, Response
 from pydantic import BaseModel
 
+from torpor.bounds import Word
 from torpor.core.features.images import Images
 from torpor.core.host import coded_errors
 from torpor.core.images import catalogue
@@ -24,7 +25,7 @@ _MAX_UNSENT = 4 << 20
 
 
 class Order(Body):
-    name: str | None = None
+    name: Word | None = None
     recipe: Recipe
 
 

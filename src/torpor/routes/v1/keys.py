@@ -10,10 +10,12 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from torpor.bounds import AtMost
 from torpor.core.features.keys import Keys, spell
 from torpor.core.principal import Role
 from torpor.core.receipts import Receipt
 from torpor.errors import ForbiddenError
+from torpor.network.rules import RuleList
 from torpor.records.keys import KeyRecord
 from torpor.records.spec import Name, Seconds
 from torpor.routes.access import Admin, Call, Read
@@ -27,10 +29,12 @@ class CreateKey(Body):
     role: Role = Role.ADMIN
     project: Name | None = Field(default=None, description="Default: the caller's.")
     expires_in: Seconds | None = None
-    egress: list[Annotated[str, Field(max_length=1024)]] | None = Field(
+    egress: RuleList | None = Field(
         default=None, description="An agent key's ceiling. Null is the public internet."
     )
-    secrets: list[Name] = Field(default=[], max_length=256, description="Those that an agent key may use.")
+    secrets: Annotated[list[Name], AtMost(256)] = Field(
+        default=[], description="Those that an agent key may use."
+    )
 
 
 class KeyView(BaseModel):

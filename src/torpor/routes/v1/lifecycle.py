@@ -9,7 +9,7 @@ from pydantic import Field
 
 from torpor.core import branching, resting, stopping
 from torpor.records.sandboxes import SandboxRecord, Tier
-from torpor.records.spec import Labels, Seconds
+from torpor.records.spec import Labels, Mounts, Seconds
 from torpor.routes.access import Call, Run
 from torpor.routes.common import Body, make_router
 from torpor.routes.views import SandboxView, sandbox_view
@@ -32,8 +32,8 @@ class Fork(Body):
     count: int = Field(default=1, ge=1, le=MAX_FORKS)
     labels: Labels = {}
     ttl: Seconds | None = None
-    volumes: dict[str, str] | None = Field(
-        default=None, max_length=16, description="In place of the source's, which forks get read-only."
+    volumes: Mounts | None = Field(
+        default=None, description="In place of the source's, which forks get read-only."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Path
 from pydantic import AfterValidator, BaseModel, Field
 
+from torpor.bounds import Word
 from torpor.core import calls
 from torpor.core.features.listeners import Listeners
 from torpor.core.principal import Role
@@ -32,7 +33,7 @@ class OpenListener(Body):
     port: Annotated[PortNumber, Field(strict=True)]
     public: bool = Field(default=False, description="HTTP needs no token; raw TCP binds to every address.")
     tcp: bool = False
-    host_header: str | None = None
+    host_header: Word | None = None
 
 
 class NewLink(Body):

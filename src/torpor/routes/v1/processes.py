@@ -13,6 +13,7 @@ from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
 from torpor import wire
+from torpor.bounds import AtMost
 from torpor.core import processes
 from torpor.core.processes import Chunk, Command, Output, ProcessInfo
 from torpor.errors import InvalidError, TorporError
@@ -33,7 +34,9 @@ _RECORDS: dict[int | str, dict[str, Any]] = {
 
 
 class Start(Command):
-    stdin_base64: str = ""
+    stdin_base64: Annotated[
+        str, AtMost(2 * processes.MAX_WRITE, "input_too_large", "write it to the process")
+    ] = ""
 
     def split(self) -> tuple[Command, bytes]:
         try:

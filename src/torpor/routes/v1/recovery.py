@@ -7,6 +7,7 @@ from pydantic import Field
 from torpor.core import updating
 from torpor.core.recovery.settings import EXTRA, spelt
 from torpor.errors import ConflictError
+from torpor.network.rules import RuleList
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Spec
 from torpor.routes.access import Read, Run
@@ -16,8 +17,8 @@ router = make_router("recovery")
 
 
 class RecoveryHosts(Body):
-    intercept: list[str] = Field(default=[], description="Requests to these are recorded, like a secret's.")
-    idempotent: list[str] = Field(default=[], description="Likewise, and they honour `Idempotency-Key`.")
+    intercept: RuleList = Field(default=[], description="Requests to these are recorded, like a secret's.")
+    idempotent: RuleList = Field(default=[], description="Likewise, and they honour `Idempotency-Key`.")
 
 
 @router.get("/sandboxes/{sandbox}/recovery")

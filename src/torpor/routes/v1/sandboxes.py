@@ -10,12 +10,14 @@ import sqlalchemy as sa
 from fastapi import Query
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from torpor.bounds import AtMost, Word
 from torpor.core import creating, ending, updating
 from torpor.core.receipts import Receipt
 from torpor.errors import InvalidError
+from torpor.network.rules import RuleList
 from torpor.records import listing, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Name, Seconds, Spec
+from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Mounts, Name, Seconds, Spec
 from torpor.routes.access import Read, Run
 from torpor.routes.common import Body, Cursor, PageSize, make_router
 from torpor.routes.views import SandboxView, sandbox_view
@@ -23,7 +25,6 @@ from torpor.routes.views import SandboxView, sandbox_view
 router = make_router("sandboxes")
 
 _LABELS: TypeAdapter[dict[str, str]] = TypeAdapter(Labels)
-Word = Annotated[str, Field(max_length=1024)]
 
 
 class CreateSandbox(Body):
@@ -38,10 +39,10 @@ class CreateSandbox(Body):
     disk_mb: DiskMb = 10240
     env: Env = {}
     labels: Labels = {}
-    egress: list[Word] | None = None
+    egress: RuleList | None = None
     unlisted: Literal["deny", "ask"] = "deny"
-    secrets: list[Name] = Field(default=[], max_length=64)
-    volumes: dict[Word, Word] = Field(default={}, max_length=16)
+    secrets: Annotated[list[Name], AtMost(64)] = []
+    volumes: Mounts = {}
     idle_timeout: Seconds | None = 1800
     ttl: Seconds | None = None
     recover: bool = False

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from pydantic import BaseModel, Field, SecretStr
 
+from torpor.bounds import AtMost, Word
+from torpor.core.egress.sealing import MAX_VALUE_BYTES
 from torpor.core.features.secrets import Secrets
 from torpor.errors import InvalidError
+from torpor.network.rules import RuleList
 from torpor.records.secrets import SecretRecord
 from torpor.routes.access import Admin, Read
 from torpor.routes.common import Body, make_router
 
 router = make_router("secrets")
 
+# The blanks around a value are dropped before its own limit applies.
+SecretValue = Annotated[SecretStr, AtMost(2 * MAX_VALUE_BYTES, "secret_too_large")]
+
 
 class SetSecret(Body):
-    value: SecretStr
-    hosts: list[str] | None = Field(default=None, description="Leave it out to change the value alone.")
-    header: str = "Authorization"
-    basic_user: str | None = None
-    env: str | None = Field(default=None, description="The variable that holds the placeholder.")
+    value: SecretValue
+    hosts: RuleList | None = Field(default=None, description="Leave it out to change the value alone.")
+    header: Word = "Authorization"
+    basic_user: Word | None = None
+    env: Word | None = Field(default=None, description="The variable that holds the placeholder.")
 
 
 class SecretView(BaseModel):

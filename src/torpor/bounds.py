@@ -1,0 +1,102 @@
+"""Bounds on the lists, maps and strings of a request, which are checked before what they hold."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_origin
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+from torpor.errors import InvalidError, LimitError, TorporError
+
+MAX_VALUES = 30_000  # in one JSON body, at every depth together
+MAX_FIELDS = 64
+_KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """An annotation that bounds the length of a string, a list or a map. It goes before any validator.
+
+    Pydantic's `max_length` counts a map only after validating it, and builds an error for each wrong item.
+    This counts first, and stops at the first wrong item. Without `code`, too long is an ordinary bad value.
+    """
+
+    most: int
+    code: str | None = None
+    advice: str = ""
+    kind: type[TorporError] = LimitError
+    then: Callable[[Any], Any] | None = None  # a further check, of a value that has the right type and length
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        counted = origin if (origin := get_origin(source)) in (list, dict) else str
+        schema: Any = handler(source)
+
+        def check(value: Any, info: ValidationInfo) -> Any:
+            if not isinstance(value, counted) or len(value) <= self.most:
+                return value
+            unit = "characters" if counted is str else "entries"
+            excess = f"{len(value):,} {unit} are more than the limit of {self.most:,}"
+            excess += f"; {self.advice}" if self.advice else ""
+            if self.code is None:
+                raise PydanticCustomError("too_long", "{excess}", {"excess": excess})
+            raise self.kind(f"bad value for {info.field_name or 'an argument'}: {excess}", code=self.code)
+
+        inner = schema if counted is str else schema | {"fail_fast": True}
+        if self.then is not None:
+            inner = core_schema.no_info_after_validator_function(self.then, inner)
+        return core_schema.with_info_before_validator_function(check, inner)
+
+    def __get_pydantic_json_schema__(
+        self, core: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        schema = handler(core)
+        return schema | {_KEYWORDS[schema["type"]]: self.most}
+
+
+class RequestModel(BaseModel):
+    """The base of every model that a caller or a guest fills in. An unknown field is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: Any) -> Any:
+        """Each unknown field would cost an error."""
+        if isinstance(given, dict) and len(given) > MAX_FIELDS:
+            raise InvalidError(f"an object has {len(given):,} fields, and none takes more than {MAX_FIELDS}")
+        return given
+
+
+Word = Annotated[str, Field(max_length=1024)]  # a name, an id or the like
+
+
+def check_value_count(body: bytes) -> None:
+    """Refuse JSON with too many values without parsing it, which takes some 70 bytes of memory for each."""
+    if len(body) <= MAX_VALUES or _separators(body) <= MAX_VALUES:
+        return
+    # Those in strings do not count. With the escapes gone, every second piece is outside the strings.
+    if (encoding := json.detect_encoding(body)) != "utf-8":
+        body = body.decode(encoding, "replace").encode()
+    most_quotes = 4 * MAX_VALUES + 4  # a value and its key have two each
+    pieces = body.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"', most_quotes)
+    if len(pieces) > most_quotes or _separators(b"".join(pieces[::2])) > MAX_VALUES:
+        message = f"the request's lists and maps hold more than {MAX_VALUES:,} values in all"
+        raise LimitError(message, code="body_too_large")
+
+
+def _separators(text: bytes) -> int:
+    """Each value in a list or a map comes after one of these."""
+    return sum(text.count(each) for each in b",[{")
