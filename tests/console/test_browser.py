@@ -4,7 +4,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from support.asking import asks, kinds
+from support.asking import kinds, pending
 from support.browser import browser, page  # noqa: F401
 from support.serving import serve
 from support.waiting import until
@@ -49,8 +49,10 @@ def test_the_inbox_is_live_and_shows_the_guests_words_as_text(home, sandbox, tab
     assert "code=" not in tab.url
     expect(tab.get_by_text("Nothing is waiting for you")).to_be_visible()
     sandbox.files.write("plan", f"{MARKUP}\r\nsafe\u202egnp.exe")
-    sandbox.exec(["echo", f"printed {MARKUP}"])
-    process, _ = asks(sandbox, f"'Run {MARKUP}?' --guard plan -- echo '{MARKUP}'")
+    process = sandbox.spawn(
+        f"echo 'printed {MARKUP}' >&2; torpor ask 'Run {MARKUP}?' --guard plan -- echo '{MARKUP}'"
+    )
+    pending(sandbox)
     card = tab.get_by_role("article")
     expect(card.get_by_role("heading", level=2)).to_have_text(f"Run {MARKUP}?")
     expect(card.get_by_label("Command")).to_have_text(f"echo '{MARKUP}'")

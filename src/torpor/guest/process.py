@@ -49,6 +49,7 @@ class Process:
         self.pid = self.restarts = 0
         self.exit_code: int | None = None
         self.timed_out = False
+        self.has_input = False  # a terminal's output then holds what somebody typed
         self._signal: int | None = None
         self.is_service = bool(spec.get("service"))  # until it is killed
         self.started_at, self.ended_at = time.time(), 0.0
@@ -142,6 +143,7 @@ class Process:
             os.set_blocking(descriptor, False)
         self._listen()
         self._backlog, self._input_ends = bytearray(stdin), False
+        self.has_input |= bool(stdin)
         if spec.get("keep_stdin"):
             self._feed()
         else:
@@ -314,6 +316,7 @@ class Process:
                 raise CallError("stdin_closed", f"the input of process {self.id} is closed", "ConflictError")
             if self.state == "running" and len(self._backlog) < MAX_WRITE:
                 self._backlog += data
+                self.has_input = True
                 self._write_keys.extend([key] if key else [])
                 return self._feed()
             await self.change()

@@ -57,7 +57,7 @@ table = sa.Table(
     sa.Index("ix_approvals_project", "project_id", "status", "number"),
 )
 # What a reviewer reads, apart from the row so that lists stay light: the guarded files by their
-# position, and the recent output at `OUTPUT`.
+# position, and the asker's recent output at `OUTPUT`.
 exhibit_table = sa.Table(
     "approval_exhibits",
     metadata,
@@ -66,7 +66,8 @@ exhibit_table = sa.Table(
     sa.Column("project_id", sa.String, nullable=False),
     sa.Column("content", sa.LargeBinary, nullable=False),
 )
-OUTPUT = -1
+OUTPUT = -2
+MIXED_OUTPUT = -1  # in older records: that of any of the sandbox's processes, terminals included
 
 
 @dataclasses.dataclass(frozen=True)

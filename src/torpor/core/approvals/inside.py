@@ -22,6 +22,7 @@ from torpor.core.approvals.asks import GuestAsk
 from torpor.core.approvals.connections import Connections
 from torpor.core.approvals.desk import PENDING, Desk
 from torpor.core.feature import Feature
+from torpor.core.features.glimpses import Glimpses
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.slots import Slot
@@ -46,6 +47,7 @@ class _Call(BaseModel):
 class _Asking(_Call):
     ask: GuestAsk
     exec: Word | None  # the id of the `exec` that is waiting for it
+    process: Word | None = None  # the id of the process that it is part of; an older agent gives only `exec`
 
 
 class _Ended(_Call):
@@ -169,7 +171,8 @@ async def _join(host: Host, record: SandboxRecord, call: _Asking) -> tuple[Appro
     fields = ask.model_dump(include={"command", "cwd", "allow", "key"})
     fields |= await host.records.read(lambda connection: lineage.of(connection, record, call.token, ask))
     await calls.channel_once_awake(host, record.id)
-    new = await opening.draft(host, record, Kind.INSIDE, ask, asker=call.token, **fields)
+    output = await host.use(Glimpses).output_of(record, call.process or call.exec)
+    new = await opening.draft(host, record, Kind.INSIDE, ask, output, asker=call.token, **fields)
     return new.approval, await _open(host, record.id, record.generation, new, call)
 
 

@@ -14,7 +14,6 @@ from torpor.core.approvals import guards
 from torpor.core.approvals.asks import Ask
 from torpor.core.approvals.desk import Desk
 from torpor.core.attaching import moving
-from torpor.core.features.glimpses import Glimpses
 from torpor.core.host import Host, operation
 from torpor.core.ids import new_id
 from torpor.core.moves import Move
@@ -27,7 +26,6 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.units import MIB
 
 KEPT_CHECKPOINTS = 5  # an agent may ask hundreds of times, and each holds all of its memory
-_PROCESSES_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +34,13 @@ class Draft:
     exhibits: dict[int, bytes]
 
 
-async def draft(host: Host, record: SandboxRecord, kind: Kind, ask: Ask, **fields: Any) -> Draft:
-    """Gather what the reviewer will see. Only guarded files wake the sandbox."""
+async def draft(
+    host: Host, record: SandboxRecord, kind: Kind, ask: Ask, output: str = "", **fields: Any
+) -> Draft:
+    """Gather what the reviewer will see, beside the asker's output. Only guarded files wake the sandbox."""
     desk, who = host.use(Desk), principal.current.get()
     await host.records.read(lambda connection: desk.refuse_too_many(connection, record.id))
     copies = await guards.copy(await calls.channel(host, record.id, "ask"), ask.guard) if ask.guard else []
-    talkers = [each for each in (await host.use(Glimpses).of(record)).processes if each.output.strip()]
-    output = "\n".join(f"$ {each.command}\n{each.output}" for each in reversed(talkers[:_PROCESSES_SHOWN]))
     now, expires_in = host.clock.now(), ask.expires_in or desk.settings.approval_expiry
     expires_at = None if expires_in is None else now + expires_in
     approval = ApprovalRecord(

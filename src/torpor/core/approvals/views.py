@@ -74,7 +74,7 @@ class Exhibits(BaseModel):
 
     sandbox_name: str | None
     files: list[ShownFile]
-    output: str
+    output: str = Field(description="The last output of the process that asked.")
 
 
 def _as_text(content: bytes) -> str | None:
@@ -84,14 +84,15 @@ def _as_text(content: bytes) -> str | None:
     return None if b"\0" in content[:8192] else content.decode("utf-8-sig", errors="replace")
 
 
-async def exhibits(host: Host, approval: ApprovalRecord) -> Exhibits:
+async def exhibits(host: Host, approval: ApprovalRecord, *, for_admin: bool = False) -> Exhibits:
     kept, sandbox = await host.records.read(
         lambda c: (approvals.exhibits(c, approval.id), sandboxes.get(c, approval.sandbox_id))
     )
     # A question that lapsed long ago may have lost its copies.
     guards = [dataclasses.replace(guard, truncated=guard.truncated or not kept) for guard in approval.guards]
+    output = kept.get(approvals.OUTPUT, kept.get(approvals.MIXED_OUTPUT, b"") if for_admin else b"")
     return Exhibits(
         sandbox_name=sandbox.name if sandbox else None,
         files=[ShownFile(**vars(guard), text=_as_text(kept.get(n, b""))) for n, guard in enumerate(guards)],
-        output=kept.get(approvals.OUTPUT, b"").decode(),
+        output=output.decode(),
     )

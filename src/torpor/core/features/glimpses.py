@@ -36,6 +36,7 @@ class Seen(BaseModel):
     started_at: float
     pty: bool
     output: _Text = Field(description="Its last 4 KiB, both streams together.")
+    typed_in: bool = Field(default=True, exclude=True)  # for a terminal; an older agent does not say
 
 
 class Glimpse(BaseModel):
@@ -50,24 +51,36 @@ class Glimpses(Feature):
         super().__init__(host)
         self._taken: dict[str, Glimpse] = {}  # on their way into the transaction that begins a rest
 
-    async def take(self, guest: Guest, seconds: float = _LOOK_SECONDS) -> Glimpse | None:
+    async def take(
+        self, guest: Guest, seconds: float = _LOOK_SECONDS, process: str | None = None
+    ) -> Glimpse | None:
         with contextlib.suppress(TorporError, TimeoutError, ValidationError, ValueError):
             async with asyncio.timeout(seconds):
-                with guest.channel.open("glimpse") as stream:
+                with guest.channel.open("glimpse", {"process": process}) as stream:
                     said = await stream.receive_message(limit=1 << 20) or {}
             found = Glimpse(at=self.host.clock.now(), processes=said.get("processes", []))
             found.model_dump_json()  # fails on text that is not Unicode
             return found
         return None
 
-    async def of(self, record: SandboxRecord) -> Glimpse:
-        """A fresh one if the sandbox runs, or else the last. This never wakes it."""
+    async def of(self, record: SandboxRecord, process: str | None = None) -> Glimpse:
+        """A fresh one if the sandbox runs, or else the last. This never wakes it.
+
+        A fresh one is sure to have `process`, an id, and may have no other.
+        """
         slot = self.host.slots.get(record.id)
         running = slot and slot.record.state is State.RUNNING and not slot.lock.locked()
-        if running and slot and slot.guest and (found := await self.take(slot.guest)):
+        if running and slot and slot.guest and (found := await self.take(slot.guest, process=process)):
             return found.model_copy(update={"live": True})
         query = sa.select(table.c.glimpse).where(table.c.sandbox_id == record.id)
         return Glimpse.model_validate(await self.host.records.read(lambda c: c.scalar(query)) or {})
+
+    async def output_of(self, record: SandboxRecord, process: str | None) -> str:
+        """One process's last output. That of a terminal which has been typed in may echo a password."""
+        for seen in (await self.of(record, process)).processes if process else ():
+            if seen.id == process and not (seen.pty and seen.typed_in):
+                return seen.output
+        return ""
 
     async def before_rest(self, slot: Slot, guest: Guest) -> None:
         self._taken.pop(slot.id, None)

@@ -77,7 +77,9 @@ async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     waiting.add(token)
     session = params.pop("session")
     execs = (each.id for each in table.values() if each.pid == session and not each.spec.get("background"))
-    asking = agent.background(_call("ask", {"ask": params, "token": token, "exec": next(execs, None)}))
+    askers = (each.id for each in reversed(table.values()) if each.pid == session)
+    origin = {"exec": next(execs, None), "process": next(askers, None)}
+    asking = agent.background(_call("ask", {"ask": params, "token": token, **origin}))
     reply = agent.background(_line(caller))
     try:
         await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)

@@ -25,12 +25,14 @@ def _tail(process: Process) -> str:
 def _brief(process: Process) -> dict[str, Any]:
     info = process.describe()
     command = info["command"] if isinstance(info["command"], str) else shlex.join(info["command"])
+    typed = {"typed_in": info["pty"] and process.has_input}
     kept = ("id", "name", "pid", "state", "exit_code", "started_at", "pty")
-    return {key: info[key] for key in kept} | {"command": command[:1000], "output": _tail(process)}
+    return {key: info[key] for key in kept} | {"command": command[:1000], "output": _tail(process)} | typed
 
 
 @agent.method("glimpse")
 async def glimpse(stream: Stream) -> None:
-    """The living first, and of each sort the newest first."""
-    chosen = sorted(table.values(), key=lambda process: (process.state == "exited", -process.started_at))
+    """The living first, and of each sort the newest first. With `process`, an id, only that one."""
+    among = [process for process in table.values() if stream.params.get("process") in (None, process.id)]
+    chosen = sorted(among, key=lambda process: (process.state == "exited", -process.started_at))
     await stream.send_message({"processes": [_brief(process) for process in chosen[:_PROCESSES]]})

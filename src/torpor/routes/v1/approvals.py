@@ -94,8 +94,8 @@ async def get_approval(
 
 @router.get("/approvals/{approval}/exhibits")
 async def get_exhibits(call: Read, approval: str) -> Exhibits:
-    """The guarded files and the recent output. This wakes nothing."""
-    return await views.exhibits(call.host, await _find(call, approval))
+    """The guarded files and the asker's recent output. This wakes nothing."""
+    return await views.exhibits(call.host, await _find(call, approval), for_admin=call.who.role is Role.ADMIN)
 
 
 @router.get(
