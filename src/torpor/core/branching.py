@@ -127,7 +127,8 @@ async def promote(
         saving.draft(host, slot.record, Kind.PROMOTE) as new,
     ):
         made = await saving.capture(host, slot, new)
-        made = dataclasses.replace(made, sandbox_id=source_id, spec=source.record.spec)
+        owner = source.record
+        made = dataclasses.replace(made, sandbox_id=source_id, spec=owner.spec, agent_id=owner.agent_id)
         return await _replace(
             host, source, made, "promoted", {"fork": sandbox_id}, receipt, adds=[made], ends=slot
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.core import attaching, history, launching
+from torpor.core import attaching, history, launching, principal
 from torpor.core.guest import Guest
 from torpor.core.host import Host, coded_errors
 from torpor.core.ids import new_id
@@ -110,6 +110,7 @@ async def new_record(
         labels=dict(order.labels),
         checkpoint_id=checkpoint.id if checkpoint else None,
         source_id=source_id,
+        agent_id=principal.agent_id(),
     )
     for feature in host.features:
         record = dataclasses.replace(

@@ -6,6 +6,8 @@ import enum
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from torpor.errors import ForbiddenError
+
 DEFAULT_PROJECT = "default"
 RESERVED_NAMES = ("local", "daemon", "guest")  # actors that are no key
 
@@ -31,3 +33,20 @@ LOCAL = Principal(DEFAULT_PROJECT, Role.ADMIN, "local")
 
 # The caller whose request is being served. None while the daemon acts by itself.
 current: ContextVar[Principal | None] = ContextVar("principal", default=None)
+
+
+def agent() -> Principal | None:
+    """The caller, if it is an agent key or an admin that acts as one."""
+    who = current.get()
+    return who if who is not None and who.role is Role.AGENT and who.name != "guest" else None
+
+
+def agent_id() -> str | None:
+    """What to record as the `agent_id` of something that the caller makes."""
+    return (who.key_id or LOCAL.name) if (who := agent()) else None
+
+
+def require_agent_made(made_by: str | None, what: str, verb: str) -> None:
+    """Refuse an agent that would replace or delete something whose `agent_id`, `made_by`, is None."""
+    if made_by is None and agent():
+        raise ForbiddenError(f"an admin made {what}, so an agent key may not {verb} it; ask an admin")

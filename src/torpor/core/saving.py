@@ -11,7 +11,7 @@ from pathlib import Path
 from torpor import faults
 from torpor.checkpoints.local import LAYER
 from torpor.checkpoints.manifest import File
-from torpor.core import launching
+from torpor.core import launching, principal
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.ids import new_id
@@ -44,6 +44,7 @@ async def draft(
         spec=record.spec,
         build=record.build,
         created_at=host.clock.now(),
+        agent_id=principal.agent_id() if kind is Kind.MANUAL else record.agent_id,
     )
     try:
         yield new

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from torpor.core import volumes
+from torpor.core import principal, volumes
 from torpor.core.host import Host, coded_errors
 from torpor.core.receipts import Receipt, no_receipt
 from torpor.errors import ConflictError, LimitError
@@ -35,10 +35,18 @@ async def refresh_ledgers(host: Host) -> None:
 
 
 async def resize(
-    host: Host, project_id: str, name: str, size_mb: int, receipt: Receipt[VolumeRecord] = no_receipt
+    host: Host,
+    project_id: str,
+    name: str,
+    size_mb: int,
+    receipt: Receipt[VolumeRecord] = no_receipt,
+    *,
+    only: str | None = None,
 ) -> VolumeRecord:
     def write(connection: sa.Connection) -> VolumeRecord:
-        volumes.require_here(host, volume := volumes.require(connection, project_id, name, lock=True))
+        volume = volumes.require(connection, project_id, name, lock=True, only=only)
+        principal.require_agent_made(volume.agent_id, f"the volume {name}", "resize")
+        volumes.require_here(host, volume)
         connection.execute(table.update().where(table.c.id == volume.id), {"size_mb": size_mb})
         host.events.add(connection, project_id, None, "volume_updated", {"volume": name, "size_mb": size_mb})
         receipt(connection, volume := volumes.require(connection, project_id, name))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from torpor import durable, faults
+from torpor.core import principal
 from torpor.core.host import Host, coded_errors
 from torpor.core.ids import new_id
 from torpor.core.receipts import Receipt, no_receipt
@@ -78,12 +79,18 @@ def ledgers(host: Host) -> Path:
     return host.home / LEDGERS
 
 
-def require(connection: sa.Connection, project_id: str, name: str, *, lock: bool = False) -> VolumeRecord:
+def require(
+    connection: sa.Connection, project_id: str, name: str, *, lock: bool = False, only: str | None = None
+) -> VolumeRecord:
+    """With `only`, an id, another volume that has taken the name since is not found."""
     if (
         name.isascii()
         and name.isprintable()
         and (found := volumes.named(connection, project_id, name, lock=lock))
     ):
+        if only not in (None, found.id):
+            message = f"that volume {name} has been deleted, and another has its name now"
+            raise NotFoundError(message, code="volume_not_found")
         return found
     message = f"there is no volume {name[:80]!r}; make it with Volume.create() or `torpor volume create`"
     raise NotFoundError(message, code="volume_not_found")
@@ -117,9 +124,8 @@ async def create(
     or_get: bool = False,
     receipt: Receipt[VolumeRecord] = no_receipt,
 ) -> VolumeRecord:
-    new = VolumeRecord(
-        new_id("vol"), project_id, check_name(name, "volume name"), host.name, host.clock.now(), size_mb
-    )
+    name, now = check_name(name, "volume name"), host.clock.now()
+    new = VolumeRecord(new_id("vol"), project_id, name, host.name, now, size_mb, principal.agent_id())
     folder = root(host) / new.id
 
     def write(connection: sa.Connection) -> VolumeRecord:
@@ -148,13 +154,9 @@ async def delete(
     *,
     only: str | None = None,
 ) -> VolumeRecord:
-    """With `only`, an id, it spares another volume that has taken the name since."""
-
     def write(connection: sa.Connection) -> VolumeRecord:
-        volume = require(connection, project_id, name, lock=True)
-        if only not in (None, volume.id):
-            message = f"that volume {name} has been deleted, and another has its name now"
-            raise NotFoundError(message, code="volume_not_found")
+        volume = require(connection, project_id, name, lock=True, only=only)
+        principal.require_agent_made(volume.agent_id, f"the volume {name}", "delete")
         if volume.host != host.name:
             require_here(host, volume)
         if volume.users:

@@ -50,6 +50,7 @@ table = sa.Table(
     sa.Column("spec", sa.JSON, nullable=False),
     sa.Column("build", sa.JSON, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("agent_id", sa.String),
     sa.Index("ix_checkpoints_name", "project_id", "name"),
 )
 
@@ -69,6 +70,7 @@ class CheckpointRecord:
     build: Build
     created_at: float
     tier: Tier = Tier.DISK
+    agent_id: str | None = None  # the agent key that took it by hand, or else that made its sandbox
     number: int = 0
 
 

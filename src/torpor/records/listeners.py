@@ -21,6 +21,7 @@ table = sa.Table(
     sa.Column("address", sa.String, nullable=False),
     sa.Column("host_port", sa.Integer, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("agent_id", sa.String),
     sa.Index("ix_listeners_port", "sandbox_id", "port", "tcp", unique=True),
 )
 
@@ -37,6 +38,7 @@ class ListenerRecord:
     address: str  # with `host_port`, where clients connect
     host_port: int
     created_at: float
+    agent_id: str | None = None  # the agent key that made it; None if an admin did
 
 
 def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[ListenerRecord]:

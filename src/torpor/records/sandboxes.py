@@ -60,6 +60,7 @@ table = sa.Table(
     sa.Column("autosave_id", sa.String),
     sa.Column("files_saved_at", sa.Double),
     sa.Column("warning", sa.Text),
+    sa.Column("agent_id", sa.String),
     sa.Index("ix_sandboxes_name", "project_id", "name"),
     sa.Index("ix_sandboxes_state", "state", "tier"),
 )
@@ -101,6 +102,7 @@ class SandboxRecord:
     autosave_id: str | None = None  # its files as saved in the background, if newer than `checkpoint_id`
     files_saved_at: float | None = None  # the moment of its newest saved files
     warning: str | None = None  # what it lost, from a start after a failure until its next start or rollback
+    agent_id: str | None = None  # the agent key that made it; None if an admin did
     number: int = 0
 
     @property

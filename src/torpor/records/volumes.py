@@ -25,6 +25,7 @@ table = sa.Table(
     sa.Column("host", sa.String, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("size_mb", sa.Integer),
+    sa.Column("agent_id", sa.String),
     sa.Index("ix_volumes_name", "project_id", "name", unique=True),
 )
 claims = sa.Table(
@@ -52,6 +53,7 @@ class VolumeRecord:
     host: str
     created_at: float
     size_mb: int | None = None  # None for one that was made before volumes had sizes
+    agent_id: str | None = None  # the agent key that made it; None if an admin did
     users: dict[str, Access] = dataclasses.field(default_factory=dict)  # by sandbox id
 
 

@@ -177,6 +177,10 @@ class Listeners(Feature):
             new = dataclasses.replace(
                 former or self._draft(slot.record, port, tcp), public=public, host_header=host_header
             )
+            if former is None:
+                new = dataclasses.replace(new, agent_id=principal.agent_id())
+            elif new != former:
+                principal.require_agent_made(former.agent_id, f"the listener on port {port}", "change")
             if tcp:
                 new = dataclasses.replace(new, address="0.0.0.0" if public else "127.0.0.1")
             if former and former.address != new.address:
@@ -226,6 +230,7 @@ class Listeners(Feature):
         async def work() -> None:
             async with self.host.slots.locked(sandbox_id):
                 if listener := self._by_sandbox.get(sandbox_id, {}).get(listener_id):
+                    principal.require_agent_made(listener.agent_id, "this listener", "close")
                     await self.host.records.write(lambda connection: write(connection, listener))
                     self._forget(listener)
 
