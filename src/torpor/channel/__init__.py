@@ -28,12 +28,19 @@ from torpor.guest.frames import (
 from torpor.guest.pipe import Pipe
 from torpor.guest.streams import CallError, Handler, Session, Stream, reset_error
 
-__all__ = ["Channel", "Stream"]
+__all__ = ["Channel", "Stream", "check_config"]
 
 MAX_GUEST_CALLS = 512
 _MAX_UNREAD_BYTES = 96 << 20
 _MAX_BYTES_BEFORE_HANDSHAKE = 128 << 20
 _FULL_PIPE_BYTES, _SETTLING_SECONDS = 32 << 10, 0.05
+_HELLO_BYTES = 160  # of a handshake, beside its config
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Refuse one that would not fit in a handshake."""
+    if len(dump(config)) > MAX_PAYLOAD - _HELLO_BYTES:
+        raise errors.LimitError("the sandbox's environment is over 256 KiB", code="env_too_large")
 
 
 class Channel:
@@ -67,6 +74,16 @@ class Channel:
         """The methods of the daemon's calls that are under way."""
         return {stream.method for number, stream in self._session.streams.items() if number % 2}
 
+    @property
+    def received(self) -> int:
+        """How many frames have come from the guest."""
+        return self._session.received
+
+    def give_up(self, error: errors.TorporError) -> None:
+        """End the daemon's calls that are under way with this error. New ones can be made."""
+        for stream in [each for number, each in self._session.streams.items() if number % 2]:
+            stream.reset(CallError(error.code, error.message, type(error).__name__))
+
     def open(self, method: str, params: dict[str, Any] | None = None, *, quietly: bool = False) -> Stream:
         """With `quietly`, the call is no sign of activity: it can wait until the guest next runs."""
         self._quiet = quietly
@@ -91,9 +108,8 @@ class Channel:
         self.connected, self._skipped, self._decoder = False, 0, Decoder()
         self._nonce = secrets.token_hex(16).encode()
         hello = {"version": VERSION, "nonce": self._nonce.decode(), "session": self._name}
+        check_config(config)
         payload = dump(hello | {"received": self._session.received, "config": config})
-        if len(payload) > MAX_PAYLOAD:
-            raise errors.LimitError("the sandbox's environment is over 256 KiB", code="env_too_large")
         self._greeted = asyncio.get_running_loop().create_future()
         self._pipe.discard()
         self._pipe.write(FILLER + encode(Kind.HELLO, 0, 0, payload))

@@ -57,7 +57,7 @@ def attach(host: Host, slot: Slot, guest: Guest) -> None:
         host.tasks.spawn(bury(host, slot.id, guest, why))
 
     slot.guest, slot.parked = guest, None
-    guest.on_death = died
+    guest.on_death, guest.waits = died, slot.waits
     guest.admit(serve)
     for feature in host.features:
         feature.attached(slot, guest)

@@ -48,7 +48,7 @@ async def start_again(guest: Guest, image: ImageInfo) -> None:
     """After a fresh boot on a sandbox's own files, which may no longer hold the program."""
     if image.start:
         with contextlib.suppress(InvalidError, NotFoundError):
-            await guest.channel.call("process.start", {"spec": start_spec(image)})
+            await guest.call("process.start", {"spec": start_spec(image)})
 
 
 def key_of(project_id: str, build: Build, *, warm: bool) -> str:
@@ -105,7 +105,7 @@ class Booted:
             )
             await asyncio.to_thread(self._store.publish, staged, key)
         finally:
-            shutil.rmtree(staged, ignore_errors=True)
+            await asyncio.shield(asyncio.to_thread(shutil.rmtree, staged, ignore_errors=True))
         await asyncio.to_thread(self._trim, staged_too=False)
 
     def _trim(self, *, staged_too: bool = True) -> None:

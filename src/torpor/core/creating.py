@@ -123,6 +123,7 @@ async def start_many(
     host: Host, records: Sequence[SandboxRecord], checkpoint: CheckpointRecord
 ) -> list[tuple[SandboxRecord, Guest]]:
     """A guest for each, from a checkpoint that is known to be whole. All of them, or none."""
+    await launching.check_start(host, records[0], checkpoint, len(records))
     turns, started = asyncio.Semaphore(2 * (os.cpu_count() or 1)), {}
     errors: list[Exception] = []
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from torpor import faults
@@ -25,11 +28,24 @@ def change(slot: Slot, reason: str | None) -> Change:
     return Change(slot, "terminated", data, state=State.TERMINATED, saved=False, reason=reason, **values)
 
 
+@contextlib.asynccontextmanager
+async def locked_to_end(host: Host, sandbox_id: str) -> AsyncIterator[Slot]:
+    """Lock a sandbox in order to terminate it. No guest can keep this waiting for long."""
+    with host.slots.kept(sandbox_id) as slot:
+        cutting = asyncio.ensure_future(slot.waits.cut_short())
+        try:
+            async with moving(host, sandbox_id, Move.TERMINATE):
+                cutting.cancel()
+                yield slot
+        finally:
+            cutting.cancel()
+
+
 @operation
 async def terminate(
     host: Host, sandbox_id: str, *, reason: str | None = None, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.TERMINATE) as slot:
+    async with locked_to_end(host, sandbox_id) as slot:
         return await end(host, slot, reason, receipt)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +50,21 @@ class Feature:
     def replacing(self, record: SandboxRecord) -> None:
         """A rollback or a promotion is about to replace the sandbox's state. Raise to refuse."""
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
-        """A guest is about to start. Raise if the host cannot take it."""
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        """A guest is about to start. Raise to refuse it, before that has cost anybody anything.
+
+        `count` sandboxes like this one are to run: several in a fork, none if it only reads files.
+        """
+
+    async def make_room(
+        self,
+        record: SandboxRecord,
+        checkpoint: CheckpointRecord | None,
+        verify: Callable[[], Awaitable[None]],
+    ) -> None:
+        """The last step before a guest starts. Await `verify`, which may raise, before evicting others."""
 
     async def mounts(self, record: SandboxRecord) -> list[Mount]:
         return []

@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torpor.channel import Channel, Stream
 from torpor.core.clock import Clock
+from torpor.core.waits import Waits
 from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.guest.streams import Handler
 from torpor.runtime.base import Instance
 
 RESTING = "resting"  # the hold on a guest in the `memory` tier
-GREETING_SECONDS = 120
 _NO_CEILING = 1 << 60
 
 
@@ -38,11 +38,13 @@ class Guest:
         self.on_death: Callable[[str], None] | None = None
         self.ceiling: int | None = None  # where the host's kernel stalls it, if that is known
         self.copied_at = 0.0  # when its agent last worked on a background save; infinity while it does
+        self.waits = Waits()  # its sandbox's, once it has one
         self._cpus: float | None = None
         self._saving = asyncio.Lock()
         self._clock = clock
         self._holds: set[str] = set()
         self._switching = asyncio.Lock()
+        self._switches: set[asyncio.Task[None]] = set()
         self._frozen_seconds = 0.0
         self._frozen_since = clock.steady() if instance.frozen else None
         self._handler: Handler | None = None
@@ -66,36 +68,59 @@ class Guest:
         self._handler = handler
         self._admitted.set()
 
-    async def greet(self, config: dict[str, Any], timeout: float = GREETING_SECONDS) -> None:
-        try:
-            async with asyncio.timeout(timeout):
+    async def greet(self, config: dict[str, Any], timeout: float | None = None) -> None:
+        async with self.waits.deadline("answer", timeout):
+            try:
                 await self.channel.greet(config)
-        except TimeoutError:
-            message = f"its agent did not answer in {timeout:.0f} s; try again, or roll it back"
-            raise UnavailableError(message, code="agent_silent") from None
-        except UnavailableError as error:
-            why = self.instance.last_words() or self.death or error.message
-            raise UnavailableError(f"the guest ended as it started: {why}", code="sandbox_died") from error
+            except UnavailableError as error:
+                why = self.instance.last_words() or self.death or error.message
+                message = f"the guest ended as it started: {why}"
+                raise UnavailableError(message, code="sandbox_died") from error
         self.config = config
+
+    async def call(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
+        """A call that the agent answers at once. Under the sandbox's lock, use this and not the channel's."""
+        async with self.waits.deadline("answer"):
+            return await self.channel.call(method, params)
 
     async def tell(self, config: dict[str, Any]) -> None:
         """Bring a running agent's config up to date."""
         if not self.channel.connected:
             await self.greet(config)
         elif config != self.config:
-            async with asyncio.timeout(GREETING_SECONDS):
-                await self.channel.call("configure", config)
+            self.config = {}  # if no answer comes, it may have either
+            await self.call("configure", config)
             self.config = config
 
     async def hold(self, reason: str) -> None:
-        """Freeze the guest. It stays frozen until every reason has been released."""
+        """Freeze the guest. It stays frozen until every reason has been released.
+
+        A freeze that misses its deadline may yet happen, so release the reason after an error too.
+        """
+        await self._switch("freeze", self._freeze(reason))
+
+    async def release(self, reason: str) -> None:
+        await self._switch("thaw", self._thaw(reason))
+
+    async def _switch(self, what: str, work: Coroutine[Any, Any, None]) -> None:
+        """The work goes on, in its turn, when the wait ends: half a switch would leave the state unknown."""
+        task = asyncio.create_task(work)
+        self._switches.add(task)
+        task.add_done_callback(self._switches.discard)
+        task.add_done_callback(
+            lambda done: done.cancelled() or done.exception()
+        )  # its channel reports a death
+        async with self.waits.deadline(what):
+            await asyncio.shield(task)
+
+    async def _freeze(self, reason: str) -> None:
         async with self._switching:
             began = self._clock.steady()
             await self.instance.freeze()
             self._holds.add(reason)
             self._frozen_since = self._frozen_since or began
 
-    async def release(self, reason: str) -> None:
+    async def _thaw(self, reason: str) -> None:
         async with self._switching:
             self._holds.discard(reason)
             if not self._holds and self.death is None:
@@ -104,11 +129,12 @@ class Guest:
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        await self.hold(reason := secrets.token_hex(8))
+        reason = secrets.token_hex(8)
         try:
+            await self.hold(reason)
             yield
         finally:
-            with contextlib.suppress(TorporError):  # it has died, which the channel reports
+            with contextlib.suppress(TorporError):  # it has died, which the channel reports, or it is late
                 await self.release(reason)
 
     def limit_cpu(self, cpus: float | None) -> bool:
@@ -134,9 +160,18 @@ class Guest:
             # checkpoint leaves the restored agent deaf for good.
             async with self.channel.suspended():
                 with self._unthrottled():
-                    await self.instance.save(folder)
+                    await self._write(folder)
             spent = max(0, self.instance.usage().cpu_seconds - before)
         self.metered = Reading(self.metered.frozen_seconds, self.metered.cpu_seconds + spent)
+
+    async def _write(self, folder: Path) -> None:
+        async with self.waits.interruptible(folder):
+            try:
+                await self.instance.save(folder)
+            except asyncio.CancelledError:
+                if self.waits.is_cut:  # nobody knows what state that leaves its runtime in
+                    self.declare_dead("its save was cut short")
+                raise
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
         """See `Instance.stall`. It waits until the guest is not frozen, and a freeze waits for it."""

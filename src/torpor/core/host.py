@@ -143,6 +143,7 @@ def operation(
     @functools.wraps(body)
     async def run(host: Host, sandbox_id: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with coded_errors(sandbox_id):
-            return await host.tasks.whole(body(host, sandbox_id, *args, **kwargs))
+            name = f"{body.__name__} of sandbox {sandbox_id}"
+            return await host.tasks.whole(body(host, sandbox_id, *args, **kwargs), name)
 
     return run

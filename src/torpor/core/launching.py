@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from torpor import faults
-from torpor.channel import Channel
+from torpor.channel import Channel, check_config
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LAYER
 from torpor.checkpoints.segments import chain
-from torpor.core import booted, commits
+from torpor.core import booted, commits, waits
 from torpor.core.builds import image_of
 from torpor.core.guest import Guest, Reading
 from torpor.core.host import Host
@@ -89,6 +89,14 @@ async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
     return config
 
 
+async def check_start(
+    host: Host, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+) -> None:
+    """Refuse now what would be refused once the guests had started. See `Feature.before_start`."""
+    for feature in host.features:
+        await feature.before_start(record, checkpoint, count)
+
+
 async def start_guest(
     host: Host,
     record: SandboxRecord,
@@ -102,19 +110,31 @@ async def start_guest(
 
     `channel` has streams to continue. With `halt`, every process but the agent is ended at once.
     """
+    pending = slot.waits if (slot := host.slots.get(record.id)) else waits.Waits()
+
+    async def check_checkpoint() -> None:
+        nonlocal verified
+        if checkpoint is not None and not verified:
+            await verify(host, checkpoint)
+            verified = True
+
     host.pool.starting += 1
     try:
-        for feature in host.features:
-            await feature.make_room(record, checkpoint)
-        # Its processes run for a moment before they are ended, and must not reach the volumes meanwhile.
-        mounts = [] if halt else [mount for each in host.features for mount in await each.mounts(record)]
-        launch = await host.builds.launch(record.project_id, record.build, record.spec.memory_mb, mounts)
-        config = await config_of(host, record) | ({"halt": True} if halt else {})
-        guest = await _obtain(host, record, launch, checkpoint, verified)
+        async with pending.interruptible():
+            await check_start(host, record, checkpoint, 0 if halt else 1)
+            # Its processes run for a moment before they are ended, and must not reach the volumes meanwhile.
+            mounts = [] if halt else [mount for each in host.features for mount in await each.mounts(record)]
+            launch = await host.builds.launch(record.project_id, record.build, record.spec.memory_mb, mounts)
+            config = await config_of(host, record) | ({"halt": True} if halt else {})
+            check_config(config)
+            for feature in host.features:
+                await feature.make_room(record, checkpoint, check_checkpoint)
+            guest = await _obtain(host, record, launch, checkpoint, verified)
     finally:
         host.pool.starting -= 1
     try:
         faults.point("guest-restored")
+        guest.waits = pending
         guest.use_channel(record.id, channel)
         with host_disk.blamed_if_full(host.home):
             await guest.greet(config)
@@ -124,8 +144,9 @@ async def start_guest(
         if checkpoint is not None and not checkpoint.memory:
             await _import_files(guest, host.checkpoints.folder(checkpoint.id))
             if not halt:
-                await guest.channel.call("services.start")
-                await booted.start_again(guest, image_of(record.build))
+                with ending_with(guest):
+                    await guest.call("services.start")
+                    await booted.start_again(guest, image_of(record.build))
         cpu_seconds = guest.metered.cpu_seconds or guest.instance.usage().cpu_seconds
         guest.metered = Reading(guest.frozen_seconds(), cpu_seconds)
     except BaseException:
@@ -179,9 +200,11 @@ async def _import_files(guest: Guest, folder: Path) -> None:
     pieces = _layer(folder)
     with guest.channel.open("layer.import") as stream, ending_with(guest):
         while data := await asyncio.to_thread(lambda: next(pieces, b"")):
-            await stream.send(data)
+            async with guest.waits.deadline("unpack its files", waits.UNPACKING_SECONDS):
+                await stream.send(data)
         stream.end()
-        await stream.result()
+        async with guest.waits.deadline("unpack its files", waits.UNPACKING_SECONDS):
+            await stream.result()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,6 @@ from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord
 from torpor.units import MIB
 
-_SILENCE_SECONDS = 120
 _TAR_OVERHEAD = 1024 * MIB
 
 
@@ -121,15 +120,13 @@ async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
     room = 2 * new.build.disk_mb * MIB + _TAR_OVERHEAD
     with guest.channel.open("layer.export") as stream, path.open("wb") as file, launching.ending_with(guest):
         stream.widen()
-        while True:
-            try:
-                data = await asyncio.wait_for(stream.receive(), _SILENCE_SECONDS)
-            except TimeoutError:
-                raise DamagedError("its agent stopped sending its files", code="save_failed") from None
-            if not data:
-                break
-            if (room := room - len(data)) < 0:
-                raise DamagedError("its agent sent more files than its disk can hold", code="save_failed")
-            await asyncio.to_thread(file.write, data)
-        await stream.result()
+        async with guest.waits.interruptible(path.parent):
+            while True:
+                async with guest.waits.deadline("send more of its files"):
+                    if not (data := await stream.receive()):
+                        await stream.result()
+                        break
+                if (room := room - len(data)) < 0:
+                    raise DamagedError("its agent sent more files than its disk can hold", code="save_failed")
+                await asyncio.to_thread(file.write, data)
     faults.point("checkpoint-written")

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from torpor.channel import Channel
 from torpor.core.guest import Guest
+from torpor.core.waits import Waits
 from torpor.errors import NotFoundError
 from torpor.records import sandboxes
 from torpor.records.database import Records
@@ -29,6 +30,7 @@ class Slot:
         self.replay: asyncio.Task[None] | None = None  # its guest is catching up after a recovery
         self.lock = asyncio.Lock()
         self.saving = asyncio.Lock()  # taken before `lock` by a save in the background
+        self.waits = Waits()
         self.users = 0
         self.used_at = 0.0  # the steady time of the last call that needed the guest
         self._changed = asyncio.Event()

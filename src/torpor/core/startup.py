@@ -95,7 +95,8 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
     try:
         async with host.slots.locked(sandbox_id) as slot:
             if instance is None:
-                locked.set()
+                if slot.record.spec.recover and not slot.record.saved:
+                    locked.set()  # a recovery takes time. Any other record is put right before it is read.
                 await attaching.notice_death(host, slot)
                 return
             guest = Guest(instance, host.clock)

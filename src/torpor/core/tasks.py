@@ -68,13 +68,16 @@ class Tasks:
         self.spawn(job.run())
         return job
 
-    async def whole(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run to the end even if the caller goes away. Shutting down waits for it."""
-        task = asyncio.create_task(work)
+    async def whole(self, work: Coroutine[Any, Any, T], name: str | None = None) -> T:
+        """Run to the end even if the caller goes away, and then log a failure. Shutting down waits."""
+        task = asyncio.create_task(work, name=name or getattr(work, "__qualname__", None))
         self._whole.add(task)
         task.add_done_callback(self._whole.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(task)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(self._finished)  # nobody else will hear of its failure
+            raise
 
     @property
     def busy(self) -> bool:

@@ -156,9 +156,9 @@ class Stream:
             raise self._outcome
         return self._outcome
 
-    def reset(self) -> None:
+    def reset(self, error: CallError | None = None) -> None:
         """Give up on the call. The peer's handler is cancelled."""
-        self._close(reset_error())
+        self._close(error or reset_error())
 
     def _closed_error(self) -> Exception:
         return self._session.translate(CallError("stream_closed", "the call has ended", "ConflictError"))

@@ -86,6 +86,7 @@ class Leases(Feature):
         return after.spec.changed(extra=after.spec.extra | {EXTRA: lease.model_dump()})
 
     def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        self._meetings.changed(after.id)
         if (end := end_of(after)) is None:
             self._ends.pop(after.id, None)
         else:
@@ -104,7 +105,9 @@ class Leases(Feature):
 
 @operation
 async def _run_out(host: Host, sandbox_id: str) -> None:
-    async with host.slots.locked(sandbox_id) as slot:
+    lease = lease_of(slot.record) if (slot := host.slots.get(sandbox_id)) else None
+    ends = lease is not None and lease.then == "terminate"
+    async with ending.locked_to_end(host, sandbox_id) if ends else host.slots.locked(sandbox_id) as slot:
         await attaching.notice_death(host, slot)
         lease, end = lease_of(slot.record), end_of(slot.record)
         if lease is None or end is None or end > host.clock.now():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from torpor.channel import Stream
@@ -12,7 +13,7 @@ from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.limits import LimitSettings
-from torpor.core.limits.room import FRESH_GUEST, Room
+from torpor.core.limits.room import FRESH_GUEST, Room, needed
 from torpor.core.limits.watch import Watch
 from torpor.core.slots import Slot
 from torpor.core.tasks import Job
@@ -39,8 +40,20 @@ class Limits(Feature):
     async def started(self) -> None:
         self._pressure = self.host.tasks.job(self._ease_pressure)
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
-        await self.room.admit(record, checkpoint)
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        # Each fork is admitted by itself, so the first ones could evict others for a fork that then fails.
+        if count > 1 and self.room.resting():
+            self.room.require_possible(count * needed(record.spec, checkpoint))
+
+    async def make_room(
+        self,
+        record: SandboxRecord,
+        checkpoint: CheckpointRecord | None,
+        verify: Callable[[], Awaitable[None]],
+    ) -> None:
+        await self.room.admit(record, checkpoint, verify)
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config.update(max_processes=self.settings.max_processes, memory_mb=record.spec.memory_mb)

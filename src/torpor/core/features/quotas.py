@@ -60,14 +60,29 @@ class Quotas(Feature):
             connection.execute(table.insert().values(project_id=project_id, **changes))
         self.host.events.add(connection, project_id, None, "quota_changed", changes)
 
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        """The transaction has the last word. This spares a refused caller's guests their start."""
+        is_new = self.host.slots.get(record.id) is None
+        if not count or not (is_new or _is_down(record)) or not (self._any or self._default != Amounts()):
+            return
+
+        def check(connection: sa.Connection) -> None:
+            quota = self.of(connection, record.project_id)
+            _check_running(connection, record.project_id, quota, count, record.spec.memory_mb)
+            if is_new:
+                _check_stored(connection, record.project_id, quota)
+
+        await self.host.records.read(check)
+
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
         quota = self.of(connection, record.project_id)
         _check_running(connection, record.project_id, quota)
         _check_stored(connection, record.project_id, quota)
 
     def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        ran = before.state is State.RUNNING or before.in_transit
-        grows = not ran or after.spec.memory_mb > before.spec.memory_mb
+        grows = _is_down(before) or after.spec.memory_mb > before.spec.memory_mb
         if grows and after.state is State.RUNNING:
             _check_running(connection, after.project_id, self.of(connection, after.project_id))
 
@@ -75,6 +90,11 @@ class Quotas(Feature):
         """Never one that a pause, a move or a recovery needs: refusing those would cost state."""
         if checkpoint.kind in (Kind.MANUAL, Kind.GUEST):
             _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
+
+
+def _is_down(record: SandboxRecord) -> bool:
+    """Whether it has no place among those that run."""
+    return record.state is not State.RUNNING and not record.in_transit
 
 
 def running(connection: sa.Connection, project_id: str) -> tuple[int, int]:
@@ -98,10 +118,14 @@ def _exceeded(project_id: str, would: str, quota: object, advice: str) -> LimitE
     return LimitError(message, code="quota_exceeded")
 
 
-def _check_running(connection: sa.Connection, project_id: str, quota: Amounts) -> None:
+def _check_running(
+    connection: sa.Connection, project_id: str, quota: Amounts, more: int = 0, memory_mb: int = 0
+) -> None:
+    """As if `more` sandboxes of `memory_mb` each ran too."""
     if quota.running is None and quota.memory_bytes is None:
         return
     (count, size), advice = running(connection, project_id), "pause or terminate a sandbox"
+    count, size = count + more, size + more * memory_mb * MIB
     if quota.running is not None and count > quota.running:
         raise _exceeded(project_id, f"{count} running sandboxes", quota.running, advice)
     if quota.memory_bytes is not None and size > quota.memory_bytes:

@@ -72,7 +72,9 @@ class Recovery(Feature):
         if record.spec.recover:
             config["recover"] = True
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
         """Not in `admit`, where a fork's volumes may have yet to be made read-only."""
         writable = [use for use in record.spec.volumes.values() if not use.endswith(":ro")]
         if record.spec.recover and writable:

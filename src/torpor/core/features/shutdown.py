@@ -42,7 +42,9 @@ class Shutdown(Feature):
         if isinstance(guest.instance, EnclosedInstance):
             guest.instance.on_sigterm(self.guest_signalled.set)
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
         """Timers and traffic must not wake what has been saved."""
         if self._begun and record.state is State.SLEEPING:
             raise UnavailableError("the daemon is stopping", code="daemon_stopping")

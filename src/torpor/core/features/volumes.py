@@ -74,7 +74,7 @@ class Volumes(Feature):
 
     async def greeted(self, record: SandboxRecord, guest: Guest) -> None:
         if record.spec.volumes:
-            await guest.channel.call("volumes.check")
+            await guest.call("volumes.check")
 
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
         for use in _uses(record):

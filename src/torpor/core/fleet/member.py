@@ -220,8 +220,10 @@ class Fleet(Feature):
         names = await self.records.read(lambda connection: connection.scalars(query.distinct()).all())
         await asyncio.gather(*(self.link.tell(each, head, _TELLING_SECONDS) for each in names))
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
-        await self.placing.make_room(record, checkpoint)
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        await self.placing.before_start(record, checkpoint, count)
 
     async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
         await self.shelf.fetch(checkpoint)

@@ -123,14 +123,21 @@ class Placing:
         return max(0, room.free() + resting + self._host.pool.status().memory_bytes)
 
     async def _survey(
-        self, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None, *, compare: bool
+        self,
+        project_id: str,
+        spec: Spec,
+        checkpoint: CheckpointRecord | None,
+        *,
+        compare: bool,
+        count: int = 1,
     ) -> tuple[Needs, bool, HostRecord | None]:
-        """What the guest needs, whether this host has that, and the best of the others if it matters."""
+        """What the guests need, whether this host has that, and the best of the others if it matters."""
         call, own = detour.get() or Detour(), self._fleet.own
         taking, free = self._fleet.lease.state is not HostState.DRAINING, self.free_bytes()
 
         def look(connection: sa.Connection) -> tuple[Needs, bool, HostRecord | None]:
             needs = Needs.of(connection, project_id, spec, checkpoint)
+            needs = dataclasses.replace(needs, memory=count * needs.memory)
             fits = taking and needs.suits(own) and free >= needs.memory
             if fits and not compare:
                 return needs, fits, None
@@ -155,12 +162,16 @@ class Placing:
         if not fits:
             self._refuse(needs, new=True)
 
-    async def make_room(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
         """A fork goes to another host if it must. So does a sandbox that has no guest here."""
         slot, call = self._host.slots.get(record.id), detour.get()
         if record.source_id is None if slot is None else slot.record.instance_id is not None:
             return
-        needs, fits, other = await self._survey(record.project_id, record.spec, checkpoint, compare=False)
+        needs, fits, other = await self._survey(
+            record.project_id, record.spec, checkpoint, compare=False, count=max(1, count)
+        )
         if fits:
             return
         if other is None or (slot is None and call is None):

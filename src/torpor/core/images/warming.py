@@ -58,4 +58,4 @@ async def warm_up(host: Host, guest: Guest, image: ImageInfo) -> None:
                     task.cancel()
                     with contextlib.suppress(Exception, asyncio.CancelledError):
                         await task
-        await guest.channel.call("process.get", {"process": booted.START})  # it has seen the streams close
+        await guest.call("process.get", {"process": booted.START})  # it has seen the streams close

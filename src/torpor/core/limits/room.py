@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from torpor.core import resting
@@ -32,6 +33,14 @@ def needed(spec: Spec, checkpoint: CheckpointRecord | None) -> int:
     return max(FRESH_GUEST, min(saved, spec.memory_mb * MIB) + FRESH_GUEST // 2)
 
 
+def _full(need: int, free: int) -> UnavailableError:
+    return UnavailableError(
+        f"the host is out of memory: it needs {format_size(need)} and {format_size(max(0, free))} is "
+        "free; pause or terminate a running sandbox, or try again later",
+        code="host_full",
+    )
+
+
 class Room:
     def __init__(self, host: Host, settings: LimitSettings) -> None:
         self._host, self._settings = host, settings
@@ -56,21 +65,37 @@ class Room:
     def arrived(self, sandbox_id: str) -> None:
         self._promised.pop(sandbox_id, None)
 
-    async def admit(self, record: SandboxRecord, checkpoint: CheckpointRecord | None) -> None:
+    def require_possible(self, need: int) -> None:
+        """Refuse what would not fit even if all made way that can."""
+        if (free := self.free()) < need:
+            guests = filter(None, (slot.guest for slot in self._evictable()))
+            free += sum(guest.instance.usage().memory_bytes for guest in guests)
+            if (free := free + self._host.pool.status().memory_bytes) < need:
+                raise _full(need, free)
+
+    async def admit(
+        self,
+        record: SandboxRecord,
+        checkpoint: CheckpointRecord | None,
+        verify: Callable[[], Awaitable[None]],
+    ) -> None:
         if self._host.pool.starting == 1:
             self._promised.clear()
-        need = needed(record.spec, checkpoint)
-        if (free := await self.clear(need)) < need:
-            raise UnavailableError(
-                f"the host is out of memory: it needs {format_size(need)} and {format_size(max(0, free))} is "
-                "free; pause or terminate a running sandbox, or try again later",
-                code="host_full",
-            )
+        if self.free() < (need := needed(record.spec, checkpoint)):
+            if self._evictable():
+                self.require_possible(need)
+                await verify()
+            if (free := await self.clear(need)) < need:
+                raise _full(need, free)
         self._promised[record.id] = need
 
     def resting(self) -> list[Slot]:
         slots = [slot for slot, _ in self._host.slots.living() if slot.record.tier is Tier.MEMORY]
         return sorted(slots, key=lambda slot: slot.record.changed_at)
+
+    def _evictable(self) -> list[Slot]:
+        """The caller may hold a sandbox's lock, so one that is busy, its own too, is not waited for."""
+        return [slot for slot in self.resting() if slot.id in self._sinking or not slot.lock.locked()]
 
     async def clear(self, need: int) -> int:
         """Free `need` bytes if that can be done, and return what is free."""
@@ -79,9 +104,7 @@ class Room:
         await self._host.pool.empty()
         tried: set[str] = set()
         while (free := self.free()) < need:
-            # The caller may hold a sandbox's lock, so one that is busy, its own too, is not waited for.
-            slots = [slot for slot in self.resting() if slot.id not in tried]
-            slot = next((each for each in slots if each.id in self._sinking or not each.lock.locked()), None)
+            slot = next((each for each in self._evictable() if each.id not in tried), None)
             if slot is None:
                 break
             tried.add(slot.id)

@@ -13,6 +13,7 @@ from typing import Any
 
 from torpor.core.guest import Guest
 from torpor.core.host import Host
+from torpor.core.limits.silence import Silence
 from torpor.core.slots import Slot
 from torpor.errors import TorporError
 from torpor.records.sandboxes import State
@@ -56,12 +57,13 @@ class Watch:
         cpus, steady = self._slot.record.spec.cpus, self._host.clock.steady
         self._throttles = cpus < len(os.sched_getaffinity(0)) and not self._guest.limit_cpu(cpus)
         before, then, wait = None, 0.0, _BUSY
-        stirred_at = steady()
+        stirred_at, silence = steady(), Silence(self._guest, self._host.clock)
         while True:
             if await self._called_within(wait):
                 stirred_at = steady()
             if not self._running():
                 return
+            silence.check()
             usage, now = self._guest.instance.usage(), steady()
             # What a held guest uses is the host's own work, such as a save.
             held = bool(self._guest.holds)
@@ -137,8 +139,8 @@ class Watch:
             await self._host.tasks.whole(self._freeze(-self._credit / self._slot.record.spec.cpus))
 
     async def _freeze(self, seconds: float) -> None:
-        await self._guest.hold(_THROTTLED)
         try:
+            await self._guest.hold(_THROTTLED)
             await asyncio.sleep(min(seconds, _LONGEST_FREEZE))
         finally:
             await self._guest.release(_THROTTLED)

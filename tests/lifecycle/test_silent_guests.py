@@ -1,0 +1,111 @@
+"""A guest that does not answer holds up nobody for good, and can always be terminated."""
+
+import asyncio
+import contextlib
+
+import pytest
+from support.misbehaving import create, own_host, reaches, run, silence, wedged
+from support.waiting import refused
+
+from torpor.core import ending, files, history, resting, stopping, updating, volumes, waits
+from torpor.records.sandboxes import State, Tier
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Deadlines are short inside the block, where nothing is expected to answer."""
+
+    @contextlib.contextmanager
+    def block():
+        with monkeypatch.context() as patch:
+            patch.setattr(waits, "ANSWER_SECONDS", 1)
+            patch.setattr(waits, "UNPACKING_SECONDS", 1)
+            yield patch
+
+    return block
+
+
+async def test_an_agent_that_shakes_hands_and_says_no_more(shared_home, impatient):
+    async with own_host(shared_home) as (home, host):
+        await volumes.create(host, "default", "data")
+        record = await create(host, volumes={"/data": "data"})
+        await run(host, record, "echo kept > notes")
+        await resting.pause(host, record.id, tier=Tier.DISK)
+        with impatient() as patch, refused("agent_silent"):
+            silence(patch, record)
+            await resting.resume(host, record.id)
+        assert not home.keepers()
+        assert (await resting.resume(host, record.id)).state is State.RUNNING
+        assert await run(host, record, "cat notes") == "kept\n"
+
+        record = await create(host)
+        await stopping.stop(host, record.id)
+        with impatient() as patch, refused("agent_silent"):
+            silence(patch, record)
+            await stopping.start(host, record.id)
+        await stopping.start(host, record.id)
+        assert await run(host, record, "echo again") == "again\n"
+
+
+async def test_a_runtime_that_hangs_fails_each_call_and_loses_nothing(shared_home, impatient):
+    async with own_host(shared_home) as (home, host):
+        record = await create(host)
+        await run(host, record, "echo kept > notes")
+        with wedged(home, host, record), impatient():
+            for call in (
+                updating.update(host, record.id, {"env": {"A": "b"}}),
+                files.stat(host, record.id, "notes"),
+                stopping.stop(host, record.id),
+                resting.pause(host, record.id),
+            ):
+                with refused("agent_silent"):
+                    await call
+        assert await run(host, record, "cat notes") == "kept\n"
+        await resting.pause(host, record.id, tier=Tier.DISK)
+
+
+async def test_a_quiet_command_and_a_pause_are_no_silence(shared_home, monkeypatch):
+    async with own_host(shared_home) as (_, host):
+        record = await create(host)
+        monkeypatch.setattr(waits, "ANSWER_SECONDS", 3)
+        quiet = asyncio.ensure_future(run(host, record, "sleep 7; echo done"))
+        await asyncio.sleep(0.5)
+        async with host.slots.get(record.id).guest.held():
+            await asyncio.sleep(3.2)
+        assert await quiet == "done\n"
+
+
+async def test_terminate_and_ttl_cut_short_what_waits_for_a_guest(shared_home, monkeypatch):
+    monkeypatch.setattr(waits, "TERMINATE_SECONDS", 0.5)
+    async with own_host(shared_home) as (home, host):
+        starting, saving, expiring = [await create(host) for _ in range(3)]
+        await stopping.stop(host, starting.id)
+        silence(monkeypatch, starting)
+        await updating.update(host, expiring.id, {"ttl": 1})
+        await host.slots.get(saving.id).guest.hold("test")
+        with wedged(home, host, saving), wedged(home, host, expiring):
+            stuck = [
+                *(stopping.start(host, starting.id) for _ in range(3)),
+                resting.pause(host, expiring.id),
+                history.checkpoint(host, saving.id, memory=False),
+            ]
+            stuck = asyncio.gather(*stuck, return_exceptions=True)
+            await asyncio.sleep(0.1)
+            await asyncio.gather(*(ending.terminate(host, each.id) for each in (starting, saving)))
+            await reaches(host, expiring, state=State.TERMINATED)
+            assert [error.code for error in await stuck] == ["sandbox_terminated"] * 5
+            await updating.reconfigure(host, expiring.id)  # behind its termination
+        assert not home.keepers()
+
+
+async def test_terminate_waits_for_a_save_that_gets_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(waits, "TERMINATE_SECONDS", 0.05)
+    pending, rounds = waits.Waits(), 0
+    with refused("sandbox_terminated"), (tmp_path / "pages").open("wb", 0) as file:
+        async with asyncio.timeout(30), pending.interruptible(tmp_path):
+            cutting = asyncio.ensure_future(pending.cut_short())
+            for rounds in range(1, 101):
+                file.write(bytes(1 << 20) if rounds <= 20 else b"trickle")
+                await asyncio.sleep(0.01)
+    cutting.cancel()
+    assert rounds > 20
