@@ -1,9 +1,11 @@
 """`torpor fleet up`, which runs the shipped job under a real Nomad."""
 
 import json
+import os
 import signal
 import subprocess
 
+import httpx
 import pytest
 from support.counter import add, start_counter
 from support.homes import TORPOR, Home, kill
@@ -25,6 +27,10 @@ def test_nomad_runs_three_hosts_and_restarts_a_killed_one(services, monkeypatch)
                 for name, value in json.loads(fleet.stdout.readline()).items():
                     patch.setenv(name, value)
                 assert [host["state"] for host in home.json("hosts")] == ["up"] * 3
+                with pytest.raises(
+                    httpx.TransportError
+                ):  # it wants a certificate even for what takes no token
+                    httpx.get(f"{os.environ['NOMAD_ADDR']}/v1/status/leader", verify=False, trust_env=False)
                 _, who = start_counter(sandbox := Sandbox.create())
                 owner = home.path / sandbox.pause().host
                 kill(former := wire.daemon_pid(owner))

@@ -26,6 +26,14 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0) -> None:
     _call("mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
 
 
+def bind(source: str, target: str) -> None:
+    _mount(source, target, flags=_MS_BIND)
+
+
+def die_with_parent() -> None:
+    _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def become_root(namespaces: int) -> None:
     """Enter a new user namespace, and the other `namespaces`, as its root."""
     maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
@@ -38,13 +46,13 @@ def become_root(namespaces: int) -> None:
 
 def _enter_tree() -> None:
     _call("sethostname", b"sandbox", 7)
-    _mount(".", "tree/mnt", flags=_MS_BIND)
+    bind(".", "tree/mnt")
     _mount("none", "tree/dev", "tmpfs")
     # In a sticky folder the kernel refuses `> /dev/null` to all but the owner of the device.
     os.chmod("tree/dev", 0o755)
     for device in ("null", "zero", "full", "random", "urandom"):
         os.close(os.open(f"tree/dev/{device}", os.O_CREAT))
-        _mount(f"/dev/{device}", f"tree/dev/{device}", flags=_MS_BIND)
+        bind(f"/dev/{device}", f"tree/dev/{device}")
     for link, target in {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}.items():
         os.symlink(f"/proc/self/fd{target}", f"tree/dev/{link}")
     # A container that masks parts of /proc forbids a new one, and the base packages can do without.
@@ -58,10 +66,10 @@ def main(work: str, command: list[str]) -> int:
     os.umask(0o022)
     os.chdir(work)
     become_root(_NEW_UTS | _NEW_IPC | _NEW_PID)
-    _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    _call("prctl", _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     _enter_tree()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(command[0], command)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -43,11 +45,25 @@ class Nomad(Service):
             dict(zip(("http", "rpc", "serf"), free_ports(3), strict=True)),
         )
         self.variables = {
-            "NOMAD_ADDR": f"http://127.0.0.1:{self._ports['http']}",
+            "NOMAD_ADDR": f"https://127.0.0.1:{self._ports['http']}",
+            "NOMAD_CACERT": str(folder / "nomad-agent-ca.pem"),
+            "NOMAD_CLIENT_CERT": str(folder / "global-server-nomad.pem"),
+            "NOMAD_CLIENT_KEY": str(folder / "global-server-nomad-key.pem"),
             "NOMAD_TOKEN": str(uuid.uuid4()),
         }
 
     def start(self) -> None:
+        for arguments in (["ca", "create"], ["cert", "create", "-server"]):
+            self._run([program("nomad"), "tls", *arguments], env={})
+            self.wait_for(lambda: self.process and self.process.wait() == 0, "make its certificates")
+        authority, *own = (
+            self.variables[f"NOMAD_{each}"] for each in ("CACERT", "CLIENT_CERT", "CLIENT_KEY")
+        )
+        self._tls = ssl.create_default_context(cafile=authority)
+        self._tls.load_cert_chain(own[0], own[1])
+        # A token alone would let any user of the machine join as a node, or be the first to ask for one.
+        tls = dict.fromkeys(("http", "rpc", "verify_https_client", "verify_server_hostname"), True)
+        gossip_key = base64.b64encode(os.urandom(32)).decode()
         client = {
             "enabled": True,
             "network_interface": "lo",
@@ -63,7 +79,8 @@ class Nomad(Service):
             "disable_update_check": True,
             "consul": {"auto_advertise": False, "server_auto_join": False, "client_auto_join": False},
             "acl": {"enabled": True},  # or any user of the machine could run programs through it
-            "server": {"enabled": True, "bootstrap_expect": 1},
+            "server": {"enabled": True, "bootstrap_expect": 1, "encrypt": gossip_key},
+            "tls": {**tls, "ca_file": authority, "cert_file": own[0], "key_file": own[1]},
             "client": client,
             "plugin": {"raw_exec": {"config": {"enabled": True}}},
         }
@@ -84,7 +101,9 @@ class Nomad(Service):
         headers = {} if "bootstrap" in path else {"x-nomad-token": self.variables["NOMAD_TOKEN"]}
         url = f"{self.variables['NOMAD_ADDR']}/v1{path}"
         return (
-            httpx.request(method, url, json=body, headers=headers, trust_env=False, timeout=30)
+            httpx.request(
+                method, url, json=body, headers=headers, verify=self._tls, trust_env=False, timeout=30
+            )
             .raise_for_status()
             .json()
         )

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,9 +20,11 @@ from typing import Any, Self
 import httpx
 import psycopg
 
+from torpor import wire
 from torpor.errors import SetupError, TorporError
 
 _START_SECONDS = 180
+_INNER_PORTS = {"master": 9333, "filer": 8888, "s3": 8333}
 _CONDA = "`micromamba create -p DIR -c conda-forge seaweedfs nomad`, with DIR/bin on the PATH"
 _FIXES = {"initdb": "`sudo apt-get install postgresql`", "weed": _CONDA, "nomad": _CONDA}
 
@@ -59,6 +62,9 @@ class Service:
         self.folder, self.log = folder, folder.with_suffix(".log")
         self.process: subprocess.Popen[bytes] | None = None
         folder.mkdir(mode=0o700, exist_ok=True)
+        self.log.touch()
+        for path, mode in ((folder, 0o700), (self.log, 0o600)):  # PostgreSQL logs a failed statement
+            path.chmod(mode)
 
     def start(self) -> None:
         raise NotImplementedError
@@ -136,7 +142,7 @@ class PostgreSQL(Service):
                 **self._user,
             )
             self.wait_for(lambda: self.process and self.process.wait() == 0, "make its cluster")
-            (data / "pg_hba.conf").write_text("host all torpor samenet scram-sha-256\n")
+        (data / "pg_hba.conf").write_text("host all torpor samenet scram-sha-256\n")
         self._run(
             [
                 initdb.with_name("postgres"),
@@ -162,14 +168,13 @@ class PostgreSQL(Service):
 
 
 class SeaweedFS(Service):
+    """Only its S3 port asks for a key, so the others stay in a network that nobody else can enter."""
+
     def __init__(self, folder: Path, address: str = "127.0.0.1") -> None:
         super().__init__(folder)
-        names = [
-            f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-        ]
-        self.address, self.ports = address, dict(zip(names, free_ports(len(names), address), strict=True))
+        self.address, (self.port,) = address, free_ports(1, address)
         self.variables = {
-            "AWS_ENDPOINT_URL": f"http://{address}:{self.ports['s3.port']}",
+            "AWS_ENDPOINT_URL": f"http://{address}:{self.port}",
             "AWS_ACCESS_KEY_ID": "torpor",
             "AWS_SECRET_ACCESS_KEY": kept_secret(folder / "secret"),
             "AWS_REGION": "us-east-1",
@@ -179,36 +184,34 @@ class SeaweedFS(Service):
         keys = [{"accessKey": "torpor", "secretKey": self.variables["AWS_SECRET_ACCESS_KEY"]}]
         identity = {"name": "torpor", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        options = {"dir": self.folder, "ip": self.address, "ip.bind": self.address, "s3.config": "s3.json"}
+        options: dict[str, object] = {"dir": "/tmp", "ip": "127.0.0.1", "s3.config": "s3.json"}
         options |= {"master.peers": "none", "master.telemetry": "false", "master.volumeSizeLimitMB": 4096}
-        options |= {"volume.max": 64, "volume.minFreeSpace": 0, "s3.port.iceberg": 0, **self.ports}
-        argv = [
-            program("weed"),
-            "server",
-            "-s3",
-            "-filer",
-            *(f"-{name}={value}" for name, value in options.items()),
-        ]
+        options |= {"volume.max": 64, "volume.minFreeSpace": 0, "s3.port.iceberg": 0}
+        options |= {f"{part}.port": port for part, port in _INNER_PORTS.items()}
+        weed = [program("weed"), "server", "-s3", "-filer", *(f"-{k}={v}" for k, v in options.items())]
         is_new = not any(self.folder.glob("*.dat"))
-        self._run(argv, env={"HOME": str(self.folder)})
+        with contextlib.ExitStack() as stack:
+            listeners = {"s3": stack.enter_context(socket.create_server((self.address, self.port)))}
+            for part in ("master", "filer"):
+                (self.folder / f"{part}.sock").unlink(missing_ok=True)
+                name = stack.enter_context(wire.short_path(self.folder / f"{part}.sock"))
+                listeners[part] = stack.enter_context(socket.create_server(name, family=socket.AF_UNIX))
+            ports = {each.fileno(): _INNER_PORTS[part] for part, each in listeners.items()}
+            env = {"HOME": "/tmp", "PYTHONPATH": os.pathsep.join(sys.path)}
+            isolated = [sys.executable, "-Pm", "torpor.daemon.trial.isolation", json.dumps(ports)]
+            self._run([*isolated, *weed], env=env, pass_fds=list(ports))
         self.wait_for(self._takes_a_write)
-        if is_new:
-            self.wait_for(self._grows)
-
-    def _grows(self) -> bool:
-        """A new master adds no volume for some 15 s, and until then large uploads fail one another."""
-        url = f"http://{self.address}:{self.ports['master.port']}/vol/grow?collection=torpor&count=1"
-        return httpx.get(url, trust_env=False, timeout=60).is_success
+        if is_new:  # a new master adds no volume for some 15 s, and until then large uploads fail one another
+            self.wait_for(lambda: self._ask("master", "GET", "/vol/grow?collection=torpor&count=1"))
 
     def _takes_a_write(self) -> bool:
         """A folder under /buckets on the filer is a bucket."""
-        with httpx.Client(trust_env=False, timeout=20) as client:
-            probe = f"http://{self.address}:{self.ports['filer.port']}/buckets/torpor/ready"
-            client.put(probe, content=bytes(100_000)).raise_for_status()
-            return client.get(self.variables["AWS_ENDPOINT_URL"]).status_code < 500
+        self._ask("filer", "PUT", "/buckets/torpor/ready", bytes(100_000))
+        return httpx.get(self.variables["AWS_ENDPOINT_URL"], trust_env=False, timeout=20).status_code < 500
 
-    def stop(self, number: signal.Signals | None = None) -> None:
-        super().stop(number)
-        for port in self.ports.values():
-            for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-                left.unlink(missing_ok=True)
+    def _ask(self, part: str, method: str, path: str, content: bytes | None = None) -> httpx.Response:
+        with (
+            wire.short_path(self.folder / f"{part}.sock") as name,
+            httpx.Client(transport=httpx.HTTPTransport(uds=name), timeout=60) as client,
+        ):
+            return client.request(method, f"http://{part}{path}", content=content).raise_for_status()
