@@ -55,6 +55,17 @@ def test_the_link_is_encrypted_and_takes_no_call_without_the_key(fleet):
         assert link.version() == "TLSv1.3" and link.recv(1) == b""
 
 
+def test_by_default_a_host_serves_tls_and_still_reaches_the_others(fleet, monkeypatch):
+    sandbox = fleet.create_on("a")
+    fleet["b"].stop()
+    fleet["b"].start(TORPOR_NO_TLS="false")
+    (url,) = (host["url"] for host in fleet["a"].call("GET", "/hosts") if host["name"] == "b")
+    assert url == f"https://{fleet['b'].address}:8420"
+    monkeypatch.setenv("TORPOR_CA_FILE", str(fleet["b"].home.path / "ca.pem"))
+    monkeypatch.setenv("TORPOR_URL", url)
+    assert Sandbox.get(sandbox.id).exec("echo far").stdout == "far\n"
+
+
 def test_a_websocket_reaches_the_owner(fleet):
     process = (sandbox := fleet.create_on("a")).spawn("sh", pty=True)
     url = f"{fleet['b'].url.replace('http', 'ws')}/v1/sandboxes/{sandbox.id}/processes/{process.id}/terminal"

@@ -125,6 +125,7 @@ def test_each_request_is_a_line_of_json_with_nothing_that_the_caller_put_in_the_
         ("--listen 127.0.0.1:0 --public-url https://a.test/path", "invalid_setting"),
         ("--listen 127.0.0.1:0 --tls-self-signed --listener-domain é/", "invalid_setting"),
         ("--tls-self-signed", "invalid_setting"),
+        ("--listen 127.0.0.1:0 --tls-self-signed --no-tls", "invalid_setting"),
     ],
 )
 def test_a_bad_option_is_one_line(new_home, options, code):

@@ -135,6 +135,7 @@ class Fleet:
             "TORPOR_OPERATOR_KEY": secrets.token_hex(32),
             "TORPOR_LEASE": str(LEASE),
             "TORPOR_LISTENER_DOMAIN": DOMAIN,
+            "TORPOR_NO_TLS": "1",
             "TORPOR_POOL_SIZE": "0",
             "TORPOR_MEMORY_BUDGET": "2GiB",  # or placement would follow what other tests allocate
             "TORPOR_URL": "",

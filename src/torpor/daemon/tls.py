@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import logging
 import os
-import socket
 import ssl
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
-from torpor import durable
+from torpor import authorities, durable
 from torpor.core.features.serving import Serving
 from torpor.errors import InvalidError
-from torpor.network.rules import parse_host
-
-CA_FILE = "ca.pem"
+from torpor.network import self_signed
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +34,21 @@ def load(certificate: Path, key: Path | None) -> ssl.SSLContext:
 
 
 def server_context(serving: Serving) -> ssl.SSLContext | None:
-    settings = serving.settings
-    if settings.scheme != "https":
+    settings, authority = serving.settings, serving.authority
+    if settings.tls_cert:
+        return self_signed.following(_from_files(settings.tls_cert, settings.tls_key))
+    if authority is None or serving.listening is None:
         return None
-    current = _from_files(settings.tls_cert, settings.tls_key) if settings.tls_cert else _self_signed(serving)
-    context = current()
-    context.sni_callback = lambda connection, *_: setattr(connection, "context", current())
-    return context
+    durable.write(serving.host.home / authorities.FILE, authority.certificate, mode=0o644)
+    log.info(
+        "this server has made its own certificate; on each client, run: torpor trust %s",
+        serving.fingerprint(),
+    )
+    urls = filter(None, (serving.listen_url, settings.public_url))
+    names = [serving.host.name, *(urllib.parse.urlsplit(url).hostname for url in urls)]
+    return self_signed.following(
+        self_signed.contexts(authority, serving.listening, names, settings.listener_domain)
+    )
 
 
 def _from_files(certificate: Path, key: Path | None) -> Callable[[], ssl.SSLContext]:
@@ -67,19 +71,3 @@ def _from_files(certificate: Path, key: Path | None) -> Callable[[], ssl.SSLCont
         return context
 
     return current
-
-
-def _self_signed(serving: Serving) -> Callable[[], ssl.SSLContext]:
-    from torpor.network.authority import Authority
-
-    # Not the authority that guests trust: that one issues for any name that a guest may reach.
-    authority = Authority(hmac.digest(serving.host.operator_key, b"the server's own certificate", "sha256"))
-    durable.write(serving.host.home / CA_FILE, authority.certificate, mode=0o644)
-    urls = filter(None, (serving.listen_url, serving.settings.public_url))
-    names = ["localhost", "127.0.0.1", "::1"]
-    for name in (serving.host.name, socket.gethostname(), *(urllib.parse.urlsplit(u).hostname for u in urls)):
-        with contextlib.suppress(ValueError):
-            names.append(parse_host(name or ""))
-    if domain := serving.settings.listener_domain:
-        names.append(f"*.{domain.strip().strip('*.').lower()}")
-    return lambda: authority.context(*dict.fromkeys(names))

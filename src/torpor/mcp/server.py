@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import os
 import socket
+import ssl
+import sys
 from collections.abc import Callable
+from ipaddress import ip_address
 from pathlib import Path
 
 import uvicorn
@@ -15,7 +19,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import torpor
-from torpor import plugins
+from torpor import config, durable, plugins
 from torpor.errors import InvalidError, TorporError, UnauthorizedError
 from torpor.mcp.toolbox import TOOLS, as_agent
 
@@ -58,7 +62,31 @@ def _behind_a_key(app: ASGIApp) -> ASGIApp:
     return guarded
 
 
-def serve_http(listen: str, certificate: Path | None, key: Path | None, ready: Callable[[str], None]) -> None:
+def _own_certificate(listener: socket.socket, name: str) -> ssl.SSLContext:
+    """Under an authority of its own, since this may be a client's machine, with no operator key."""
+    if sys.platform != "linux":
+        raise InvalidError("beyond loopback, give --tls-cert and --tls-key, or else --no-tls")
+    from torpor.network import self_signed
+
+    home = config.ensure_home(config.home())
+    if not (secret := home / "mcp.key").exists():
+        durable.write(secret, os.urandom(32))
+    authority = self_signed.authority_for(secret.read_bytes())
+    durable.write(published := home / "mcp-ca.pem", authority.certificate, mode=0o644)
+    print(f"this server has made its own certificate; its clients must trust {published}", file=sys.stderr)
+    return self_signed.following(self_signed.contexts(authority, listener, [name]))
+
+
+def serve_http(
+    listen: str,
+    certificate: Path | None,
+    key: Path | None,
+    ready: Callable[[str], None],
+    *,
+    no_tls: bool = False,
+) -> None:
+    if no_tls and certificate:
+        raise InvalidError("give --no-tls or a certificate, not both")
     host, _, port = listen.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     try:
@@ -70,14 +98,16 @@ def serve_http(listen: str, certificate: Path | None, key: Path | None, ready: C
     # A page that rebinds its name to this address gains nothing, since it has no key.
     any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     app = build_server().streamable_http_app(stateless_http=True, transport_security=any_host)
-    config = uvicorn.Config(
+    options = uvicorn.Config(
         _behind_a_key(app),
         log_level="warning",
         ssl_certfile=certificate,
         ssl_keyfile=key,
         timeout_graceful_shutdown=2,
     )
-    config.load()
+    options.load()
+    if not (certificate or no_tls or ip_address(listener.getsockname()[0]).is_loopback):
+        options.ssl = _own_certificate(listener, host)
     shown = f"[{host}]" if ":" in host else host
-    ready(f"{'https' if certificate else 'http'}://{shown}:{listener.getsockname()[1]}/mcp")
-    uvicorn.Server(config).run([listener])
+    ready(f"{'https' if options.ssl else 'http'}://{shown}:{listener.getsockname()[1]}/mcp")
+    uvicorn.Server(options).run([listener])

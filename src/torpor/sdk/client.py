@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from torpor import config, errors, wire
+from torpor import authorities, config, errors, wire
 from torpor.errors import InvalidError, TorporError, UnavailableError, WaitTimeoutError
 from torpor.sdk import local, transport
 from torpor.sdk.transport import Endpoint, Reply, Transport
@@ -54,7 +54,8 @@ def _endpoint(url: str, ca_file: str | None) -> Endpoint:
         return Endpoint("http://torpor", Path(url.removeprefix("unix://")))
     with contextlib.suppress(httpx.InvalidURL):
         if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
-            return Endpoint(str(parsed).rstrip("/"), ca_file=ca_file)
+            base = str(parsed).rstrip("/")
+            return Endpoint(base, ca_file=ca_file or authorities.trusted_for(base))
     raise InvalidError(
         f"TORPOR_URL has {url!r}; write http://HOST:PORT or https://HOST", code="invalid_setting"
     )
@@ -94,6 +95,10 @@ class Client:
         other = copy.copy(self)
         other.headers = dict(headers)
         return other
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return list(self._endpoints)
 
     @property
     def endpoint(self) -> Endpoint:
@@ -157,7 +162,10 @@ class Client:
             raise WaitTimeoutError("the timeout ran out; what was waited for goes on") from error
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                message = f"the certificate of {endpoint.url} is not trusted ({error}); set TORPOR_CA_FILE"
+                fix = "run the `torpor trust` command that the server has logged, or set TORPOR_CA_FILE"
+                if "mismatch" in str(error):
+                    fix = f"use a name that it covers, or start the server with --public-url {endpoint.url}"
+                message = f"the certificate of {endpoint.url} is not trusted ({error}); {fix}"
                 raise errors.SetupError(message, code="tls_untrusted") from error
             if "WRONG_VERSION_NUMBER" in str(error):
                 message = f"{endpoint.url} does not speak TLS; write http:// in TORPOR_URL"
@@ -206,9 +214,10 @@ class Client:
 
 def _lost(endpoint: Endpoint, error: Exception) -> UnavailableError:
     where = f"the daemon at {endpoint.socket}" if endpoint.socket else endpoint.url
-    return UnavailableError(
-        f"no connection to {where}: {str(error) or type(error).__name__}", code="connection_lost"
-    )
+    why = str(error) or type(error).__name__
+    if isinstance(error, httpx.RemoteProtocolError | httpx.ReadError) and where.startswith("http:"):
+        why += " (a server that listens beyond loopback speaks TLS: write https:// in TORPOR_URL)"
+    return UnavailableError(f"no connection to {where}: {why}", code="connection_lost")
 
 
 def _plain(value: object) -> object:

@@ -19,7 +19,8 @@ daemon = group("daemon", "Look at, stop or install the daemon.")
 @app.command()
 def serve(
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Also answer here, to callers with an API key.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Also answer here, to API keys. Beyond loopback, with TLS."),
     ] = None,
     tls_cert: Annotated[
         str | None, typer.Option("--tls-cert", "--cert", metavar="FILE", help="A PEM certificate chain.")
@@ -28,7 +29,10 @@ def serve(
         str | None, typer.Option("--tls-key", "--key", metavar="FILE", help="Its private key.")
     ] = None,
     tls_self_signed: Annotated[
-        bool, typer.Option("--tls-self-signed", help="Make a certificate. Clients need TORPOR_HOME/ca.pem.")
+        bool, typer.Option("--tls-self-signed", help="Make a certificate, on loopback too.")
+    ] = False,
+    no_tls: Annotated[
+        bool, typer.Option("--no-tls", help="Plain HTTP beyond loopback, as behind a proxy that does TLS.")
     ] = False,
     public_url: Annotated[
         str | None, typer.Option(metavar="URL", help="How people reach this server, for links.")
@@ -46,6 +50,7 @@ def serve(
         "TLS_CERT": tls_cert,
         "TLS_KEY": tls_key,
         "TLS_SELF_SIGNED": "1" if tls_self_signed else None,
+        "NO_TLS": "1" if no_tls else None,
         "PUBLIC_URL": public_url,
         "LISTENER_DOMAIN": listener_domain,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shlex
 from pathlib import Path
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from torpor import config, durable
+from torpor import authorities, config, durable
 from torpor.cli import output
 from torpor.cli.app import Json, group, request
 from torpor.errors import InvalidError, UnauthorizedError
@@ -37,6 +38,24 @@ def _local_key(home: Path, url: str) -> str:
     return key
 
 
+def _trusting(authority: Path) -> dict[str, str]:
+    """Each variable names one file, so that file must also hold what was trusted before."""
+    import certifi
+
+    found = {}
+    for name, default in (("SSL_CERT_FILE", certifi.where()), ("NODE_EXTRA_CA_CERTS", authority)):
+        former = Path(os.environ.get(name) or default)
+        text = former.read_bytes() if former.is_file() else Path(default).read_bytes()
+        if (added := authority.read_bytes()) not in text:
+            text += b"\n" + added
+        bundle = authorities.folder() / f"bundle-{hashlib.sha256(text).hexdigest()[:16]}.pem"
+        bundle.parent.mkdir(parents=True, exist_ok=True)
+        if not bundle.exists() or bundle.read_bytes() != text:
+            bundle.write_bytes(text)
+        found[name] = str(bundle)
+    return found
+
+
 def variables(domain: str | None = None) -> dict[str, str]:
     from torpor.sdk.client import connect
 
@@ -53,6 +72,8 @@ def variables(domain: str | None = None) -> dict[str, str]:
     found = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
     found["E2B_API_KEY"] = "e2b_" + key.partition("_")[2]
     found["E2B_DOMAIN"] = domain or "sbx.localhost" + (f":{parts.port}" if parts.port else "")
+    if client.endpoint.ca_file and parts.scheme == "https":
+        found |= _trusting(Path(client.endpoint.ca_file).expanduser().absolute())
     if parts.hostname in ("127.0.0.1", "localhost"):  # or a proxy would be asked for them
         for name in ("NO_PROXY", "no_proxy"):
             former = (os.environ.get(name) or os.environ.get(name.swapcase()) or "").split(",")

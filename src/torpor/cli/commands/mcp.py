@@ -18,6 +18,9 @@ def mcp(
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
+    no_tls: Annotated[
+        bool, typer.Option("--no-tls", help="Plain HTTP beyond loopback, as behind a proxy that does TLS.")
+    ] = False,
 ) -> None:
     """Give an agent sandboxes over MCP, on stdio by default."""
     from torpor.mcp import server
@@ -25,4 +28,4 @@ def mcp(
     if listen is None:
         server.build_server().run("stdio")
     else:
-        server.serve_http(listen, tls_cert, tls_key, lambda url: print(url, flush=True))
+        server.serve_http(listen, tls_cert, tls_key, lambda url: print(url, flush=True), no_tls=no_tls)

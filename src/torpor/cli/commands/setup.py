@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -42,9 +45,11 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
     from torpor.toolchain.cache import as_it_is
 
     if url := config.text("url"):
-        outcomes = [_try_server(url)]
-        if not as_json:
-            _show(outcomes[0])
+        outcomes = [_try_server(url), *(exposed := _in_the_clear(url))]
+        for outcome in () if as_json else outcomes:
+            _show(outcome)
+        if exposed:
+            return _conclude(outcomes, as_json, "The server answers, but your key travels in the clear.")
     else:
         with as_it_is():
             outcomes = _try_all(runtimes or (), lambda _: False, quiet=as_json)
@@ -59,6 +64,26 @@ def _try_server(url: str) -> Outcome:
     except TorporError as error:
         return Outcome("server", "failed", str(error), error.code)
     return Outcome("server", "ok", f"{url} takes you as {who['role']} in the project {who['project']}")
+
+
+def _in_the_clear(urls: str) -> list[Outcome]:
+    from torpor.cli.checks import Outcome
+
+    advice = "unless a VPN covers the whole way, start the server without --no-tls and write https://"
+    return [
+        Outcome("encryption", "warning", f"your key goes to {url} in the clear; {advice}", "no_tls")
+        for url in map(str.strip, urls.split(","))
+        if url.lower().startswith("http://") and not _is_loopback(url)
+    ]
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        found = socket.getaddrinfo(urlsplit(url).hostname, None, type=socket.SOCK_STREAM)
+        addresses = [ipaddress.ip_address(each[4][0]) for each in found]
+    except (OSError, ValueError):
+        return False
+    return all(each.is_loopback or each.is_unspecified for each in addresses)
 
 
 def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet: bool) -> list[Outcome]:

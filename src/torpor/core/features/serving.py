@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import json
 import logging
@@ -13,14 +14,16 @@ import re
 import socket
 import urllib.parse
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from torpor import config, durable
+from torpor import authorities, config, durable
 from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.errors import InvalidError, SetupError
+from torpor.network import self_signed
+from torpor.network.authority import Authority
 from torpor.settings import Section
 
 _LOOPBACK = "127.0.0.1"
@@ -36,6 +39,13 @@ def split_address(text: str) -> tuple[str, int]:
     if match is None or int(match[2]) > 65535:
         raise ValueError(f"{text[:80]!r} is not HOST:PORT, such as 127.0.0.1:8420, 0.0.0.0:443 or [::]:443")
     return _LOOPBACK if match[1] is None else match[1].strip("[]") or "0.0.0.0", int(match[2])
+
+
+@functools.cache  # so that the address that decides on TLS is the one that is bound
+def _resolve(name: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """IPv4 sorts first, so that `localhost` is 127.0.0.1."""
+    family, *_, address = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM))
+    return family, address
 
 
 def _address(value: object) -> str:
@@ -61,18 +71,29 @@ class ServerSettings(Section):
     tls_cert: Annotated[Path, AfterValidator(_file)] | None = None
     tls_key: Annotated[Path, AfterValidator(_file)] | None = None
     tls_self_signed: bool = False
+    no_tls: bool = False  # plain HTTP even beyond loopback
     public_url: Annotated[str, AfterValidator(_origin)] | None = None
     listener_domain: str | None = None
 
     @property
+    def asks_for_tls(self) -> bool:
+        return bool(self.tls_cert or self.tls_self_signed)
+
+    @property
     def scheme(self) -> str:
-        return "https" if self.tls_cert or self.tls_self_signed else "http"
+        """TLS, unless `listen` is loopback or the operator has declined it."""
+        plain = self.no_tls or self.listen is None
+        if self.listen and not plain:
+            with contextlib.suppress(OSError, UnicodeError):  # binding it fails too, and says why
+                plain = ipaddress.ip_address(_resolve(*split_address(self.listen))[1][0]).is_loopback
+        return "http" if plain and not self.asks_for_tls else "https"
 
     def refuse_contradictions(self) -> None:
         for wrong, problem in (
             (self.tls_key and not self.tls_cert, "--tls-key needs --tls-cert"),
             (self.tls_cert and self.tls_self_signed, "give --tls-cert or --tls-self-signed, not both"),
-            (self.scheme == "https" and not self.listen, "TLS needs --listen HOST:PORT"),
+            (self.no_tls and self.asks_for_tls, "give --no-tls or a certificate, not both"),
+            (self.asks_for_tls and not self.listen, "TLS needs --listen HOST:PORT"),
             (self.listener_domain and not self.listen, "--listener-domain needs --listen HOST:PORT"),
         ):
             if wrong:
@@ -85,6 +106,7 @@ class Serving(Feature):
         self.settings = ServerSettings.load()
         self.listening: socket.socket | None = None
         self.listen_url: str | None = None
+        self.authority: Authority | None = None  # if the server makes its own certificate
         self.loopback: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
         self._loopback_url: str | None = None
         self._port_file = host.home / "loopback.json"
@@ -102,6 +124,9 @@ class Serving(Feature):
     def url(self) -> str:
         """What links for people begin with."""
         return self.settings.public_url or self.listen_url or self.loopback_url()
+
+    def fingerprint(self) -> str | None:
+        return authorities.fingerprint(self.authority.certificate) if self.authority else None
 
     def loopback_url(self) -> str:
         """Plain HTTP for this machine alone. The port opens at the first call, and again at each start."""
@@ -126,14 +151,18 @@ class Serving(Feature):
             raise SetupError(message, code="listen_failed") from error
         bound, port = self.listening.getsockname()[:2]
         address = ipaddress.ip_address(bound)
-        if self.settings.scheme == "http" and not address.is_loopback:
-            log.warning("API keys will cross the network in the clear; give --tls-cert or --tls-self-signed")
+        secure = self.settings.scheme == "https"
+        if secure and not self.settings.tls_cert:
+            self.authority = self_signed.authority_for(self.host.operator_key)
+        if not secure and not address.is_loopback:
+            log.warning("with --no-tls, API keys reach this server in the clear")
+        if secure and (self.settings.public_url or "").startswith("http:"):
+            log.warning("this server speaks TLS, but --public-url says http://; write https://, or --no-tls")
         shown = _LOOPBACK if address.is_unspecified else f"[{name}]" if ":" in name else name
-        self.listen_url = f"{self.settings.scheme}://{shown}:{port}"
+        self.listen_url = f"{'https' if secure else 'http'}://{shown}:{port}"
 
     def _bind(self, name: str, port: int) -> socket.socket:
-        # IPv4 sorts first, so that `localhost` is 127.0.0.1.
-        family, *_, address = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM))
+        family, address = _resolve(name, port)
         listener = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=name == "::")
         return self._open.enter_context(listener)
 

@@ -13,7 +13,7 @@ variable "hosts" {
 
 variable "command" {
   type    = list(string)
-  default = ["/usr/local/bin/torpor", "serve", "--tls-self-signed"]
+  default = ["/usr/local/bin/torpor", "serve"]
 }
 
 variable "homes" {

@@ -25,6 +25,7 @@ router = make_router("daemon")
 class DaemonView(BaseModel):
     pid: int
     url: str = Field(description="What it listens on: the TCP address if it has one, else its socket.")
+    fingerprint: str | None = Field(description="For `torpor trust`, if it makes its own certificate.")
     version: str
     host: str
     home: str
@@ -58,6 +59,7 @@ async def get_daemon(call: Admin) -> DaemonView:
     return DaemonView(
         pid=os.getpid(),
         url=host.use(Serving).listen_url or f"unix://{host.home / wire.SOCKET}",
+        fingerprint=host.use(Serving).fingerprint(),
         version=torpor.__version__,
         host=host.name,
         home=str(host.home),
