@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import secrets
 import socket
 import termios
 import time
@@ -144,7 +145,8 @@ async def run(guest, command):
 async def add(guest, process, amount):
     end = (await guest.channel.call("process.get", {"process": process}))["output_end"]
     with guest.channel.open(
-        "process.write", {"process": process, "bytes": len(line := b"%d\n" % amount)}
+        "process.write",
+        {"process": process, "bytes": len(line := b"%d\n" % amount), "key": secrets.token_hex()},
     ) as stream:
         await stream.send(line)
         await stream.result()

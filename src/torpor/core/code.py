@@ -15,6 +15,7 @@ from torpor.core.host import Host
 from torpor.core.processes import id_for
 from torpor.core.recovery import calling
 from torpor.errors import InvalidError, LimitError, TorporError
+from torpor.guest.digest import Digest
 from torpor.guest.frames import dump
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Env, Name, Seconds
@@ -145,8 +146,9 @@ async def run(
     origin = None if record.source_id else record.id
     request = dump(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
     message, accepted = len(request).to_bytes(4, "little") + request, False
+    told = Digest() if record.spec.recover and not offset else None  # what the caller has had, if all of it
     with host.use(CommandActivity).waiting(record.id), host.slots.kept(record.id) as slot:
-        async with calling.joinable(host, record.id, "code.run", params, message, why="run_code"):
+        async with calling.joinable(host, record.id, "code.run", params, message, why="run_code") as result:
             while True:  # again after a recovery, from the event that it had come to
                 channel = await calling.caught_up(host, record.id, "run_code", wake=generation is None)
                 watch = calling.Watch(host, slot)
@@ -160,24 +162,36 @@ async def run(
                             event = _checked(record.id, _EVENT, said)
                             if not isinstance(event, Accepted):
                                 offset = event.offset if isinstance(event, Gap) else offset + 1
+                                if told is not None and not isinstance(event, Gap):
+                                    told.add_event(said)
+                                else:
+                                    told = None
                                 yield event
                             elif not accepted:
                                 accepted, generation = True, event.generation
                                 _note(host, record, cell, event)
                                 yield event
-                        ended = _checked(record.id, _ENDED, await stream.result())
-                    watch.require_current()
+                        result.update(await stream.result())
+                        ended = _checked(record.id, _ENDED, result)
+                    await watch.finishing()
                     break
                 except TorporError as error:
                     if not watch.interrupted(error):
                         raise
+        if told is not None and result.get("printed", str(told)) != str(told):
+            data = {"call": "code.run", "command": _text_of(cell), "output_differs": True}
+            host.events.note(record.project_id, record.id, "diverged", data)
         yield ended
 
 
 def _note(host: Host, record: SandboxRecord, cell: Cell, accepted: Accepted) -> None:
     if not accepted.joined:
-        code = cell.code[:4096].encode(errors="replace").decode()
-        host.events.note(record.project_id, record.id, "run_code", {"code": code, "context": cell.context})
+        data = {"code": _text_of(cell), "context": cell.context}
+        host.events.note(record.project_id, record.id, "run_code", data)
+
+
+def _text_of(cell: Cell) -> str:
+    return cell.code[:4096].encode(errors="replace").decode()
 
 
 async def _call(host: Host, sandbox_id: str, method: str, context: str, **params: object) -> ContextInfo:

@@ -21,6 +21,7 @@ from torpor.core.ids import new_id
 from torpor.core.recovery import calling
 from torpor.errors import InvalidError, LimitError, TorporError
 from torpor.guest.frames import MAX_PAYLOAD, dump
+from torpor.guest.output import DIGEST
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Env, Name, Seconds, is_text
 
@@ -78,6 +79,7 @@ class ProcessInfo(BaseModel):
     joined: bool = Field(default=False, exclude=True)  # a repeated key found it already started
     signal: int | None = Field(default=None, exclude=True)  # the one that ended it
     env: dict[str, str] = Field(default={}, exclude=True)  # what its call added; only in `listed`
+    printed: str | None = Field(default=None, exclude=True)  # a digest of its output, with `recover`
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Chunk:
     kind: int  # wire.STDOUT or wire.STDERR
     offset: int
     data: bytes
+    printed: str | None = None  # a digest of the process's output up to here or further
 
 
 # The process as it was found, its output, and the process as it was left.
@@ -128,6 +131,8 @@ def _start_params(command: Command, stdin: bytes, key: str | None, *, background
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
+    if stdin:  # so that the agent, which compares the two, refuses the same key with other input
+        spec["stdin_sha256"] = hashlib.sha256(stdin).hexdigest()
     if len(dump(spec)) > MAX_PAYLOAD - 1024:
         message = f"the command and its environment are over 255 KiB; {_BULK}"
         raise LimitError(message, code="command_too_large")
@@ -210,18 +215,19 @@ async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output
             channel = await calling.caught_up(host, sandbox_id, wake=params["generation"] is None)
             watch, found = calling.Watch(host, slot), None
             try:
-                with channel.open("process.output", params) as stream:
+                with channel.open("process.output", params | {"digests": True}) as stream:
                     async for item in _read(sandbox_id, stream):
                         if isinstance(item, Chunk):
                             params["offset"] = item.offset + len(item.data)
                             watch.read(params["process"], params["offset"])
+                            watch.printed(params["process"], item.printed)
                         elif found is None:
                             found = item
                             params |= {"process": item.id, "generation": item.generation}
                             if began:
                                 continue
                         elif item.state == "exited":
-                            await watch.ended(item.id, item.pid, item.exit_code)
+                            await watch.ended(item.id, item.pid, item.exit_code, item.printed)
                         began = True
                         yield item
                 return
@@ -263,16 +269,24 @@ async def output(
 
 async def _read(sandbox_id: str, stream: Stream) -> Output:
     stream.widen()
-    began = False
+    began, printed = False, None
     while first := await stream.receive(wire.RECORD.size):
         kind, offset, length = wire.RECORD.unpack(
             first + await stream.receive_exactly(wire.RECORD.size - len(first))
         )
-        if kind > wire.STDERR or length > MAX_PAYLOAD or began == (kind == wire.INFO):
+        if (
+            kind not in (wire.INFO, wire.STDOUT, wire.STDERR, DIGEST)
+            or length > MAX_PAYLOAD
+            or began == (kind == wire.INFO)
+        ):
             raise _nonsense(sandbox_id)
         began = True
         data = await stream.receive_exactly(length)
-        yield _info(sandbox_id, data) if kind == wire.INFO else Chunk(kind, offset, data)
+        if kind == DIGEST:
+            printed = data.decode("latin-1")
+        else:
+            yield _info(sandbox_id, data) if kind == wire.INFO else Chunk(kind, offset, data, printed)
+            printed = None
     yield _info(sandbox_id, await stream.result())
 
 
@@ -281,7 +295,7 @@ async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
         channel, watch = await calling.caught_up(host, sandbox_id), calling.Watch(host, slot)
         info = _info(sandbox_id, await channel.call("process.get", {"process": process}))
         if info.state == "exited":
-            await watch.ended(info.id, info.pid, info.exit_code)
+            await watch.ended(info.id, info.pid, info.exit_code, info.printed)
     return info
 
 

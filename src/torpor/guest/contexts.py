@@ -17,6 +17,7 @@ from typing import Any
 
 from . import spawning, users
 from .agent import agent
+from .digest import Digest
 from .process import read_some, within
 from .streams import MAX_MESSAGE
 
@@ -38,8 +39,11 @@ class Cell:
         self.ending: dict[str, Any] | None = None
         self.timed_out = False
         self.changed = asyncio.Event()
+        self._printed = Digest() if agent.config.get("recover") else None
 
     def add(self, event: dict[str, Any]) -> None:
+        if self._printed is not None:
+            self._printed.add_event(event)
         self.events.append(json.dumps(event | {"timestamp": time.time()}).encode())
         self.size += len(self.events[-1]) + _EVENT_COST
         self.trim(KEPT_BYTES)
@@ -55,6 +59,8 @@ class Cell:
 
     def end(self, count: int) -> None:
         self.ending, self.request = {"execution_count": count, "timed_out": self.timed_out}, {}
+        if self._printed is not None:
+            self.ending["printed"] = str(self._printed)
         self._notify()
 
     def _notify(self) -> None:

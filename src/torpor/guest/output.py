@@ -17,6 +17,7 @@ from .trees import host_disk
 
 RECORD = struct.Struct("<BQI")
 INFO, STDOUT, STDERR = 0, 1, 2  # an INFO record holds JSON
+DIGEST = 5  # of all that the process has printed so far; sent only to a reader that asks for it
 MAX_RECORD = 256 * 1024 - RECORD.size  # so that a record fits one frame
 
 KEPT_BYTES = 64 << 20

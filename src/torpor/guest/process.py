@@ -5,23 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import hashlib
 import os
 import signal
 import termios
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import spawning, users
 from .agent import agent
+from .digest import Digest
 from .output import KEPT_BYTES, SEGMENT, STDERR, STDOUT, Output
 from .standstill import files_lock
 from .streams import CallError
 from .terminal import Terminal
 
 MAX_WRITE = 1 << 20
+_WRITES_REMEMBERED = 256
 _PIPE_SIZE = 1 << 20
 _READ_BYTES = _PIPE_SIZE // 4
 _PATIENCE = 2.0  # seconds that a process waits for an onlooker who reads nothing
@@ -65,10 +67,12 @@ class Process:
         self._input: int | None = None
         self._backlog = bytearray()
         self._input_ends = False
-        self._write_keys: deque[str] = deque(maxlen=256)
+        self._writes: dict[str, bytes] = {}  # by key, a digest of each of the latest
         self._changed = asyncio.Event()
         # The latest recovery that rewound it, where in the output, and the length of the marker there.
         self.recovery, self.recovered_at, self.marked_bytes = "", 0, 0
+        self.markers: list[range] = []  # where every such marker is
+        self.printed = Digest() if agent.config.get("recover") else None  # without the markers
 
     def describe(self) -> dict[str, Any]:
         command = self.spec.get("command")
@@ -92,12 +96,14 @@ class Process:
             "output_start": self.output.start,
             "output_end": self.output.end,
             "generation": f"{agent.config.get('generation')}{self.recovery}",
+            "printed": self.printed and str(self.printed),
         }
 
     def mark_recovered(self, recovery: str) -> None:
         marker = b"\r\n[torpor: recovered]\r\n" if self.spec.get("pty") else b"[torpor: recovered]\n"
         self.recovery, self.recovered_at, self.marked_bytes = f".{recovery}", self.output.end, len(marker)
-        self._record(STDOUT if self.spec.get("pty") else STDERR, marker)
+        self.markers.append(range(self.output.end, self.output.end + len(marker)))
+        self._append(STDOUT if self.spec.get("pty") else STDERR, marker)
 
     async def change(self) -> None:
         await self._changed.wait()
@@ -239,6 +245,11 @@ class Process:
             self._loop.add_reader(descriptor, self._readable, descriptor)
 
     def _record(self, kind: int, data: bytes) -> None:
+        if self.printed is not None:
+            self.printed.add(kind - STDOUT, data)
+        self._append(kind, data)
+
+    def _append(self, kind: int, data: bytes) -> None:
         segments = -(-self.output.stored // SEGMENT)
         self.output.append(kind, data)
         self._notify()
@@ -308,18 +319,28 @@ class Process:
             message = f"process {self.id} has finished with code {self.exit_code}; start a new one"
             raise CallError("process_finished", message, "ConflictError")
 
-    async def write(self, data: bytes, key: str | None = None) -> None:
+    async def write(self, data: bytes, key: str, *, last: bool) -> None:
         """Queue all of `data` or none. A `key` seen lately means that it has been queued already."""
-        while key is None or key not in self._write_keys:
+        digest = hashlib.sha256(data).digest() + bytes([last])
+        while key not in self._writes:
+            if last and not data:
+                break
             self._require_alive()
             if self.state == "running" and (self._input is None or self._input_ends):
                 raise CallError("stdin_closed", f"the input of process {self.id} is closed", "ConflictError")
             if self.state == "running" and len(self._backlog) < MAX_WRITE:
                 self._backlog += data
                 self.has_input = True
-                self._write_keys.extend([key] if key else [])
-                return self._feed()
+                self._feed()
+                break
             await self.change()
+        if self._writes.setdefault(key, digest) != digest:
+            message = "this idempotency key was used for other input; use a new key"
+            raise CallError("idempotency_key_reused", message, "ConflictError")
+        if len(self._writes) > _WRITES_REMEMBERED:
+            del self._writes[next(iter(self._writes))]
+        if last:
+            self.end_input()
 
     def end_input(self) -> None:
         if self._input is None:

@@ -25,7 +25,6 @@ class Flow:
     approved: bool = False  # a person let this one connection through
     awaiting: bool = False  # the guest has asked, and the reply is not complete
     parsed: bool = False  # the daemon reads its HTTP, so `awaiting` is known and not guessed
-    exchanges: int = 0  # how many requests it has carried
     unwrapped: bool = False  # what it now carries goes past `Hooks.wrappers`
 
     @property

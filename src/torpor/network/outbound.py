@@ -174,7 +174,7 @@ class Outbound:
             return await self._forward(client, route, request)
 
         forward: Forward = send
-        flow.exchanges, flow.unwrapped = flow.exchanges + 1, False
+        flow.unwrapped = False
         wrapped = self.hooks.wrappers and (request.origin != "proxy" or await self.intercepts(request.target))
         if wrapped:
             for wrapper in reversed(self.hooks.wrappers):

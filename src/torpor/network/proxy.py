@@ -102,7 +102,7 @@ class _Connection:
 
     async def carry(self, guest: Rewindable, link: Link) -> None:
         """Join the guest to a server. Only HTTP is read, and TLS is opened only for intercepted hosts."""
-        self._flow.parsed = False
+        self._flow.parsed = self._flow.unwrapped = False
         target = link.route.target
         intercepted = await self._outbound.intercepts(target)
         server = Rewindable(link.pipe)

@@ -11,13 +11,14 @@ import sqlalchemy as sa
 from torpor.errors import DamagedError
 from torpor.records.database import Serial, metadata
 
-VERSION = 1
+VERSION = 2  # 1 had no `PRINTED` entries, and no marks among the effects
 
 
 class Step(enum.StrEnum):
     CALL = "call"  # a changing call is about to run
     DONE = "done"  # that call has been answered
     ENDED = "ended"  # a caller has learnt that a process exited
+    PRINTED = "printed"  # a caller has read the output of a process that was still running
     REPLAYING = "replaying"  # the guest has yet to catch up with the other entries
 
 

@@ -361,8 +361,11 @@ class Commands(SandboxHandle[M]):
             await self._client.json("POST", f"{self._path}/processes", body, key=idempotency_key),
         )
         if rest:
-            with contextlib.suppress(errors.ConflictError):  # it may exit without reading everything
+            try:
                 await Process.write(process, rest, close=True, idempotency_key=idempotency_key)
+            except errors.ConflictError as error:  # it may exit without reading everything
+                if error.code == "idempotency_key_reused":
+                    raise
         return process
 
     @call

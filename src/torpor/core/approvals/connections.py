@@ -101,6 +101,10 @@ class Connections(Feature):
                 if (slot := host.slots.get(sandbox_id)) is None:
                     return None
                 ask = Ask(question=f"Allow a connection to {target}?")
-                new = await opening.draft(host, slot.record, Kind.CONNECTION, ask, key=target, allow=[target])
+                last = await host.records.read(lambda c: approvals.latest(c, *same))
+                fields = {"previous_id": last.id, "may_have_run": True} if last and last.undone else {}
+                new = await opening.draft(
+                    host, slot.record, Kind.CONNECTION, ask, key=target, allow=[target], **fields
+                )
                 async with host.slots.locked(sandbox_id) as slot:
                     return await opening.put(host, new) if slot.record.instance_id else None

@@ -25,16 +25,23 @@ from torpor.core.feature import Feature
 from torpor.core.features.glimpses import Glimpses
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
+from torpor.core.recovery.unrecorded import Unrecorded
 from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State
 
 B = TypeVar("B", bound=BaseModel)
 
 _INSIDE = table.c.kind == Kind.INSIDE
-_LASTING = {"process.output", "files.watch", "connect"}  # calls that are made to wait through a sleep
+_LASTING = {
+    "process.output",
+    "files.watch",
+    "connect",
+    "recovery.printed",
+}  # calls that are made to wait through a sleep
 _BUSY_SECONDS = 0.5
 _ANSWER_SECONDS = 60
 
@@ -94,6 +101,9 @@ class GuestAsks(Feature):
         if before is not None and before.generation != after.generation:
             self.host.tasks.spawn(_cancel_orphans(self.host, after))
 
+    async def rewound(self, record: SandboxRecord, guest: Guest, checkpoint: CheckpointRecord | None) -> None:
+        self.host.tasks.spawn(_cancel_orphans(self.host, record))
+
     async def _ask(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
         call, host = _parse(_Asking, stream), self.host
         if call.ask.allow and not call.ask.command:
@@ -151,6 +161,12 @@ class GuestAsks(Feature):
             async with turn.lock, self.host.slots.locked(record.id):  # behind an ask that is being written
                 await self.host.records.write(write)
         await self.host.use(Connections).refresh(record.id)
+        with self.host.slots.kept(record.id) as slot:
+            # Before its next line runs, so that a recovery need not ask again.
+            if await self.host.records.read(
+                lambda c: approvals.latest(c, own, table.c.delivered_to == call.token)
+            ):
+                await self.host.use(Unrecorded).make_safe(slot, at_any_cost=True)
 
 
 def _current(connection: sa.Connection, record: SandboxRecord, call: _Asking) -> ApprovalRecord | None:
@@ -242,6 +258,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
             values["finished_at"] = None if found.command else now
             values["open_until"] = now + desk.settings.approval_allow_time if found.allow else None
             desk.change(connection, found, "approval_delivered", unchecked=False, **values)
+            host.use(Unrecorded).mark_approval(connection, slot, knowing=found.may_have_run)
         # If this token has had it before, a crash kept the answer from it, or it would not be asking.
         return _answer(found, run=bool(found.command))
 
@@ -254,7 +271,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
 
 
 async def _cancel_orphans(host: Host, record: SandboxRecord) -> None:
-    """After a rollback to before a question, nobody waits for its answer any more."""
+    """After a rollback or a recovery to before a question, nobody waits for its answer any more."""
     unnamed = table.c.sandbox_id == record.id, PENDING, _INSIDE, table.c.key.is_(None)
     if not (pending := await host.records.read(lambda connection: approvals.where(connection, *unnamed))):
         return

@@ -4,5 +4,6 @@ from torpor.core.approvals.connections import Connections
 from torpor.core.approvals.deciding import Decisions
 from torpor.core.approvals.desk import Desk
 from torpor.core.approvals.inside import GuestAsks
+from torpor.core.approvals.rewinding import ApprovalRewinds
 
-__all__ = ["Connections", "Decisions", "Desk", "GuestAsks"]
+__all__ = ["ApprovalRewinds", "Connections", "Decisions", "Desk", "GuestAsks"]

@@ -16,7 +16,7 @@ from torpor.core.features.egress import Egress
 from torpor.core.features.requests import Requests
 from torpor.core.guest import Guest
 from torpor.core.host import Host, coded_errors, operation
-from torpor.core.recovery import checkpointing, effects
+from torpor.core.recovery import checkpointing, effects, unrecorded
 from torpor.core.recovery.journal import Book, Journal
 from torpor.core.recovery.replay import Replay
 from torpor.core.slots import Slot
@@ -150,19 +150,26 @@ class Recovery(Feature):
             "since": max(record.changed_at, head.created_at if head else 0),
         }
         about = about | {"reason": reason, "checkpoint": record.checkpoint_id}
-        mark = self._journal.row(record, "") | {"step": Step.REPLAYING, "data": about}
+        earlier = about.get("may_repeat", [])
 
         def rewind(connection: sa.Connection) -> None:
+            for feature in host.features:
+                feature.rewinding(connection, record, head)
+            hosts = host.use(unrecorded.Unrecorded).rewind(connection, record.id)
+            about["may_repeat"] = sorted({*earlier, *hosts})
             effects.rewind(connection, record.id)
             _unmark(connection, record.id)
+            mark = self._journal.row(record, "") | {"step": Step.REPLAYING, "data": about}
             connection.execute(entries.insert(), mark)
 
         guest = await launching.start_guest(host, record, head)
         async with attaching.committing(guest):
             values = {"instance_id": guest.instance.id, **attaching.RUNNING}
             await commit(host, Change(slot, None, guest=guest, unseen=unseen, **values), first=rewind)
-        self._behind[slot.id] = about
-        self._journal.book(slot).ended.clear()
+            self._behind[slot.id] = about
+            for feature in host.features:
+                await feature.rewound(slot.record, guest, head)
+        self._journal.book(slot).rewound()
         attaching.attach(host, slot, guest)
 
     async def _catch_up(self, sandbox_id: str, about: dict[str, Any]) -> None:
@@ -192,7 +199,7 @@ class Recovery(Feature):
 def _stop_replay(book: Book, slot: Slot) -> None:
     if slot.replay is not None:
         slot.replay.cancel()
-    slot.replay = book.replay_at = None
+    slot.replay = book.replay_at = book.repeating = None
 
 
 def _unmark(connection: sa.Connection, sandbox_id: str) -> None:
@@ -209,6 +216,7 @@ async def _finish(
             return
         data = {key: about[key] for key in ("reason", "checkpoint")}
         data |= {"replayed": replay.replayed, "diverged": replay.diverged}
+        data |= {"may_repeat": about.get("may_repeat", [])}
 
         def close(connection: sa.Connection) -> None:
             _unmark(connection, sandbox_id)

@@ -12,14 +12,16 @@ from torpor import faults
 from torpor.channel import Channel
 from torpor.core import attaching, calls
 from torpor.core.host import Host, coded_errors
+from torpor.core.recovery import printed
 from torpor.core.recovery.bodies import Body
 from torpor.core.recovery.journal import ENTRY_BYTES, Book, Journal, perform
+from torpor.core.recovery.unrecorded import Unrecorded
 from torpor.core.slots import Slot
 from torpor.errors import LimitError, TorporError, UnavailableError
 from torpor.records.journal import Step
 from torpor.units import MIB
 
-START = "process.start"
+START, RUN_CODE = "process.start", "code.run"
 CUT_OFF = ("stream_reset", "sandbox_died")  # what a call gets when its guest dies
 
 
@@ -145,6 +147,8 @@ async def _answer(
     if method in (START, "process.write"):
         book.driven.add(params["spec"]["id"] if method == START else params["process"])
     done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
+    if method == RUN_CODE and (digest := printed.checked(outcome.get("printed"))):
+        done["printed"] = digest
     await journal.add(slot, entry_id, Step.DONE, done)
     faults.point("completion-journalled")
     book.progressed()
@@ -154,19 +158,23 @@ async def _answer(
 @contextlib.asynccontextmanager
 async def joinable(
     host: Host, sandbox_id: str, method: str, params: dict[str, Any], body: bytes, *, why: str
-) -> AsyncIterator[None]:
-    """Around a call that streams its answer, and that the agent joins to the first if it is made again."""
+) -> AsyncIterator[dict[str, Any]]:
+    """Around a call that streams its answer, and that the agent joins to the first if it is made again.
+
+    The block fills the dict with the call's result.
+    """
+    result: dict[str, Any] = {}
     with host.slots.kept(sandbox_id) as slot:
         await caught_up(host, sandbox_id, why, wake=params.get("generation") is None)
         if not slot.record.spec.recover:
-            yield
+            yield result
             return
         journal = host.use(Journal)
         params = params | {"generation": None}
         with _unanswered(journal.book(slot)) as entry_id:
             await _intend(journal, slot, entry_id, method, params, Body(body), len(body))
-            yield
-        await _answer(journal, slot, entry_id, method, params, {})
+            yield result
+        await _answer(journal, slot, entry_id, method, params, result)
 
 
 def _number(said: object) -> int | None:
@@ -194,16 +202,30 @@ class Watch:
         if self._book and process_id in self._book.driven:
             self._book.read_to[process_id] = offset
 
-    async def ended(self, process_id: str, pid: int, exit_code: int | None) -> None:
+    def printed(self, process_id: str, digest: object) -> None:
+        if self._book and (checked := printed.checked(digest)):
+            printed.note(self._journal, self._slot, process_id[:64], checked)
+
+    async def finishing(self) -> None:
+        """Before a caller hears that a command or a cell has ended."""
+        self.require_current()
+        await self._journal.host.use(Unrecorded).make_safe(self._slot)
+        self.require_current()
+
+    async def ended(self, process_id: str, pid: int, exit_code: int | None, digest: str | None) -> None:
         """Before a caller hears that a process has exited."""
         if (book := self._book) is None:
             return
+        if process_id not in book.ended:
+            await self.finishing()
         self.require_current()
         if process_id in book.ended:
             await self._journal.host.records.write(lambda connection: None)  # the entry may be on its way
             return
         book.ended.add(process_id)
         data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
+        data |= {"printed": printed.checked(digest)}
+        book.printed.pop(process_id[:64], None)
         await self._journal.add(self._slot, "", Step.ENDED, data)
         faults.point("completion-journalled")
         self._journal.grew(self._slot, 1)

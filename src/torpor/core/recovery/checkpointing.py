@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from torpor.core import saving
 from torpor.core.commits import Change, commit
@@ -13,8 +14,11 @@ from torpor.core.host import Host, operation
 from torpor.core.recovery.journal import Journal
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import TorporError
+from torpor.network.flows import Flow
 from torpor.records.checkpoints import Kind
 from torpor.records.sandboxes import State
+
+Wanted = Callable[[], Awaitable[bool]]
 
 _LOOK_SECONDS = 0.5
 _QUIET_CPU = 0.1  # of one core
@@ -40,14 +44,9 @@ async def keep_up(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> Non
         if not book.size and saved_activity is not None and await _activity(slot, guest) == saved_activity:
             continue
         await _await_lull(host, slot, guest, 2 * _LOOK_SECONDS if book.outgrown.is_set() else age)
-        try:
-            activity = await _activity(slot, guest)
-            if saves == book.saves and await _take(host, slot.id, guest):
-                saved_activity = activity
-        except TorporError as error:
-            if guest.death is None:
-                data = {"code": error.code, "reason": error.message}
-                host.events.note(slot.record.project_id, slot.id, "save_failed", data)
+        activity = await _activity(slot, guest)
+        if saves == book.saves and await take(host, slot):
+            saved_activity = activity
         book.outgrown.clear()
 
 
@@ -68,17 +67,41 @@ async def _await_lull(host: Host, slot: Slot, guest: Guest, patience: float) -> 
     while True:
         before = guest.reading().cpu_seconds
         await asyncio.sleep(_LOOK_SECONDS)
-        waited, way = host.clock.steady() - began, host.use(Egress).ways.get(slot.id)
-        if way and any(not flow.proxied for flow in way.outbound.flows):
+        waited = host.clock.steady() - began
+        if direct_flows(host, slot.id):
             if waited > _CONNECTION_AGES * patience:
                 return
         elif waited > patience or guest.reading().cpu_seconds - before <= _QUIET_CPU * _LOOK_SECONDS:
             return
 
 
+def direct_flows(host: Host, sandbox_id: str) -> list[Flow]:
+    """The outside connections that a checkpoint would reset."""
+    way = host.use(Egress).ways.get(sandbox_id)
+    return [flow for flow in way.outbound.flows if not flow.proxied] if way else []
+
+
+async def take(host: Host, slot: Slot, wanted: Wanted | None = None) -> bool:
+    """Checkpoint the sandbox's present guest, unless `wanted` says no once its turn has come.
+
+    False if that could not be done. A failure is told in an event.
+    """
+    if (guest := slot.guest) is None:
+        return False
+    try:
+        return await _take(host, slot.id, guest, wanted)
+    except TorporError as error:
+        if guest.death is None:
+            data = {"code": error.code, "reason": error.message}
+            host.events.note(slot.record.project_id, slot.id, "save_failed", data)
+        return False
+
+
 @operation
-async def _take(host: Host, sandbox_id: str, guest: Guest) -> bool:
+async def _take(host: Host, sandbox_id: str, guest: Guest, wanted: Wanted | None) -> bool:
     async with host.slots.locked_to_save(sandbox_id) as slot:
+        if wanted is not None and not await wanted():
+            return True
         if slot.guest is not guest or guest.death or slot.replay or slot.record.state is not State.RUNNING:
             return False
         with contextlib.suppress(OvertakenError):

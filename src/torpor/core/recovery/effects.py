@@ -1,7 +1,8 @@
 """Requests to the outside happen at most once: the intent is recorded before, and the response after.
 
 A recovery puts the guest back to before it made some of them. Their rows then wait, and each answers the
-first request that is like it.
+first request that is like it. While the replay repeats calls that were answered, a request is also like one
+that differs from it in its body alone, as by a timestamp.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from torpor.core.host import Host, coded_errors
 from torpor.core.recovery.allowance import ROW_BYTES, Allowance
 from torpor.core.recovery.bodies import INLINE_BYTES, Body
 from torpor.core.recovery.journal import ENTRY_BYTES, Journal, Life
+from torpor.core.recovery.unrecorded import IS_MARK, Unrecorded
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.network import messages, pipes
@@ -49,6 +51,7 @@ class _Effect:
     is_new: bool = False
     outcome: dict[str, Any] | None = None
     body: Body = dataclasses.field(default_factory=Body)
+    differs: bool = False  # it stands in for a request that is not quite the same
 
 
 class Effects:
@@ -96,9 +99,12 @@ class Effects:
             "use": Use.RESERVED if request.origin == "sdk" else Use.OPEN,
         }
         self._under_way[new_id] = asyncio.Event()
-        owned, allowance = new_id, Allowance(host, slot)
+        owned, allowance, repeating = new_id, Allowance(host, slot), self._journal.book(slot).repeating
+        place = self._place(request)
         try:
-            effect = await host.records.write(lambda connection: _claim(connection, fresh, allowance))
+            effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating))
+            if effect.differs:
+                return await self._stand_in(slot, life, effect, request)
             if not effect.is_new:
                 self._release(new_id)
                 while first := self._under_way.get(effect.id):
@@ -120,6 +126,19 @@ class Effects:
             return await _outliving(life, self._send(slot, life, effect, request, forward))
         finally:
             self._release(owned)
+
+    def _place(self, request: Request) -> str:
+        return hmac.digest(
+            self._host.operator_key, f"{request.method} {request.url}".encode(), "sha256"
+        ).hex()
+
+    async def _stand_in(self, slot: Slot, life: Life, effect: _Effect, request: Request) -> Response:
+        data = {"call": "request", "method": request.method, "host": str(request.target)}
+        self._host.events.note(slot.record.project_id, slot.id, "diverged", data)
+        if (effect.outcome or {}).get("place") == self._place(request):
+            return await self._recorded(life, effect)
+        self._settle(life, effect)
+        raise self._unknown(slot, request)
 
     def _release(self, effect_id: str) -> None:
         if event := self._under_way.pop(effect_id, None):
@@ -164,7 +183,7 @@ class Effects:
         if response.upgraded is not None:
             self._settle(life, effect)
             return response
-        body = self._recording(slot, effect, response)
+        body = self._recording(slot, effect, response, self._place(request))
         length = header(response.headers, b"content-length") or b""
         if request.origin == "proxy" and not (length.isdigit() and int(length) <= 1 << 20):
             return dataclasses.replace(response, body=self._delivered(life, effect, body))
@@ -172,7 +191,9 @@ class Effects:
         content = await messages.read(body, MAX_RESPONSE_BYTES)
         return dataclasses.replace(response, body=self._delivered(life, effect, messages.once(content)))
 
-    async def _recording(self, slot: Slot, effect: _Effect, response: Response) -> AsyncIterator[bytes]:
+    async def _recording(
+        self, slot: Slot, effect: _Effect, response: Response, place: str
+    ) -> AsyncIterator[bytes]:
         await (allowance := Allowance(self._host, slot)).load()
         with self._journal.bodies.spool() as spool, allowance.spooling() as count:
             size, fits = 0, True
@@ -188,9 +209,11 @@ class Effects:
                 ]
                 head = {"status": response.status, "reason": response.reason.decode("latin-1")}
                 body = await self._journal.share(slot, await spool.finish())
-                await self._record(slot, effect, head | {"headers": headers}, body)
+                await self._record(slot, effect, head | {"headers": headers, "place": place}, body)
                 self._journal.grew(slot, size)
                 allowance.recorded(size)
+            else:
+                await self._host.use(Unrecorded).mark_loss(slot)
 
     async def _record(self, slot: Slot, effect: _Effect, outcome: dict[str, Any], body: Body) -> None:
         query = effects.update().where(effects.c.id == effect.id)
@@ -255,8 +278,17 @@ def _get(connection: sa.Connection, effect_id: str) -> _Effect | None:
     return _effect(row) if row else None
 
 
-def _claim(connection: sa.Connection, fresh: dict[str, Any], allowance: Allowance) -> _Effect:
-    """The row of the earlier request that this one repeats, or else a new row."""
+def _claim(
+    connection: sa.Connection,
+    fresh: dict[str, Any],
+    allowance: Allowance,
+    place: str,
+    repeating: tuple[float, float] | None,
+) -> _Effect:
+    """The row of the earlier request that this one repeats, or else a new row.
+
+    `place` is a digest of its method and URL, and `repeating` is the `Book`'s.
+    """
 
     def first(*conditions: sa.ColumnElement[bool], newest: bool = False) -> sa.Row[Any] | None:
         order = effects.c.number.desc() if newest else effects.c.number
@@ -274,6 +306,10 @@ def _claim(connection: sa.Connection, fresh: dict[str, Any], allowance: Allowanc
         row = first(*same_key, waiting) or (None if status >= 500 or status in _WORTH_RETRYING else latest)
     elif row is None and fresh["use"] is Use.OPEN:  # a program that draws its keys at random draws others now
         row = first(alike, waiting)
+    differs = row is None and fresh["use"] is Use.OPEN and repeating is not None
+    if differs and repeating:
+        near = waiting, ~IS_MARK, effects.c.host == fresh["host"], effects.c.at.between(*repeating)
+        row = first(*near, effects.c.outcome["place"].as_string() == place) or first(*near)
     if row is None:
         allowance.require_room(ROW_BYTES)
         connection.execute(effects.insert(), fresh)
@@ -281,7 +317,7 @@ def _claim(connection: sa.Connection, fresh: dict[str, Any], allowance: Allowanc
     if row.use == Use.WAITING and fresh["use"] is Use.OPEN:
         claim = {"use": Use.OPEN, "ticket": fresh["ticket"]}
         connection.execute(effects.update().where(effects.c.number == row.number), claim)
-    return _effect(row)
+    return dataclasses.replace(_effect(row), differs=differs)
 
 
 def rewind(connection: sa.Connection, sandbox_id: str) -> None:

@@ -17,6 +17,7 @@ from torpor.core.host import Host
 from torpor.core.recovery.bodies import Bodies, Body
 from torpor.core.recovery.settings import RecoverySettings
 from torpor.core.slots import Slot
+from torpor.network.flows import Flow
 from torpor.records import journal
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
@@ -58,9 +59,24 @@ class Book:
         self.saves = self.deaths = 0
         self.failures = self.fruitless = 0  # recoveries in a row that failed, and that nothing came of
         self.position: _Position | None = None
+        self.printed: dict[str, tuple[int, str]] = {}  # by process, a generation and a digest to be written
+        # While a replay repeats calls that were answered: when the first run began, and its last answer.
+        self.repeating: tuple[float, float] | None = None
+        # The rest is `Unrecorded`'s.
+        self.has_marks: bool | None = None  # None until the records have been asked
+        self.marked: weakref.WeakSet[Flow] = weakref.WeakSet()  # since the latest checkpoint
+        self.lasting: weakref.WeakSet[Flow] = weakref.WeakSet()  # direct, and not about to close
+        self.refused: set[str] = set()  # hosts, since the latest recovery
+        self.saving_soon: asyncio.Task[None] | None = None
+        self.save_seconds = 0.0
 
     def progressed(self) -> None:
         self.failures = self.fruitless = 0
+
+    def rewound(self) -> None:
+        self.ended.clear()
+        self.refused.clear()
+        self.has_marks = None
 
 
 class Life:
@@ -193,7 +209,7 @@ class Journal(Feature):
     def _trimmed(self, book: Book, files: Collection[str], size: int) -> None:
         """Calls that came while the checkpoint was uploaded stay in the journal."""
         book.size, book.position = max(0, book.size - size), None
-        book.saves, book.recorded = book.saves + 1, None
+        book.saves, book.recorded, book.has_marks = book.saves + 1, None, None
         book.outgrown.clear()
         book.ended.clear()
         if not book.size:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,18 +14,21 @@ import sqlalchemy as sa
 from torpor import faults
 from torpor.core import calls
 from torpor.core.host import Host
+from torpor.core.recovery import printed
 from torpor.core.recovery.bodies import Body
-from torpor.core.recovery.calling import CUT_OFF, START, made_as
+from torpor.core.recovery.calling import CUT_OFF, RUN_CODE, START, made_as
 from torpor.core.recovery.journal import ENTRY_BYTES, Journal, perform
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError, TorporError
 from torpor.records import journal
 from torpor.records.journal import Entry, Step, entries
+from torpor.records.sandboxes import State
 
 _PAGE = 32
 _SLACK_SECONDS = 30  # a step may take twice as long as it first did, and this much more
 _BLOCKED_SECONDS = 2  # a call that takes longer may be waiting for a later one, as input to a full pipe does
 _OUTPUT_SECONDS = 10
+_COMPARING_SECONDS = 0.5
 _PAST_THE_END = 1 << 61
 
 
@@ -39,6 +42,7 @@ class Replay:
         self._pids: dict[str, int | None] = {}
         self._calls: dict[str, tuple[Entry, asyncio.Task[dict[str, Any]]]] = {}
         self._commands: dict[str, Entry] = {}
+        self._printed: dict[str, Entry] = {}  # of processes that nobody had seen end
         self.replayed = self.diverged = 0
 
     @property
@@ -55,7 +59,10 @@ class Replay:
             raise
 
     async def _follow_journal(self) -> None:
-        self._pids = await self._host.records.read(self._former_pids)
+        await printed.write(self._journal, self._slot)
+        answers = await self._host.records.read(self._answers)
+        self._pids = {row.data["process"]: row.data["pid"] for row in answers if "process" in row.data}
+        self._book.repeating = (self._since, answers[0].at) if answers else None
         await self._call("recovery.mark", {"recovery": self._name})
         steps = {Step.CALL: self._make, Step.DONE: self._await_call, Step.ENDED: self._await_exit}
         async for entry in self._entries():
@@ -63,14 +70,23 @@ class Replay:
                 await steps[entry.step](entry)
                 self._last_at = entry.at
                 faults.point("entry-replayed")
+            elif entry.step is Step.PRINTED:
+                self._printed[entry.id] = entry
             self._book.replay_at = entry.number
+            if answers and entry.number >= answers[0].number:
+                self._book.repeating = None
+        # These go on by themselves for as long as their processes need.
+        comparing = [self._host.tasks.spawn(self._compare(each)) for each in self._printed.values()]
         if unanswered := [task for _, task in self._calls.values()]:
             await asyncio.wait(unanswered, timeout=_BLOCKED_SECONDS)
+        if comparing:
+            await asyncio.wait(comparing, timeout=_COMPARING_SECONDS)
 
-    def _former_pids(self, connection: sa.Connection) -> dict[str, int | None]:
+    def _answers(self, connection: sa.Connection) -> Sequence[sa.Row[Any]]:
+        """The completions that callers were told of, newest first."""
         told = entries.c.sandbox_id == self._slot.id, entries.c.step.in_((Step.DONE, Step.ENDED))
-        found = connection.scalars(sa.select(entries.c.data).where(*told).order_by(entries.c.number.desc()))
-        return {data["process"]: data["pid"] for data in found if "process" in data}
+        query = sa.select(entries.c.number, entries.c.at, entries.c.data).where(*told)
+        return connection.execute(query.order_by(entries.c.number.desc())).all()
 
     async def _entries(self) -> AsyncIterator[Entry]:
         while page := await self._host.records.read(
@@ -126,10 +142,14 @@ class Replay:
             self._commands.pop(entry.data["params"]["spec"]["id"], None)
         if found != expected:
             self._diverge(entry, expected_error=expected, error=found)
+        elif found is None and _differs(done, task.result()):
+            self._diverge(entry, output_differs=True)
 
     async def _await_exit(self, ended: Entry) -> None:
         process_id, expected = ended.data["process"], ended.data["exit_code"]
         entry = self._commands.pop(process_id, None)
+        self._printed.pop(process_id, None)
+        ending: dict[str, Any] = {}
         found = problem = None
         try:
             async with asyncio.timeout(_patience(ended.at - (entry.at if entry else self._since))):
@@ -141,10 +161,27 @@ class Replay:
             if error.code in CUT_OFF:
                 raise
             problem = error.code
-        if found != expected:
-            self._diverge(
-                entry, process=process_id, expected_exit_code=expected, exit_code=found, error=problem
-            )
+        if (differs := _differs(ended, ending)) or found != expected:
+            codes = {"expected_exit_code": expected, "exit_code": found, "error": problem}
+            self._diverge(entry, ending, process=process_id, output_differs=differs, **codes)
+
+    async def _compare(self, read: Entry) -> None:
+        """Once a process has printed as much as a caller had read of it, see whether that is the same."""
+        life, entry = self._journal.life(self._slot), self._commands.get(read.id)
+        if (guest := self._slot.guest) is None:
+            return
+        params = {"process": read.id, "printed": read.data["printed"]}
+        try:
+            async with asyncio.timeout(_patience(read.at - (entry.at if entry else self._since))):
+                found = await guest.channel.call("recovery.printed", params)
+        except TimeoutError:
+            if not life.is_over and self._slot.record.state is State.RUNNING:
+                self._diverge(entry, process=read.id, output_differs=True, error="still_running")
+        except TorporError:
+            pass  # it has died again, and the next replay will compare
+        else:
+            if _differs(read, found):
+                self._diverge(entry, found, process=read.id, output_differs=True)
 
     async def _await_output(self, process_id: str, offset: int, seconds: float) -> None:
         """The caller had read this far before its next call: perhaps a server's word that it is ready."""
@@ -152,14 +189,27 @@ class Replay:
             async with asyncio.timeout(min(2 * seconds + 0.5, _OUTPUT_SECONDS)):
                 await self._call("recovery.output", {"process": process_id, "offset": offset})
 
-    def _diverge(self, entry: Entry | None, **data: Any) -> None:
+    def _diverge(self, entry: Entry | None, process_info: dict[str, Any] | None = None, **data: Any) -> None:
+        """A process that is older than the checkpoint has no entry, so its agent names it."""
         self.diverged += 1
-        if entry is not None:
-            params = entry.data["params"]
-            what = params["spec"].get("command") if "spec" in params else params.get("path")
+        if what := _subject(entry) if entry else (process_info or {}).get("command"):
             text = what if isinstance(what, str) else json.dumps(what)
-            data |= {"call": entry.data["method"], "command": text[:4096].encode(errors="replace").decode()}
+            data["command"] = text[:4096].encode(errors="replace").decode()
+        data["call"] = entry.data["method"] if entry else START
         self._host.events.note(self._slot.record.project_id, self._slot.id, "diverged", data)
+
+
+def _subject(call: Entry) -> object:
+    """What a call was about: its command, its code or its path."""
+    params = call.data["params"]
+    if call.data["method"] == RUN_CODE:
+        return json.loads(call.body[4:])["code"] if call.body else None
+    return params["spec"].get("command") if "spec" in params else params.get("path")
+
+
+def _differs(first: Entry, again: dict[str, Any]) -> bool:
+    expected, found = first.data.get("printed"), again.get("printed")
+    return expected is not None and found is not None and found != expected
 
 
 def _patience(seconds: float) -> float:

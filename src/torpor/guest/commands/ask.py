@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from typing import Any, NoReturn
@@ -56,20 +57,32 @@ def _ask(argv: list[str]) -> int:
         folder = "/"
     params = {name: getattr(options, name) for name in ("question", "allow", "key", "expires_in", "action")}
     params |= {"command": command, "cwd": folder if command else None, "wait": not options.no_wait}
-    params |= {"within": os.environ.get(_APPROVAL), "session": os.getsid(0)}
+    params |= {"within": os.environ.get(_APPROVAL), "session": os.getsid(0), "pid": os.getpid()}
     params["guard"] = [os.path.join(folder, path) for path in options.guard]
-    with local.connect("ask", params) as connection:
-        answer = local.answer(connection.dup())
-        _report(answer, options.json)
-        if not (answer["run"] and command):
-            return _EXIT_CODES[answer["status"]] if answer["exit_code"] is None else int(answer["exit_code"])
-        os.environ[_APPROVAL] = answer["id"]
-        code = _run(command)
-        # Waiting for the reply means that `--allow` is closed again when this exits.
-        with contextlib.suppress(OSError, local.LocalError):
-            connection.sendall(b"%d\n" % code)
-            local.answer(connection)
-        return code
+    while True:
+        with local.connect("ask", params) as connection:
+            answer = local.answer(connection.dup())
+            _report(answer, options.json)
+            if not (answer["run"] and command):
+                return (
+                    _EXIT_CODES[answer["status"]] if answer["exit_code"] is None else int(answer["exit_code"])
+                )
+            code = _run(command, answer["id"])
+            if not _report_end(connection, code):
+                return code
+        print(
+            "torpor: a recovery has ended the command, which may have run; asking again",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _report_end(connection: socket.socket, code: int) -> bool:
+    """Returns whether to ask again. Waiting for the reply means that `--allow` is closed when this exits."""
+    with contextlib.suppress(OSError, local.LocalError):
+        connection.sendall(b"%d\n" % code)
+        return bool(local.answer(connection)["again"])
+    return False
 
 
 def _report(answer: dict[str, Any], as_json: bool) -> None:
@@ -84,15 +97,17 @@ def _report(answer: dict[str, Any], as_json: bool) -> None:
         print(f"torpor: approval {answer['id']} is {answer['status']}{reason}", file=sys.stderr, flush=True)
 
 
-def _run(command: list[str]) -> int:
+def _run(command: list[str], approval_id: str) -> int:
     try:
-        child = subprocess.Popen(command, close_fds=False)
+        child = subprocess.Popen(command, close_fds=False, env=os.environ | {_APPROVAL: approval_id})
     except OSError as error:
         print(f"torpor: {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
         return 127 if isinstance(error, FileNotFoundError) else 126
-    for number in (signal.SIGINT, signal.SIGQUIT):  # a terminal sends these to the child as well
-        signal.signal(number, signal.SIG_IGN)
+    # A terminal sends the first two to the child as well.
+    former = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGQUIT)}
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: child.send_signal(received))
+        former[number] = signal.signal(number, lambda received, _: child.send_signal(received))
     code = child.wait()
+    for number, handler in former.items():
+        signal.signal(number, handler)
     return code if code >= 0 else 128 - code

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
+import signal
 import stat
 from typing import Any
 
-from .. import paths, users
+from .. import paths, spawning, users
 from ..agent import Caller, agent
 from ..streams import CallError, Stream
 from .processes import table
@@ -18,6 +20,18 @@ from .processes import table
 _PIECE = 1 << 18
 
 waiting: set[str] = set()  # the token of each `torpor ask` that has no answer yet
+
+
+@dataclasses.dataclass
+class _Run:
+    """An approved command."""
+
+    asker: int  # the pid of its `torpor ask`
+    ended: asyncio.Task[bytes]
+    interrupted: bool = False
+
+
+_running: dict[str, _Run] = {}  # by approval
 
 
 async def _digest(path: bytes, keep: int, limit: int) -> tuple[dict[str, Any], bytes]:
@@ -54,6 +68,31 @@ async def list_waiting(stream: Stream) -> dict[str, Any]:
     return {"tokens": list(waiting)}
 
 
+@agent.method("asks.interrupt")
+async def interrupt(stream: Stream) -> None:
+    """Kill these approvals' commands, which a recovery has put back. Each `torpor ask` then asks again."""
+    for approval_id in stream.params["approvals"]:
+        if (run := _running.get(approval_id)) is None or run.ended.done():
+            continue
+        run.interrupted = True
+        while (pids := _processes_of(approval_id, run.asker)) or not run.ended.done():
+            for pid in pids:
+                spawning.send(pid, signal.SIGKILL)
+            await asyncio.sleep(0.005)
+
+
+def _processes_of(approval_id: str, asker: int) -> set[int]:
+    """The asker's descendants, and those that have left it and still name the approval."""
+    everyone, found = list(spawning.living()), {asker}
+    for one in everyone:
+        with contextlib.suppress(OSError), open(f"/proc/{one.pid}/environ", "rb") as file:
+            if f"TORPOR_APPROVAL={approval_id}".encode() in file.read().split(b"\0"):
+                found.add(one.pid)
+    while children := {one.pid for one in everyone if one.parent in found} - found:
+        found |= children
+    return found - {asker}
+
+
 async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:
     """Repeat the call whenever the session changes under it, saying whether the sandbox is the same."""
     attempt = "first"
@@ -75,24 +114,30 @@ async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     """If the command may run, send the answer early. The caller replies with a line: its exit code."""
     token = os.urandom(16).hex()
     waiting.add(token)
-    session = params.pop("session")
+    session, pid = params.pop("session"), params.pop("pid")
     execs = (each.id for each in table.values() if each.pid == session and not each.spec.get("background"))
     askers = (each.id for each in reversed(table.values()) if each.pid == session)
     origin = {"exec": next(execs, None), "process": next(askers, None)}
     asking = agent.background(_call("ask", {"ask": params, "token": token, **origin}))
     reply = agent.background(_line(caller))
+    run, answer = _Run(pid, reply), {"id": ""}
     try:
         await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)
         waiting.discard(token)
         if asking.done():
-            answer: dict[str, Any] = asking.result()
+            answer = asking.result()
             if not answer["run"]:
                 return answer
+            _running[answer["id"]] = run
             caller.writer.write(json.dumps({"result": answer}).encode() + b"\n")
         asking.cancel()
         line = await reply
-        return await _call("ask.ended", {"token": token, "exit_code": int(line) if line else None})
+        exit_code = int(line) if line and not run.interrupted else None
+        await _call("ask.ended", {"token": token, "exit_code": exit_code})
+        return {"again": run.interrupted}
     finally:
+        if _running.get(answer["id"]) is run:
+            del _running[answer["id"]]
         reply.cancel()
 
 

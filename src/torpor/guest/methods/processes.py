@@ -12,7 +12,7 @@ from typing import Any
 from .. import steps
 from ..agent import BIN, agent
 from ..frames import dump
-from ..output import INFO, RECORD
+from ..output import DIGEST, INFO, RECORD
 from ..process import MAX_WRITE, Process, Reader
 from ..streams import CallError, Stream, message
 from ..trees import host_disk
@@ -76,7 +76,7 @@ def _save_services() -> None:
 def start_or_join(spec: dict[str, Any], stdin: bytes) -> Process:
     if (process := table.get(spec["id"])) is not None:
         if process.spec != spec:
-            message = "this idempotency key was used for another command; use a new key"
+            message = "this idempotency key was used for another command or input; use a new key"
             raise CallError("idempotency_key_reused", message, "ConflictError")
         return process
     if spec["id"] in _forgotten:
@@ -102,6 +102,13 @@ def start_or_join(spec: dict[str, Any], stdin: bytes) -> Process:
     return process
 
 
+def _digest_record(stream: Stream, process: Process) -> bytes:
+    if process.printed is None or not stream.params.get("digests"):
+        return b""
+    digest = str(process.printed).encode()
+    return RECORD.pack(DIGEST, 0, len(digest)) + digest
+
+
 async def _send_output(
     stream: Stream, process: Process, reader: Reader, follow: bool, joined: bool = False
 ) -> dict[str, Any]:
@@ -114,7 +121,9 @@ async def _send_output(
             offset = reader.offset = max(reader.offset, output.start)
             if offset < (output.end if follow else stop):
                 kind, data = output.read(offset)
-                await stream.send(RECORD.pack(kind, offset, len(data)) + data)
+                await stream.send(
+                    _digest_record(stream, process) + RECORD.pack(kind, offset, len(data)) + data
+                )
                 reader.offset, reader.moved_at = offset + len(data), time.monotonic()
                 process.reader_moved()
             elif follow and process.state != "exited":
@@ -173,10 +182,7 @@ async def list_all(stream: Stream) -> None:
 async def write(stream: Stream) -> None:
     process = find(stream.params["process"])
     data = await stream.receive_exactly(min(stream.params.get("bytes", 0), MAX_WRITE))
-    if data or not stream.params.get("close"):
-        await process.write(data, stream.params.get("key"))
-    if stream.params.get("close"):
-        process.end_input()
+    await process.write(data, stream.params["key"], last=bool(stream.params.get("close")))
 
 
 @agent.method("process.signal")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -9,6 +10,8 @@ import zlib
 from typing import Any
 
 from ..agent import agent
+from ..digest import Digest, sizes_in
+from ..output import STDOUT
 from ..streams import Stream
 from . import processes
 
@@ -44,6 +47,29 @@ async def await_output(stream: Stream) -> dict[str, Any]:
     while process.state != "exited" and process.output.end < stream.params["offset"] + process.marked_bytes:
         await process.change()
     return process.describe()
+
+
+@agent.method("recovery.printed")
+async def printed(stream: Stream) -> dict[str, Any]:
+    """Wait until a process has printed as much as a digest covers, and give its own digest of that much."""
+    process, wanted = processes.find(stream.params["process"]), sizes_in(stream.params["printed"])
+    digest, offset = Digest(), 0
+    while digest.sizes != wanted and (offset < process.output.end or process.state != "exited"):
+        if offset < process.output.start:
+            return {"printed": None}  # it is no longer kept
+        if offset == process.output.end:
+            await process.change()
+        elif marker := next((each for each in process.markers if offset in each), None):
+            offset = marker.stop
+        else:
+            kind, data = process.output.read(offset)
+            data = data[
+                : min((each.start - offset for each in process.markers if each.start > offset), default=None)
+            ]
+            digest.add(kind - STDOUT, data[: wanted[kind - STDOUT] - digest.sizes[kind - STDOUT]])
+            offset += len(data)
+            await asyncio.sleep(0)
+    return process.describe() | {"printed": str(digest)}
 
 
 def _skip_pids(wanted: int | None, gap: int) -> None:

@@ -1,0 +1,64 @@
+"""What a recovery does to approvals: one that has been delivered is never good for a second run."""
+
+from __future__ import annotations
+
+import asyncio
+
+import sqlalchemy as sa
+
+from torpor.core.approvals.desk import Desk
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.recovery import unrecorded
+from torpor.errors import UnavailableError
+from torpor.records import approvals
+from torpor.records.approvals import Kind, table
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.journal import Use, effects
+from torpor.records.sandboxes import SandboxRecord
+
+_ENDING_SECONDS = 30
+
+
+def _inside(record: SandboxRecord) -> tuple[sa.ColumnElement[bool], ...]:
+    """Those that have been delivered to a `torpor ask` in the sandbox's present generation."""
+    return (
+        table.c.sandbox_id == record.id,
+        table.c.kind == Kind.INSIDE,
+        table.c.generation == record.generation,
+    )
+
+
+def _running_at(moment: float) -> sa.ColumnElement[bool]:
+    return (table.c.delivered_at < moment) & (table.c.finished_at.is_(None) | (table.c.finished_at >= moment))
+
+
+class ApprovalRewinds(Feature):
+    def rewinding(
+        self, connection: sa.Connection, record: SandboxRecord, checkpoint: CheckpointRecord | None
+    ) -> None:
+        moment, head = (checkpoint.created_at, checkpoint.id) if checkpoint else (0, "")
+        # The second test needs no clock, and the host that took the checkpoint may have had another.
+        later = (table.c.delivered_at >= moment) | (table.c.checkpoint_id == head)
+        lost = approvals.where(connection, *_inside(record), ~table.c.undone, later)
+        # A command that the checkpoint holds can go on from there, unless the sandbox has sent anything.
+        sent = sa.exists().where(effects.c.sandbox_id == record.id, effects.c.use != Use.RESERVED)
+        if held := approvals.where(connection, *_inside(record), _running_at(moment), ~later, sent):
+            unrecorded.forbid_repeats(connection, record.id)  # it runs for a moment before it is ended
+        for approval in lost + held:
+            ending = {"finished_at": approval.finished_at or self.host.clock.now(), "open_until": None}
+            self.host.use(Desk).change(connection, approval, None, undone=True, **ending)
+        let_through = table.c.sandbox_id == record.id, table.c.kind == Kind.CONNECTION
+        connection.execute(
+            table.update().where(*let_through, table.c.delivered_at >= moment), {"undone": True}
+        )
+
+    async def rewound(self, record: SandboxRecord, guest: Guest, checkpoint: CheckpointRecord | None) -> None:
+        held = *_inside(record), table.c.undone, _running_at(checkpoint.created_at if checkpoint else 0)
+        if found := await self.host.records.read(lambda connection: approvals.where(connection, *held)):
+            try:
+                async with asyncio.timeout(_ENDING_SECONDS):
+                    await guest.channel.call("asks.interrupt", {"approvals": [each.id for each in found]})
+            except TimeoutError:
+                message = "its agent did not end an approved command that may have run"
+                raise UnavailableError(message, code="agent_silent") from None
