@@ -78,7 +78,8 @@ def test_a_yes_without_a_command_is_not_given_twice(home, sandbox, server, meanw
     pending(sandbox).approve()
     until(lambda: server.seen)
     home.kill_guest(sandbox)
-    assert (second := pending(sandbox)).may_have_run
+    second = pending(sandbox)
+    assert second.may_have_run
     second.deny()
     assert running.result(60).exit_code == 10 and server.seen == ["x"]
 
@@ -90,7 +91,8 @@ def test_a_reboot_in_mid_command_asks_again(new_home, server):
     pending(sandbox).approve()
     until(lambda: server.seen)
     home.wipe_processes()
-    assert (second := pending(sandbox)).may_have_run and server.seen == ["x"]
+    second = pending(sandbox)
+    assert second.may_have_run and server.seen == ["x"]
     server.release.set()
     second.approve()
     assert sandbox.process("agent").wait(60).stdout == "reply 2\n"
@@ -104,6 +106,7 @@ def test_a_held_connection_is_asked_for_again(home, server, meanwhile):
     pending(sandbox).approve()
     until(lambda: server.seen)
     home.kill_guest(sandbox)
-    assert (second := pending(sandbox)).may_have_run
+    second = pending(sandbox)
+    assert second.may_have_run
     second.deny()
     assert running.result(60).exit_code and server.seen == ["x"]

@@ -2,7 +2,7 @@
 
 from support.waiting import until
 
-RANDOM = "cat /proc/sys/kernel/random/uuid"
+RANDOM = "od -An -N8 -tx8 /dev/urandom"
 
 
 def diverged(sandbox):
