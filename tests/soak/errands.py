@@ -1,12 +1,13 @@
 """The operations of a mix that use the features around the lifecycle."""
 
 import httpx
+from support.counting import EGRESS
 from support.waiting import until
 
 from soak import expect
 from soak.model import ALIVE, PATIENCE, Box
 from soak.operations import admit, has_room, operation, rested, write
-from torpor import Sandbox
+from torpor import Approval, Sandbox
 from torpor.cli.app import request
 
 _PORT = 3000
@@ -45,6 +46,42 @@ def send(world, box):
     world.sent.append(body := str(next(world.numbers)))
     world.calls["request"] += 1
     box.sandbox.exec(["torpor", "request", "-d", body, world.server.url], check=True, timeout=PATIENCE)
+
+
+@operation(2, {"running"})
+def post(world, box):
+    """An outside effect that is recorded only if the sandbox has the secret."""
+    world.sent.append(body := str(next(world.numbers)))
+    world.calls["post"] += 1
+    box.sandbox.exec(["curl", "-sfd", body, world.server.url], check=True, timeout=PATIENCE)
+
+
+@operation(3, {"running"})
+def run_approved(world, box):
+    """One yes has one effect, even if the guest dies between the effect and the command's end."""
+    sandbox, body = box.sandbox, str(next(world.numbers))
+    allow = ["--allow", f"127.0.0.1:{world.server.server_address[1]}"] * (world.random.random() < 0.5)
+    sandbox.set_egress([] if allow else EGRESS)
+    script = f"curl -sfd {body} {world.server.url} && until [ -e /dev/shm/go-{body} ]; do sleep 0.05; done"
+    asker = world.call("spawn", sandbox.spawn, ["torpor", "ask", "Post?", *allow, "--", "sh", "-c", script])
+    (approval,) = until(lambda: Approval.list(sandbox=sandbox), PATIENCE)
+    world.call("decide", approval.approve)
+    world.sent.append(body)
+    until(lambda: body in world.server.seen, PATIENCE)
+    if box.recover and world.random.random() < 0.7:
+        world.home.kill_guest(sandbox)
+        world.count_kill("sandbox", True, "an approved command")
+    sandbox.files.write(f"/dev/shm/go-{body}", b"")
+
+    def ended():
+        for again in Approval.list(sandbox=sandbox):
+            expect("the mark on a second question", again.may_have_run, True)
+            again.deny()
+        return asker.info().state == "exited"
+
+    until(ended, PATIENCE)
+    sandbox.set_egress(EGRESS)
+    write(world, box)
 
 
 @operation(1, {"running"})

@@ -10,7 +10,7 @@ from support.waiting import until
 
 from soak import census, deaths, errands, expect, operations, require
 from soak.world import World
-from torpor import Sandbox
+from torpor import Sandbox, Secret
 
 STEPS = (20, 50, 150, 400, 1000)
 VICTIMS = ("client", "sandbox", "daemon", "host", "shutdown")
@@ -108,6 +108,7 @@ def _turn(world, victims):
 
 def _warm_up(world):
     """Have the daemon build what it keeps, such as booted checkpoints, before anything is counted."""
+    Secret.set(operations.SECRET, "the soak's own secret", hosts=["host.torpor.internal"])
     operations.create(world, None)
     for operation in (errands.ask, errands.visit, errands.send, operations.stop, operations.start):
         operation(world, world.boxes[0])

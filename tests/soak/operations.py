@@ -11,6 +11,7 @@ from soak.model import ALIVE, PATIENCE, RESTING, Box
 from torpor import Sandbox, TorporError
 
 MOST_SANDBOXES, MOST_CHECKPOINTS = 4, 3
+SECRET = "soak"  # for the server, so that a recovery has a record of what is sent to it
 OPERATIONS = []
 
 
@@ -39,9 +40,12 @@ def create(world, _):
         box.is_durable()
     else:
         recover = world.random.random() < 0.5
-        box = Box(
-            world.call("create", Sandbox.create, recover=recover, idle_timeout=None, egress=EGRESS), recover
-        )
+        options = {
+            "idle_timeout": None,
+            "egress": EGRESS,
+            "secrets": [SECRET] * (world.random.random() < 0.5),
+        }
+        box = Box(world.call("create", Sandbox.create, recover=recover, **options), recover)
     admit(world, box)
 
 

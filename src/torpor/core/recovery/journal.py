@@ -18,7 +18,7 @@ from torpor.core.recovery.bodies import Bodies, Body
 from torpor.core.recovery.settings import RecoverySettings
 from torpor.core.slots import Slot
 from torpor.network.flows import Flow
-from torpor.records import journal
+from torpor.records import journal, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
 from torpor.records.journal import Step, Use, effects, entries
@@ -28,6 +28,7 @@ ENTRY_BYTES = 16 << 10  # what an entry counts for beside its body, since replay
 
 _RESERVED_SECONDS = 7 * 86400  # the longest that a request can wait
 _BATCH = 500
+_WITHOUT_JOURNAL = (State.STOPPED, State.TERMINATED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +91,12 @@ class Life:
         guest = self._slot.guest
         dying = guest is not None and guest.death is not None and not self._slot.record.saved
         return dying or self._book.deaths != self._deaths
+
+
+def is_current(connection: sa.Connection, record: SandboxRecord) -> bool:
+    """Whether the sandbox still keeps the journal that it kept when this record was read."""
+    now = sandboxes.get(connection, record.id)
+    return now is not None and now.generation == record.generation and now.state not in _WITHOUT_JOURNAL
 
 
 async def perform(
@@ -182,7 +189,7 @@ class Journal(Feature):
         if not after.spec.recover or (slot := self.host.slots.get(after.id)) is None:
             return
         book = self._books.get(slot) or Book()
-        if after.generation != before.generation or after.state in (State.STOPPED, State.TERMINATED):
+        if after.generation != before.generation or after.state in _WITHOUT_JOURNAL:
             files = journal.delete(connection, entries, entries.c.sandbox_id == after.id)
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
             size = book.size

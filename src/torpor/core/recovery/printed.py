@@ -7,7 +7,7 @@ import re
 
 import sqlalchemy as sa
 
-from torpor.core.recovery.journal import Journal
+from torpor.core.recovery.journal import Journal, is_current
 from torpor.core.slots import Slot
 from torpor.records import journal
 from torpor.records.journal import Step, entries
@@ -36,17 +36,18 @@ async def _write_later(keeper: Journal, slot: Slot) -> None:
 
 async def write(keeper: Journal, slot: Slot) -> None:
     book = keeper.book(slot)
-    noted, book.printed = book.printed, {}
+    record, noted, book.printed = slot.record, book.printed, {}
     rows = [
-        keeper.row(slot.record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
+        keeper.row(record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
         for process_id, (generation, digest) in noted.items()
-        if generation == slot.record.generation and slot.record.instance_id is not None
+        if generation == record.generation
     ]
 
     def replace(connection: sa.Connection) -> None:
         former = entries.c.sandbox_id == slot.id, entries.c.step == Step.PRINTED
         journal.delete(connection, entries, *former, entries.c.id.in_([row["id"] for row in rows]))
-        connection.execute(entries.insert(), rows)
+        if is_current(connection, record):
+            connection.execute(entries.insert(), rows)
 
     if rows:
         await keeper.host.records.write(replace)

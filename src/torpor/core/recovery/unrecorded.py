@@ -19,7 +19,7 @@ from torpor.core.features.egress import Egress
 from torpor.core.guest import Guest
 from torpor.core.recovery import checkpointing
 from torpor.core.recovery.allowance import ROW_BYTES, Allowance
-from torpor.core.recovery.journal import ENTRY_BYTES, Journal
+from torpor.core.recovery.journal import ENTRY_BYTES, Journal, is_current
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError
 from torpor.network.flows import Flow, Observer
@@ -62,7 +62,7 @@ class Unrecorded(Feature, Observer):
         slot = self.host.slots.get(flow.sandbox_id)
         if slot is None or not slot.record.spec.recover:
             return
-        book, host = self._journal.book(slot), str(flow.target)
+        book, record, host = self._journal.book(slot), slot.record, str(flow.target)
         if not is_new and flow in book.marked:
             return
         await (allowance := Allowance(self.host, slot)).load()
@@ -70,7 +70,7 @@ class Unrecorded(Feature, Observer):
             allowance.require_room(ROW_BYTES)
         # After a recovery, a person is asked again for a connection that needed their approval.
         repeatable = flow.approved or self.host.use(CommandActivity).pending[slot.id]
-        row = self._row(slot.record, Mark.REPEATABLE if repeatable else Mark.ONCE, host)
+        row = self._row(record, Mark.REPEATABLE if repeatable else Mark.ONCE, host)
         checked = is_new and not flow.approved
         again = checked and book.repeating is not None and host in book.refused
         since = self._refusing_since()
@@ -78,7 +78,8 @@ class Unrecorded(Feature, Observer):
         def write(connection: sa.Connection) -> bool:
             if checked and _claim(connection, slot.id, host, since):
                 return False
-            connection.execute(effects.insert(), row)
+            if is_current(connection, record):
+                connection.execute(effects.insert(), row)
             return True
 
         book.marked.add(flow)

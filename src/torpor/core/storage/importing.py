@@ -23,7 +23,7 @@ from torpor.core import commits, creating, launching
 from torpor.core.builds import image_of
 from torpor.core.host import Host, coded_errors
 from torpor.core.ids import new_id
-from torpor.core.receipts import Receipt, no_receipt
+from torpor.core.receipts import Receipt
 from torpor.core.storage import parcel
 from torpor.core.storage.parcel import Parcel
 from torpor.core.storage.transfers import Transfers
@@ -42,20 +42,29 @@ class Order:
 
 
 async def take_in(
-    transfers: Transfers,
-    order: Order,
-    stream: AsyncIterator[bytes],
-    receipt: Receipt[SandboxRecord] = no_receipt,
+    transfers: Transfers, order: Order, stream: AsyncIterator[bytes], key: str | None = None
 ) -> SandboxRecord:
+    """Once for an idempotency key. The header has every file's digest, so it stands for the export."""
+    host, reader = transfers.host, file_format.Reader(stream)
     with coded_errors():
-        return await transfers.host.tasks.whole(_take_in(transfers, order, stream, receipt))
+        about, contents = _parse(await reader.read_header(), reader)
+        fingerprint = blake3(f"import {order} {about.model_dump_json()}".encode()).hexdigest()
+
+        async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+            return await host.tasks.whole(_take_in(transfers, order, reader, about, contents, receipt))
+
+        return await host.receipts.once(order.project_id, key, fingerprint, SandboxRecord, work)
 
 
 async def _take_in(
-    transfers: Transfers, order: Order, stream: AsyncIterator[bytes], receipt: Receipt[SandboxRecord]
+    transfers: Transfers,
+    order: Order,
+    reader: file_format.Reader,
+    about: Parcel,
+    contents: Manifest,
+    receipt: Receipt[SandboxRecord],
 ) -> SandboxRecord:
-    host, reader = transfers.host, file_format.Reader(stream)
-    about, contents = _parse(await reader.read_header(), reader)
+    host = transfers.host
     manifest.refuse_other_cpu(contents)
     host.runtime(about.build.runtime)
     if contents.memory and not order.trust_runtime:

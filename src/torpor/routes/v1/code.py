@@ -67,8 +67,9 @@ async def run_code(
 
 @router.post("/sandboxes/{sandbox}/contexts")
 async def create_context(call: Run, sandbox: str, body: NewContext) -> ContextInfo:
-    return await code.create_context(
-        call.host, (await call.sandbox(sandbox)).id, body.name, body.cwd, call.key
+    found = await call.sandbox(sandbox)
+    return await call.once(
+        ContextInfo, lambda _: code.create_context(call.host, found.id, body.name, body.cwd, call.key)
     )
 
 

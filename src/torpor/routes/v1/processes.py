@@ -7,6 +7,7 @@ import binascii
 import contextlib
 import json
 from collections.abc import AsyncGenerator
+from types import NoneType
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
@@ -167,4 +168,5 @@ async def signal_process(call: Run, sandbox: str, process: str, body: Signal) ->
 
 @router.post("/sandboxes/{sandbox}/processes/{process}/resize", status_code=204)
 async def resize_terminal(call: Run, sandbox: str, process: str, body: Size) -> None:
-    await processes.resize(call.host, (await call.sandbox(sandbox)).id, process, body.rows, body.cols)
+    found = await call.sandbox(sandbox)
+    await call.once(NoneType, lambda _: processes.resize(call.host, found.id, process, body.rows, body.cols))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -16,7 +15,6 @@ from torpor.core.storage.collecting import Collection
 from torpor.core.storage.transfers import Transfer
 from torpor.core.storage.verifying import Verification
 from torpor.errors import ForbiddenError
-from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Name
 from torpor.routes.access import LOCAL, Admin, Read, Run
 from torpor.routes.common import Body, Streamed, make_router
@@ -91,11 +89,5 @@ async def import_sandbox(
             return
 
     host, order = call.host, importing.Order(call.project_id, name, trust_runtime)
-    record = await host.receipts.once(
-        call.project_id,
-        call.key,
-        f"import {dataclasses.astuple(order)}",  # the body is too large to be part of it
-        SandboxRecord,
-        lambda receipt: importing.take_in(host.use(Storage).transfers, order, body(), receipt),
-    )
+    record = await importing.take_in(host.use(Storage).transfers, order, body(), call.key)
     return sandbox_view(host, record)
