@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -102,9 +103,9 @@ class Connections(Feature):
                     return None
                 ask = Ask(question=f"Allow a connection to {target}?")
                 last = await host.records.read(lambda c: approvals.latest(c, *same))
-                fields = {"previous_id": last.id, "may_have_run": True} if last and last.undone else {}
-                new = await opening.draft(
-                    host, slot.record, Kind.CONNECTION, ask, key=target, allow=[target], **fields
-                )
+                fields: dict[str, Any] = {"key": target, "allow": [target]}
+                if last and last.undone:
+                    fields |= {"previous_id": last.id, "may_have_run": True}
+                new = await opening.draft(host, slot.record, Kind.CONNECTION, ask, **fields)
                 async with host.slots.locked(sandbox_id) as slot:
                     return await opening.put(host, new) if slot.record.instance_id else None

@@ -82,7 +82,7 @@ class Replay:
         if comparing:
             await asyncio.wait(comparing, timeout=_COMPARING_SECONDS)
 
-    def _answers(self, connection: sa.Connection) -> Sequence[sa.Row[Any]]:
+    def _answers(self, connection: sa.Connection) -> Sequence[sa.Row[Any, Any, Any]]:
         """The completions that callers were told of, newest first."""
         told = entries.c.sandbox_id == self._slot.id, entries.c.step.in_((Step.DONE, Step.ENDED))
         query = sa.select(entries.c.number, entries.c.at, entries.c.data).where(*told)

@@ -120,7 +120,8 @@ async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     origin = {"exec": next(execs, None), "process": next(askers, None)}
     asking = agent.background(_call("ask", {"ask": params, "token": token, **origin}))
     reply = agent.background(_line(caller))
-    run, answer = _Run(pid, reply), {"id": ""}
+    run = _Run(pid, reply)
+    answer: dict[str, Any] = {"id": ""}
     try:
         await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)
         waiting.discard(token)
