@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from torpor.core.clock import Clock
+from torpor.core.slots import OvertakenError
 from torpor.errors import TorporError
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class Tasks:
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._background.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, OvertakenError):
             _report(task.get_name(), error)
 
 

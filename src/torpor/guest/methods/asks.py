@@ -126,7 +126,7 @@ async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
         await asyncio.wait([asking, reply], return_when=asyncio.FIRST_COMPLETED)
         waiting.discard(token)
         if asking.done():
-            answer = asking.result()
+            answer = dict(asking.result())
             if not answer["run"]:
                 return answer
             _running[answer["id"]] = run
