@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from itertools import islice
 from typing import Annotated, Literal
 
 from torpor.bounds import AtMost
@@ -210,11 +211,50 @@ def naming(target: Target) -> tuple[Rule, ...]:
     return (Rule(target.host, target.port), address) if target.host == HOST_ALIAS else (address,)
 
 
+class RuleIndex:
+    """Rules that are looked up by what they could cover, so that comparing two lists is not quadratic."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._names: dict[tuple[str, int | None], Rule] = {}
+        self._ranges: dict[tuple[int, int, int, int | None], Rule] = {}
+        for rule in rules:
+            if isinstance(rule.hosts, str):
+                self._names[rule.hosts, rule.port] = rule
+            else:
+                hosts = rule.hosts
+                spare = hosts.max_prefixlen - hosts.prefixlen
+                self._ranges[hosts.version, spare, int(hosts.network_address) >> spare, rule.port] = rule
+        self._spare_bits = sorted({spare for _, spare, _, _ in self._ranges})
+
+    def covers(self, other: Rule) -> bool:
+        """Whether any of the rules does."""
+        return any(
+            rule.covers(other) for port in {None, other.port} for rule in self._near(other.hosts, port)
+        )
+
+    def _near(self, hosts: str | Range, port: int | None) -> Iterator[Rule]:
+        names = ["*"]
+        if isinstance(hosts, str):
+            names += [hosts, *(f"*{hosts[dot.start() :]}" for dot in re.finditer(r"\.", hosts))]
+        else:
+            first, version = int(hosts.network_address), hosts.version
+            least = hosts.max_prefixlen - hosts.prefixlen
+            around = ((version, spare, first >> spare, port) for spare in self._spare_bits if spare >= least)
+            # What the narrowest range around it does not cover, no wider one does.
+            yield from islice(filter(None, map(self._ranges.get, around)), 1)
+        yield from filter(None, (self._names.get((name, port)) for name in names))
+
+
+@lru_cache(maxsize=64)
+def indexed(entries: tuple[str, ...]) -> RuleIndex:
+    """For a stored list that is asked about again and again."""
+    return RuleIndex(parse_rules(entries))
+
+
 def beyond(rules: Iterable[Rule] | None, ceiling: Sequence[Rule] | None) -> list[str]:
     """The rules that allow something which the ceiling does not. None stands for the open internet."""
-    limits = EVERYTHING if ceiling is None else ceiling
-    asked = EVERYTHING if rules is None else rules
-    return [str(rule) for rule in asked if not any(limit.covers(rule) for limit in limits)]
+    limits = RuleIndex(EVERYTHING if ceiling is None else ceiling)
+    return [str(rule) for rule in (EVERYTHING if rules is None else rules) if not limits.covers(rule)]
 
 
 @dataclass(frozen=True)

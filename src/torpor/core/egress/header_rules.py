@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from torpor.core.egress import sealing
 from torpor.errors import ForbiddenError, InvalidError, LimitError, TorporError
 from torpor.network.credentials import Credential
-from torpor.network.rules import Rule, parse_rules
+from torpor.network.rules import Rule, indexed, parse_rules
 from torpor.records.secrets import SecretRecord
 
 EXTRA = "headers"  # in `Spec.extra`. Sealed, since a value may itself be a token.
@@ -20,6 +20,7 @@ _QUOTE = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
 _FOR_TOKENS = re.compile("auth|token|key|secret|pass|cookie|session|credential|signature|jwt", re.IGNORECASE)
 _LIKE_A_TOKEN = re.compile(r"[\w+=-]{20}")
 _MAX_BYTES = 64 << 10
+_MAX_HEADERS = 512
 
 
 def _owner(project_id: str) -> SecretRecord:
@@ -30,6 +31,10 @@ def _owner(project_id: str) -> SecretRecord:
 def seal(sealer: sealing.Sealer, project_id: str, rules: Rules) -> str:
     if len(text := json.dumps(rules).encode()) > _MAX_BYTES:
         raise LimitError("the header rules are over 64 KiB", code="too_many_rules")
+    # A request pays for each header that it is given, and for each secret that is looked up.
+    if sum(len(headers) + len(quoted(headers)) for headers in rules.values()) > _MAX_HEADERS:
+        message = f"the header rules have more than {_MAX_HEADERS} headers and quotes of secrets in all"
+        raise LimitError(message, code="too_many_rules")
     for host, headers in rules.items():
         sealing.clean_hosts([host])
         for name, value in headers.items():
@@ -52,8 +57,7 @@ def quoted(headers: Mapping[str, str]) -> list[str]:
 
 def refuse_other_host(secret: SecretRecord, host: str) -> None:
     """A secret that has hosts of its own goes to no other."""
-    own = parse_rules(secret.hosts)
-    if own and not any(rule.covers(Rule.parse(host)) for rule in own):
+    if secret.hosts and not indexed(tuple(secret.hosts)).covers(Rule.parse(host)):
         raise ForbiddenError(f"the secret {secret.name} is for {', '.join(secret.hosts)}, not for {host}")
 
 
