@@ -91,7 +91,9 @@ def check_value_count(body: bytes) -> None:
     if (encoding := json.detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
     most_quotes = 4 * MAX_VALUES + 4  # a value and its key have two each
-    pieces = body.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"', most_quotes)
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    pieces = body.split(b'"', most_quotes)
     if len(pieces) > most_quotes or _separators(b"".join(pieces[::2])) > MAX_VALUES:
         message = f"the request's lists and maps hold more than {MAX_VALUES:,} values in all"
         raise LimitError(message, code="body_too_large")
@@ -99,4 +101,4 @@ def check_value_count(body: bytes) -> None:
 
 def _separators(text: bytes) -> int:
     """Each value in a list or a map comes after one of these."""
-    return sum(text.count(each) for each in b",[{")
+    return len(text) - len(text.translate(None, b",[{"))

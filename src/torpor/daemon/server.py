@@ -31,6 +31,7 @@ from torpor.daemon.requests import surround
 from torpor.daemon.signals import Signals
 from torpor.errors import ConflictError, UnavailableError
 from torpor.routes.app import build_app
+from torpor.routes.heads import BoundedHttp
 from torpor.routes.ingress import listener_options
 
 _HANDOVER_SECONDS = 90  # a daemon that is stopping finishes the moves that it has begun
@@ -50,6 +51,8 @@ class Server(uvicorn.Server):
             "log_config": None,
             "access_log": False,
             "server_header": False,
+            "http": BoundedHttp,
+            "ws_max_size": 16 << 20,
         }
         quiet |= {"proxy_headers": False, "timeout_keep_alive": 120, "timeout_graceful_shutdown": 1}
         super().__init__(uvicorn.Config(app, **quiet | options))

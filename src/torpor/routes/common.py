@@ -8,16 +8,20 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
+from fastapi.security.base import SecurityBase
 from pydantic import BaseModel, ConfigDict
 from starlette.types import Message, Receive, Scope, Send
 
 from torpor.bounds import RequestModel, check_value_count
 from torpor.errors import LimitError
+from torpor.routes.access import authenticate
 
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 4 << 20
+MAX_KEYLESS_BYTES = 128 << 10  # what is read of a body before the caller is known
 
 Cursor = Annotated[int, Query(ge=0, le=1 << 62, description="Only what comes after this one.")]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
@@ -43,12 +47,29 @@ class ErrorReply(BaseModel):
 
 class _BoundedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, takes_key = super().get_route_handler(), _takes_key(self.dependant)
 
         async def bounded(request: Request) -> Response:
-            return await handle(Request(request.scope, _replay(await read_json(request), request.receive)))
+            # FastAPI reads and parses the body before it looks at the key.
+            if takes_key and _may_be_large(request):
+                await authenticate(request.app.state.host, request)
+            body = await read_json(request, MAX_JSON_BYTES if takes_key else MAX_KEYLESS_BYTES)
+            return await handle(Request(request.scope, _replay(body, request.receive)))
 
         return bounded if self.body_field else handle
+
+
+def _takes_key(dependant: Dependant) -> bool:
+    return isinstance(dependant.call, SecurityBase) or any(map(_takes_key, dependant.dependencies))
+
+
+def _declared_size(request: Request) -> int:
+    declared = request.headers.get("content-length", "")
+    return int(declared) if declared.isdecimal() else 0
+
+
+def _may_be_large(request: Request) -> bool:
+    return "transfer-encoding" in request.headers or _declared_size(request) > MAX_KEYLESS_BYTES
 
 
 def _replay(body: bytes, then: Receive) -> Receive:
@@ -62,8 +83,7 @@ def _replay(body: bytes, then: Receive) -> Receive:
 
 async def read_body(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
     too_large = LimitError(f"the request's body is over {limit >> 10} KiB", code="body_too_large")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
+    if _declared_size(request) > limit:
         raise too_large
     body = bytearray()
     async for piece in request.stream():

@@ -8,13 +8,12 @@ import re
 from collections.abc import Callable
 from typing import Any, cast
 
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
-
 from torpor.core.features.listeners import Domain, Listeners
 from torpor.core.host import Host
 from torpor.errors import InvalidError
 from torpor.network.ingress.front import host_name
 from torpor.network.messages import MAX_HEAD
+from torpor.routes.heads import BoundedHttp
 
 _DOMAIN = re.compile(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 _HOST = re.compile(rb"\nhost:[ \t]*(\S*)[ \t]*\r?\n", re.IGNORECASE)
@@ -40,7 +39,7 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
         def choose(asked: str) -> asyncio.Protocol:
             if ours.fullmatch(asked):
                 return listeners.clients.protocol(front.serve)
-            return cast(Any, AutoHTTPProtocol)(**options)  # type: ignore[no-any-return]
+            return BoundedHttp(**options)
 
         return _Switch(choose, front.patience)
 
