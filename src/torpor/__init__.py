@@ -12,6 +12,7 @@ from torpor.errors import ForbiddenError as ForbiddenError
 from torpor.errors import InvalidError as InvalidError
 from torpor.errors import LimitError as LimitError
 from torpor.errors import NotFoundError as NotFoundError
+from torpor.errors import RateLimitError as RateLimitError
 from torpor.errors import SetupError as SetupError
 from torpor.errors import TorporError as TorporError
 from torpor.errors import UnauthorizedError as UnauthorizedError

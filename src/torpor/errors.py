@@ -109,6 +109,17 @@ class UnavailableError(TorporError):
     status = 503
 
 
+class RateLimitError(UnavailableError):
+    """The caller has made too many calls, and this one was not carried out."""
+
+    default_code = "rate_limited"
+    status = 429
+
+    def __init__(self, message: str, *, retry_after: int | None = None, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.retry_after = retry_after  # seconds; None once the SDK has waited for as long as it may
+
+
 class WaitTimeoutError(TorporError, TimeoutError):
     """The caller's own `timeout` ran out. What it waited for goes on."""
 
@@ -127,7 +138,8 @@ class CommandError(TorporError):
 
 def from_json(body: Mapping[str, Any]) -> TorporError:
     """Rebuild an error from `to_json()`. A kind that this version does not know becomes the base class."""
-    kinds = {kind.__name__: kind for kind in TorporError.__subclasses__() if kind.__module__ == __name__}
+    known: list[type[TorporError]] = [*TorporError.__subclasses__(), RateLimitError]
+    kinds = {kind.__name__: kind for kind in known if kind.__module__ == __name__}
     sandbox_id = body.get("sandbox_id")
     return kinds.get(str(body.get("kind")), TorporError)(
         str(body.get("message", "unknown error")),

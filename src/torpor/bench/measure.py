@@ -178,6 +178,7 @@ def open_bench(rounds: int, quick: bool) -> Iterator[Bench]:
         "TORPOR_HOME": str(bench.home),
         "TORPOR_CACHE": str(config.cache()),
         "XDG_CONFIG_HOME": str(folder),
+        "TORPOR_RATE_LIMIT": "off",  # some suites call with a key, as fast as they can
     }
     with _environment(own):
         for name in [name for name in os.environ if name.startswith("TORPOR_") and name not in own]:

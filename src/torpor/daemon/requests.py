@@ -10,6 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torpor.core import principal
 from torpor.core.features.keys import Keys
+from torpor.core.features.rate_limit import RateLimit
+from torpor.e2b import addressing
 from torpor.errors import UnauthorizedError
 from torpor.routes.access import LOCAL
 
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
+    limit = keys.host.use(RateLimit)
+
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         # A connection's next request can begin in the context that its last one left.
         principal.current.set(None)
@@ -31,8 +35,9 @@ def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
             await send(message)
 
         try:
-            async with keys.request(lapsed.append):
-                await app(scope, receive, sending)
+            with limit.request(_address(scope) or "", held=_cannot_repeat(scope), exempt=local):
+                async with keys.request(lapsed.append):
+                    await app(scope, receive, sending)
             if lapsed and scope["type"] == "websocket":
                 await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
             elif lapsed and status is None:
@@ -42,6 +47,15 @@ def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
                 _log(level, scope, status, time.monotonic() - began)
 
     return serve
+
+
+def _address(scope: Scope) -> str | None:
+    return scope["client"][0] if scope.get("client") else None
+
+
+def _cannot_repeat(scope: Scope) -> bool:
+    """E2B's SDKs repeat few of their calls, and nobody can repeat an upload that came from a pipe."""
+    return addressing.is_ours(scope) or any(name == b"transfer-encoding" for name, _ in scope["headers"])
 
 
 def _log(level: int, scope: Scope, status: int | None, seconds: float) -> None:
@@ -56,7 +70,7 @@ def _log(level: int, scope: Scope, status: int | None, seconds: float) -> None:
         "ms": round(seconds * 1000, 1),
         "actor": who and who.name,
         "project": who and who.project_id,
-        "client": (scope.get("client") or [None])[0],
+        "client": _address(scope),
     }
     quiet = route is not None and "/health" in route
     log.log(logging.DEBUG if quiet else level, "%s %s %s", method, route or "-", status, extra=fields)

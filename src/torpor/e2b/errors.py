@@ -6,7 +6,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.responses import JSONResponse, Response
 
-from torpor.errors import InvalidError, NotFoundError, TorporError
+from torpor.errors import InvalidError, NotFoundError, RateLimitError, TorporError
 from torpor.routes.app import as_torpor_error
 
 # What the SDKs take to mean that the sandbox is no more, or rests.
@@ -43,6 +43,7 @@ _RPC_CODES = {
     408: "deadline_exceeded",
     409: "failed_precondition",
     413: "resource_exhausted",
+    429: "resource_exhausted",
     502: "unavailable",
     503: "unavailable",
     507: "resource_exhausted",
@@ -85,6 +86,12 @@ def for_api(error: Exception) -> Response:
     response.headers["should-retry"] = str(coded.retryable).lower()
     if coded.retryable:
         response.headers["retry-after"] = "1"
+    return with_retry_after(response, error)
+
+
+def with_retry_after(response: Response, error: Exception) -> Response:
+    if isinstance(error, RateLimitError):
+        response.headers["retry-after"] = str(error.retry_after)
     return response
 
 

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.features.keys import Keys
+from torpor.core.features.rate_limit import RateLimit
 from torpor.core.host import Host
 from torpor.core.principal import Principal
 from torpor.e2b.state import Memory
@@ -38,6 +39,7 @@ async def bearer(host: Host, subject: str, token: str | None) -> Principal:
     """Whoever was given this token. The request goes on as theirs."""
     key_id = (token or "").partition("-")[0]
     if not token or not same(token, issue(host, subject, key_id)):
+        await host.use(RateLimit).count(None)
         raise UnauthorizedError("the access token is missing or wrong; connect again to get one")
     who = principal.LOCAL if key_id == _LOCAL else await host.use(Keys).holder(key_id)
     principal.current.set(who)
@@ -81,6 +83,7 @@ async def signer(
         return next((each for each in issued if signs(each[1])), None)
 
     if not signature.startswith("v1_") or not (found := await host.records.read(look)):
+        await host.use(RateLimit).count(None)
         raise UnauthorizedError("the signature is missing or wrong")
     if expiry and not (expiry.isdecimal() and float(expiry) >= host.clock.now()):
         raise UnauthorizedError("signature is already expired")

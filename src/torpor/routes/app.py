@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 import torpor
 from torpor import plugins
 from torpor.core.host import Host, coded_errors
-from torpor.errors import InvalidError, NotFoundError, TorporError
+from torpor.errors import InvalidError, NotFoundError, RateLimitError, TorporError
 
 _SIZES = ("cpus", "memory_mb", "disk_mb", "size_mb")
 _DURATIONS = ("ttl", "timeout", "idle_timeout", "wake_after", "expires_in")
@@ -21,6 +21,7 @@ _DESCRIPTION = """\
 Sandboxes for AI agents that cost nothing while they wait. Durations are seconds, and moments are seconds
 since 1970. `{sandbox}` is an id or a name. A request that changes something may carry `Idempotency-Key`.
 Every error has a stable `code`, and `retryable` says whether sending it again is safe and may succeed.
+A key that makes too many calls gets 429, with `Retry-After`.
 
 Terminals are WebSockets, which this document cannot describe: see the manual's page on processes."""
 
@@ -83,6 +84,8 @@ async def _reply(request: Request, error: Exception) -> Response:
         status, headers = error.status_code, error.headers
     elif status == 401:
         headers = {"www-authenticate": "Bearer"}
+    elif isinstance(coded, RateLimitError):
+        headers = {"retry-after": str(coded.retry_after)}
     # A message may quote text that is not valid Unicode.
     message = str(coded).encode(errors="backslashreplace").decode()
     return JSONResponse({"error": {**body, "message": message}}, status, headers)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from torpor.errors import WaitTimeoutError
+from torpor.errors import RateLimitError, WaitTimeoutError
 from torpor.sdk.base import SandboxHandle
 from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
 from torpor.sdk.values import Duration, Value, seconds, segment
@@ -127,9 +128,10 @@ class BaseApproval(Handle[M], Generic[M, A]):
         while True:
             left = _POLL_SECONDS if deadline is None else max(0, deadline - time.monotonic())
             params = {"wait": min(left, _POLL_SECONDS)}
-            body = await self._client.json("GET", f"/approvals/{self.id}", params=params)
-            if body["settled"]:
-                return self._take(body)
+            with contextlib.suppress(RateLimitError):  # which comes only when `left` has passed
+                body = await self._client.json("GET", f"/approvals/{self.id}", params=params, patience=left)
+                if body["settled"]:
+                    return self._take(body)
             if deadline is not None and time.monotonic() >= deadline:
                 message = f"approval {self.id} has no answer yet; it stays open, and you can wait again"
                 raise WaitTimeoutError(message, sandbox_id=self.sandbox_id)

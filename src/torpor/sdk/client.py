@@ -6,8 +6,10 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import os
+import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from pathlib import Path
@@ -16,14 +18,15 @@ from typing import Any, TypeVar
 import httpx
 
 from torpor import authorities, config, errors, wire
-from torpor.errors import InvalidError, TorporError, UnavailableError, WaitTimeoutError
-from torpor.sdk import local, transport
+from torpor.errors import InvalidError, RateLimitError, TorporError, UnavailableError, WaitTimeoutError
+from torpor.sdk import backoff, local, transport
 from torpor.sdk.transport import Endpoint, Reply, Transport
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
 _CONNECT_SECONDS = 10
+_TIMED_OUT = "the timeout ran out; what was waited for goes on"
 # Errors after which the same call, or the rest of the same stream, is asked for again.
 BROKEN = ("connection_lost", "stream_reset", "daemon_stopping", "sandbox_moved")
 
@@ -123,17 +126,47 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(
+        self, method: str, path: str, body: Any = None, *, patience: float | None = None, **options: Any
+    ) -> AsyncIterator[Reply]:
+        """One attempt that the rate limit lets through. `options` go to `_send`.
+
+        `patience` bounds the wait for the rate limit. By default it is the call's own timeout.
+        """
+        timeout = options.get("timeout")
+        if patience is None:
+            patience = backoff.patience(options, body, options.get("params"))
+        deadline = time.monotonic() + patience
+        async with contextlib.AsyncExitStack() as stack:
+            for attempt in itertools.count():
+                try:
+                    reply = await stack.enter_async_context(self._send(method, path, body, **options))
+                    break
+                except RateLimitError as error:
+                    if isinstance(options.get("content"), AsyncGenerator):
+                        raise  # only the caller can begin it again
+                    asked, left = error.retry_after or 1, max(0, deadline - time.monotonic())
+                    await self.sleep(min(backoff.delay(asked, attempt), left))
+                    if asked > left:
+                        if timeout is not None:
+                            raise WaitTimeoutError(_TIMED_OUT) from error
+                        raise RateLimitError(f"after {patience:g} s of waiting: {error.message}") from None
+                    if timeout is not None:
+                        options["timeout"] = max(deadline - time.monotonic(), 0.25)
+            yield reply
+
+    @contextlib.asynccontextmanager
+    async def _send(
         self,
         method: str,
         path: str,
-        body: Any = None,
+        body: Any,
         *,
         params: Mapping[str, Any] | None = None,
         content: bytes | AsyncGenerator[bytes, None] | None = None,
         key: str | None = None,
         timeout: float | None = None,
     ) -> AsyncIterator[Reply]:
-        """One attempt. A broken connection is `connection_lost`. `timeout` bounds each read."""
+        """One request. A broken connection is `connection_lost`. `timeout` bounds each read."""
         endpoint, headers = self.endpoint, dict(self.headers)
         if key is not None:
             headers["idempotency-key"] = key
@@ -154,12 +187,12 @@ class Client:
         try:
             async with self._transport(endpoint).send(request) as reply:
                 if reply.status >= 300:
-                    raise _error(reply.status, await reply.read())
+                    raise _error(reply.status, await reply.read(), reply.headers)
                 yield reply
         except httpx.ReadTimeout as error:
             if transport.peer_is_gone(error):
                 raise _lost(endpoint, error) from error
-            raise WaitTimeoutError("the timeout ran out; what was waited for goes on") from error
+            raise WaitTimeoutError(_TIMED_OUT) from error
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 fix = "run the `torpor trust` command that the server has logged, or set TORPOR_CA_FILE"
@@ -173,7 +206,9 @@ class Client:
             raise _lost(endpoint, error) from error
 
     async def before_retry(self, error: TorporError, attempt: int) -> None:
-        """Raise the error, unless it is a broken connection that is worth another try. Then get one ready."""
+        """Raise the error, unless it is worth another try, as a broken connection is. Then get one ready."""
+        if isinstance(error, RateLimitError) and error.retry_after is not None and attempt < ATTEMPTS - 1:
+            return await self.sleep(backoff.delay(error.retry_after, attempt))
         cut_off = error.code == "database_unavailable" and attempt < len(self._endpoints) - 1
         if not (error.code in BROKEN or cut_off) or attempt >= ATTEMPTS - 1:
             raise error
@@ -235,13 +270,13 @@ def _encode(body: Any) -> bytes:
         raise InvalidError(f"an argument cannot be sent: {error}") from None
 
 
-def _error(status: int, body: bytes) -> TorporError:
+def _error(status: int, body: bytes, headers: Mapping[str, str]) -> TorporError:
     try:
-        return errors.from_json(json.loads(body)["error"])
+        error = errors.from_json(json.loads(body)["error"])
     except (ValueError, KeyError, TypeError, AttributeError):
         message = f"the server answered {status}: {body[:200].decode(errors='replace')}"
-        return (
-            UnavailableError(message, code="connection_lost")
-            if status in (502, 503, 504)
-            else TorporError(message)
-        )
+        lost = status in (502, 503, 504)
+        error = UnavailableError(message, code="connection_lost") if lost else TorporError(message)
+    if status == RateLimitError.status:  # it may come from a proxy
+        return RateLimitError(error.message, retry_after=backoff.retry_after(headers))
+    return error

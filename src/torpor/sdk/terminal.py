@@ -61,7 +61,8 @@ class Terminal:
                                 self._note(json.loads(message))
                         return
                 except InvalidStatus as error:
-                    raise _error(error.response.status_code, bytes(error.response.body)) from None
+                    refusal = error.response
+                    raise _error(refusal.status_code, bytes(refusal.body), refusal.headers) from None
                 except (WebSocketException, OSError) as error:
                     if self._closed:
                         return

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 import sqlalchemy as sa
 
 from torpor.core.feature import Feature
+from torpor.core.features.rate_limit import RateLimit
 from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.principal import RESERVED_NAMES, Principal, Role
@@ -162,6 +163,7 @@ class Keys(Feature):
 
     async def identify(self, secret: str | None) -> Principal:
         if not secret:
+            await self.host.use(RateLimit).count(None)
             raise UnauthorizedError("this server needs an API key; set TORPOR_API_KEY")
         return await self._identify(table.c.digest == _digest(secret))
 
@@ -171,6 +173,8 @@ class Keys(Feature):
 
     async def _identify(self, condition: sa.ColumnElement[bool]) -> Principal:
         found = await self.host.records.read(lambda c: keys.where(c, condition))
+        if not found or found[0].status(self.host.clock.now()) != "active":
+            await self.host.use(RateLimit).count(None)
         if not found:
             raise UnauthorizedError("this server knows no such API key; check TORPOR_API_KEY")
         key, now = found[0], self.host.clock.now()
@@ -183,6 +187,7 @@ class Keys(Feature):
             self._requests[request] = key.id
             if key.expires_at is not None:
                 request.reschedule(asyncio.get_running_loop().time() + key.expires_at - now)
+        await self.host.use(RateLimit).count(key.session_of or key.id)
         ceiling = None if key.egress is None else tuple(key.egress)
         return Principal(key.project_id, Role(key.role), key.name, key.id, ceiling, tuple(key.secrets))
 

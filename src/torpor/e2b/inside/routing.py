@@ -65,7 +65,7 @@ class Inside:
                 response = rpc.failure(error, HTTPConnection(scope).headers.get("content-type", ""))
             else:
                 response = errors.for_sandbox(error)
-            await response(scope, receive, send)
+            await errors.with_retry_after(response, error)(scope, receive, send)
 
     async def _answer(self, address: Address | None, scope: Scope, receive: Receive, send: Send) -> None:
         port = ENVD_PORT if address is None else address.port
