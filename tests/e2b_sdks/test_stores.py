@@ -33,6 +33,46 @@ def test_a_template_is_built_tagged_and_used(tmp_path):
     assert sandbox.get_info().memory_mb == 512 and torpor.Image.get("app:v1").digest
 
 
+def test_a_builds_variables_reach_its_steps_and_not_its_sandboxes(http, key):
+    dockerfile = "FROM e2bdev/base\nARG TOKEN=s3cret\nENV PATH=/opt/bin:$PATH\nRUN echo ${#TOKEN} > /length\n"
+    template = Template().from_dockerfile(dockerfile)
+    Template.build(template.set_start_cmd("echo ${#TOKEN} > /tmp/up", wait_for_file("/tmp/up")), "argued")
+    said = Sandbox.create("argued").commands.run("cat /length /tmp/up; env").stdout
+    assert said.startswith("6\n6\n") and "s3cret" not in said
+    shown = http.get("/v1/images/argued", headers={"x-api-key": key()})
+    assert shown.json()["env"]["PATH"].startswith("/opt/bin:") and "s3cret" not in shown.text
+
+
+def test_an_agent_changes_only_templates_that_agents_made(http, key, sandbox):
+    agent, plain = key("agent"), Template().from_base_image()
+    Template.build(plain, "ours:v1")
+    Template.build(plain, "theirs", api_key=agent)
+    Template.assign_tags("theirs", ["spare"], api_key=agent)
+    Template.assign_tags("theirs", ["v1"])
+    for method, path, body in [
+        ("POST", "/v3/templates", {"name": "ours:v1"}),
+        ("POST", "/v3/templates", {"name": "theirs", "tags": ["default", "v1"]}),
+        ("POST", "/templates/tags", {"target": "ours:v1", "tags": ["default"]}),
+        ("POST", "/templates/tags", {"target": "theirs", "tags": ["v1"]}),
+        ("DELETE", "/templates/tags", {"name": "theirs", "tags": ["spare", "v1"]}),
+        ("DELETE", "/templates/theirs", None),
+    ]:
+        assert http.request(method, path, json=body, headers={"x-api-key": agent}).status_code == 403
+    assert sorted(each.tag for each in Template.get_tags("theirs")) == ["default", "spare", "v1"]
+    Template.remove_tags("theirs", ["spare"], api_key=agent)
+
+    sandbox.files.write("/tmp/note", "the admin's")
+    sandbox.create_snapshot(name="golden")
+    Template.build(plain, "golden", api_key=agent)
+    assert Sandbox.create("golden").files.read("/tmp/note") == "the admin's"
+
+    def link(key):
+        return http.get("/templates/ours/files/claimed", headers={"x-api-key": key}).json()
+
+    http.put(link(agent)["url"], content=b"other files than the hash says").raise_for_status()
+    assert link(agent)["present"] and not link(key())["present"]
+
+
 def test_a_failed_build_says_why():
     with pytest.raises(BuildException, match=r"(?s)step 2 .*exited with 3.*broken"):
         Template.build(

@@ -190,7 +190,7 @@ def test_removing_an_image_strands_nothing(new_home, tmp_path, fresh):
     point = sandbox.checkpoint("kept")
     sandbox.terminate()
     home.cli("image", "rm", "brief")
-    (config.cache() / "builds/v1/blobs" / built.digest).unlink()
+    (config.cache() / "builds/v2/default/blobs" / built.digest).unlink()
     home.cli("gc")
     with refused("image_not_found"):
         Sandbox.create(image="brief")

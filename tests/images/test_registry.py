@@ -1,12 +1,21 @@
 """Pulls from a real registry on loopback."""
 
 import contextlib
+import http.server
+import json
+import os
+import shutil
 import socket
 import subprocess
 import uuid
 
 import pytest
+from egress.servers import Web
+from network.setting import daemon_variables
 from support.archives import busybox, entry, oci, tar
+from support.homes import Home
+from support.ordinary import OrdinaryHome
+from support.serving import serve
 from support.waiting import refused, until
 
 from torpor import Image, Sandbox
@@ -35,7 +44,8 @@ def serving(folder, login):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     argv = ["docker-registry", "serve", folder / "config.yml"]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
+    env = {"PATH": os.environ["PATH"]}  # it takes REGISTRY_AUTH_FILE for a setting of its own
+    with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
         try:
             until(listens)
             layer = tar(*busybox(), entry("word", word.encode()))
@@ -94,9 +104,96 @@ def test_a_login_that_the_caller_gives(home, private):
     assert PASSWORD not in home.log()
 
 
-def test_the_login_of_the_daemons_user(new_home, private, tmp_path):
+class Front(Web):
+    """A registry's public face, which sends its clients `elsewhere` for all but the first request."""
+
+    def __init__(self, elsewhere, *, for_token=False):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                if self.path != "/v2/":
+                    self.send_response(307)
+                    self.send_header("Location", elsewhere + self.path)
+                elif for_token:
+                    self.send_response(401)
+                    self.send_header("WWW-Authenticate", f'Bearer realm="{elsewhere}/token"')
+                else:
+                    self.send_response(200)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+        super().__init__()
+        self.RequestHandlerClass = Handler
+
+
+@pytest.fixture(scope="module")
+def server(shared_home, private, tmp_path_factory):
+    """Its user is logged in to the private registry, in podman's way, in Docker's, and through a helper."""
+    folder = tmp_path_factory.mktemp("user")
+    env = daemon_variables(folder) | {"HOME": str(folder), "REGISTRY_AUTH_FILE": str(folder / "auth.json")}
+    (helper := folder / "docker-credential-own").write_text(
+        f"#!/bin/sh\necho '{json.dumps({'Username': 'me', 'Secret': PASSWORD})}'"
+    )
+    helper.chmod(0o755)
+    env |= {"PATH": f"{folder}:{os.environ['PATH']}", "XDG_CONFIG_HOME": str(folder / ".config")}
+    with Home(like=shared_home, **env) as home:
+        argv = ["skopeo", "login", "--tls-verify=false", "-u", "me", "--password-stdin", private[0]]
+        subprocess.run(argv, input=PASSWORD, text=True, check=True, capture_output=True, timeout=120)
+        for path in (folder / ".docker/config.json", folder / ".config/containers/auth.json"):
+            path.parent.mkdir(parents=True)
+            shutil.copy(folder / "auth.json", path)
+        path.with_name("registries.conf").write_text('credential-helpers = ["containers-auth.json", "own"]')
+        with serve(home) as running:
+            yield running
+
+
+def test_the_logins_of_the_daemons_user_serve_only_the_hosts_owner(server, private):
     address, word = private
-    new_home(REGISTRY_AUTH_FILE=str(tmp_path / "auth.json"))
-    argv = ["skopeo", "login", "--tls-verify=false", "-u", "me", "--password-stdin", address]
-    subprocess.run(argv, input=PASSWORD, text=True, check=True, capture_output=True, timeout=120)
-    assert contents(Image.from_registry(f"{address}/app:1").build(pull=True)) == ["b", word]
+    recipe = Image.from_registry(f"{address}/app:1")
+    assert contents(recipe.build(egress=[address])) == ["b", word]
+    for key in (server.key(), server.key("agent", egress=["*", address])):
+        with server.acting_as(key), refused("registry_login_refused"):
+            recipe.build(egress=[address])
+    with server.acting_as(server.key()):
+        options = "--username=me", f"--egress={address}", "--name=own"
+        server.home.cli("image", "import", f"{address}/app:1", *options, input=PASSWORD)
+        assert contents("own") == ["b", word]
+
+
+def test_a_pull_keeps_to_the_ceiling_though_it_is_cached(server, private, tmp_path):
+    login = {"username": "me", "password": PASSWORD}
+    (tmp_path / "Dockerfile").write_text(f"FROM {private[0]}/app:1")
+    recipes = Image.from_registry(f"{private[0]}/app:1", **login), Image.from_dockerfile(tmp_path, **login)
+    with server.acting_as(server.key("agent", egress=[private[0]])):
+        recipes[0].build(egress=[])  # which is for its steps
+    for key in (server.key(), server.key("agent"), server.key("agent", egress=[])):
+        for recipe in recipes:
+            with server.acting_as(key), refused("egress_denied"):
+                Sandbox.create(image=recipe)
+
+
+@pytest.mark.parametrize("for_token", [False, True])
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "other.test"])
+def test_a_registry_cannot_send_a_pull_to_a_private_address(server, host, for_token):
+    with Web() as inner, Front(inner.url("", host, "http"), for_token=for_token) as front:
+        key = server.key("agent", egress=["*", f"127.0.0.1:{front.port}"])
+        with server.acting_as(key), refused("egress_denied") as caught:
+            Image.from_registry(f"api.test:{front.port}/app:1").build()
+    assert f":{inner.port} is refused" in str(caught.value) and not inner.seen
+
+
+def test_a_pull_follows_a_redirect_only_within_the_ceiling(server, tmp_path):
+    with serving(tmp_path, login=False) as (address, word):
+        port = address.partition(":")[2]
+        with Front(f"http://other.test:{port}") as front:
+            recipe, ceiling = Image.from_registry(f"api.test:{front.port}/app:1"), ["api.test", "127.0.0.1"]
+            recipe.build()  # the owner needs no rule for the machine that they name
+            with server.acting_as(server.key("agent", egress=ceiling)), refused("egress_denied"):
+                recipe.build()
+            with server.acting_as(server.key("agent", egress=[*ceiling, "other.test"])):
+                assert contents(recipe.build()) == ["b", word]
+
+
+def test_an_ordinary_user_pulls(shared_home, private):
+    with OrdinaryHome(like=shared_home):
+        recipe = Image.from_registry(f"{private[0]}/app:1", username="me", password=PASSWORD)
+        assert recipe.build().env == {"A": "b"}

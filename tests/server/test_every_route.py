@@ -27,7 +27,7 @@ NOT_FOR_AGENTS = rf"{DECISIONS}|{OPERATING}|(PUT|POST|PATCH|DELETE) /secrets\b.*
 FOR_REVIEWERS = rf"{DECISIONS}|GET .*|POST /console/.*"
 # These make a thing of the caller's own under the name, whoever else has one.
 MAKES_BY_NAME = r"PUT /\w+/\{\w+\}"
-# Uploads are cached for the whole host under their digests, which only a holder of the bytes can name.
+# An upload is asked after by its digest, and that of another project is answered as absent.
 BY_CONTENT = r"GET /image-uploads/.*"
 # A host is in no project, and only the operator may name one.
 OF_A_HOST = r"\w+ /hosts/.*"

@@ -40,6 +40,10 @@ class Builds:
         """The digests that new guests are made of, whether or not a sandbox has them yet."""
         return set(self._makers)
 
+    def is_built_in(self, digest: str) -> bool:
+        """Whether it is one of the parts that this version of Torpor gives every project."""
+        return digest in self._digests.values()
+
     async def image(self, project_id: str, name: str) -> ImageInfo:
         """The image, with its file in the home."""
         if name == BASE:

@@ -38,7 +38,11 @@ def checkpoint_name(reference: str) -> str:
 
 async def find_image(host: Host, project_id: str, reference: str) -> catalogue.Image | None:
     with contextlib.suppress(NotFoundError):
-        return await catalogue.get(host, project_id, image_name(reference))
+        image = await catalogue.get(host, project_id, image_name(reference))
+        # A template comes before a snapshot of its name, but an agent's must not hide an admin's.
+        snapshot = await find_snapshot(host, project_id, reference) if image.agent_id else None
+        if snapshot is None or snapshot.agent_id:
+            return image
     return None
 
 
@@ -55,8 +59,7 @@ async def give_names(
         for name in names:
             e2b.put(connection, project_id, e2b.Kind.TEMPLATE, name, noted)
 
-    for name in names:
-        await catalogue.put(host, project_id, image.model_copy(update={"name": name}))
+    await catalogue.put(host, project_id, image, names)
     await host.records.write(write)
 
 

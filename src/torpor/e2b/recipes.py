@@ -61,10 +61,11 @@ def _login(given: Mapping[str, Any] | None) -> Login | None:
     raise unsupported("this kind of registry login", "give a user name and a password")
 
 
-def _step(step: TemplateStep, uploads: Mapping[str, str]) -> recipe.Step:
+def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -> recipe.Step:
+    """`env` gathers the build's variables. The SDKs send ARG as ENV, so the image keeps neither."""
     match step.type.upper(), step.args:
         case "RUN", [command, *rest]:
-            return Run(command=command, user=next(iter(rest), None) or None)
+            return Run(command=command, user=next(iter(rest), None) or None, env=env)
         case "COPY", [source, destination, *rest] if step.files_hash in uploads:
             owner, mode = [*rest, "", ""][:2]
             if mode.strip("01234567"):
@@ -80,7 +81,9 @@ def _step(step: TemplateStep, uploads: Mapping[str, str]) -> recipe.Step:
         case "COPY", _:
             raise InvalidError("the files of a COPY step have not been uploaded; build again")
         case "ENV", pairs if len(pairs) % 2 == 0:
-            return Configure(env=dict(zip(pairs[::2], pairs[1::2], strict=True)))
+            env.update(zip(pairs[::2], pairs[1::2], strict=True))
+            # But for PATH, without which a sandbox would not find what the build installed.
+            return Configure(env={"PATH": env.pop("PATH")} if "PATH" in env else {})
         case "WORKDIR", [path]:
             return Workdir(path=path)
         case "USER", [name, *_]:
@@ -98,9 +101,11 @@ def translate(order: BuildOrder, parent_user: str, uploads: Mapping[str, str]) -
         source = FromRegistry(reference=order.from_image or "", login=_login(order.from_image_registry))
         add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
         first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
+    env: dict[str, str] = {}
+    steps = [*first, *(_step(step, uploads, env) for step in order.steps)]
     warm = None
     if order.start_cmd or order.ready_cmd:
-        warm = Warm(start=order.start_cmd or "true", ready=order.ready_cmd or None, timeout=_READY_SECONDS)
-    steps = [*first, *(_step(step, uploads) for step in order.steps)]
+        start, ready = order.start_cmd or "true", order.ready_cmd or None
+        warm = Warm(start=start, ready=ready, env=env, timeout=_READY_SECONDS)
     afresh = order.force or any(step.force for step in order.steps)
     return Recipe(source=source, steps=steps, warm=warm, pull=order.force, cache=not afresh), len(first)

@@ -1,8 +1,9 @@
 """Follows a recipe, step by step, to an image file.
 
 An image under construction is a root image and the layers made so far. Each step's cache key holds
-the digests of all of them, so a step is reused only on exactly the files that it first ran on. Layers
-are flattened when a command must run on them, and at the end.
+the digests of all of them, so a step is reused only on exactly the files that it first ran on. The key of
+a command or a pull also holds what it could reach. Layers are flattened when a command must run on them,
+and at the end.
 """
 
 from __future__ import annotations
@@ -59,8 +60,18 @@ class Command:
 class Host(Protocol):
     """What a build needs from the rest of the daemon."""
 
-    async def local_image(self, name: str, workspace: Path) -> tuple[Blob, ImageConfig] | None:
-        """The image of that name, in a file that outlasts its removal from the catalogue."""
+    @property
+    def pull_scope(self) -> object:
+        """What `pull` may reach and whose logins it has, as JSON for a cache key."""
+
+    async def local_image(self, name: str, *, or_registry: bool) -> tuple[Blob, ImageConfig] | None:
+        """The image of that name, in a file that outlasts its removal from the catalogue.
+
+        With `or_registry`, the name may as well be meant as a registry's.
+        """
+
+    async def pull(self, reference: str, login: Login | None, folder: Path, log: Log) -> None:
+        """Copy a registry's image into `folder`, in skopeo's `dir:` format."""
 
     async def run(self, image: Blob, command: Command, log: Log, layer: Path) -> int:
         """Run in a new sandbox and return the exit code. After 0, `layer` holds what changed."""
@@ -76,7 +87,8 @@ def _described(step: Step) -> str:
             return f"copy to {step.destination}"
         case Workdir():
             return f"workdir {step.path}"
-    return " ".join([*(["env", *step.env] if step.env else []), *(["user", step.user] if step.user else [])])
+    words = [*(["env", *step.env] if step.env else []), *(["user", step.user] if step.user else [])]
+    return " ".join(words) or "settings"
 
 
 def _passed(blob: Blob) -> dict[str, str]:
@@ -109,7 +121,7 @@ class Builder:
         source = self._recipe.source
         match source:
             case FromImage():
-                if not await self._from_local(source.name):
+                if not await self._from_local(source.name, or_registry=False):
                     raise NotFoundError(
                         f"there is no image {source.name!r}; see `torpor image ls`", code="image_not_found"
                     )
@@ -202,8 +214,8 @@ class Builder:
         self._root, self._config = root, config or ImageConfig.model_validate(root.facts["config"])
         self._known_user = self._config.user
 
-    async def _from_local(self, name: str) -> bool:
-        if found := await self._host.local_image(name, self._workspace):
+    async def _from_local(self, name: str, *, or_registry: bool = True) -> bool:
+        if found := await self._host.local_image(name, or_registry=or_registry):
             self._log(f"==> from {name}\n")
             self._start(*found)
         return found is not None
@@ -213,13 +225,14 @@ class Builder:
         self._log(f"==> from {reference}\n")
 
         async def pull() -> Blob:
-            await registry.pull(reference, login, folder := self._scratch(), self._limit, self._log)
+            await self._host.pull(reference, login, folder := self._scratch(), self._log)
             image = await self._work("import", pulled=str(folder))
             await asyncio.to_thread(shutil.rmtree, folder)
             return image
 
-        # The login is in the key, so that the cache gives a private image to nobody who could not pull it.
-        key = key_of("pull", reference, login and [login.username, login.password.get_secret_value()])
+        # So that the cache gives an image to nobody who could not pull it.
+        given = login and [login.username, login.password.get_secret_value()]
+        key = key_of("pull", reference, given, self._host.pull_scope)
         self._start(await self._cached(key, pull, reuse=not self._recipe.pull))
 
     async def _from_archive(self, source: FromArchive) -> None:
@@ -311,6 +324,6 @@ class Builder:
                 )
             raise InvalidError(f"it exited with {exit_code}\n{tail}".rstrip(), code="build_step_failed")
 
-        self._layers.append(
-            await self._cached(self._key("run", vars(command)), make, reuse=self._recipe.cache)
-        )
+        egress = self._recipe.egress
+        key = self._key("run", vars(command), egress and sorted(egress))
+        self._layers.append(await self._cached(key, make, reuse=self._recipe.cache))

@@ -1,8 +1,8 @@
 """The step cache: files named by their digest, and small records that say which step gave which file.
 
-Several daemons may share it, and a person may delete it. A build works in a folder of its own, into
-which it links each file that it uses, so trimming never takes a file from under it. A file enters the
-cache only once its step has succeeded.
+Each project has a folder of its own. Several daemons may share the cache, and a person may delete it. A
+build works in a folder of its own, into which it links each file that it uses, so trimming never takes a file
+from under it. A file enters the cache only once its step has succeeded.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from blake3 import blake3
 
 from torpor import durable
 
-_FORMAT = "v1"  # a folder per format, so that two versions of Torpor can share one cache
+_FORMAT = "v2"  # a folder per format, so that two versions of Torpor can share one cache
+_UNOWNED = "v1"  # it does not say who made a step, or with what access, so none of its steps is reused
 _LOCK_RETRY = 0.1
 
 
@@ -52,10 +53,10 @@ def _try_lock(path: Path, flags: int) -> int | None:
 
 
 class StepCache:
-    """The methods that are not `async` block."""
+    """One project's part of the cache. The methods that are not `async` block."""
 
-    def __init__(self, cache: Path) -> None:
-        self._root = cache / "builds" / _FORMAT
+    def __init__(self, root: Path) -> None:
+        self._root = root
 
     def _folder(self, name: str) -> Path:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -129,13 +130,18 @@ class StepCache:
                     finally:
                         os.close(descriptor)
 
-    def trim(self, limit: int) -> int:
-        """Keep the most recently used files that fit in `limit` bytes. Returns the bytes removed."""
-        self.sweep()
+    def sizes(self) -> dict[str, int]:
+        """Each file's size, by digest."""
         files = {}
         for path in self._root.glob("blobs/*"):
             with contextlib.suppress(FileNotFoundError):
                 files[path.name] = path.stat().st_size
+        return files
+
+    def trim(self, limit: int) -> int:
+        """Keep the most recently used files that fit in `limit` bytes. Returns the bytes removed."""
+        self.sweep()
+        files = self.sizes()
         if limit and sum(files.values()) <= limit:
             return 0
         records = []
@@ -152,3 +158,36 @@ class StepCache:
         for digest in files:
             self.forget(digest)
         return sum(files.values())
+
+
+class BuildCache:
+    """Every project's `StepCache`. All but `of` block."""
+
+    def __init__(self, cache: Path) -> None:
+        self._root = cache / "builds" / _FORMAT
+        self._unowned = StepCache(cache / "builds" / _UNOWNED)
+
+    def of(self, project_id: str) -> StepCache:
+        return StepCache(self._root / project_id)
+
+    def image_file(self, project_id: str, digest: str) -> Path:
+        """Where a copy may be of an image that the project's catalogue names."""
+        own = self.of(project_id).path(digest)
+        return own if own.exists() or not (older := self._unowned.path(digest)).exists() else older
+
+    def _projects(self) -> list[StepCache]:
+        return [StepCache(folder) for folder in self._root.glob("*")]
+
+    def sweep(self) -> None:
+        for part in (*self._projects(), self._unowned):
+            part.sweep()
+
+    def trim(self, limit: int) -> int:
+        """Fit in `limit` bytes, and return the bytes removed. No project loses its even share to another."""
+        parts = sorted(((sum(part.sizes().values()), part) for part in self._projects()), key=lambda p: p[0])
+        removed = 0
+        for number, (size, part) in enumerate(parts):
+            share = limit // (len(parts) - number)
+            removed += part.trim(share)
+            limit -= min(size, share)
+        return removed + self._unowned.trim(limit)

@@ -137,6 +137,7 @@ class Warm(_Strict):
 
     start: Text | Argv | None = None
     ready: Text | Argv | None = None
+    env: Environment = {}  # for these two commands alone
     timeout: float = Field(120, gt=0, le=3600)
 
     @model_validator(mode="after")

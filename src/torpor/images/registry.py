@@ -1,4 +1,4 @@
-"""Pulls with skopeo, which brings the logins, mirrors and certificates that the host's user has set up."""
+"""Pulls with skopeo, which brings the mirrors, certificates and logins that the host's user has set up."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from torpor.errors import (
@@ -23,6 +24,7 @@ from torpor.errors import (
 )
 from torpor.images.archives import ARCHITECTURE, wrong_architecture
 from torpor.images.layers import too_large
+from torpor.images.logins import without_logins
 from torpor.images.recipe import Login
 
 _REFERENCE = re.compile(
@@ -32,6 +34,15 @@ _REFERENCE = re.compile(
 )
 _SIZE_CHECK = 0.5
 _MAX_OUTPUT = 16_384
+
+
+@dataclass(frozen=True)
+class Network:
+    """skopeo's only way out."""
+
+    wrapper: list[str]  # the command that it runs under
+    descriptor: int  # which the wrapper inherits
+    proxy: str
 
 
 def normalise(reference: str) -> str:
@@ -71,7 +82,7 @@ def _failure(reference: str, output: str) -> TorporError:
     ):
         return ForbiddenError(
             f"the registry refused the login for {reference}, or hides that there is no such image; check "
-            f"the name, and use `skopeo login` or give a username and password ({detail})",
+            f"the name, and give a username and password ({detail})",
             code="registry_login_refused",
         )
     if re.search(r"manifest unknown|name unknown|not found", said):
@@ -79,6 +90,10 @@ def _failure(reference: str, output: str) -> TorporError:
             f"the registry has no {reference}; check the name and the tag ({detail})", code="image_not_found"
         )
     return UnavailableError(f"cannot pull {reference}: {detail}", code="registry_unavailable")
+
+
+def _token(login: Login) -> str:
+    return base64.b64encode(f"{login.username}:{login.password.get_secret_value()}".encode()).decode()
 
 
 def _size(folder: Path) -> int:
@@ -90,9 +105,18 @@ def _size(folder: Path) -> int:
 
 
 async def pull(
-    reference: str, login: Login | None, folder: Path, limit: int, log: Callable[[str], None]
+    reference: str,
+    login: Login | None,
+    host_logins: bool,
+    network: Network,
+    folder: Path,
+    limit: int,
+    log: Callable[[str], None],
 ) -> None:
-    """Copy the image that a normalised reference names into `folder`, in skopeo's `dir:` format."""
+    """Copy the image that a normalised reference names into `folder`, in skopeo's `dir:` format.
+
+    Without `host_logins`, it leaves a second folder beside that one.
+    """
     if (skopeo := shutil.which("skopeo")) is None:
         raise SetupError(
             "pulling from a registry needs skopeo; install the package skopeo", code="program_missing"
@@ -101,6 +125,10 @@ async def pull(
     argv = [skopeo, "--override-os=linux", f"--override-arch={ARCHITECTURE}", "copy", "--remove-signatures"]
     if _is_loopback(host):  # as Docker does
         argv.append("--src-tls-verify=false")
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    if not host_logins:
+        options, env = await asyncio.to_thread(without_logins, folder.with_suffix(".home"), host)
+        argv += options
 
     async def relay(stream: asyncio.StreamReader) -> str:
         tail = ""
@@ -111,21 +139,20 @@ async def pull(
 
     # The password goes in a file without a name: any user of the host can read a command line.
     with open(os.memfd_create("login"), "w") as logins:
-        if login:
-            token = base64.b64encode(
-                f"{login.username}:{login.password.get_secret_value()}".encode()
-            ).decode()
-            json.dump({"auths": {host: {"auth": token}}}, logins)
+        if login or not host_logins:
+            json.dump({"auths": {host: {"auth": _token(login)}} if login else {}}, logins)
             logins.flush()
             argv.append(f"--src-authfile=/proc/self/fd/{logins.fileno()}")
         process = await asyncio.create_subprocess_exec(
+            *network.wrapper,
             *argv,
             f"docker://{reference}",
             f"dir:{folder}",
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            pass_fds=[logins.fileno()],
+            pass_fds=[logins.fileno(), network.descriptor],
+            env=env | {"HTTP_PROXY": network.proxy, "HTTPS_PROXY": network.proxy},
         )
     assert process.stdout
     output = asyncio.create_task(relay(process.stdout))

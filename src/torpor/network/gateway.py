@@ -40,6 +40,12 @@ class Names(Protocol):
     async def name_of(self, address: str) -> object: ...
 
 
+def original_destination(connection: socket.socket) -> tuple[IPv4Address, int]:
+    """Where a connection was going before nftables redirected it."""
+    original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
+    return IPv4Address(original[4:8]), int.from_bytes(original[2:4])
+
+
 class Gateway:
     """Borrows the sockets until `close`."""
 
@@ -93,8 +99,7 @@ class Gateway:
             pipe.close()
 
     async def _destination(self, connection: socket.socket) -> Target:
-        original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-        address, port = IPv4Address(original[4:8]), int.from_bytes(original[2:4])
+        address, port = original_destination(connection)
         if address in SYNTHETIC and isinstance(name := await self._names.name_of(str(address)), str):
             with contextlib.suppress(ValueError):
                 return Target(parse_host(name), port)

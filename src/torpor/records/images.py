@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import sqlalchemy as sa
-from pydantic import BaseModel
 
 from torpor.records.database import metadata
 
@@ -17,10 +18,11 @@ table = sa.Table(
 )
 
 
-def put(connection: sa.Connection, project_id: str, name: str, digest: str, description: BaseModel) -> None:
+def put(connection: sa.Connection, project_id: str, description: dict[str, Any]) -> None:
+    name, digest = description["name"], description["digest"]
     connection.execute(table.delete().where(table.c.project_id == project_id, table.c.name == name))
     row = {"project_id": project_id, "name": name, "digest": digest}
-    connection.execute(table.insert(), row | {"description": description.model_dump(mode="json")})
+    connection.execute(table.insert(), row | {"description": description})
 
 
 def digests(connection: sa.Connection) -> set[str]:

@@ -82,6 +82,23 @@ def _wait(pid: int, step: str) -> None:
         raise OSError(f"{step} failed")
 
 
+def run(argv: list[str], text: str, step: str) -> None:
+    _wait(_start(argv, text), step)
+
+
+def become(uid: int, gid: int) -> None:
+    """Enter a new user namespace, in which this process has these ids."""
+    outer_uid, outer_gid = os.geteuid(), os.getegid()
+    checked(_libc.unshare(_NEWUSER), "a user namespace")
+    _write("/proc/self/setgroups", "deny")
+    _write("/proc/self/uid_map", f"{uid} {outer_uid} 1")
+    _write("/proc/self/gid_map", f"{gid} {outer_gid} 1")
+
+
+def unshare_network() -> None:
+    checked(_libc.unshare(_NEWNET), "a network namespace")
+
+
 def _send_gateway(*others: _socket.socket) -> None:
     tcp, dns = _socket.socket(), _socket.socket(type=_socket.SOCK_DGRAM)
     tcp.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
@@ -111,12 +128,12 @@ def _make_network(ip: str, nft: str, hand_link: bool) -> list[_socket.socket]:
     With `hand_link`, the guest's link gets no address, and a packet socket on it is returned.
     """
     os.dup2(os.open("/proc/self/ns/net", os.O_RDONLY), 9)
-    checked(_libc.unshare(_NEWNET), "a network namespace")
+    unshare_network()
     gateway = os.open("/proc/self/ns/net", os.O_RDONLY)
     rules = _start([nft, "-f", "-"], _RULES)
-    _wait(_start([ip, "-batch", "-"], _GATEWAY_LINK), "making a veth pair")
+    run([ip, "-batch", "-"], _GATEWAY_LINK, "making a veth pair")
     checked(_libc.setns(9, _NEWNET), "entering the guest's network")
-    _wait(_start([ip, "-batch", "-"], _BARE_GUEST_LINK if hand_link else _GUEST_LINK), "raising the link")
+    run([ip, "-batch", "-"], _BARE_GUEST_LINK if hand_link else _GUEST_LINK, "raising the link")
     links = [_open_link()] if hand_link else []
     checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
     _wait(rules, "loading the nftables rules")
@@ -159,12 +176,8 @@ def enter(folder: str) -> None:
     os.dup2(0, 9)  # reserved for `_make_network`
     for path in plan["cgroups"]:
         _write(path, "0")
-    uid, gid = os.geteuid(), os.getegid()
-    if uid:
-        checked(_libc.unshare(_NEWUSER), "a user namespace")
-        _write("/proc/self/setgroups", "deny")
-        _write("/proc/self/uid_map", f"0 {uid} 1")
-        _write("/proc/self/gid_map", f"0 {gid} 1")
+    if os.geteuid():
+        become(0, 0)
     checked(_libc.unshare(_NEWNS | _NEWNET | _NEWPID), "mount, network and PID namespaces")
     if keeper := os.fork():
         _write("keeper", str(keeper))

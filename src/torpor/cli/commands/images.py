@@ -25,6 +25,10 @@ Name = Annotated[
 Start = Annotated[str | None, typer.Option(metavar="COMMAND", help="New sandboxes begin with this running.")]
 Ready = Annotated[str | None, typer.Option(metavar="COMMAND", help="Succeeds once --start is ready.")]
 Pull = Annotated[bool, typer.Option("--pull", help="Ask the registry again.")]
+Egress = Annotated[
+    list[str] | None,
+    typer.Option(metavar="RULE", help="Steps reach only these. It also opens a private registry's address."),
+]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Do not show the log.")]
 Username = Annotated[
     str | None, typer.Option(help="For the registry. The password is read from standard input.")
@@ -59,7 +63,7 @@ def build(
     ] = None,
     name: Name = None,
     build_arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Can be repeated.")] = None,
-    egress: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Steps reach only these.")] = None,
+    egress: Egress = None,
     start: Start = None,
     ready: Ready = None,
     cache: Annotated[bool, typer.Option(help="With --no-cache, run every step again.")] = True,
@@ -84,6 +88,7 @@ def import_(
     given_name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The same as --name.")] = None,
     name: Name = None,
     select: Annotated[str | None, typer.Option(metavar="TAG", help="Which of an archive's images.")] = None,
+    egress: Egress = None,
     start: Start = None,
     ready: Ready = None,
     pull: Pull = False,
@@ -97,9 +102,8 @@ def import_(
         recipe = torpor.Image.from_archive(source, tag=select)
     else:
         recipe = torpor.Image.from_registry(source, **_login(username))
-    _build(
-        recipe, name or given_name, quiet, as_json, start=start, ready=ready, pull=pull, idempotency_key=key
-    )
+    options = {"start": start, "ready": ready, "pull": pull, "egress": egress}
+    _build(recipe, name or given_name, quiet, as_json, idempotency_key=key, **options)
 
 
 @image.command("ls")

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from torpor.core import creating
+from torpor.core import creating, principal
 from torpor.core.builds import BASE
 from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host
-from torpor.core.images import catalogue, warming
+from torpor.core.images import catalogue, pulls, warming
 from torpor.core.images.catalogue import Image
 from torpor.core.images.steps import Steps
 from torpor.errors import LimitError
 from torpor.images.builder import Builder, Log
-from torpor.images.cache import Blob, StepCache, key_of
+from torpor.images.cache import Blob, BuildCache, key_of
 from torpor.images.layers import too_large
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import Recipe
@@ -42,7 +42,7 @@ class Images(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.settings = ImageSettings.load()
-        self.cache = StepCache(host.cache)
+        self.cache = BuildCache(host.cache)
         self._running = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._first_uses: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -53,7 +53,7 @@ class Images(Feature):
     async def find_image(self, project_id: str, name: str) -> tuple[ImageInfo, Path] | None:
         image = await self._find(project_id, name)
         # The path serves only to replace a file that has gone from the home.
-        return None if image is None else (image.info, self.cache.path(image.info.digest))
+        return None if image is None else (image.info, self.cache.image_file(project_id, image.info.digest))
 
     async def warm_up(self, guest: Guest, image: ImageInfo) -> None:
         await warming.warm_up(self.host, guest, image)
@@ -64,32 +64,36 @@ class Images(Feature):
             await self.host.fleet.fetch_artifact(project_id, found.info.digest)
         if found or name not in catalogue.BUILT_IN:
             return found
-        async with self._first_uses.setdefault(name, asyncio.Lock()):
-            return await catalogue.find(self.host, project_id, name) or await self._build(
-                project_id, name, catalogue.BUILT_IN[name], lambda _: None
-            )
+        async with self._first_uses.setdefault(f"{project_id}/{name}", asyncio.Lock()):
+            caller = principal.current.set(None)  # its recipe is Torpor's, and so is the image
+            try:
+                return await catalogue.find(self.host, project_id, name) or await self._build(
+                    project_id, name, catalogue.BUILT_IN[name], lambda _: None
+                )
+            finally:
+                principal.current.reset(caller)
 
-    async def has_upload(self, digest: str) -> bool:
-        async with self.cache.workspace() as workspace:
-            return await asyncio.to_thread(self.cache.get, digest, workspace) is not None
+    async def has_upload(self, project_id: str, digest: str) -> bool:
+        async with (cache := self.cache.of(project_id)).workspace() as workspace:
+            return await asyncio.to_thread(cache.get, digest, workspace) is not None
 
-    async def upload(self, body: AsyncIterable[bytes], declared: int = 0) -> str:
-        """Keep an archive or a context in the cache, and return its digest."""
+    async def upload(self, project_id: str, body: AsyncIterable[bytes], declared: int = 0) -> str:
+        """Keep an archive or a context in the project's cache, and return its digest."""
         limit, digest = self.settings.image_max_size, blake3()
-        async with self.cache.workspace() as workspace:
+        async with (cache := self.cache.of(project_id)).workspace() as workspace:
             with (path := workspace / "upload").open("wb") as file:
                 async for data in body:
                     if max(declared, file.tell() + len(data)) > limit:
                         raise too_large(limit)
                     digest.update(data)
                     await asyncio.to_thread(file.write, data)
-            await asyncio.to_thread(self.cache.put, digest.hexdigest(), Blob(path, digest.hexdigest()))
+            await asyncio.to_thread(cache.put, digest.hexdigest(), Blob(path, digest.hexdigest()))
         return digest.hexdigest()
 
     async def build(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
         """As the caller. Cancelling it stops the build, and keeps the steps that are done."""
         if name is not None:
-            catalogue.check_name(name)
+            await catalogue.check_may_put(self.host, project_id, [name])
         recipe = recipe.model_copy(update={"egress": await self._admitted(project_id, recipe.egress)})
         if self._running.locked():
             log("waiting for other builds\n")
@@ -115,17 +119,22 @@ class Images(Feature):
             self.host.tasks.spawn(asyncio.to_thread(self.cache.trim, self.settings.image_cache_size))
         if self.host.fleet is not None:
             await self.host.fleet.shelf.share_artifacts(project_id, [image.info.digest])
-        return await self.host.tasks.whole(catalogue.put(self.host, project_id, image))
+        return await self.host.tasks.whole(catalogue.put(self.host, project_id, image, [image.name]))
 
     async def _make(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
         host, limit = self.host, self.settings.image_max_size
         size = {"memory_mb": self.settings.build_memory // MIB, "disk_mb": max(16, limit // MIB)}
         spec = Spec(egress=recipe.egress).changed(**size)
-        steps = Steps(host, project_id, spec, limit, lambda name: self._find(project_id, name))
-        async with self.cache.workspace() as workspace:
-            blob, config = await Builder(recipe, steps, self.cache, workspace, limit, log).build()
+        access = pulls.Access.of_caller(recipe.egress)
+        steps = Steps(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
+        async with (cache := self.cache.of(project_id)).workspace() as workspace:
+            blob, config = await Builder(recipe, steps, cache, workspace, limit, log).build()
             facts = {"digest": blob.digest, "size": blob.path.stat().st_size, "built_at": host.clock.now()}
-            name = name or f"image-{key_of(blob.digest, config.model_dump(), repr(recipe.warm))[:12]}"
+            # Two callers who build the same recipe, and give no name, must not replace each other's image.
+            warm = recipe.warm and [recipe.warm.model_dump(), recipe.egress]
+            name = (
+                name or f"image-{key_of(blob.digest, config.model_dump(), warm, principal.agent_id())[:12]}"
+            )
             image = Image.model_validate(config.model_dump() | facts | {"name": name})
             if recipe.warm:
                 image = image.warmed(recipe.warm, recipe.egress)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
+from pydantic import Field
 
+from torpor.core import principal
 from torpor.core.builds import BASE
 from torpor.core.host import Host
-from torpor.errors import InvalidError, NotFoundError
+from torpor.errors import ForbiddenError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import FromImage, ImageConfig, Install, Recipe, Run, Warm
 from torpor.records import images
@@ -44,6 +49,12 @@ class Image(ImageConfig):
     ready: str | list[str] | None = None
     ready_timeout: float = 120
     egress: list[str] | None = None  # what `start` may reach until it is ready
+    start_env: dict[str, str] = Field({}, exclude=True)  # it may hold build arguments, so no answer shows it
+    agent_id: str | None = None  # the agent key that gave it this name; None for an admin
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | {"start_env": self.start_env}
 
     @property
     def config(self) -> ImageConfig:
@@ -51,13 +62,13 @@ class Image(ImageConfig):
 
     @property
     def info(self) -> ImageInfo:
-        return ImageInfo.model_validate(self.model_dump())
+        return ImageInfo.model_validate(self.stored)
 
     def warmed(self, warm: Warm, egress: list[str] | None) -> Image:
         if not (start := warm.start or [*self.entrypoint, *self.cmd]):
             raise InvalidError("`ready` needs a `start` command, since the image has no CMD or ENTRYPOINT")
         fields = {"start": start, "ready": warm.ready, "ready_timeout": warm.timeout, "egress": egress}
-        return self.model_copy(update=fields)
+        return self.model_copy(update=fields | {"start_env": warm.env})
 
 
 def not_found(name: str) -> NotFoundError:
@@ -106,15 +117,47 @@ async def listed(host: Host, project_id: str) -> list[Image]:
     return [await get(host, project_id, BASE), *promised, *own]
 
 
-async def put(host: Host, project_id: str, image: Image) -> Image:
-    """The same image under the same name keeps its date."""
+def _stem(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _family(connection: sa.Connection, project_id: str, name: str) -> list[Image]:
+    """The images whose names differ from this one at most in their tag."""
+    alike = _read(connection, project_id, table.c.name.startswith(_stem(name)))
+    return [image for image in alike if _stem(image.name) == _stem(name)]
+
+
+def _require_may_put(name: str, family: list[Image]) -> None:
+    """An agent replaces only what agents made. Nor does it add a tag to a name that an admin has."""
+    same = [image for image in family if image.name == name]
+    if principal.agent() and not same and _stem(name) in (BASE, *BUILT_IN):
+        raise ForbiddenError(f"the image {_stem(name)!r} is built in, so an agent key needs another name")
+    for image in same or family:
+        principal.require_agent_made(
+            image.agent_id, f"the image {image.name!r}", "replace" if same else "tag"
+        )
+
+
+async def check_may_put(host: Host, project_id: str, names: Sequence[str]) -> None:
+    """Refuse before the work of a build what `put` would refuse after it."""
+    for name in names:
+        check_name(name)
+        _require_may_put(name, await host.records.read(partial(_family, project_id=project_id, name=name)))
+
+
+async def put(host: Host, project_id: str, image: Image, names: Sequence[str]) -> Image:
+    """Give the image all of the names or none, as the caller. Under a name that it has, it keeps its date."""
 
     def write(connection: sa.Connection) -> list[Image]:
-        former = _read(connection, project_id, table.c.name == image.name)
-        if not (former and former[0].model_copy(update={"built_at": image.built_at}) == image):
-            images.put(connection, project_id, image.name, image.digest or "", image)
-            host.events.add(connection, project_id, None, "image_built", {"image": image.name})
-        return former
+        replaced = []
+        for name in names:
+            _require_may_put(name, _family(connection, project_id, name))
+            named = image.model_copy(update={"name": name, "agent_id": principal.agent_id()})
+            replaced += (former := _read(connection, project_id, table.c.name == name))
+            if not (former and former[0].model_copy(update={"built_at": image.built_at}) == named):
+                images.put(connection, project_id, named.stored)
+                host.events.add(connection, project_id, None, "image_built", {"image": name})
+        return replaced
 
     for former in await host.records.write(write):
         if former.digest != image.digest:
@@ -122,17 +165,22 @@ async def put(host: Host, project_id: str, image: Image) -> Image:
     return await get(host, project_id, image.name)
 
 
-async def remove(host: Host, project_id: str, name: str) -> Image:
-    """Only the name goes. The file is collected once no sandbox or checkpoint needs it."""
-    if name == BASE:
-        check_name(name)
-    if (image := await find(host, project_id, name)) is None:
-        raise not_found(name)
+async def remove(host: Host, project_id: str, names: Sequence[str]) -> list[Image]:
+    """Remove all of the names or none. A file is collected once no sandbox or checkpoint needs it."""
+    if BASE in names:
+        check_name(BASE)
 
-    def write(connection: sa.Connection) -> None:
-        connection.execute(table.delete().where(table.c.project_id == project_id, table.c.name == name))
-        host.events.add(connection, project_id, None, "image_removed", {"image": name})
+    def write(connection: sa.Connection) -> list[Image]:
+        removed = []
+        for name in names:
+            if not (_NAME.fullmatch(name) and (found := _read(connection, project_id, table.c.name == name))):
+                raise not_found(name)
+            principal.require_agent_made(found[0].agent_id, f"the image {name!r}", "delete")
+            connection.execute(table.delete().where(table.c.project_id == project_id, table.c.name == name))
+            host.events.add(connection, project_id, None, "image_removed", {"image": name})
+            removed += found
+        return removed
 
-    await host.records.write(write)
-    host.builds.forget(image.digest)
-    return image
+    for image in (removed := await host.records.write(write)):
+        host.builds.forget(image.digest)
+    return removed

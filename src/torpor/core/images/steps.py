@@ -11,18 +11,20 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from torpor.core import booted, launching, processes
+from torpor.core import booted, launching, principal, processes
 from torpor.core.builds import BASE
 from torpor.core.features.egress import Egress
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.ids import new_id
+from torpor.core.images import pulls
 from torpor.core.images.catalogue import Image
+from torpor.errors import ConflictError
 from torpor.images.builder import Command, Log
 from torpor.images.cache import Blob
 from torpor.images.layers import too_large
 from torpor.images.model import ImageInfo
-from torpor.images.recipe import ImageConfig
+from torpor.images.recipe import ImageConfig, Login
 from torpor.records.spec import Spec
 
 
@@ -46,10 +48,26 @@ class Steps:
     spec: Spec
     limit: int
     find: Callable[[str], Awaitable[Image | None]]
+    access: pulls.Access
 
-    async def local_image(self, name: str, workspace: Path) -> tuple[Blob, ImageConfig] | None:
+    @property
+    def pull_scope(self) -> object:
+        return vars(self.access)
+
+    async def pull(self, reference: str, login: Login | None, folder: Path, log: Log) -> None:
+        await pulls.pull(self.host, self.access, reference, login, folder, self.limit, log)
+
+    async def local_image(self, name: str, *, or_registry: bool) -> tuple[Blob, ImageConfig] | None:
         if (image := await self.find(name)) is None:
             return None
+        # Or an agent could call an image `python:3.12`, and have it run with an admin's arguments and egress.
+        if or_registry and image.agent_id and not principal.agent():
+            raise ConflictError(
+                f"an agent key made the local image {name!r}. For a registry's, write its host too, as in "
+                f"docker.io/{name}. To build on the agent's, first make it yours with "
+                f"Image.from_image({name!r}).build({name!r})",
+                code="image_ambiguous",
+            )
         digest = (await self.host.builds.image(self.project_id, name)).digest
         return Blob(self.host.artifacts.path(digest), digest), image.config
 

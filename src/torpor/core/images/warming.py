@@ -36,7 +36,8 @@ async def warm_up(host: Host, guest: Guest, image: ImageInfo) -> None:
         if not image.ready:
             await asyncio.wait([starting], timeout=_SETTLING_SECONDS)
             return
-        while (await run_logged(guest, {"command": image.ready}, (said := _Tail()).add)).exit_code != 0:
+        probe = {"command": image.ready, "env": image.start_env}
+        while (await run_logged(guest, probe, (said := _Tail()).add)).exit_code != 0:
             probed.text = said.text
             await asyncio.sleep(_RETRY_SECONDS)
 

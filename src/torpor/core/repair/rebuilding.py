@@ -192,7 +192,7 @@ class Rebuilding:
         for path in self._home.glob("artifacts/[!.]*"):
             if path.name not in named and describing.is_image(path):
                 image = Image(name=recovered_name(path.name), digest=path.name, size=path.stat().st_size)
-                images.put(self._connection, DEFAULT_PROJECT, image.name, path.name, image)
+                images.put(self._connection, DEFAULT_PROJECT, image.stored)
                 self.added.append(f"image {image.name}")
                 if path.name not in in_use:
                     self.lost.append(f"image {image.name}: its name and settings were not stored with it")

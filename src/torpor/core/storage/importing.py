@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from blake3 import blake3
 from pydantic import ValidationError
 
-from torpor import faults
+from torpor import durable, faults
 from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import export as file_format
 from torpor.checkpoints.artifacts import discard
@@ -94,7 +94,9 @@ async def _take_in(
     with _arriving(transfers, needed):
         lacking = {digest for digest in needed if not await asyncio.to_thread(host.artifacts.whole, digest)}
         try:
-            await _unpack(host, reader, checkpoint, lacking)
+            # The home may have a file from another project, which knowing its digest must not give away.
+            claimed = {digest for digest in needed - lacking if not host.builds.is_built_in(digest)}
+            await _unpack(host, reader, checkpoint, lacking, claimed)
             faults.point("import-unpacked")
             if host.fleet is not None:
                 await host.fleet.shelf.share(checkpoint)
@@ -130,10 +132,14 @@ def _parse(header: object, reader: file_format.Reader) -> tuple[Parcel, Manifest
     if (
         found != expected
         or (contents.artifacts, contents.runtime) != (about.build.digests, about.build.runtime)
+        or image_of(about.build).digest != about.build.image
         or about.spec.runtime != about.build.runtime
         or not parcel.needs(about.build, contents.memory) <= reader.trees.keys()
     ):
         raise file_format.damaged("its files are not those that its manifest names")
+    if image_of(about.build).start:  # if it is ever warmed up again, then within the rules that get checked
+        image = about.build.image_config | {"egress": about.spec.egress}
+        about.build = about.build.model_copy(update={"image_config": image})
     return about, contents
 
 
@@ -168,24 +174,31 @@ async def _plan(host: Host, order: Order, about: Parcel, checkpoint: CheckpointR
     return await creating.new_record(host, wish, about.spec, build, checkpoint)
 
 
+def _has_digest(path: Path, digest: str) -> bool:
+    return durable.digest(path) == digest
+
+
 async def _unpack(
-    host: Host, reader: file_format.Reader, checkpoint: CheckpointRecord, lacking: Set[str]
+    host: Host, reader: file_format.Reader, checkpoint: CheckpointRecord, lacking: Set[str], claimed: Set[str]
 ) -> None:
-    size = sum(reader.size(label) for label in (parcel.CHECKPOINT, *lacking))
+    """The artifacts in `lacking` are kept, and those in `claimed` only checked."""
+    labels = parcel.CHECKPOINT, *lacking, *claimed
+    size = sum(map(reader.size, labels))
     if size > (free := shutil.disk_usage(host.home).free):
         message = f"the import needs {format_size(size)}, and TORPOR_HOME has {format_size(free)} free"
         raise UnavailableError(message, code="host_disk_full")
     staged = host.checkpoints.stage()
     try:
-        targets: dict[str, Path] = {label: staged / label for label in (parcel.CHECKPOINT, *lacking)}
+        targets: dict[str, Path] = {label: staged / label for label in labels}
         await reader.unpack(targets)
         await asyncio.to_thread(host.checkpoints.publish, targets[parcel.CHECKPOINT], checkpoint.id)
         try:
             await asyncio.to_thread(host.checkpoints.verify, checkpoint.id, checkpoint.digest)
         except DamagedError:
             raise file_format.damaged("its checkpoint does not match its manifest") from None
-        for digest in lacking:
-            if not await asyncio.to_thread(host.artifacts.adopt, targets[digest], digest):
+        for digest in (*claimed, *lacking):
+            check = host.artifacts.adopt if digest in lacking else _has_digest
+            if not await asyncio.to_thread(check, targets[digest], digest):
                 raise file_format.damaged(f"the artifact {digest[:12]} does not match its digest")
     finally:
         await asyncio.to_thread(discard, staged)

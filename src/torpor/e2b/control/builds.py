@@ -57,13 +57,13 @@ def _find(call: Call, memory: Memory, build_id: str) -> Build:
 async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[str, Any]:
     name, tag = naming.split(body.name or body.alias)
     tags = list(dict.fromkeys([*([tag] if ":" in body.name or not body.tags else []), *body.tags]))
-    for each in tags:
-        catalogue.check_name(naming.tagged(name, each))
+    await catalogue.check_may_put(call.host, call.project_id, [naming.tagged(name, each) for each in tags])
     disk_mb = max(body.min_free_disk_mb, Spec().disk_mb)  # an image's own files take none of it
     asked = {"cpus": body.cpu_count, "memory_mb": body.memory_mb, "disk_mb": disk_mb}
     size = {key: value for key, value in asked.items() if value}
-    if len(memory.builds) >= _BUILDS_KEPT:
-        if (old := next((k for k, v in memory.builds.items() if v.status != "building"), None)) is None:
+    own = {key: build for key, build in memory.builds.items() if build.project_id == call.project_id}
+    if len(own) >= _BUILDS_KEPT:
+        if (old := next((k for k, v in own.items() if v.status != "building"), None)) is None:
             raise LimitError(f"{_BUILDS_KEPT} builds are under way; wait for one", code="too_many_builds")
         del memory.builds[old]
     memory.builds[build_id := str(uuid.uuid4())] = Build(call.project_id, name, tags, size)
@@ -77,9 +77,17 @@ async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[s
     }
 
 
-async def _uploaded(host: Host, project_id: str, files_hash: str) -> str | None:
-    noted = await host.records.read(lambda c: e2b.get(c, project_id, Kind.UPLOAD, files_hash))
-    return noted["digest"] if noted and await host.use(Images).has_upload(noted["digest"]) else None
+def _upload_name(who: Principal, files_hash: str) -> str:
+    """The hash is only the client's claim, so one key's upload never stands for another's."""
+    return f"{who.key_id or ''}/{files_hash}"
+
+
+async def _uploaded(call: Call, files_hash: str) -> str | None:
+    host, project_id, name = call.host, call.project_id, _upload_name(call.who, files_hash)
+    noted = await host.records.read(lambda c: e2b.get(c, project_id, Kind.UPLOAD, name))
+    return (
+        noted["digest"] if noted and await host.use(Images).has_upload(project_id, noted["digest"]) else None
+    )
 
 
 @router.get("/templates/{template}/files/{files_hash}", status_code=201)
@@ -90,7 +98,7 @@ async def upload_link(call: Run, request: Request, template: str, files_hash: Fi
         {"expires": expires, "token": tokens.issue(host, f"{files_hash} {expires}", call.who.key_id)}
     )
     origin = host.use(Serving).settings.public_url or str(request.base_url).rstrip("/")
-    present = await _uploaded(host, call.project_id, files_hash) is not None
+    present = await _uploaded(call, files_hash) is not None
     return {"present": present, "url": f"{origin}/templates/uploads/{files_hash}?{query}"}
 
 
@@ -100,8 +108,9 @@ async def upload(request: Request, files_hash: FilesHash, expires: int = 0, toke
     who = await tokens.bearer(host, f"{files_hash} {expires}", token)
     if expires < host.clock.now():
         raise UnauthorizedError("this upload's URL has expired; build again")
-    noted = {"digest": await host.use(Images).upload(streamed_body(request))}
-    await host.records.write(lambda c: e2b.put(c, who.project_id, Kind.UPLOAD, files_hash, noted))
+    noted = {"digest": await host.use(Images).upload(who.project_id, streamed_body(request))}
+    name = _upload_name(who, files_hash)
+    await host.records.write(lambda c: e2b.put(c, who.project_id, Kind.UPLOAD, name, noted))
 
 
 @router.post("/v2/templates/{template}/builds/{build_id}", status_code=202)
@@ -112,7 +121,7 @@ async def start_build(
     if body.from_image_registry and body.parent:
         raise unsupported(f"a registry login for {body.parent}, which is not pulled")
     hashes = {step.files_hash for step in body.steps if step.files_hash}
-    uploads = {each: digest for each in hashes if (digest := await _uploaded(host, call.project_id, each))}
+    uploads = {each: digest for each in hashes if (digest := await _uploaded(call, each))}
     parent = await naming.find_image(host, call.project_id, body.parent) if body.parent else None
     if body.parent and parent is None:
         raise naming.not_found(body.parent)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import uuid
 from typing import Any
 
+import sqlalchemy as sa
+
 from torpor.core import history
 from torpor.core.images import catalogue
 from torpor.core.images.catalogue import Image
@@ -39,9 +41,13 @@ async def _noted(call: Call, image: Image) -> dict[str, Any]:
     return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | noted
 
 
-async def _remove(call: Call, name: str) -> None:
-    await catalogue.remove(call.host, call.project_id, name)
-    await call.host.records.write(lambda c: e2b.remove(c, call.project_id, Kind.TEMPLATE, name))
+async def _remove(call: Call, images: list[Image]) -> None:
+    def forget(connection: sa.Connection) -> None:
+        for image in images:
+            e2b.remove(connection, call.project_id, Kind.TEMPLATE, image.name)
+
+    await catalogue.remove(call.host, call.project_id, [image.name for image in images])
+    await call.host.records.write(forget)
 
 
 @router.get("/templates/aliases/{reference:path}")
@@ -75,9 +81,7 @@ async def assign_tags(call: Run, body: Tagging) -> dict[str, Any]:
 async def remove_tags(call: Run, body: Untagging) -> None:
     if not (family := await _family(call, body.name)):
         raise naming.not_found(body.name)
-    for image in family:
-        if naming.split(image.name)[1] in body.tags:
-            await _remove(call, image.name)
+    await _remove(call, [image for image in family if naming.split(image.name)[1] in body.tags])
 
 
 @router.get("/templates/{reference:path}/tags")
@@ -103,5 +107,4 @@ async def delete_template(call: Run, reference: str) -> None:
     images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]
     if not images:
         raise naming.not_found(reference)
-    for image in images:
-        await _remove(call, image.name)
+    await _remove(call, images)

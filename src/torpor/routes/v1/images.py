@@ -51,12 +51,12 @@ async def upload_for_image(call: Run, request: Request) -> Upload:
     """The body is an archive, or a build's context as a tar."""
     declared = request.headers.get("content-length", "")
     body, size = streamed_body(request), int(declared) if declared.isdecimal() else 0
-    return Upload(digest=await call.host.use(Images).upload(body, size), present=True)
+    return Upload(digest=await call.host.use(Images).upload(call.project_id, body, size), present=True)
 
 
 @router.get("/image-uploads/{digest}")
 async def get_image_upload(call: Run, digest: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]) -> Upload:
-    return Upload(digest=digest, present=await call.host.use(Images).has_upload(digest))
+    return Upload(digest=digest, present=await call.host.use(Images).has_upload(call.project_id, digest))
 
 
 @router.post("/images", response_class=Response, responses=LINES)
@@ -104,7 +104,11 @@ async def get_image(call: Read, name: str) -> Image:
 @router.delete("/images/{name}")
 async def remove_image(call: Run, name: str) -> Image:
     """Its sandboxes and checkpoints are not affected."""
-    return await call.once(Image, lambda _: catalogue.remove(call.host, call.project_id, name))
+
+    async def work(_: object) -> Image:
+        return (await catalogue.remove(call.host, call.project_id, [name]))[0]
+
+    return await call.once(Image, work)
 
 
 @router.delete("/image-cache")

@@ -28,10 +28,8 @@ _MADE: dict[str, tuple[str, Callable[[sa.Row[Any]], dict[str, Any]]]] = {
 }
 
 
-def upgrade() -> None:
-    for table, _ in _MADE.values():
-        op.add_column(table, sa.Column("agent_id", sa.String))
-    connection = op.get_bind()
+def agents_by_actor(connection: sa.Connection) -> Callable[[str, str], str | None]:
+    """A function from a project and an event's actor to the agent key that it was, if it was one."""
     keys: dict[tuple[str, str], list[sa.Row[Any]]] = {}
     query = "SELECT id, project_id, name, role FROM api_keys WHERE session_of IS NULL ORDER BY created_at"
     for key in connection.execute(sa.text(query)):
@@ -44,6 +42,13 @@ def upgrade() -> None:
             return named[-1].id if named else "local"
         return None
 
+    return agent_of
+
+
+def upgrade() -> None:
+    for table, _ in _MADE.values():
+        op.add_column(table, sa.Column("agent_id", sa.String))
+    agent_of = agents_by_actor(connection := op.get_bind())
     for kind, (table, identify) in _MADE.items():
         events = connection.execute(_events.select().where(_events.c.kind == kind).order_by(_events.c.id))
         # A name may have been used again, and then the last event counts.
