@@ -89,8 +89,9 @@ def test_an_open_registry(new_home, tmp_path):
     assert contents("pulled") == ["b", word]
     (tmp_path / "Dockerfile").write_text(f"FROM {address}/app:1\nENV A=c\n")
     assert contents(Image.from_dockerfile(tmp_path)) == ["c", word]  # from the cache: the registry has gone
-    with refused("registry_unavailable"):
+    with refused("registry_unavailable") as caught:
         Image.from_registry(f"{address}/app:1").build(pull=True)
+    assert "connection refused" in str(caught.value)
     assert "never" not in [image.name for image in Image.list()]
 
 

@@ -1,9 +1,9 @@
 """Runs a program of the host in a network namespace whose every connection ends at the daemon.
 
-    netns.py SOCKET IP NFT PORT PROGRAM [ARGUMENT...]
+    netns.py SOCKET IP NFT PROGRAM [ARGUMENT...]
 
-The daemon is sent the listening sockets over the descriptor SOCKET. One takes all TCP to 127.0.0.0/8. Unless
-PORT is 0, another takes that port of ::1. No other address has a route.
+Over the descriptor SOCKET, the daemon is sent a listener that takes all TCP to 127.0.0.0/8. No other address
+leads anywhere.
 """
 
 import os
@@ -20,19 +20,17 @@ table ip torpor {
 """
 
 
-def main(daemon: str, ip: str, nft: str, port: str, *argv: str) -> None:
+def main(daemon: str, ip: str, nft: str, *argv: str) -> None:
     launcher = __import__("launcher")
     uid, gid = os.geteuid(), os.getegid()
     if uid:
         launcher.become(0, 0)
     launcher.unshare_network()
     launcher.run([ip, "-batch", "-"], "link set lo up\n", "raising the link")
-    listeners = [socket.create_server(("127.0.0.1", 0))]
-    launcher.run([nft, "-f", "-"], _RULES % listeners[0].getsockname()[1], "loading the nftables rules")
-    if int(port):
-        listeners.append(socket.create_server(("::1", int(port)), family=socket.AF_INET6))
+    listener = socket.create_server(("127.0.0.1", 0))
+    launcher.run([nft, "-f", "-"], _RULES % listener.getsockname()[1], "loading the nftables rules")
     with socket.socket(fileno=int(daemon)) as link:
-        socket.send_fds(link, [b"L"], [each.fileno() for each in listeners])
+        socket.send_fds(link, [b"L"], [listener.fileno()])
     if uid:
         launcher.become(uid, gid)  # a program may find its user's files by their id
     os.execv(argv[0], argv)

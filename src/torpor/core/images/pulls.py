@@ -25,7 +25,7 @@ from torpor.images.builder import Log
 from torpor.images.recipe import Login
 from torpor.network import pipes
 from torpor.network.addresses import is_closed
-from torpor.network.dialer import Dialer
+from torpor.network.dialer import Dialer, Link, Route
 from torpor.network.flows import Hooks
 from torpor.network.gateway import original_destination
 from torpor.network.outbound import Outbound
@@ -53,6 +53,25 @@ class Access:
         return cls(tuple(sorted({*ceiling, *opened})), who == principal.LOCAL)
 
 
+class _Outbound(Outbound):
+    """Remembers why a connection was last refused, and why one last failed, which skopeo may not pass on."""
+
+    refusal = failure = ""
+
+    def __init__(self, rules: Sequence[Rule], dialer: Dialer) -> None:
+        super().__init__("pull", Policy(tuple(rules)), dialer, Hooks(denied=self._denied))
+
+    def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
+        self.refusal = message
+
+    async def open(self, route: Route) -> Link:
+        try:
+            return await super().open(route)
+        except UnavailableError as error:
+            self.failure = error.message
+            raise
+
+
 async def pull(
     host: Host, access: Access, reference: str, login: Login | None, folder: Path, limit: int, log: Log
 ) -> None:
@@ -60,28 +79,27 @@ async def pull(
     rules = [Rule.parse(each) for each in access.rules]
     if access.owner:
         rules += await _opening(uplink.dialer, server)
-    refusals: list[str] = []
-    hooks = Hooks(denied=lambda _, target, message: refusals.append(message) if not refusals else None)
-    outbound = Outbound("pull", Policy(tuple(rules)), uplink.dialer, hooks)
+    outbound = _Outbound(rules, uplink.dialer)
     programs = [str(await asyncio.to_thread(ensure_program, host.cache, name)) for name in ("ip", "nft")]
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        port = server.port if server.host == "::1" else 0
-        wrapper = [sys.executable, "-IS", netns.__file__, str(theirs.fileno()), *programs, str(port)]
+        wrapper = [sys.executable, "-IS", netns.__file__, str(theirs.fileno()), *programs]
         network = registry.Network(wrapper, theirs.fileno(), f"http://{_PROXY}")
         try:
             await pipes.first(
                 registry.pull(reference, login, access.owner, network, folder, limit, log),
                 _serve(ours, outbound, uplink.authority.context),
             )
-        except (ForbiddenError, UnavailableError):
-            if not refusals:
-                raise
-            raise ForbiddenError(
-                f"cannot pull {reference}: {refusals[0]}. A pull reaches what the key's ceiling allows, and "
-                "the private addresses that the build's egress names",
-                code="egress_denied",
-            ) from None
+        except (ForbiddenError, UnavailableError) as error:
+            if outbound.refusal:
+                raise ForbiddenError(
+                    f"cannot pull {reference}: {outbound.refusal}. A pull reaches what the key's ceiling "
+                    "allows, and the private addresses that the build's egress names",
+                    code="egress_denied",
+                ) from None
+            if error.code == "registry_unavailable" and outbound.failure not in error.message:
+                raise UnavailableError(f"{error.message} ({outbound.failure})", code=error.code) from None
+            raise
 
 
 def _server(reference: str) -> Target:
@@ -105,27 +123,21 @@ async def _serve(link: socket.socket, outbound: Outbound, certify: Certify) -> N
 
     async def carry(pipe: pipes.SocketPipe) -> None:
         with contextlib.suppress(OSError, TorporError):
-            direct = pipe.socket.family == socket.AF_INET6
-            address, port = pipe.socket.getsockname()[:2] if direct else original_destination(pipe.socket)
+            address, port = original_destination(pipe.socket)
             if (target := Target(str(address), port)) == _PROXY:
                 await serve_proxy(outbound, certify, pipe)
             else:
                 await serve_direct(outbound, certify, pipe, target)
             pipe.close()
 
-    async def accept(listener: socket.socket) -> None:
-        listener.setblocking(False)
-        while True:
-            pipe = pipes.SocketPipe((await asyncio.get_running_loop().sock_accept(listener))[0])
-            task = tasks.create_task(carry(pipe))
-            task.add_done_callback(lambda _, pipe=pipe: pipe.close(reset=True))  # type: ignore[misc]
-
     await pipes.readable(link)
-    if not (descriptors := socket.recv_fds(link, 1, 2)[1]):
+    if not (descriptors := socket.recv_fds(link, 1, 1)[1]):
         raise UnavailableError("the daemon has too many files open to pull", code="daemon_busy")
-    with contextlib.ExitStack() as listeners:
+    with socket.socket(fileno=descriptors[0]) as listener:
+        listener.set_inheritable(False)
+        listener.setblocking(False)
         async with asyncio.TaskGroup() as tasks:
-            for descriptor in descriptors:
-                listener = listeners.enter_context(socket.socket(fileno=descriptor))
-                listener.set_inheritable(False)
-                tasks.create_task(accept(listener))
+            while True:
+                pipe = pipes.SocketPipe((await asyncio.get_running_loop().sock_accept(listener))[0])
+                task = tasks.create_task(carry(pipe))
+                task.add_done_callback(lambda _, pipe=pipe: pipe.close(reset=True))  # type: ignore[misc]
