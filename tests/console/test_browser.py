@@ -71,7 +71,15 @@ def test_the_inbox_is_live_and_shows_the_guests_words_as_text(home, sandbox, tab
     other.deny()
     expect(card.last).to_contain_text("Denied by local")
 
+    sessions = [tab.evaluate("() => localStorage.session")]
+    sign_in(home, tab)
+    until(lambda: tab.evaluate("() => localStorage.session") not in sessions)
+    sessions.append(tab.evaluate("() => localStorage.session"))
     button(tab, "Sign out").click()
+    expect(tab.get_by_role("heading", name="Sign in")).to_be_visible()
+    whoami = url.partition("/console")[0] + "/v1/whoami"
+    for session in sessions:
+        assert tab.request.get(whoami, headers={"authorization": f"Bearer {session}"}).status == 401
     tab.goto(url)
     expect(tab.get_by_role("alert")).to_contain_text("invalid_link")
 

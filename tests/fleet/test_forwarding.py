@@ -32,6 +32,8 @@ def test_calls_and_streams_reach_the_owner(fleet):
     sandbox.rollback("first")
     assert add(sandbox, 0) == (2, who)
     assert Sandbox.create(checkpoint=point.id).info().host == "a"  # which has the checkpoint
+    sandbox.exec("torpor checkpoint own", check=True)
+    assert sandbox.delete_checkpoint("own").by_guest
     assert sandbox.usage().active_seconds > 0
     assert fleet["b"].call("GET", "/usage") and fleet["b"].call("GET", "/console/overview")
     assert fleet["b"].call("POST", "/verify", {})["ok"]
@@ -44,6 +46,19 @@ def test_the_owner_checks_the_key(fleet):
     url = f"{fleet['b'].url}/v1/sandboxes/{sandbox.id}"
     assert httpx.get(url).status_code == 401
     assert httpx.get(url, headers={"authorization": f"Bearer {other}"}).status_code == 404
+    agent = fleet["a"].call("POST", "/keys", {"role": "agent", "egress": []})["key"]
+    assert httpx.get(f"{url}/processes", headers={"authorization": f"Bearer {agent}"}).status_code == 403
+
+
+def test_signing_out_on_one_host_ends_the_session_on_all(fleet):
+    code = fleet["a"].call("POST", "/console/sign-in")["code"]
+    session = httpx.post(f"{fleet['b'].url}/console/session", json={"code": code}).json()["key"]
+    with httpx.Client(headers={"authorization": f"Bearer {session}"}, timeout=60) as browser:
+        with browser.stream("GET", f"{fleet['a'].url}/v1/events/follow") as stream:
+            assert browser.post(f"{fleet['b'].url}/v1/console/sign-out").status_code == 204
+            with pytest.raises(httpx.RemoteProtocolError):
+                stream.read()
+        assert [browser.get(f"{fleet[name].url}/v1/whoami").status_code for name in "ab"] == [401, 401]
 
 
 def test_the_link_is_encrypted_and_takes_no_call_without_the_key(fleet):

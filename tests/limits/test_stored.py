@@ -20,8 +20,8 @@ def test_its_own_checkpoints_are_bounded_and_end_with_it(home):
     assert sum(each.size_bytes for each in own[:-1]) < 64 * MIB <= sum(each.size_bytes for each in own)
 
     own[-1].delete()
-    out(sandbox, "torpor checkpoint again")
-    kept, copy = sandbox.checkpoint("the-owners"), Sandbox.create(checkpoint="again")
+    again = out(sandbox, "torpor checkpoint again").strip()
+    kept, copy = sandbox.checkpoint("the-owners"), Sandbox.create(checkpoint=again)
     again = copy.info().checkpoint_id
     sandbox.terminate()
     stored = {path.name for path in (home.path / "checkpoints").iterdir()}

@@ -1,5 +1,6 @@
 """Each table stands twice: as the code uses it, and as the revisions make it."""
 
+import contextlib
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -20,11 +21,14 @@ def test_the_revisions_make_the_tables_that_the_code_describes():
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_older_records_date_a_sandboxs_files_by_its_checkpoint():
+@contextlib.contextmanager
+def upgraded_from(*revisions):
+    """Gives a way to insert rows at those revisions, and one to upgrade and then query."""
     with sa.create_engine("sqlite://").begin() as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(Path(migrations.__file__).parent))
-        command.upgrade(settings, "spine")
+        for revision in revisions:
+            command.upgrade(settings, revision)
         (tables := sa.MetaData()).reflect(connection)
 
         def insert(table, **values):
@@ -33,9 +37,43 @@ def test_older_records_date_a_sandboxs_files_by_its_checkpoint():
             }
             connection.execute(tables.tables[table].insert(), required | values)
 
+        def upgrade(query):
+            command.upgrade(settings, "heads")
+            return dict(connection.execute(sa.text(query)).all())
+
+        yield insert, upgrade
+
+
+def test_older_records_date_a_sandboxs_files_by_its_checkpoint():
+    with upgraded_from("spine") as (insert, upgrade):
         insert("checkpoints", id="point", sandbox_id="paused", created_at=12.5)
         insert("sandboxes", id="paused", checkpoint_id="point")
         insert("sandboxes", id="fresh")
-        command.upgrade(settings, "heads")
-        found = connection.execute(sa.text("SELECT id, files_saved_at FROM sandboxes")).all()
-        assert dict(found) == {"paused": 12.5, "fresh": None}
+        assert upgrade("SELECT id, files_saved_at FROM sandboxes") == {"paused": 12.5, "fresh": None}
+
+
+def test_older_records_are_an_agents_only_where_the_trail_says_so():
+    with upgraded_from("keys", "volumes", "listeners") as (insert, upgrade):
+        for number, (name, role) in enumerate([("bot", "agent"), ("both", "admin"), ("both", "agent")]):
+            insert("api_keys", id=f"key{number}", digest=str(number), name=name, role=role)
+        for actor in ("bot", "both", "local", "local as mcp"):
+            insert("sandboxes", id=actor)
+            insert("events", sandbox_id=actor, kind="created", actor=actor, data={})
+        insert("sandboxes", id="untold")
+        insert("checkpoints", id="pause", sandbox_id="bot", kind="pause")
+        insert("listeners", id="port", sandbox_id="local", port=80, tcp=False)
+        insert(
+            "events", sandbox_id="local", kind="listener_opened", actor="bot", data={"port": 80, "tcp": False}
+        )
+        for name, actors in (("bots", ["local", "bot"]), ("admins", ["bot", "local"])):
+            insert("checkpoints", id=f"{name} point", sandbox_id="bot", kind="manual")
+            insert("events", kind="checkpointed", actor=actors[-1], data={"checkpoint": f"{name} point"})
+            insert("volumes", id=f"{name} volume", name=name)
+            for actor in actors:
+                insert("events", kind="volume_created", actor=actor, data={"volume": name})
+        tables = "sandboxes", "checkpoints", "volumes", "listeners"
+        found = upgrade(
+            " UNION ".join(f"SELECT id, agent_id FROM {each} WHERE agent_id != ''" for each in tables)
+        )
+        bots = "bot", "pause", "port", "bots point", "bots volume"
+        assert found == dict.fromkeys(bots, "key0") | {"local as mcp": "local"}

@@ -21,8 +21,8 @@ def agent(server, keys):
     """The test runs as the agent. It gives a way to act as an admin."""
     with server.acting_as(keys[0]):
         yield lambda: server.acting_as(keys[1])
-        for sandbox in Sandbox.list():
-            sandbox.terminate()
+    for sandbox in Sandbox.list():
+        sandbox.terminate()
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,15 @@ def test_an_agent_cannot_copy_or_roll_back_an_admins_wider_sandbox(agent, wide):
         with refused("forbidden"):
             move()
     assert [each.info().state for each in Sandbox.list()] == ["running", "running"]
-    narrowed = Sandbox.create(checkpoint=checkpoint.id, egress=[], secrets=[])
-    assert narrowed.info().egress == []
+    with refused("forbidden"):  # it would hold what the wider one had fetched
+        Sandbox.create(checkpoint=checkpoint.id, egress=[], secrets=[])
+
+    with agent():  # an admin hands it over by making a narrower copy
+        narrowed = Sandbox.create(checkpoint=checkpoint.id, egress=[], secrets=[]).checkpoint()
+    copy = Sandbox.create(checkpoint=narrowed.id)
+    assert copy.info().egress == []
+    with refused("forbidden"):
+        copy.rollback(checkpoint.id)
 
 
 def test_an_agents_build_stays_within_its_key(server, keys):

@@ -1,22 +1,14 @@
 """Every route of the OpenAPI document, called with no key, with each role and from another project."""
 
 import json
-import re
 import ssl
 
 import pytest
+from support.routes import DOCUMENT, ROUTES, call, fits, roles_of
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from torpor import Image, Sandbox, Secret, Volume
-from torpor.routes.app import build_app
-
-DOCUMENT = build_app(None).openapi()
-ROUTES = {
-    f"{method.upper()} {path.removeprefix('/v1')}": operation | {"path": path}
-    for path, methods in DOCUMENT["paths"].items()
-    for method, operation in methods.items()
-}
 
 # The policy is stated here, apart from the code, so that a slip in a route's annotation shows.
 PUBLIC = r"GET /health"
@@ -31,43 +23,6 @@ MAKES_BY_NAME = r"PUT /\w+/\{\w+\}"
 BY_CONTENT = r"GET /image-uploads/.*"
 # A host is in no project, and only the operator may name one.
 OF_A_HOST = r"\w+ /hosts/.*"
-
-
-def fits(pattern, route):
-    return re.fullmatch(pattern, route) is not None
-
-
-def roles_of(route):
-    return {role for entry in ROUTES[route].get("security", []) for role in entry["key"]}
-
-
-def sample(schema):
-    """The least that a schema accepts."""
-    if "$ref" in schema:
-        return sample(DOCUMENT["components"]["schemas"][schema["$ref"].rpartition("/")[2]])
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        return sample(options[0])
-    if "enum" in schema:
-        return schema["enum"][0]
-    if schema.get("type") == "object":
-        return {name: sample(schema["properties"][name]) for name in schema.get("required", [])}
-    if schema.get("type") == "array":
-        return [sample(schema["items"])] * schema.get("minItems", 0)
-    return {"integer": 9, "number": 9, "boolean": False}.get(schema.get("type"), "x")
-
-
-def call(client, route, things, *, valid=True, **query):
-    """The status and, unless it is a stream that has begun, the body."""
-    method, operation = route.split()[0], ROUTES[route]
-    path = re.sub(r"\{\w+\}", things.get(route.split("/")[1], "0" * 64), operation["path"], count=1)
-    path = re.sub(r"\{\w+\}", "9", path)
-    for parameter in operation.get("parameters", []):
-        if parameter["in"] == "query" and parameter["required"]:
-            query[parameter["name"]] = sample(parameter["schema"])
-    content = operation.get("requestBody", {}).get("content", {}).get("application/json")
-    body = content and (sample(content["schema"]) if valid else 0)
-    with client.stream(method, path, params=query, json=body) as reply:
-        return reply.status_code, "" if path.endswith("/follow") else reply.read().decode(errors="replace")
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from torpor import plugins
 from torpor.channel import Stream
 from torpor.checkpoints.artifacts import Artifacts
 from torpor.checkpoints.local import LocalCheckpoints
-from torpor.core import settings
+from torpor.core import permissions, settings
 from torpor.core.booted import Booted
 from torpor.core.builds import Builds
 from torpor.core.clock import Clock
@@ -105,7 +105,13 @@ class Host:
         return self.runtimes[name]
 
     async def find(self, project_id: str, reference: str) -> SandboxRecord:
-        """The project's sandbox with this id or name."""
+        """The project's sandbox with this id or name, if the caller may use it."""
+        record = await self.find_any(project_id, reference)
+        await permissions.require_usable(self.records, record)
+        return record
+
+    async def find_any(self, project_id: str, reference: str) -> SandboxRecord:
+        """Like `find`, whatever the caller's ceiling. It is only for describing the sandbox."""
         if (slot := self.slots.get(reference)) and slot.record.project_id == project_id:
             return slot.record
 

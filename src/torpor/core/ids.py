@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import base64
+import re
 import secrets
 
 
 def new_id(prefix: str) -> str:
     return prefix + base64.b32encode(secrets.token_bytes(10)).decode().lower()[:14]
+
+
+def looks_like_id(prefix: str, text: str) -> bool:
+    return re.fullmatch(f"{prefix}[a-z2-7]{{14}}", text) is not None

@@ -53,6 +53,8 @@ table = sa.Table(
     sa.Column("agent_id", sa.String),
     sa.Index("ix_checkpoints_name", "project_id", "name"),
 )
+# Those that the whole project finds by name. A guest's names count in its own sandbox alone.
+SHARED_NAME = table.c.name.is_not(None) & (table.c.kind != Kind.GUEST)
 
 
 @dataclasses.dataclass(frozen=True)

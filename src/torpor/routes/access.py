@@ -39,6 +39,7 @@ class Call:
         return self.who.project_id
 
     async def sandbox(self, reference: str) -> SandboxRecord:
+        """An agent is refused one that is beyond its ceiling."""
         return await self.host.find(self.project_id, reference)
 
     async def once(self, kind: type[T], work: Callable[[Receipt[T]], Awaitable[T]]) -> T:

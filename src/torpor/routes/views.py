@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from pydantic import BaseModel, Field
 
+from torpor.core import permissions
 from torpor.core.host import Host
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord, State, Tier
+
+ByAgent = Annotated[bool, Field(description="An agent key made it, so agent keys may replace or delete it.")]
 
 
 class SandboxView(BaseModel):
@@ -24,7 +29,9 @@ class SandboxView(BaseModel):
     cpus: float
     memory_mb: int
     disk_mb: int
-    env: dict[str, str]
+    env: dict[str, str] = Field(
+        description="Each value is `[hidden]` for a key that may not use the sandbox."
+    )
     labels: dict[str, str]
     egress: list[str] | None
     unlisted: str
@@ -40,6 +47,7 @@ class SandboxView(BaseModel):
     expires_at: float | None
     wake_at: float | None
     files_saved_at: float | None
+    by_agent: ByAgent
 
 
 def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
@@ -48,9 +56,10 @@ def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     warnings = [record.warning, host.runtime(record.build.runtime).warning(record.build.variant)]
     warnings += (warning for feature in host.features for warning in feature.warnings(record))
     warning = "; ".join(filter(None, warnings)) or None
-    return SandboxView.model_validate(
-        vars(record) | vars(record.spec) | {"awake_because": "; ".join(reasons) or None, "warning": warning}
-    )
+    shown = {"awake_because": "; ".join(reasons) or None, "warning": warning}
+    hidden = {} if permissions.may_read_env(record) else dict.fromkeys(record.spec.env, permissions.HIDDEN)
+    own = {"env": record.spec.env | hidden, "by_agent": record.agent_id is not None}
+    return SandboxView.model_validate(vars(record) | vars(record.spec) | shown | own)
 
 
 class CheckpointView(BaseModel):
@@ -60,6 +69,7 @@ class CheckpointView(BaseModel):
     name: str | None
     kind: Kind
     by_guest: bool = Field(description="The guest took it itself, so it ends with its sandbox.")
+    by_agent: ByAgent
     memory: bool
     tier: Tier
     size_bytes: int
@@ -69,4 +79,4 @@ class CheckpointView(BaseModel):
 def checkpoint_view(record: CheckpointRecord) -> CheckpointView:
     by_guest = record.kind is Kind.GUEST
     shown = {"kind": Kind.MANUAL if by_guest else record.kind, "by_guest": by_guest}
-    return CheckpointView.model_validate(vars(record) | shown)
+    return CheckpointView.model_validate(vars(record) | shown | {"by_agent": record.agent_id is not None})

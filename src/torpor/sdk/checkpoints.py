@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torpor.sdk.base import SandboxHandle
 from torpor.sdk.modes import Handle, M, call
-from torpor.sdk.values import SandboxInfo
+from torpor.sdk.values import SandboxInfo, segment
 
 if TYPE_CHECKING:
     from torpor.sdk.client import Client
@@ -24,6 +24,7 @@ class Checkpoint(Handle[M]):
         self.name: str | None = body["name"]
         self.kind: str = body["kind"]
         self.by_guest: bool = body.get("by_guest", False)  # if so, it ends with its sandbox, named or not
+        self.by_agent: bool = body.get("by_agent", False)  # if not, an agent key cannot delete it
         self.memory: bool = body["memory"]
         self.tier: str = body["tier"]
         self.size_bytes: int = body["size_bytes"]
@@ -56,6 +57,14 @@ class Checkpoints(SandboxHandle[M]):
             Checkpoint(self._client, each)
             for each in await self._client.json("GET", f"{self._path}/checkpoints")
         ]
+
+    @call
+    async def delete_checkpoint(
+        self, checkpoint: str | Checkpoint[Any], *, idempotency_key: str | None = None
+    ) -> Checkpoint[M]:
+        """Delete one of its own, by id or name. One that it only descends from is not found."""
+        path = f"{self._path}/checkpoints/{segment(checkpoint)}"
+        return Checkpoint(self._client, await self._client.json("DELETE", path, key=idempotency_key))
 
     @call
     async def rollback(

@@ -92,3 +92,4 @@ class SandboxInfo(Value):
     expires_at: float | None
     wake_at: float | None
     files_saved_at: float | None = None  # the moment of its newest saved files
+    by_agent: bool = False  # if not, an agent key can neither terminate it nor roll it back

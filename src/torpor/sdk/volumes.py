@@ -25,6 +25,8 @@ class BaseVolume(Handle[M], Generic[M, V]):
         self.size_mb: int | None = body.get("size_mb")  # None for an old one that has no limit
         self.writer: str | None = body["writer"]  # sandbox ids, as they were when this handle was made
         self.readers: builtins.list[str] = body["readers"]
+        self.by_agent: bool = body.get("by_agent", False)  # if not, an agent key can only read it
+        self._own = {"id": self.id}  # so that no call reaches a later volume of the same name
         self._path = f"/volumes/{segment(self.name)}"
 
     def __repr__(self) -> str:
@@ -61,18 +63,20 @@ class BaseVolume(Handle[M], Generic[M, V]):
     @call
     async def update(self, *, size_mb: int, idempotency_key: str | None = None) -> None:
         """Change its size, also while it is mounted."""
-        body = await self._client.json("PATCH", self._path, {"size_mb": size_mb}, key=idempotency_key)
+        body = await self._client.json(
+            "PATCH", self._path, {"size_mb": size_mb}, params=self._own, key=idempotency_key
+        )
         self.size_mb = body["size_mb"]
 
     @call
     async def used_bytes(self) -> int:
         """How much of its size is taken now."""
-        return int((await self._client.json("GET", f"{self._path}/usage"))["used_bytes"])
+        return int((await self._client.json("GET", f"{self._path}/usage", params=self._own))["used_bytes"])
 
     @call
     async def delete(self, *, idempotency_key: str | None = None) -> None:
         """Remove it and its files for good. No sandbox but a terminated one may have it."""
-        await self._client.json("DELETE", self._path, params={"id": self.id}, key=idempotency_key)
+        await self._client.json("DELETE", self._path, params=self._own, key=idempotency_key)
 
 
 class Volume(BaseVolume[Sync, "Volume"]):

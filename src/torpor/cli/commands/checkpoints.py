@@ -21,7 +21,9 @@ def checkpoint(
     ] = None,
     named: Annotated[str | None, typer.Option("--name", help="The same as NAME.")] = None,
     memory: Annotated[bool, typer.Option(help="With --no-memory, keep the files alone.")] = True,
-    delete: Annotated[str | None, typer.Option(metavar="CHECKPOINT", help="Delete this one instead.")] = None,
+    delete: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Delete this one; with SANDBOX, only its own.")
+    ] = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
@@ -29,10 +31,8 @@ def checkpoint(
     from torpor.sdk.values import segment
 
     if delete is not None:
-        if sandbox is not None:
-            own = {each.name: each.id for each in torpor.Sandbox.get(sandbox).checkpoints()}
-            delete = own.get(delete, delete)
-        gone = request("DELETE", f"/checkpoints/{segment(delete)}", key=key)
+        owner = "" if sandbox is None else f"/sandboxes/{segment(sandbox)}"
+        gone = request("DELETE", f"{owner}/checkpoints/{segment(delete)}", key=key)
         return output.report(gone, as_json, f"{gone['id']} is deleted")
     if sandbox is None:
         raise InvalidError("name the sandbox to take a checkpoint of, or give --delete")

@@ -21,10 +21,11 @@ export async function send(url, { method = "GET", body, key, signal } = {}) {
 
 export async function request(path, { query = {}, ...options } = {}) {
   const given = Object.entries(query).flatMap(([name, value]) => [value ?? []].flat().map((each) => [name, each]));
+  const key = localStorage.session;
   try {
-    return await send(`/v1${path}?${new URLSearchParams(given)}`, { key: localStorage.session, ...options });
+    return await send(`/v1${path}?${new URLSearchParams(given)}`, { key, ...options });
   } catch (error) {
-    if (error.status === 401) session.onEnd(error);
+    if (error.status === 401 && key && key === localStorage.session) session.onEnd(error);
     throw error;
   }
 }
@@ -55,8 +56,17 @@ export async function* jsonLines(reply) {
   }
 }
 
+/** End a session on the server. One that has ended already is no failure. */
+export async function endSession(key) {
+  await send("/v1/console/sign-out", { method: "POST", key }).catch((error) => {
+    if (error.status !== 401) throw error;
+  });
+}
+
 export async function signIn(code) {
+  const former = localStorage.session;
   localStorage.session = (await (await send("/console/session", { method: "POST", body: { code } })).json()).key;
+  if (former) await endSession(former); // signing out could no longer reach it
 }
 
 /** The key itself is never stored: it is swapped for a session that ends by itself. */

@@ -1,6 +1,6 @@
 // The console's frame: signing in, choosing a view by the address, and keeping it up to date.
 
-import { get, jsonLines, pause, request, session, signIn, signInWithKey } from "./api.js";
+import { endSession, get, jsonLines, pause, request, session, signIn, signInWithKey } from "./api.js";
 import { action, brand, empty, h, problem, redraw, show, themeSwitch } from "./dom.js";
 import { inbox, oneApproval } from "./inbox.js";
 import { sandboxPage } from "./sandbox.js";
@@ -89,7 +89,7 @@ async function follow(after) {
 async function refresh() {
   if (!session.caller) {
     const { name, role, project } = (session.caller = await get("/whoami"));
-    show(account, h("span.faint", {}, `${name} · ${role}${project === "default" ? "" : ` · ${project}`}`), action("Sign out", () => askToSignIn(), { kind: "quiet" }));
+    show(account, h("span.faint", {}, `${name} · ${role}${project === "default" ? "" : ` · ${project}`}`), action("Sign out", () => endSession(localStorage.session).then(() => askToSignIn()), { kind: "quiet" }));
     await navigate();
   }
   const overview = await get("/console/overview");

@@ -30,7 +30,7 @@ function overviewTab(path, again) {
 
 const TABS = {
   overview: { make: overviewTab },
-  processes: { make: processesTab, polls: true },
+  processes: { make: processesTab, polls: true, forAdmins: true },
   files: { make: filesTab, needsGuest: true },
   terminal: { make: terminalTab, needsGuest: true },
   events: { make: eventsTab },
@@ -38,7 +38,7 @@ const TABS = {
 
 export function sandboxPage(id, chosen, again) {
   const path = `/sandboxes/${id}`;
-  const offered = Object.keys(TABS).filter((name) => mayRun() || !TABS[name].needsGuest);
+  const offered = Object.keys(TABS).filter((name) => mayRun() || !(TABS[name].needsGuest || TABS[name].forAdmins));
   const current = offered.includes(chosen) ? chosen : "overview";
   const tab = TABS[current].make(path, again);
   const [head, asleep] = [h("div"), h("div")];

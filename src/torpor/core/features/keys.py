@@ -23,6 +23,7 @@ from torpor.core.receipts import Receipt, no_receipt
 from torpor.errors import ConflictError, InvalidError, NotFoundError, UnauthorizedError
 from torpor.network.rules import parse_rules
 from torpor.records import keys
+from torpor.records.database import freeing_space
 from torpor.records.keys import KeyRecord, table
 
 PREFIX = "torpor_"
@@ -109,6 +110,22 @@ class Keys(Feature):
         await self.host.records.write(write)
         return key
 
+    async def is_session(self, who: Principal) -> bool:
+        own = table.c.id == who.key_id, ~_NO_SESSION
+        return bool(await self.host.records.read(lambda connection: keys.where(connection, *own)))
+
+    async def end_session(self, who: Principal) -> None:
+        own, now = (table.c.id == who.key_id) & ~_NO_SESSION, self.host.clock.now()
+
+        async def end() -> None:
+            if not (ended := await self.host.records.write(lambda c: keys.update(c, own, revoked_at=now))):
+                message = "the caller is no session of the console; `torpor key revoke` ends an API key"
+                raise InvalidError(message, code="not_a_session")
+            self._cut(ended)
+
+        with freeing_space():  # a full disk must not keep anybody signed in
+            await self.host.tasks.whole(end())
+
     async def listed(self, project_id: str | None) -> list[KeyRecord]:
         """None stands for every project, here and in `revoke`."""
         await self.host.records.caught_up()
@@ -180,6 +197,8 @@ class Keys(Feature):
         key, now = found[0], self.host.clock.now()
         if (status := key.status(now)) != "active":
             message = f"the API key {key.name} is {status}; an admin makes another with `torpor key create`"
+            if key.session_of is not None:
+                message = "this session has ended; sign in again"
             raise UnauthorizedError(message, code=f"key_{status}")
         if abs(now - (key.last_used_at or 0)) > _USE_NOTED_SECONDS:
             self.host.records.write_later(lambda c: keys.update(c, table.c.id == key.id, last_used_at=now))

@@ -8,7 +8,7 @@ from torpor.core.feature import Feature
 from torpor.core.features.keys import Keys
 from torpor.core.host import Host
 from torpor.core.principal import Principal
-from torpor.errors import UnauthorizedError
+from torpor.errors import ForbiddenError, UnauthorizedError
 
 CODE_SECONDS = 300
 SESSION_SECONDS = 12 * 3600
@@ -20,7 +20,9 @@ class SignIns(Feature):
         super().__init__(host)
         self._codes: dict[str, tuple[Principal, float]] = {}  # oldest first
 
-    def offer(self, who: Principal) -> str:
+    async def offer(self, who: Principal) -> str:
+        if await self.host.use(Keys).is_session(who):  # the new one would outlive signing out
+            raise ForbiddenError("a session cannot open another; run `torpor open`, or use an API key")
         if len(self._codes) >= _MAX_CODES:
             del self._codes[next(iter(self._codes))]
         self._codes[code := secrets.token_hex(20)] = who, self.host.clock.now() + CODE_SECONDS

@@ -42,9 +42,9 @@ def of_approval(approval_id: str) -> sa.ColumnElement[Any]:
 
 def of_checkpoint(reference: str, project_id: str) -> sa.ColumnElement[Any]:
     point = checkpoints.table.c
-    named = point.project_id == project_id, (point.id == reference) | (point.name == reference)
-    newest = sa.select(point.sandbox_id).where(*named).order_by(point.number.desc()).limit(1)
-    return _owner(_box.id == newest.scalar_subquery())
+    either = (point.id == reference) | ((point.name == reference) & checkpoints.SHARED_NAME)
+    found = sa.select(point.sandbox_id).where(point.project_id == project_id, either)
+    return _owner(_box.id == found.order_by(point.id != reference).limit(1).scalar_subquery())
 
 
 def of_volume(name: str, project_id: str) -> sa.ColumnElement[Any]:

@@ -13,8 +13,8 @@ from torpor.core.commits import Change, commit
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.moves import Move
 from torpor.core.storage import parcel
-from torpor.errors import NotFoundError
-from torpor.records.checkpoints import Kind
+from torpor.errors import ConflictError, ForbiddenError, NotFoundError
+from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.sandboxes import SandboxRecord
 
 
@@ -29,22 +29,39 @@ async def _bring_up_to_date(host: Host, sandbox_id: str) -> None:
                 await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
 
 
+async def _find(host: Host, project_id: str, reference: str) -> SandboxRecord | CheckpointRecord:
+    """An id comes before any name. A sandbox may share its name with a checkpoint of its own."""
+    try:
+        sandbox = await host.find(project_id, reference)
+    except NotFoundError as error:
+        try:
+            return await history.find(host, project_id, reference)
+        except NotFoundError:
+            raise error from None
+    if sandbox.id == reference:
+        return sandbox
+    try:
+        checkpoint = await history.find(host, project_id, reference)
+    except (NotFoundError, ForbiddenError):
+        return sandbox
+    if checkpoint.id == reference:
+        return checkpoint
+    if checkpoint.sandbox_id != sandbox.id:
+        message = f"{reference} names both sandbox {sandbox.id} and checkpoint {checkpoint.id}; give an id"
+        raise ConflictError(message, code="ambiguous_name")
+    return sandbox
+
+
 async def export(host: Host, project_id: str, reference: str) -> AsyncGenerator[bytes, None]:
-    """`reference` names a sandbox, or else a checkpoint."""
+    """`reference` names a sandbox or a checkpoint."""
     from torpor.checkpoints.archive import export as file_format
 
     async with contextlib.AsyncExitStack() as stack:
-        sandbox: SandboxRecord | None = None
-        try:
-            sandbox = await host.find(project_id, reference)
-        except NotFoundError as error:
-            try:
-                checkpoint_id = (await history.find(host, project_id, reference)).id
-            except NotFoundError:
-                raise error from None
+        found = await _find(host, project_id, reference)
+        sandbox = found if isinstance(found, SandboxRecord) else None
         stack.enter_context(coded_errors(sandbox.id if sandbox else None))
         if sandbox is None:
-            checkpoint = await stack.enter_async_context(launching.pinned(host, checkpoint_id))
+            checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
         else:
             await _bring_up_to_date(host, sandbox.id)
             # Under the lock, or the next save could supersede the checkpoint before it is pinned.

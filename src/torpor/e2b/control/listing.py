@@ -15,6 +15,7 @@ from fastapi import Query, Response
 from torpor.core.features.secrets import Secrets
 from torpor.core.guest import Guest
 from torpor.core.host import Host
+from torpor.core.permissions import HIDDEN
 from torpor.core.principal import Role
 from torpor.e2b import terms
 from torpor.e2b.bodies import NextToken, PageSize, Word, make_router, moment, paged
@@ -80,7 +81,7 @@ async def get_sandbox(call: Read, sandbox: str) -> dict[str, Any]:
     if rules := call.host.use(Secrets).headers_of(record):
         hidden = call.who.role is not Role.ADMIN  # a value may be a token
         shown["network"]["rules"] = {
-            host: [{"transform": {"headers": dict.fromkeys(headers, "[hidden]") if hidden else headers}}]
+            host: [{"transform": {"headers": dict.fromkeys(headers, HIDDEN) if hidden else headers}}]
             for host, headers in rules.items()
         }
     return shown

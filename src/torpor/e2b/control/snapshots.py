@@ -35,6 +35,8 @@ async def take(call: Run, sandbox: str, body: NewSnapshot | None = None) -> dict
     name = check_name(naming.checkpoint_name(asked.name), "snapshot name") if asked.name else None
     if name and await naming.find_image(host, call.project_id, asked.name or ""):
         raise ConflictError(f"the name {name!r} belongs to a template; choose another", code="name_taken")
+    if name:
+        await history.require_name(host, call.project_id, name)
 
     def rename(connection: sa.Connection, made: CheckpointRecord) -> CheckpointRecord:
         """A name moves to the sandbox's newest snapshot. The former one goes on under its id."""
@@ -59,7 +61,7 @@ async def list_snapshots(
     limit: PageSize = 100,
     cursor: NextToken = None,
 ) -> list[dict[str, Any]]:
-    conditions = [table.c.project_id == call.project_id, table.c.name.is_not(None)]
+    conditions = [table.c.project_id == call.project_id, checkpoints.SHARED_NAME]
     if sandbox_id:
         conditions.append(table.c.sandbox_id == sandbox_id)
     if name:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request, Response
 from pydantic import Field
 
-from torpor.core import volume_sizes, volumes
+from torpor.core import principal, volume_sizes, volumes
 from torpor.core.host import Host
 from torpor.core.principal import Role
 from torpor.core.volume_files import Entry, Given, VolumeFiles
@@ -85,6 +85,8 @@ async def _open(request: Request, volume_id: str) -> VolumeFiles:
     host: Host = request.app.state.host
     who = await tokens.bearer(host, volume_id, request.headers.get("authorization", "").partition(" ")[2])
     volumes.require_here(host, volume := await _find(host, who.project_id, volume_id))
+    if request.method != "GET":
+        principal.require_agent_made(volume.agent_id, f"the volume {volume.name}", "write to")
     if request.method in ("POST", "PUT"):  # reading and removing must work on a full disk too
         await volume_sizes.ledger(host, volume.id)
     return VolumeFiles(volumes.root(host) / volume.id, functools.partial(volume_sizes.charge, host, volume))

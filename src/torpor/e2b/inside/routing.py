@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from torpor.core import calls, moves
+from torpor.core import calls, moves, permissions
 from torpor.core.host import Host
 from torpor.core.moves import Move
 from torpor.core.slots import not_found
@@ -104,6 +104,7 @@ class Inside:
             sandbox_id, token = await tokens.signer(self._host, sandbox_id, operation, request.query_params)
         record = await self._find(sandbox_id)
         await tokens.bearer(self._host, record.id, token)
+        await permissions.require_usable(self._host.records, record)
         moves.require(record, Move.USE)
         return record
 

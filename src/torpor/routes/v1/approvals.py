@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
+from torpor.core import permissions
 from torpor.core.approvals import opening, views
 from torpor.core.approvals.asks import Ask, Comment
 from torpor.core.approvals.deciding import Decisions
@@ -37,7 +38,10 @@ class ApprovalPage(BaseModel):
 
 
 async def _find(call: Call, approval_id: str) -> ApprovalRecord:
-    return await call.host.use(Desk).get(approval_id, call.project_id)
+    found = await call.host.use(Desk).get(approval_id, call.project_id)
+    if call.who.role is Role.AGENT:
+        await call.sandbox(found.sandbox_id)
+    return found
 
 
 def _shown(call: Call, approval: ApprovalRecord) -> ApprovalView:
@@ -74,9 +78,9 @@ async def list_approvals(
     found = await call.host.records.read(
         lambda connection: approvals.where(connection, *conditions, limit=limit, newest_first=newest_first)
     )
-    return ApprovalPage(
-        items=[_shown(call, each) for each in found], next=found[-1].number if len(found) == limit else None
-    )
+    closed = await permissions.unusable(call.host.records, {each.sandbox_id for each in found})
+    items = [_shown(call, each) for each in found if each.sandbox_id not in closed]
+    return ApprovalPage(items=items, next=found[-1].number if len(found) == limit else None)
 
 
 @router.get("/approvals/{approval}")
@@ -140,5 +144,14 @@ async def deny(call: Decide, approval: str, body: Deny | None = None) -> Approva
 
 @router.get("/sandboxes/{sandbox}/glimpse")
 async def get_glimpse(call: Read, sandbox: str) -> Glimpse:
-    """Its processes and their last output: now if it runs, or else from when it went to rest."""
-    return await call.host.use(Glimpses).of(await call.sandbox(sandbox))
+    """Its processes and their last output: now if it runs, or else from when it went to rest.
+
+    A reviewer gets neither their commands nor their output.
+    """
+    found = await call.host.use(Glimpses).of(await call.sandbox(sandbox))
+    if call.who.role is not Role.REVIEWER:
+        return found
+    hidden = {"command": permissions.HIDDEN, "output": ""}
+    return found.model_copy(
+        update={"processes": [each.model_copy(update=hidden) for each in found.processes]}
+    )

@@ -35,9 +35,20 @@ async def list_history(call: Read, sandbox: str) -> list[CheckpointView]:
     return [checkpoint_view(each) for each in await history.of(call.host, await call.sandbox(sandbox))]
 
 
+@router.delete("/sandboxes/{sandbox}/checkpoints/{checkpoint}")
+async def delete_own_checkpoint(call: Run, sandbox: str, checkpoint: str) -> CheckpointView:
+    """One that the sandbox only descends from is not found."""
+    owner = (await call.sandbox(sandbox)).id
+    gone = await call.once(
+        CheckpointRecord, lambda r: history.delete(call.host, call.project_id, checkpoint, r, owner=owner)
+    )
+    return checkpoint_view(gone)
+
+
 @router.get("/checkpoints")
 async def list_named_checkpoints(call: Read) -> list[CheckpointView]:
-    named = checkpoints.table.c.project_id == call.project_id, checkpoints.table.c.name.is_not(None)
+    """But for those that guests took, whose names count only in their own sandboxes."""
+    named = checkpoints.table.c.project_id == call.project_id, checkpoints.SHARED_NAME
     return [
         checkpoint_view(each) for each in await call.host.records.read(lambda c: checkpoints.where(c, *named))
     ]
@@ -50,6 +61,7 @@ async def get_checkpoint(call: Read, checkpoint: str) -> CheckpointView:
 
 @router.delete("/checkpoints/{checkpoint}")
 async def delete_checkpoint(call: Run, checkpoint: str) -> CheckpointView:
+    """A name that several checkpoints have is refused."""
     gone = await call.once(
         CheckpointRecord, lambda r: history.delete(call.host, call.project_id, checkpoint, r)
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from torpor.core.features.keys import Keys
 from torpor.core.features.serving import Serving
 from torpor.core.features.sign_ins import CODE_SECONDS, SignIns
 from torpor.records import approvals, checkpoints, events, sandboxes
@@ -12,6 +13,7 @@ from torpor.records.events import EventRecord
 from torpor.records.sandboxes import State
 from torpor.routes.access import Decide, Read
 from torpor.routes.common import Cursor, PageSize, make_router
+from torpor.routes.redaction import events_for
 from torpor.routes.views import CheckpointView, SandboxView, checkpoint_view, sandbox_view
 
 router = make_router("console")
@@ -39,10 +41,16 @@ class Family(BaseModel):
 
 @router.post("/console/sign-in")
 async def sign_in(call: Decide) -> SignIn:
-    code = call.host.use(SignIns).offer(call.who)
+    code = await call.host.use(SignIns).offer(call.who)
     return SignIn(
         url=f"{call.host.use(Serving).url()}/console/#code={code}", code=code, expires_in=CODE_SECONDS
     )
+
+
+@router.post("/console/sign-out", status_code=204)
+async def sign_out(call: Decide) -> None:
+    """End the session that makes this call, with its open streams and terminals."""
+    await call.host.use(Keys).end_session(call.who)
 
 
 @router.get("/console/overview")
@@ -91,4 +99,5 @@ async def list_latest_events(
     query = events.table.select().where(trail.sandbox_id == (await call.sandbox(sandbox)).id)
     query = (query.where(trail.id < before) if before else query).order_by(trail.id.desc()).limit(limit)
     await call.host.records.caught_up()
-    return await call.host.records.read(lambda c: [EventRecord(**row._asdict()) for row in c.execute(query)])
+    found = await call.host.records.read(lambda c: [EventRecord(**row._asdict()) for row in c.execute(query)])
+    return await events_for(call, found)

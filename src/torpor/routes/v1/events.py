@@ -12,6 +12,7 @@ from fastapi import Depends, Query, Response
 from torpor.records.events import EventRecord, Filter
 from torpor.routes.access import Call, Read
 from torpor.routes.common import Cursor, PageSize, Streamed, make_router
+from torpor.routes.redaction import events_for
 from torpor.routes.v1.usage import Moment
 
 router = make_router("events")
@@ -44,7 +45,9 @@ async def list_events(
     """The project's events, or one sandbox's, oldest first."""
     sandbox_id = None if sandbox is None else (await call.sandbox(sandbox)).id
     found = await call.host.events.page(call.project_id, sandbox_id, after, limit, only, last=last)
-    return Response(json.dumps([vars(event) for event in found]), media_type="application/json")
+    return Response(
+        json.dumps([vars(event) for event in await events_for(call, found)]), media_type="application/json"
+    )
 
 
 @router.get("/events/export", **_LINES)
@@ -67,6 +70,7 @@ async def _lines(call: Call, sandbox: str | None, after: int, only: Filter, *, f
         yield b""
         async with contextlib.aclosing(pages):
             async for page in pages:
-                yield "".join(f"{json.dumps(vars(event))}\n" for event in page).encode()
+                shown = await events_for(call, page)
+                yield "".join(f"{json.dumps(vars(event))}\n" for event in shown).encode()
 
     return Streamed(lines(), JSON_LINES)

@@ -130,7 +130,7 @@ async def list_sandboxes(
 
 @router.get("/sandboxes/{sandbox}")
 async def get_sandbox(call: Read, sandbox: str) -> SandboxView:
-    return sandbox_view(call.host, await call.sandbox(sandbox))
+    return sandbox_view(call.host, await call.host.find_any(call.project_id, sandbox))
 
 
 @router.patch("/sandboxes/{sandbox}")

@@ -13,10 +13,12 @@ from torpor.records.spec import Name
 from torpor.records.volumes import Access, VolumeRecord
 from torpor.routes.access import Read, Run
 from torpor.routes.common import Body, make_router
+from torpor.routes.views import ByAgent
 
 router = make_router("volumes")
 
 SizeMb = Annotated[int, Field(ge=1, le=1 << 26)]
+Only = Annotated[str | None, Query(alias="id", description="Only if it has this id.")]
 
 
 class CreateVolume(Body):
@@ -41,12 +43,13 @@ class VolumeView(BaseModel):
     size_mb: int | None = Field(description="Null for one from before volumes had sizes: it has no limit.")
     writer: str | None = Field(description="The sandbox that may write it.")
     readers: list[str]
+    by_agent: ByAgent
 
 
 def _view(volume: VolumeRecord) -> VolumeView:
     writer = next((each for each, access in volume.users.items() if access == Access.WRITE), None)
     readers = [each for each in volume.users if each != writer]
-    return VolumeView(**vars(volume), writer=writer, readers=readers)
+    return VolumeView(**vars(volume), writer=writer, readers=readers, by_agent=volume.agent_id is not None)
 
 
 @router.post("/volumes")
@@ -74,28 +77,25 @@ async def get_volume(call: Read, volume: str) -> VolumeView:
 
 
 @router.get("/volumes/{volume}/usage")
-async def get_volume_usage(call: Read, volume: str) -> VolumeUsage:
+async def get_volume_usage(call: Read, volume: str, only: Only = None) -> VolumeUsage:
     """It visits every file."""
-    found = await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume))
+    found = await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume, only=only))
     return VolumeUsage(used_bytes=await volume_sizes.used_bytes(call.host, found))
 
 
 @router.patch("/volumes/{volume}")
-async def update_volume(call: Run, volume: str, body: UpdateVolume) -> VolumeView:
+async def update_volume(call: Run, volume: str, body: UpdateVolume, only: Only = None) -> VolumeView:
     """The size holds at once. One below what is used removes nothing, and lets nothing grow."""
     return _view(
         await call.once(
-            VolumeRecord, lambda r: volume_sizes.resize(call.host, call.project_id, volume, body.size_mb, r)
+            VolumeRecord,
+            lambda r: volume_sizes.resize(call.host, call.project_id, volume, body.size_mb, r, only=only),
         )
     )
 
 
 @router.delete("/volumes/{volume}")
-async def delete_volume(
-    call: Run,
-    volume: str,
-    only: Annotated[str | None, Query(alias="id", description="Only if it has this id.")] = None,
-) -> VolumeView:
+async def delete_volume(call: Run, volume: str, only: Only = None) -> VolumeView:
     """Its files go for good. Refused while a sandbox that is not terminated has it."""
     return _view(
         await call.once(

@@ -1,0 +1,93 @@
+"""Which sandboxes and checkpoints the caller may use, and whose values it may read.
+
+`Host.find` and `history.find` ask here, so whatever looks one up for an agent key is held to its ceiling.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from torpor.core import principal
+from torpor.core.egress import header_rules
+from torpor.core.principal import Principal, Role
+from torpor.errors import ForbiddenError
+from torpor.network.rules import Target, beyond, naming, parse_rules
+from torpor.records import approvals, sandboxes
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.database import Records
+from torpor.records.sandboxes import SandboxRecord
+
+HIDDEN = "[hidden]"  # stands for a value that the caller may not read
+
+Subject = SandboxRecord | CheckpointRecord
+_Rules = tuple[str, ...] | None
+
+
+def egress_excess(rules: Sequence[str] | None, limit: Sequence[str] | None) -> str:
+    """What the rules allow and the limit does not, in words. None stands for the open internet."""
+    return _egress_excess(*(None if each is None else tuple(each) for each in (rules, limit)))
+
+
+@functools.lru_cache(256)  # an agent's every call asks again
+def _egress_excess(rules: _Rules, limit: _Rules) -> str:
+    if rules == limit:
+        return ""
+    asked, allowed = (None if each is None else parse_rules(each) for each in (rules, limit))
+    found = beyond(asked, allowed)
+    return "the open internet" if found and rules is None else ", ".join(found[:10])
+
+
+def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) -> str:
+    """What it has and the key does not, in words."""
+    spec = subject.spec
+    rules = None if spec.egress is None else [rule for rule in spec.egress if rule not in approved]
+    if excess := egress_excess(rules, who.egress):
+        return f"may reach {excess}"
+    if secrets := sorted(set(spec.secrets) - set(who.secrets)):
+        return f"has the secret {', '.join(secrets)}"
+    if spec.extra.get(header_rules.EXTRA) and subject.agent_id != principal.agent_id():
+        return "has another key's header rules"  # their values may be tokens
+    return ""
+
+
+def _sandbox_id(subject: Subject) -> str:
+    return subject.sandbox_id if isinstance(subject, CheckpointRecord) else subject.id
+
+
+async def _obstacle(records: Records, subject: Subject) -> str:
+    """Like `_excess`, for the caller. What a person has allowed always in its own sandbox does not count."""
+    if (who := principal.agent()) is None or not (excess := _excess(who, subject)):
+        return ""
+    if subject.agent_id != principal.agent_id():
+        return excess
+    asked = approvals.table.c
+    always = asked.sandbox_id == _sandbox_id(subject), asked.always, asked.status == approvals.Status.APPROVED
+    allowed = await records.read(lambda c: c.scalars(sa.select(asked.allow).where(*always)).all())
+    return _excess(who, subject, {str(rule) for each in allowed for rule in naming(Target.parse(each[0]))})
+
+
+async def require_usable(records: Records, subject: Subject) -> None:
+    if obstacle := await _obstacle(records, subject):
+        what = f"checkpoint {subject.id}" if isinstance(subject, CheckpointRecord) else "it"
+        raise ForbiddenError(
+            f"{what} {obstacle}, which is beyond this agent key's ceiling; "
+            "use another, or ask an admin for a key with a higher ceiling",
+            sandbox_id=_sandbox_id(subject),
+        )
+
+
+async def unusable(records: Records, sandbox_ids: Collection[str]) -> set[str]:
+    """Those of these sandboxes that are beyond the caller's ceiling."""
+    if principal.agent() is None or not sandbox_ids:
+        return set()
+    found = await records.read(lambda c: sandboxes.where(c, sandboxes.table.c.id.in_(sandbox_ids)))
+    return set(sandbox_ids) - {each.id for each in found if not await _obstacle(records, each)}
+
+
+def may_read_env(record: SandboxRecord) -> bool:
+    if who := principal.agent():
+        return record.agent_id == principal.agent_id() or not _excess(who, record)
+    return (who := principal.current.get()) is not None and who.role is Role.ADMIN

@@ -1,0 +1,30 @@
+"""Events as their reader may see them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torpor.core import permissions
+from torpor.core.principal import Role
+from torpor.records.events import EventRecord
+from torpor.routes.access import Call
+
+_TYPED = ("command", "code")  # fields that hold what a caller ran, which may have a password in it
+
+
+async def events_for(call: Call, events: Sequence[EventRecord]) -> list[EventRecord]:
+    """A reviewer gets no commands, and an agent no data about a sandbox beyond its ceiling."""
+    if call.who.role is Role.REVIEWER:
+        return [_without_commands(event) for event in events]
+    closed = await permissions.unusable(
+        call.host.records, {each.sandbox_id for each in events if each.sandbox_id}
+    )
+    return [dataclasses.replace(event, data={}) if event.sandbox_id in closed else event for event in events]
+
+
+def _without_commands(event: EventRecord) -> EventRecord:
+    hidden = {
+        field: permissions.HIDDEN for field in _TYPED if field in event.data and "approval" not in event.data
+    }
+    return dataclasses.replace(event, data=event.data | hidden)
