@@ -50,6 +50,28 @@ def test_what_a_destroyed_host_had_goes_on_elsewhere(fleet):
     assert add(plain, 0) == (0, saved) and fleet.states(fleet["b"])["a"] == "lost"
 
 
+def test_one_yes_has_one_effect_through_a_move_and_a_lost_host(fleet):
+    with CountingServer(ADDRESS) as server:
+        sandbox = fleet.create_on("b", recover=True, egress=[ADDRESS])
+        post = f"curl -sf -d first {server.url}; until [ -e go ]; do sleep 0.1; done"
+        process, approval = asks(sandbox, f"Deploy? -- sh -c '{post}; curl -sf -d last {server.url}/hold'")
+        approval.approve()
+        until(lambda: server.seen)
+        fleet["b"].call("POST", "/hosts/b/drain")
+        until(lambda: sandbox.info().host == "a")
+        fleet["b"].call("DELETE", "/hosts/b/drain")
+        sandbox.files.write("go", b"")
+        until(lambda: len(server.seen) == 2)
+        sandbox = fleet.through("b", sandbox)
+        fleet["a"].destroy()
+        until(lambda: sandbox.events(kinds=["recovered"]))
+        until(lambda: Approval.list(sandbox=sandbox) or sandbox.process(process.id).info().state == "exited")
+        for again in Approval.list(sandbox=sandbox):  # unless a checkpoint came after its last request
+            assert again.may_have_run
+            again.deny()
+        assert sandbox.process(process.id).wait(60).exit_code and server.seen == ["first", "last"]
+
+
 def test_the_sdk_fails_over_from_a_host_that_falls_silent(fleet):
     made = fleet.create_on("a", recover=True)
     process = made.spawn("until [ -e /tmp/go ]; do sleep 0.2; done; echo went")

@@ -1,15 +1,11 @@
 """One yes has one effect, whenever the guest dies."""
 
 import pytest
+from support.asking import pending
 from support.counting import EGRESS
 from support.waiting import until
 
 from torpor import Approval, Sandbox, Secret
-
-
-def pending(sandbox):
-    (approval,) = until(lambda: Approval.list(sandbox=sandbox))
-    return approval
 
 
 @pytest.fixture(params=["own rule", "--allow", "secret"])

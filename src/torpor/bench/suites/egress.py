@@ -69,15 +69,15 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def _server(folder: Path) -> Iterator[int]:
+def server(folder: Path) -> Iterator[int]:
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), lambda *args: _Handler(*args, directory=str(folder))
-    ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    ) as listening:
+        threading.Thread(target=listening.serve_forever, daemon=True).start()
         try:
-            yield server.server_port
+            yield listening.server_port
         finally:
-            server.shutdown()
+            listening.shutdown()
 
 
 def _download(sandbox: Sandbox, url: str, *options: str) -> float:
@@ -105,7 +105,7 @@ def _current_node() -> Path | None:
 def run(bench: Bench) -> Iterator[Row]:
     size, turns = (64, 1) if bench.quick else (512, 3)
     with (
-        _server(bench.scratch) as port,
+        server(bench.scratch) as port,
         Sandbox.create(egress=[f"{_HOST}:{port}", f"127.0.0.1:{port}"]) as sandbox,
     ):
         url = f"http://{_HOST}:{port}"

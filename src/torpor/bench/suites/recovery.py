@@ -14,6 +14,7 @@ from statistics import median
 
 from torpor import Sandbox, TorporError
 from torpor.bench.measure import Bench, Row, timed
+from torpor.bench.suites import egress
 
 _REPLAYED = 20
 _DYING_SECONDS = 30
@@ -33,6 +34,8 @@ def run(bench: Bench) -> Iterator[Row]:
         "exec, journalled", execs, baseline=median(bare), target="exec + two fsyncs + 5 ms", limit=limit
     )
 
+    yield _with_traffic(bench)
+
     baselines, recoveries = [], []
     for _ in range(bench.rounds):
         journalled.pause("disk")
@@ -47,6 +50,21 @@ def run(bench: Bench) -> Iterator[Row]:
     target = "a disk resume + the commands' own time + 1 s"
     name, baseline = f"recovery, {_REPLAYED} commands to replay", median(baselines)
     yield Row(name, recoveries, baseline=baseline, target=target, limit=baseline + 1000)
+
+
+def _with_traffic(bench: Bench) -> Row:
+    with egress.server(bench.scratch) as port:
+        post = f"curl -fsS -d x http://host.torpor.internal:{port}/0"
+        plain, journalled = (Sandbox.create(recover=each, egress=["127.0.0.1"]) for each in (False, True))
+        bench.settle()
+        baselines, execs = [], []
+        for _ in range(bench.rounds):
+            baselines.append(timed(lambda: plain.exec(post, check=True)) + timed(plain.checkpoint))
+            execs.append(timed(lambda: journalled.exec(post, check=True)))
+    plain.terminate()
+    journalled.terminate()
+    baseline, target = median(baselines), "1.2 x the exec and a checkpoint"
+    return Row("exec with unrecorded traffic", execs, baseline=baseline, target=target, limit=1.2 * baseline)
 
 
 def _fsync(path: Path) -> float:
