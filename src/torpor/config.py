@@ -36,10 +36,13 @@ def file_values() -> dict[str, Any]:
         if len(raw) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        table = _parse(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = f"cannot read {path}: line {line} is not UTF-8; save the file as UTF-8"
+        raise InvalidError(message, code="invalid_setting") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidError(f"cannot read {path}: {error}", code="invalid_setting") from error
     values: dict[str, Any] = {}
@@ -47,8 +50,29 @@ def file_values() -> dict[str, Any]:
         name = key.lower().replace("-", "_").removeprefix("torpor_")
         if name in values:
             raise InvalidError(f"{path} sets {name} twice; remove one", code="invalid_setting")
+        if isinstance(value, dict):
+            message = (
+                f"{path} has the table {key[:80]!r}; write each setting as name = value, under no [heading]"
+            )
+            raise InvalidError(message, code="invalid_setting")
+        if any(
+            "\0" in each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)
+        ):
+            raise InvalidError(
+                f"{key[:80]!r} in {path} holds a NUL (\\u0000); remove it", code="invalid_setting"
+            )
         values[name] = value
     return values
+
+
+def _parse(text: str) -> dict[str, Any]:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        from torpor.toml_errors import explain
+
+        raise ValueError(explain(text, error)) from None
 
 
 def text(name: str) -> str | None:
@@ -59,13 +83,25 @@ def text(name: str) -> str | None:
     return value or None
 
 
-def _folder(name: str, default: Path) -> Path:
-    value = text(name)
-    if value is None:
-        return default
+def path_of(name: str, value: str | Path) -> Path:
+    """The absolute path that a setting's value stands for."""
     # The daemon and its clients have different working folders, so the file cannot mean either one.
     base = Path() if os.environ.get(f"TORPOR_{name.upper()}") else config_file().parent
-    return (base / Path(value).expanduser()).resolve()
+    try:
+        os.fsencode(value)
+        return (base / Path(value).expanduser()).absolute()
+    except RuntimeError:
+        reason = "is in the home of an unknown user; your own is ~/"
+    except UnicodeEncodeError:
+        reason = "cannot be spelt in this locale; set LANG=C.UTF-8"
+    raise InvalidError(
+        f"bad setting TORPOR_{name.upper()}: {str(value)[:200]!r} {reason}", code="invalid_setting"
+    )
+
+
+def _folder(name: str, default: Path) -> Path:
+    value = text(name)
+    return default if value is None else Path(os.path.realpath(path_of(name, value)))
 
 
 def home() -> Path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BeforeValidator, ValidationError
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
@@ -26,7 +26,8 @@ def _parsed_by(parse: Any) -> BeforeValidator:
 
 
 Duration = Annotated[float, _parsed_by(parse_duration)]
-Size = Annotated[int, _parsed_by(parse_size)]
+# What a person wrote comes as text. A number is a default, in bytes.
+Size = Annotated[int, _parsed_by(lambda value: value if type(value) is int else parse_size(value))]
 
 
 class Section(BaseSettings):
@@ -45,7 +46,21 @@ class Section(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, config.file_values())
+        return init_settings, env_settings, InitSettingsSource(settings_cls, cls._from_file())
+
+    @classmethod
+    def _from_file(cls) -> dict[str, Any]:
+        """As in a variable, a whole number is text, and an empty value counts as unset."""
+        written = {name: value for name, value in config.file_values().items() if name in cls.model_fields}
+        for name, value in written.items():
+            kind = cls.model_fields[name].annotation
+            if isinstance(value, bool) and bool not in (kind, *get_args(kind)):  # it would pass for 1 or 0
+                raise _bad(name, "it is no switch, so it takes a value other than true or false")
+        return {
+            name: str(value) if type(value) is int else value
+            for name, value in written.items()
+            if value != ""
+        }
 
     @classmethod
     def load(cls) -> Self:
@@ -54,16 +69,19 @@ class Section(BaseSettings):
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0]) if first["loc"] else "settings"
-            reason = first["msg"].removeprefix("Value error, ")
-            raise InvalidError(
-                f"bad setting TORPOR_{name.upper()} ({name} in {config.config_file()}): {reason}",
-                code="invalid_setting",
-            ) from None
+            raise _bad(name, first["msg"].removeprefix("Value error, ")) from None
+
+
+def _bad(name: str, reason: str) -> InvalidError:
+    message = f"bad setting TORPOR_{name.upper()} ({name} in {config.config_file()}): {reason}"
+    return InvalidError(message, code="invalid_setting")
 
 
 def refuse_unknown_keys() -> None:
     """A misspelt key would otherwise be ignored in silence. Call this once every section is imported."""
     known = {*_READ_BY_CLIENTS, *(name for kind in Section.__subclasses__() for name in kind.model_fields)}
     for key in config.file_values().keys() - known:
-        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, n=1))
-        raise InvalidError(f"unknown setting {key!r} in {config.config_file()}{hint}", code="invalid_setting")
+        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key[:80], known, n=1))
+        raise InvalidError(
+            f"unknown setting {key[:80]!r} in {config.config_file()}{hint}", code="invalid_setting"
+        )

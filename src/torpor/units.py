@@ -31,8 +31,8 @@ def parse_duration(value: str | float) -> float:
     )
 
 
-def parse_size(value: str | int, *, unit: int = 1) -> int:
-    """Bytes from text such as `512M` or `2GiB`, in powers of 1,024. A bare number counts in `unit`."""
+def parse_size(value: str | int, *, unit: int | None = None) -> int:
+    """Bytes from text such as `512M` or `2GiB`, in powers of 1,024. A bare number needs a `unit`."""
     match = _SIZE.fullmatch(str(value).strip().lower())
     if match is None:
         raise InvalidError(
@@ -40,7 +40,12 @@ def parse_size(value: str | int, *, unit: int = 1) -> int:
         )
     number, prefix, plain_bytes = match.groups()
     factor = 1 << 10 * ("kmgt".index(prefix) + 1) if prefix else 1 if plain_bytes else unit
-    return int(float(number) * factor)
+    if factor is None and float(number):
+        raise InvalidError(
+            f"{number} has no unit; write {number}M for MiB, {number}G for GiB or {number}B for bytes",
+            code="invalid_size",
+        )
+    return int(float(number) * (factor or 0))
 
 
 def format_size(size: float) -> str:

@@ -103,7 +103,7 @@ def test_durations_and_sizes():
         0.25,
         1.5,
     ]
-    assert [parse_size(text) for text in ("512M", "2GiB", "1.5 kb", "7")] == [512 << 20, 2 << 30, 1536, 7]
+    assert [parse_size(text) for text in ("512M", "2GiB", "1.5 kb", "7B")] == [512 << 20, 2 << 30, 1536, 7]
     for parse in (parse_duration, parse_size):
         for text in ("", "-1", "1e9", "nan", "3x", "٣", "9" * 5000):
             with pytest.raises(TorporError):

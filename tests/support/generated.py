@@ -153,7 +153,9 @@ and exit code 1. `torpor --install-completion` sets up the shell.
 
 Each is an environment variable, or a key without `TORPOR_` in `~/.config/torpor/config.toml`; the variable
 wins. The daemon reads them as it starts, so run `torpor daemon stop` after a change. An unknown key in the
-file is refused. The defaults below are in seconds and bytes. `TORPOR_HOST_NAME` defaults to the machine's.
+file is refused. A size needs its unit, as in `memory_reserve = "512M"`, or `B` for bytes. A duration
+with none is in seconds. The defaults below are in seconds and bytes. `TORPOR_HOST_NAME` defaults to the
+machine's.
 
 {settings}
 ## Errors

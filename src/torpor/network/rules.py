@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -197,6 +197,8 @@ EVERYTHING = (Rule("*"),)
 def parse_rules(entries: Sequence[object], what: str = "egress rule") -> tuple[Rule, ...]:
     if isinstance(entries, str):
         raise InvalidError(f"give a list, such as [{entries[:_MAX_ENTRY]!r}], not text", code="invalid_rule")
+    if not isinstance(entries, Sized):
+        raise InvalidError(f"give a list of hosts, not {str(entries)[:40]}", code="invalid_rule")
     if len(entries) > MAX_RULES:
         message = f"{len(entries)} entries are more than the limit of {MAX_RULES}; use wildcards or ranges"
         raise LimitError(message, code="too_many_rules")

@@ -10,7 +10,7 @@ import typer
 from torpor.cli import output
 from torpor.cli.app import Json, app, group, request
 from torpor.errors import InvalidError
-from torpor.units import MIB, format_size, parse_size
+from torpor.units import format_size, parse_size
 
 hosts = typer.Typer(help="List a fleet's hosts, or drain one.", rich_markup_mode=None)
 app.add_typer(hosts, name="hosts")
@@ -110,7 +110,7 @@ def set_(
     project: Project = None,
     running: Annotated[str | None, typer.Option(metavar="COUNT", help="Running sandboxes.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Their memory, such as 64GiB.")] = None,
-    stored: Annotated[str | None, typer.Option(metavar="SIZE", help="Checkpoints' bytes.")] = None,
+    stored: Annotated[str | None, typer.Option(metavar="SIZE", help="Checkpoints, such as 1TiB.")] = None,
     as_json: Json = False,
 ) -> None:
     """Change a project's quota. `none` lifts a part of it."""
@@ -119,7 +119,7 @@ def set_(
         if text is not None and text.strip().lower() == "none":
             body[field] = None
         elif text is not None:
-            body[field] = _count(text) if field == "running" else parse_size(text, unit=MIB)
+            body[field] = _count(text) if field == "running" else parse_size(text)
     _print_quota(request("PATCH", "/quota", body), as_json)
 
 

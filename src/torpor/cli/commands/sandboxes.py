@@ -17,8 +17,14 @@ from torpor.units import format_duration
 Image = Annotated[str | None, typer.Option(help="Default: base.")]
 Runtime = Annotated[str | None, typer.Option(help="Default: gvisor.")]
 Cpus = Annotated[float | None, typer.Option(help="From 0.25. Default: 1.")]
-Memory = Annotated[str | None, typer.Option("--memory", "--memory-mb", metavar="SIZE", help="Default: 1G.")]
-Disk = Annotated[str | None, typer.Option("--disk", "--disk-mb", metavar="SIZE", help="Default: 10G.")]
+Memory = Annotated[
+    str | None,
+    typer.Option("--memory", "--memory-mb", metavar="SIZE", help="In MiB, or with a unit. Default: 1G."),
+]
+Disk = Annotated[
+    str | None,
+    typer.Option("--disk", "--disk-mb", metavar="SIZE", help="In MiB, or with a unit. Default: 10G."),
+]
 Egress = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Allow only these; `none` for nothing.")
 ]

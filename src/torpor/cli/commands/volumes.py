@@ -18,7 +18,9 @@ _SIZE = "--size", "--size-mb"
 @volume.command()
 def create(
     name: Name,
-    size: Annotated[str | None, typer.Option(*_SIZE, metavar="SIZE", help="Default: 10G.")] = None,
+    size: Annotated[
+        str | None, typer.Option(*_SIZE, metavar="SIZE", help="In MiB, or with a unit. Default: 10G.")
+    ] = None,
     if_exists: Annotated[str, typer.Option(metavar="error|get")] = "error",
     key: Key = None,
     as_json: Json = False,
@@ -32,7 +34,7 @@ def create(
 @volume.command()
 def update(
     name: Name,
-    size: Annotated[str, typer.Option(*_SIZE, metavar="SIZE")],
+    size: Annotated[str, typer.Option(*_SIZE, metavar="SIZE", help="In MiB, or with a unit.")],
     key: Key = None,
     as_json: Json = False,
 ) -> None:

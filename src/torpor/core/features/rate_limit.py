@@ -24,8 +24,7 @@ _MAX_CALLERS = 20_000
 
 
 def _off_is_zero(value: object) -> object:
-    text = str(value).strip().lower()  # or `true` would be one call a second
-    return 0 if text in ("off", "false") else text
+    return 0 if str(value).strip().lower() == "off" else value
 
 
 class RateLimitSettings(Section):

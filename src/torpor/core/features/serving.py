@@ -62,8 +62,7 @@ def _origin(url: str) -> str:
 
 
 def _file(path: Path, info: ValidationInfo) -> Path:
-    from_environment = os.environ.get(f"TORPOR_{info.field_name}".upper())
-    return (Path.cwd() if from_environment else config.config_file().parent) / path.expanduser()
+    return config.path_of(str(info.field_name), path)
 
 
 class ServerSettings(Section):
