@@ -1,4 +1,4 @@
-"""Files that are whole or absent after a crash, and their digests. Everything here blocks."""
+"""Files that are whole or absent after a crash, their digests, and room for them. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -7,11 +7,29 @@ import errno
 import functools
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from blake3 import blake3
 
 _READ_BYTES = 4 << 20
+
+# What a write must leave free on the host's disk.
+MARGIN_BYTES = 4 << 20  # with less, the disk counts as full
+BACKGROUND_MARGIN_BYTES = 64 << 20  # for work that nobody waits for: running guests need the space more
+
+
+def has_room(folder: Path, size: int = 0, margin: int = MARGIN_BYTES) -> bool:
+    """Whether the folder's disk can take `size` bytes. If the folder has gone, the write will say so."""
+    try:
+        return shutil.disk_usage(folder).free >= size + margin
+    except FileNotFoundError:
+        return True
+
+
+def require_room(folder: Path, size: int = 0, margin: int = MARGIN_BYTES) -> None:
+    if not has_room(folder, size, margin):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
 def sync(path: Path) -> None:

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from torpor import faults
+from torpor import durable, faults
 from torpor.channel import Stream
 from torpor.core import moves, principal
 from torpor.core.commits import Change, commit
@@ -18,7 +18,6 @@ from torpor.core.principal import Principal, Role
 from torpor.core.slots import Slot
 from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.records.sandboxes import RESTING, State, Tier
-from torpor.runtime import host_disk
 
 NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
 RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
@@ -98,7 +97,7 @@ async def notice_death(host: Host, slot: Slot) -> None:
         f"its host {slot.lost_with} was lost" if slot.lost_with else "its process ended while no daemon ran"
     )
     why = f"{guest.death if guest else unseen}{words and f': {words}'}"
-    if guest is not None and not host_disk.has_room(host.home):
+    if guest is not None and not durable.has_room(host.home):
         why = f"the host's disk is full, and {why}"
     if record.state in RESTING and record.saved:
         await commit(

@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import shutil
 import sqlite3
 import time
 from pathlib import Path
 from typing import Any
 
+from torpor import durable
 from torpor.records import files
 
 NAME = "mirror.sqlite"
 
 _FLUSHED = frozenset({"checkpoints", "archived", "images", "volumes"})
 _RETRY_SECONDS = 30
-_SPARE_BYTES = 64 << 20  # a copy never takes the last of the disk
 _TABLES = "SELECT name FROM main.sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
 _STATE = "SELECT names, (SELECT id || ' ' || commits FROM runs ORDER BY number DESC) FROM applied_revisions"
 
@@ -105,8 +104,8 @@ class Mirror:
         self.close()
         try:
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-            if shutil.disk_usage(self._path.parent).free < source.execute(query).fetchone()[0] + _SPARE_BYTES:
-                raise OSError("the disk is nearly full")
+            (size,) = source.execute(query).fetchone()
+            durable.require_room(self._path.parent, size, durable.BACKGROUND_MARGIN_BYTES)
             files.copy(source, self._path)
             self._connection = self._connect()
             self._connection.execute("PRAGMA journal_mode=WAL")

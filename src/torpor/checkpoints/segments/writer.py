@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import errno
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,6 @@ from torpor.units import MIB
 
 _MAX_SEGMENTS, _MERGED = 24, 8  # past the first number, so many neighbours become one
 _GARBAGE = 4 * MIB  # that any chain may hold, on top of as much as is live
-_RESERVE = 64 * MIB  # of the host's disk, which running guests need more than a save does
 _CHECK_EVERY = 4 * MIB
 
 
@@ -128,8 +126,7 @@ class Writer:
         self._unchecked += size
         if self._unchecked >= _CHECK_EVERY:
             self._unchecked = 0
-            if shutil.disk_usage(self.folder).free < size + _RESERVE:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder))
+            durable.require_room(self.folder, size, durable.BACKGROUND_MARGIN_BYTES)
 
     def _refuse_past(self, times: int) -> None:
         if self._data_bytes > times * self._max_data or self._record_bytes > times * self._max_records:

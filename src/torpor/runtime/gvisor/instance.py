@@ -8,6 +8,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
+from torpor import durable
 from torpor.errors import TorporError
 from torpor.runtime import host_disk
 from torpor.runtime.base import Launch, Usage
@@ -113,7 +114,7 @@ class GvisorInstance(EnclosedInstance):
         if host_disk.in_memory(self._folder.parent):
             # A save reads the holes of the guest's disks, and dies of SIGBUS if tmpfs has no page for one.
             disks = sum(each.stat().st_blocks * 512 for each in self._folder.glob("*/.gvisor.filestore.*"))
-            host_disk.require_room(folder, self.usage().memory_bytes + disks)
+            durable.require_room(folder, self.usage().memory_bytes + disks)
         self._doze.end()
         try:
             await self._driver.save(folder)
@@ -128,7 +129,7 @@ class GvisorInstance(EnclosedInstance):
             if self.frozen:
                 self._doze.begin()
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
-            host_disk.require_room(folder)
+            durable.require_room(folder)
 
     async def disk_written(self) -> bool | None:
         return await asyncio.to_thread(self._disk.since_last_look)
