@@ -31,7 +31,11 @@ def test_what_a_destroyed_host_had_goes_on_elsewhere(fleet):
     recovering.exec("echo once >> /tmp/log", check=True)
     recovering.files.write("/tmp/big", data := os.urandom(1 << 20))
 
+    # The host that gives it up dies too, before it has shared out the sandboxes.
+    fleet["b"].home.crash_at("host-given-up")
     fleet["a"].destroy()
+    assert fleet["b"].daemon.wait(120) == -signal.SIGKILL
+    fleet["b"].start()
     paused, asking, plain, recovering = (
         fleet.through("b", each) for each in (paused, asking, plain, recovering)
     )

@@ -68,6 +68,21 @@ async def test_a_killed_fetch_carries_on_and_checks_what_it_kept(depot, killed_a
     assert (target / "pages.img").read_bytes() == pages(1, 5000)
 
 
+async def test_a_killed_deletion_of_manifests_can_be_repeated(depot, killed_at):
+    for seed, name in enumerate(("first", "second", "kept")):
+        depot.save(name, pages(9, 20) + pages(seed, 200))
+    del depot.contents["first"]
+    before = depot.stored()
+    await killed_at("gc.manifest_deleted", "forget", names=["first", "second"])
+    assert len(depot.files("manifests")) == 2
+    depot.assert_whole()
+    del depot.contents["second"]
+    await jobs.run(depot.location, "forget", project="main", names=["first", "second"])
+    depot.collect()
+    depot.assert_whole()
+    assert len(depot.files("manifests")) == 1 and depot.stored() < before
+
+
 @pytest.mark.parametrize("point", ["gc.condemned", "gc.copied", "gc.pack_deleted"])
 async def test_a_killed_collection_loses_nothing_and_the_next_one_finishes(
     depot, small_packs, killed_at, point
