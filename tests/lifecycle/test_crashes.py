@@ -137,7 +137,10 @@ def test_after_a_reboot_the_saved_go_on_and_the_others_say_why_not(home, countin
     checkpoint = running.checkpoint()
     resting.pause()
     home.wipe_processes()
-    until(lambda: resting.info().tier == "disk" and running.info().state == "failed")
+    assert [(each.last_info.state, each.last_info.tier) for each in Sandbox.list()] == [
+        ("paused", "disk"),
+        ("failed", None),
+    ]
     resting.resume()
     assert add(resting, 1) == (6, who)
     with refused("sandbox_failed") as caught:

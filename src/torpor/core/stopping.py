@@ -58,6 +58,7 @@ async def start(
             return record
         build = await host.builds.fresh(record.spec, image_of(record.build))
         planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
+        await launching.check_start(host, planned, None, 1)  # finding its files may take a guest too
         async with saving.draft(host, record, Kind.STOP, memory=False) as new:
             files = await _newest_files(host, slot, new)
             guest = await launching.start_guest(host, planned, files)

@@ -226,7 +226,7 @@ class VolumeFiles:
                     _apply(file.fileno(), given.or_defaults(0o644))
                     await asyncio.to_thread(os.fsync, file.fileno())
                     if replace:
-                        os.replace(staged, parts[-1], **places)
+                        await asyncio.to_thread(os.replace, staged, parts[-1], **places)  # frees the old one
                     else:
                         os.link(
                             staged, parts[-1], src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False

@@ -37,7 +37,7 @@ def after_commit(connection: sa.Connection, callback: Callable[[], None]) -> Non
     connection.info["after_commit"].append(callback)
 
 
-def _log_failure(write: asyncio.Future[None]) -> None:
+def _log_failure(write: asyncio.Future[Any]) -> None:
     if not write.cancelled() and (error := write.exception()):
         logging.getLogger(__name__).error("a record was not written: %s", error)
 
@@ -128,7 +128,12 @@ class Records(ABC):
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in one transaction, which is on stable storage when this returns."""
-        return await asyncio.shield(self._submit(lambda loop: self._write(loop, work)))
+        writing = self._submit(lambda loop: self._write(loop, work))
+        try:
+            return await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            writing.add_done_callback(_log_failure)  # nobody else will hear of it
+            raise
 
     def write_later(self, work: Callable[[sa.Connection], object]) -> None:
         """Queue `work` ahead of every later write, without waiting. A failure is logged."""
