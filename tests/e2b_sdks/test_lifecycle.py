@@ -121,6 +121,21 @@ def test_forks_and_snapshots(sandbox):
     ]
 
 
+def test_a_name_that_could_mean_two_things_deletes_neither(sandbox, http, key):
+    first, second = (each.create_snapshot(name="twin").snapshot_id for each in (sandbox, Sandbox.create()))
+    native(sandbox).exec("torpor checkpoint guests", check=True)
+    assert [each.names for each in Sandbox.list_snapshots(sandbox.sandbox_id).next_items()] == [["twin"]]
+    http.headers["x-api-key"] = key()
+    assert [http.delete(f"/templates/{name}").status_code for name in ("twin", "guests")] == [409, 404]
+    for name in ("twin", first):
+        torpor.Image.base().build(name=name)
+    assert native(Sandbox.create(first)).info().checkpoint_id == first
+    statuses = [
+        http.delete(f"/templates/{each}").status_code for each in (first, "twin", second, "twin", first)
+    ]
+    assert statuses == [204, 409, 204, 204, 204]
+
+
 def test_keys_roles_and_projects(home, key, http):
     agent = key("agent", name="worker")
     sandbox = Sandbox.create(api_key=agent)

@@ -40,6 +40,12 @@ def test_calls_and_streams_reach_the_owner(fleet):
     assert not fleet["b"].home.keepers()
 
 
+def test_a_name_may_have_the_form_of_an_id(fleet):
+    made = fleet.create_on("a", name="sbomgeneratorjob")
+    command = {"command": "torpor id"}
+    assert fleet["b"].call("POST", "/sandboxes/sbomgeneratorjob/exec", command)["stdout"] == f"{made.id}\n"
+
+
 def test_the_owner_checks_the_key(fleet):
     sandbox = fleet.create_on("a")
     other = fleet["a"].call("POST", "/keys", {"role": "admin", "project": "other"})["key"]

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from torpor.core import history
 from torpor.core.host import Host
+from torpor.core.ids import looks_like_id
 from torpor.core.images import catalogue
 from torpor.errors import NotFoundError
 from torpor.records import e2b
@@ -39,9 +40,11 @@ def checkpoint_name(reference: str) -> str:
 async def find_image(host: Host, project_id: str, reference: str) -> catalogue.Image | None:
     with contextlib.suppress(NotFoundError):
         image = await catalogue.get(host, project_id, image_name(reference))
-        # A template comes before a snapshot of its name, but an agent's must not hide an admin's.
-        snapshot = await find_snapshot(host, project_id, reference) if image.agent_id else None
-        if snapshot is None or snapshot.agent_id:
+        # A template comes before a snapshot of its name, but an agent's must not hide an admin's, nor
+        # any hide an id.
+        may_hide = image.agent_id or looks_like_id("cp", image.name)
+        snapshot = await find_snapshot(host, project_id, reference) if may_hide else None
+        if snapshot is None or (snapshot.agent_id and snapshot.id != image.name):
             return image
     return None
 

@@ -12,6 +12,7 @@ from torpor.core.images import catalogue
 from torpor.core.images.catalogue import Image
 from torpor.e2b import naming
 from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
+from torpor.errors import ConflictError
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.routes.access import Call, Read, Run
@@ -100,11 +101,18 @@ async def list_tags(call: Read, reference: str) -> list[dict[str, Any]]:
 
 @router.delete("/templates/{reference:path}", status_code=204)
 async def delete_template(call: Run, reference: str) -> None:
-    if snapshot := await naming.find_snapshot(call.host, call.project_id, reference):
-        await history.delete(call.host, call.project_id, snapshot.id)
-        return
+    """The SDKs delete a snapshot here too."""
+    snapshot = await naming.find_snapshot(call.host, call.project_id, reference)
     wanted = naming.image_name(reference)
     images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]
-    if not images:
+    if snapshot and images and snapshot.id != wanted:
+        raise ConflictError(
+            f"{wanted} names both a template and snapshot {snapshot.id}; give that id, or use `torpor image rm`",
+            code="ambiguous_name",
+        )
+    if snapshot:
+        await history.delete(call.host, call.project_id, naming.checkpoint_name(reference))
+    elif images:
+        await _remove(call, images)
+    else:
         raise naming.not_found(reference)
-    await _remove(call, images)
