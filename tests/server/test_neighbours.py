@@ -11,7 +11,7 @@ from support.routes import WITH_E2B, call, fits, kind_of, roles_of
 from support.waiting import refused, until
 from websockets.sync.client import connect
 
-from torpor import Approval, Sandbox, Secret, Volume
+from torpor import Approval, Image, Sandbox, Secret, Volume
 from torpor.routes.app import build_app
 from torpor.wire import AS_AGENT
 
@@ -33,6 +33,7 @@ def world(server):
     wide.exec(f"echo {PRIVATE}")
     wide.run_code(f"{PRIVATE!r}")
     narrow = Sandbox.create(name="narrow", egress=[], env={"MODE": "shared"})
+    Image.base().env({"MODE": "baked"}).build(name="plain")
     made = SimpleNamespace(
         agent=server.key("agent", egress=["api.example.com"]),
         wide=wide,
@@ -42,7 +43,11 @@ def world(server):
         volume=Volume.create("admins"),
     )
     made.things = {"sandboxes": wide.id, "checkpoints": wide.checkpoint("wide-point").id}
-    made.things |= {"approvals": wide.ask("Go on?").id, "templates": made.things["checkpoints"]}
+    made.things |= {
+        "images": "plain",
+        "approvals": wide.ask("Go on?").id,
+        "templates": made.things["checkpoints"],
+    }
     return made
 
 
@@ -116,6 +121,12 @@ def test_no_route_shows_a_value_a_command_or_its_output(server, world, role):
     with server.acting_as(key):
         assert Sandbox.get("wide").info().env == {"PW": "[hidden]"}
         assert Sandbox.get("narrow").info().env == {"MODE": "shared" if role == "agent" else "[hidden]"}
+    with server.http(key) as client:
+        for route in ("GET /images", "GET /images/{name}"):
+            assert ("baked" in call(client, route, world.things)[1]) == (role == "agent")
+        build = server.http(server.key()).post("/v3/templates", json={"name": "built"}).json()["buildID"]
+        status = client.get(f"/templates/built/builds/{build}/status").status_code
+        assert status == (404 if role == "agent" else 403)
 
 
 def test_every_route_refuses_an_agent_to_replace_or_delete_what_an_admin_made(server, world):

@@ -30,6 +30,7 @@ class Build:
     name: str
     tags: list[str]
     size: dict[str, float]
+    agent_id: str | None  # the agent key that began it; no other may run it or read its log
     status: str = "waiting"
     log: list[dict[str, str]] = field(default_factory=list)
     reason: dict[str, str] | None = None

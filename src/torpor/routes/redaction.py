@@ -1,4 +1,4 @@
-"""Events as their reader may see them."""
+"""Events and images as their reader may see them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from torpor.core import permissions
+from torpor.core.images.catalogue import Image
 from torpor.core.principal import Role
 from torpor.records.events import EventRecord
 from torpor.routes.access import Call
@@ -21,6 +22,14 @@ async def events_for(call: Call, events: Sequence[EventRecord]) -> list[EventRec
         call.host.records, {each.sandbox_id for each in events if each.sandbox_id}
     )
     return [dataclasses.replace(event, data={}) if event.sandbox_id in closed else event for event in events]
+
+
+def image_for(call: Call, image: Image) -> Image:
+    if call.who.role is not Role.REVIEWER:
+        return image
+    commands = [field for field in ("start", "ready", "cmd", "entrypoint") if getattr(image, field)]
+    hidden = {field: [permissions.HIDDEN] for field in commands}
+    return image.model_copy(update={**hidden, "env": dict.fromkeys(image.env, permissions.HIDDEN)})
 
 
 def _without_commands(event: EventRecord) -> EventRecord:

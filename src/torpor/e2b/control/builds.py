@@ -25,7 +25,7 @@ from torpor.images.recipe import Recipe
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.records.spec import Cpus, MemoryMb, Spec
-from torpor.routes.access import Call, Read, Run
+from torpor.routes.access import Call, Run
 from torpor.routes.app import as_torpor_error
 from torpor.routes.streaming import streamed_body
 
@@ -47,7 +47,12 @@ class NewBuild(Body):
 
 
 def _find(call: Call, memory: Memory, build_id: str) -> Build:
-    if (build := memory.builds.get(build_id)) is None or build.project_id != call.project_id:
+    build = memory.builds.get(build_id)
+    if (
+        build is None
+        or build.project_id != call.project_id
+        or principal.agent_id() not in (None, build.agent_id)
+    ):
         message = "there is no such build, or the daemon has restarted since it began; build again"
         raise NotFoundError(message, code="build_not_found")
     return build
@@ -66,7 +71,9 @@ async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[s
         if (old := next((k for k, v in own.items() if v.status != "building"), None)) is None:
             raise LimitError(f"{_BUILDS_KEPT} builds are under way; wait for one", code="too_many_builds")
         del memory.builds[old]
-    memory.builds[build_id := str(uuid.uuid4())] = Build(call.project_id, name, tags, size)
+    memory.builds[build_id := str(uuid.uuid4())] = Build(
+        call.project_id, name, tags, size, principal.agent_id()
+    )
     return {
         "templateID": name,
         "buildID": build_id,
@@ -161,7 +168,7 @@ async def _build(host: Host, who: Principal, build_id: str, build: Build, recipe
 
 @router.get("/templates/{template}/builds/{build_id}/status")
 async def build_status(
-    call: Read,
+    call: Run,
     memory: Remembered,
     template: str,
     build_id: str,

@@ -107,7 +107,7 @@ async def delete_template(call: Run, reference: str) -> None:
     images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]
     if snapshot and images and snapshot.id != wanted:
         raise ConflictError(
-            f"{wanted} names both a template and snapshot {snapshot.id}; give that id, or use `torpor image rm`",
+            f"{wanted} names both a template and snapshot {snapshot.id}; give that id, or remove the image",
             code="ambiguous_name",
         )
     if snapshot:

@@ -17,6 +17,7 @@ from torpor.core.images.catalogue import Image
 from torpor.images.recipe import Recipe
 from torpor.routes.access import Operator, Read, Run
 from torpor.routes.common import Body, make_router
+from torpor.routes.redaction import image_for
 from torpor.routes.streaming import BYTES, LINES, json_lines, streamed_body
 
 router = make_router("images")
@@ -93,12 +94,12 @@ async def build_image(call: Run, body: Order) -> Response:
 
 @router.get("/images")
 async def list_images(call: Read) -> list[Image]:
-    return await catalogue.listed(call.host, call.project_id)
+    return [image_for(call, each) for each in await catalogue.listed(call.host, call.project_id)]
 
 
 @router.get("/images/{name}")
 async def get_image(call: Read, name: str) -> Image:
-    return await catalogue.get(call.host, call.project_id, name)
+    return image_for(call, await catalogue.get(call.host, call.project_id, name))
 
 
 @router.delete("/images/{name}")
