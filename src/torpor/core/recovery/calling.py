@@ -80,7 +80,7 @@ async def change(
         try:
             channel = await caught_up(host, sandbox_id, why)
         except BaseException:
-            journal.bodies.remove([kept.body_file])
+            host.tasks.spawn(asyncio.to_thread(journal.bodies.remove, [kept.body_file]))
             raise
         with _unanswered(journal.book(slot)) as entry_id:
             await _intend(journal, slot, entry_id, method, params, kept, size)

@@ -83,7 +83,8 @@ class Effects:
                 request = dataclasses.replace(request, body=self._journal.bodies.read(body))
                 return await self._answer(slot, request, spool.digest, forward)
             finally:
-                self._journal.bodies.remove([body.body_file])
+                if body.body_file:
+                    await asyncio.to_thread(self._journal.bodies.remove, [body.body_file])
 
     async def _answer(self, slot: Slot, request: Request, digest: str, forward: Forward) -> Response:
         host, life = self._host, self._journal.life(slot)
