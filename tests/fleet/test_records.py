@@ -200,3 +200,20 @@ def test_hosts_that_start_together_migrate_once_and_refuse_a_newer_schema(url, s
     services[0].query(newer, url.rpartition("/")[2])
     with refused("format_too_new"):
         start("a")
+
+
+def test_stored_images_get_their_makers_from_the_trail(url, services):
+    SharedRecords(url, "a", 60).close()
+    former = """
+        INSERT INTO images VALUES ('p', 'ours', 'd', '{}'), ('p', 'theirs', 'd', '{}');
+        INSERT INTO events (project_id, at, kind, actor, data) VALUES
+            ('p', 1, 'image_built', 'local as mcp', '{"image": "ours"}'),
+            ('p', 2, 'image_built', 'local as mcp', '{"image": "theirs"}'),
+            ('p', 3, 'image_built', 'local', '{"image": "ours"}');
+        UPDATE alembic_version SET version_num = 'images' WHERE version_num = 'image_makers';
+        DELETE FROM applied_revisions
+    """
+    services[0].query(former, database := url.rpartition("/")[2])
+    SharedRecords(url, "a", 60).close()
+    by_agents = "SELECT name FROM images WHERE description ->> 'agent_id' IS NOT NULL"
+    assert services[0].query(by_agents, database) == [("theirs",)]
