@@ -59,11 +59,16 @@ async def connect(host: Host, sandbox_id: str, port: int, why: str = "traffic") 
     return stream
 
 
-async def dial(host: Host, sandbox_id: str, port: int, why: str = "traffic") -> Stream:
-    """The first half of `connect`. Bytes can be sent at once; `accepted` comes before any are received."""
+async def dial(
+    host: Host, sandbox_id: str, port: int, why: str = "traffic", *, patient: bool = False
+) -> Stream:
+    """The first half of `connect`. Bytes can be sent at once; `accepted` comes before any are received.
+
+    With `patient`, the guest waits for a service that is starting to open the port.
+    """
     if slot := host.slots.get(sandbox_id):
         await replayed(slot)
-    return (await channel(host, sandbox_id, why)).open("connect", {"port": port})
+    return (await channel(host, sandbox_id, why)).open("connect", {"port": port, "patient": patient})
 
 
 async def accepted(stream: Stream) -> None:

@@ -79,7 +79,8 @@ class Port:
     async def connect(self) -> Tunnel:
         host = self.ports.host
         host.use(Idle).touch(self.sandbox_id, _TRAFFIC)
-        return Tunnel(host, self.sandbox_id, await calls.dial(host, self.sandbox_id, self.number))
+        stream = await calls.dial(host, self.sandbox_id, self.number, patient=True)
+        return Tunnel(host, self.sandbox_id, stream)
 
     def visit(self) -> AbstractContextManager[None]:
         return self.ports.visit(self.sandbox_id)

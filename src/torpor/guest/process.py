@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import spawning, users
+from . import spawning, startup, users
 from .agent import agent
 from .digest import Digest
 from .output import KEPT_BYTES, SEGMENT, STDERR, STDOUT, Output
@@ -22,6 +22,7 @@ from .standstill import files_lock
 from .streams import CallError
 from .terminal import Terminal
 
+IMAGE_START = "start"  # the id of an image's start command
 MAX_WRITE = 1 << 20
 _WRITES_REMEMBERED = 256
 _PIPE_SIZE = 1 << 20
@@ -115,6 +116,8 @@ class Process:
     def start(self, stdin: bytes = b"", *, persist: bool = False) -> None:
         """Raises if the command cannot start, unless a service is to `persist` and try again."""
         agent.background(self._supervise(self._relaunch() if persist else self._launch(stdin)))
+        if self.is_service or self.id == IMAGE_START:
+            startup.expect(self, until_answered=self.is_service and not persist)
 
     def fail(self, why: str) -> None:
         """End without ever having run."""
@@ -200,6 +203,7 @@ class Process:
             if not self.is_service:
                 break
             self.state = "restarting"
+            startup.expect(self)
             self._notify()
             await spawning.kill_family(self._mark, None)  # a leftover worker would hold the port
             delay = _FIRST_DELAY if time.monotonic() - began > _HEALTHY else delay
@@ -213,6 +217,8 @@ class Process:
                 break
             delay, self.restarts = min(delay * 2, _LAST_DELAY), self.restarts + 1
             status = self._relaunch()
+            startup.expect(self)
+        startup.forget(self)
         self.state, self.ended_at = "exited", time.time()
         self._notify()
         self._on_change(self)

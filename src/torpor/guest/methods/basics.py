@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import signal
 from typing import Any
 
+from .. import startup
 from ..agent import Caller, agent
 from ..standstill import send_as_init
 from ..streams import CallError, Stream
 from ..tunnel import splice
+
+_RETRY_SECONDS = 0.1
 
 
 @agent.method("ping")
@@ -31,20 +35,34 @@ def halt(former: dict[str, Any]) -> None:
 
 @agent.method("connect")
 async def connect(stream: Stream) -> None:
-    """Tunnel to a port on the guest's loopback. One empty message says that it is open."""
+    """Tunnel to a port on the guest's loopback. One empty message says that it is open.
+
+    With `patient`, a closed port is tried again while a program that may open it is starting.
+    """
     port = stream.params["port"]
+    retries = startup.PATIENCE / _RETRY_SECONDS if stream.params.get("patient") else 0
+    while (connection := await _dial(port)) is None:
+        if retries <= 0 or not startup.is_under_way():
+            raise CallError(
+                "port_closed", f"nothing listens on port {port} in the sandbox", "UnavailableError"
+            )
+        retries -= 1
+        await asyncio.sleep(_RETRY_SECONDS)
+    startup.answered()
+    with contextlib.closing(connection[1]):
+        await stream.send_message({})
+        await splice(stream, *connection)
+
+
+async def _dial(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
     for address in ("127.0.0.1", "::1"):
-        try:
+        with contextlib.suppress(OSError):
             reader, writer = await asyncio.open_connection(address, port, limit=1 << 18)
-        except OSError:
-            continue
-        try:
-            await stream.send_message({})
-            await splice(stream, reader, writer)
-        finally:
-            writer.close()
-        return
-    raise CallError("port_closed", f"nothing listens on port {port} in the sandbox", "UnavailableError")
+            # TCP connects a socket to itself if the port that it is given is the one that it asks for.
+            if writer.get_extra_info("sockname")[1] != port:
+                return reader, writer
+            writer.transport.abort()
+    return None
 
 
 @agent.local_method("id")

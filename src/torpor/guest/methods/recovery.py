@@ -9,6 +9,7 @@ import threading
 import zlib
 from typing import Any
 
+from .. import startup
 from ..agent import agent
 from ..digest import Digest, sizes_in
 from ..output import STDOUT
@@ -22,6 +23,7 @@ _SPAWN_GAP = 8
 @agent.method("recovery.mark")
 async def mark(stream: Stream) -> None:
     """Show in the output of each background process that it has been rewound."""
+    startup.expect("recovery")
     for process in processes.table.values():
         if process.spec.get("background") and process.state != "exited":
             process.mark_recovered(stream.params["recovery"])
@@ -35,6 +37,8 @@ async def start(stream: Stream) -> dict[str, Any]:
     if not (joined := spec["id"] in processes.table):
         _skip_pids(params.get("pid"), _SPAWN_GAP if spec.get("background") else 1)
     process = processes.start_or_join(spec, stdin)
+    if "recovery" in params:  # any command that is replayed may start a server
+        startup.expect("recovery")
     if "recovery" in params and spec.get("background") and not joined:
         process.mark_recovered(params["recovery"])
     return process.describe() | {"joined": joined}
