@@ -17,7 +17,8 @@ rm -r *.deb /var/lib/apt/lists/*
 """
 RECIPES = {
     "tools": Image.base().apt(
-        "postgresql", "redis-server", "tmux", "nano", "gdb-minimal", "gcc", "libc6-dev", "make"
+        *("postgresql", "redis-server", "tmux", "nano", "gdb-minimal", "gcc", "libc6-dev", "make"),
+        *("openssh-server", "nginx-light", "gpg-agent"),
     ),
     "chromium": Image.base().run(_CHROMIUM),
 }

@@ -95,9 +95,16 @@ class Agent:
         return task
 
     def watch_child(self, pid: int) -> asyncio.Future[int]:
-        """The child's wait status. PID 1 reaps everything, so call this before yielding to the loop."""
+        """A command's wait status. It may end at any moment, so call this before yielding to the loop."""
         self._children[pid] = asyncio.get_running_loop().create_future()
         return self._children[pid]
+
+    def is_watched(self, pid: int) -> bool:
+        return pid in self._children
+
+    def child_ended(self, pid: int, status: int) -> None:
+        if (waiter := self._children.pop(pid, None)) and not waiter.done():
+            waiter.set_result(status)
 
     def reap(self) -> None:
         while True:
@@ -107,8 +114,7 @@ class Agent:
                 return
             if not pid:
                 return
-            if (waiter := self._children.pop(pid, None)) and not waiter.done():
-                waiter.set_result(status)
+            self.child_ended(pid, status)
 
 
 agent = Agent()

@@ -11,16 +11,23 @@ import signal
 from . import methods, server, system
 from .agent import agent
 from .link import Link
+from .spawner_client import spawner
+
+
+def _child_changed() -> None:
+    agent.reap()
+    spawner.resume()
 
 
 async def _run(reader: int, writer: int) -> None:
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGCHLD, agent.reap)
+    loop.add_signal_handler(signal.SIGCHLD, _child_changed)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         loop.add_signal_handler(number, lambda: None)  # a stray `kill` must not end the sandbox
     for found in pkgutil.iter_modules(methods.__path__):
         importlib.import_module(f"{methods.__name__}.{found.name}")
     server.listen()
+    spawner.start()
     for hook in agent.boot_hooks:
         await hook()
     Link(agent, reader, writer)

@@ -1,7 +1,6 @@
 """Starting a program as a user, and finding everything that it has started.
 
-Copying the agent with fork() is slow in gVisor, and posix_spawn cannot change user. So the calling
-thread takes on the user's identity, spawns, and changes back.
+The agent finds the program and checks the folder as the user, and `spawner` starts it.
 
 A descendant may leave its session, lose its parent and clear its environment, but it keeps its
 resource limits. RLIMIT_RSS is enforced by no kernel, so a huge value in it marks a process's family.
@@ -22,21 +21,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .agent import BIN, agent
+from .spawner_client import program_pids, spawner
 from .streams import CallError
 from .terminal import stand_in
 from .users import User, working_folder
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+COMMAND_PATH = "TORPOR_PATH"  # a PATH given to one command, for a login shell to restore
 FIRST_MARK = 1 << 52
 marks = itertools.count(FIRST_MARK)
 
 # The C library's wrappers change every thread, and other threads are at work as root.
 _SETGROUPS, _SETRESUID, _SETRESGID = (159, 147, 149) if os.uname().machine == "aarch64" else (116, 117, 119)
-_ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _PLAIN_WORDS = re.compile(r"[\w./-]+( [\w./:@%+,=-]+)*", re.ASCII)
 _ALSO_IN_THE_SHELL = re.compile(r"(echo|printf|pwd|test|kill|time|cd|command|type|read|wait|umask|ulimit)\b")
-_SPARED = b"-999"
-_oom_score: list[int] = []  # a descriptor, once the agent is spared
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -59,30 +57,17 @@ def acting_as(user: User) -> Iterator[None]:
         _syscall(_SETGROUPS, 0, None)
 
 
-def spare_the_agent() -> None:
-    """Have a kernel that runs out of memory kill any other process."""
-    _oom_score.append(os.open("/proc/self/oom_score_adj", os.O_WRONLY))
-    os.write(_oom_score[0], _SPARED)
-
-
-@contextlib.contextmanager
-def _mortal() -> Iterator[None]:
-    """A child inherits the agent's standing with the kernel's killer."""
-    for descriptor in _oom_score:
-        os.write(descriptor, b"0")
-    try:
-        yield
-    finally:
-        for descriptor in _oom_score:
-            os.write(descriptor, _SPARED)
+def sandbox_path() -> str:
+    path: str = agent.config.get("env", {}).get("PATH", DEFAULT_PATH)
+    return path if BIN in path.split(":") else f"{BIN}:{path}"  # first, because an image's sudo cannot work
 
 
 def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:
     env = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
-    env |= {"LANG": "C.UTF-8", "PATH": DEFAULT_PATH, **agent.config.get("env", {}), **extra}
-    if "PATH" not in extra and BIN not in env["PATH"].split(":"):
-        env["PATH"] = f"{BIN}:{env['PATH']}"  # first, because an image's own sudo cannot work
-    return env
+    env |= {"LANG": "C.UTF-8", **agent.config.get("env", {}), "PATH": sandbox_path()}
+    if "PATH" in extra:
+        env[COMMAND_PATH] = extra["PATH"]
+    return env | dict(extra)
 
 
 def folder_for(user: User, cwd: str | None) -> str:
@@ -140,56 +125,68 @@ def launch(
     stdio: Sequence[int],
     mark: int,
     terminal: str | None = None,
+    entering: User | None = None,
 ) -> int:
-    """Start a script or an argv in a session of its own and return its pid. `terminal` will control it."""
-    actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+    """Start a script or an argv in a session of its own and return its pid. `terminal` will control it.
+
+    `cwd` must be open to the user, or to `entering` if that is given.
+    """
+    actions: list[tuple[object, ...]] = []
     if terminal:
         actions.append((os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0))
         if descriptor := stand_in():
             actions.append((os.POSIX_SPAWN_DUP2, 3, descriptor))
         actions.append((os.POSIX_SPAWN_CLOSE, 3))
+    limits = {resource.RLIMIT_RSS: (mark, resource.RLIM_INFINITY)}
+    if cap := agent.config.get("max_processes"):
+        limits[resource.RLIMIT_NPROC] = cap, cap
 
     def spawn(argv: Sequence[str]) -> int:
-        file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
+        with acting_as(user):
+            file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
+        variables = {_encoded(name): _encoded(value) for name, value in env.items()}
+        if not argv[0] or any(not name or b"=" in name for name in variables):
+            raise ValueError("a name is empty, or that of a variable has '=' in it")
+        request = _encoded(file), list(map(_encoded, argv)), variables, _encoded(cwd)
         try:
-            return os.posix_spawn(
-                file,
-                list(argv),
-                env,
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=_ALL_SIGNALS,
-            )
+            return spawner.spawn((*request, user[:3], limits, actions), stdio, lambda: _unwatched(mark))
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(file) or file == "/bin/sh":
                 raise
             return spawn(["/bin/sh", file, *argv[1:]])  # a script with no #! line
 
-    if cap := agent.config.get("max_processes"):
-        resource.setrlimit(resource.RLIMIT_NPROC, (cap, cap))  # inherited; the agent, as root, is exempt
-    resource.setrlimit(resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
     try:
-        with _mortal(), acting_as(user):
+        with acting_as(entering or user):
             enter(cwd)
-            if not isinstance(command, str):
-                return spawn(command)
-            # As make does, spare the shell when it would only split words. Any failure is left to it.
-            if (
-                _PLAIN_WORDS.fullmatch(command)
-                and not _ALSO_IN_THE_SHELL.match(command)
-                and "BASH_ENV" not in env
-            ):
-                with contextlib.suppress(OSError):
-                    return spawn(command.split())
-            return spawn(["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", "--", command])
+        if not isinstance(command, str):
+            return spawn(command)
+        # As make does, spare the shell when it would only split words. Any failure is left to it.
+        if (
+            _PLAIN_WORDS.fullmatch(command)
+            and not _ALSO_IN_THE_SHELL.match(command)
+            and "BASH_ENV" not in env
+        ):
+            with contextlib.suppress(OSError):
+                return spawn(command.split())
+        return spawn(["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", "--", command])
     except OSError as error:
         raise start_error("/bin/sh" if isinstance(command, str) else command[0], error) from None
     except ValueError as error:
         raise CallError("invalid_argument", f"the command or its environment is malformed: {error}") from None
     finally:
         os.chdir("/")
-        resource.setrlimit(resource.RLIMIT_RSS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+
+def _encoded(text: str) -> bytes:
+    if "\0" in text:
+        raise ValueError("embedded null byte")
+    return os.fsencode(text)
+
+
+def _unwatched(mark: int) -> int | None:
+    """The newest command with this mark that the agent has inherited and does not know of, living or not."""
+    found = (one for one in living(zombies=True) if (one.mark, one.parent, one.session) == (mark, 1, one.pid))
+    return max((one.pid for one in found if not agent.is_watched(one.pid)), default=None)
 
 
 def _is_binary(file: str) -> bool:
@@ -210,16 +207,15 @@ class Living(NamedTuple):
     mark: int
 
 
-def living() -> Iterator[Living]:
-    for name in os.listdir("/proc"):
-        if name.isdigit() and name != "1":
-            try:
-                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                    fields = file.read(4096).rpartition(b") ")[2].split()
-                if fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
-                    yield Living(int(name), int(fields[1]), int(fields[3]), int(fields[22]))
-            except (OSError, IndexError):
-                continue
+def living(*, zombies: bool = False) -> Iterator[Living]:
+    for pid in program_pids():
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read(4096).rpartition(b") ")[2].split()
+            if zombies or fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
+                yield Living(pid, int(fields[1]), int(fields[3]), int(fields[22]))
+        except (OSError, IndexError):
+            continue
 
 
 def family(mark: int, leader: int | None) -> set[int]:

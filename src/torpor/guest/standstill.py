@@ -9,6 +9,8 @@ import signal
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from .spawner_client import program_pids
+
 _PATIENCE = 10.0  # seconds; a process that is stuck in the kernel for longer is not changing files
 
 files_lock = asyncio.Lock()  # held by whatever the agent itself does to more than one name
@@ -17,7 +19,7 @@ files_lock = asyncio.Lock()  # held by whatever the agent itself does to more th
 def _processes() -> dict[int, tuple[int, bool]]:
     """The parent of each other living process, and whether it is stopped."""
     found = {}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"):
+    for pid in program_pids():
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
             state, parent, _ = file.read().rpartition(b")")[2].split(None, 2)
             if state not in b"ZX" or len(os.listdir(f"/proc/{pid}/task")) > 1:

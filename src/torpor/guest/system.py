@@ -15,7 +15,7 @@ from .agent import LAYER, STATE, agent
 BIND, READ_ONLY, REMOUNT, _RECURSIVE, _DETACH = 4096, 1, 32, 16384, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ROOT = "/.torpor/root"
-_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{name}\n"
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -71,8 +71,7 @@ def enter_overlay() -> None:
         with contextlib.suppress(OSError):  # runsc mounts /tmp only over an empty one
             unmount(f"/.torpor/image{path}")
     mount("shm", "/dev/shm", "tmpfs", options="mode=1777")
-    for path in ("/etc/hostname", "/etc/hosts", "/proc/sys/kernel/random/boot_id"):
-        provide(path)
+    provide(_BOOT_ID)
 
 
 def show_cores(cores: int) -> None:
@@ -89,12 +88,5 @@ def take_identity(former: dict[str, Any]) -> None:
     if name == former.get("id"):
         return
     socket.sethostname(name)
-    with open(provide("/etc/hosts"), "r+", errors="surrogateescape") as hosts:
-        old_line = f"127.0.1.1\t{former.get('id')}\n"
-        text = hosts.read()  # a fork keeps the lines that were added
-        hosts.seek(0)
-        hosts.write(text.replace(old_line, "") + f"127.0.1.1\t{name}\n" if text else _HOSTS.format(name=name))
-        hosts.truncate()
-    for path, value in (("/etc/hostname", name), ("/proc/sys/kernel/random/boot_id", uuid.uuid4())):
-        with open(provide(path), "w") as file:
-            file.write(f"{value}\n")
+    with open(provide(_BOOT_ID), "w") as file:
+        file.write(f"{uuid.uuid4()}\n")

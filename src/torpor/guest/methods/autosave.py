@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import ctypes
 import mmap
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from .. import steps
@@ -17,6 +19,7 @@ from ..autosave.copier import Copier
 from ..autosave.mapped import mappable, mount_proc
 from ..autosave.save import Save
 from ..streams import Stream
+from ..trees.tar import Parts
 from ..trees.walk import closing, open_folder
 from .kernel import is_linux
 
@@ -68,6 +71,17 @@ _state: _State
 async def track_changes() -> None:
     global _state
     _state = _State()
+
+
+@contextlib.contextmanager
+def unnoticed(parts: Parts) -> Iterator[None]:
+    """Around a change by the agent that it would make again at a start, and that so needs no save."""
+    _state.changes.collect()
+    was_pending = parts in _state.changes.pending
+    yield
+    _state.changes.collect()
+    if not was_pending and _state.changes.pending.get(parts) is Change.MODIFIED:
+        del _state.changes.pending[parts]
 
 
 @agent.method("autosave.status")

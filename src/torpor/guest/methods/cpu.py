@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from ..agent import agent
+from ..spawner_client import spawner
 from ..streams import Stream
 
 _last: dict[int, int] = {}  # ticks of each process, with those of the children that it has reaped
@@ -17,7 +18,7 @@ def _ticks() -> dict[int, int]:
     for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-            found[pid] = sum(map(int, fields[13 if pid == os.getpid() else 11 : 15]))
+            found[pid] = sum(map(int, fields[13 if pid in (1, spawner.pid) else 11 : 15]))
     return found
 
 
@@ -32,7 +33,7 @@ async def cpu(stream: Stream) -> dict[str, Any]:
     """Since the last call. The agent's own work does not count."""
     now = _ticks()
     spent = max(0, sum(now.values()) - sum(_last.values()))
-    gains = {pid: ticks - _last.get(pid, 0) for pid, ticks in now.items() if pid != os.getpid()}
+    gains = {pid: ticks - _last.get(pid, 0) for pid, ticks in now.items() if pid not in (1, spawner.pid)}
     _last.clear()
     _last.update(now)
     pid = max((pid for pid in gains if gains[pid] > 0), key=gains.__getitem__, default=None)

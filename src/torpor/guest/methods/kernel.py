@@ -8,8 +8,8 @@ import os
 import re
 from typing import Any
 
-from .. import spawning
 from ..agent import agent
+from ..spawner_client import spawner
 from ..streams import CallError
 
 _OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.steward`
@@ -23,7 +23,7 @@ def is_linux() -> bool:
 @agent.on_boot
 async def watch_kills() -> None:
     if is_linux():
-        spawning.spare_the_agent()
+        spawner.spare_the_agent()
         messages = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(messages, 0, os.SEEK_END)
         asyncio.get_running_loop().add_reader(messages, _read, messages)

@@ -15,17 +15,23 @@ from ..paths import locate, mounts
 from ..standstill import kill_all, standstill
 from ..streams import CallError, Stream
 from ..trees import host_disk, layer, tar
+from . import etc, login
 
 _UPPER, _IMAGE = os.fsencode(LAYER), b"/.torpor/image"
 
 
 @agent.method("layer.export")
 async def export(stream: Stream) -> dict[str, Any]:
-    """Send the layer as tar. Other processes stand still meanwhile or, with `halt`, are killed first."""
+    """Send the layer as tar. Other processes stand still meanwhile.
+
+    With `halt`, which ends a build's step, they are killed first, and the agent's own files are left out.
+    """
+    omitted: set[tar.Parts] = set()
     if stream.params.get("halt"):
         await kill_all()
+        omitted = {tar.split(os.fsencode(path[1:])) for path in (*etc.PATHS, *login.LINKS)}
     async with standstill():
-        with contextlib.closing(layer.export(_UPPER, _IMAGE)) as pieces:
+        with contextlib.closing(layer.export(_UPPER, _IMAGE, omitted)) as pieces:
             return {"size": await steps.send(stream, pieces), "version": layer.VERSION}
 
 
@@ -33,6 +39,7 @@ async def export(stream: Stream) -> dict[str, Any]:
 async def import_(stream: Stream) -> dict[str, Any]:
     """Apply the tar that the caller sends and then ends. After a failure the guest is good for nothing."""
     stream.widen()
+    etc.remove()  # a layer without them may need all of the disk
     try:
         with contextlib.closing(layer.Importer(b"/", mounts())) as importer:
             await steps.receive(stream, importer.feed)
@@ -43,6 +50,8 @@ async def import_(stream: Stream) -> dict[str, Any]:
             raise
         host_disk.require_room()
         raise CallError("disk_full", "the files do not fit; raise disk_mb", "LimitError") from error
+    etc.update()
+    await login.install()
     return {"files": importer.files}
 
 

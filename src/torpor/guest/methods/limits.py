@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import spawning
 from ..agent import agent
+from ..spawner_client import program_pids
 from ..streams import Stream
 from ..system import mount
 
@@ -38,10 +39,6 @@ def _describe(pid: int) -> dict[str, Any]:
     return {"pid": pid, "command": _read(pid, "comm").decode(errors="replace").strip()}
 
 
-def _others() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-
-
 def _resident(pid: int) -> int:
     return int((_read(pid, "statm").split() or [b"0", b"0"])[1]) * os.sysconf("SC_PAGESIZE")
 
@@ -49,7 +46,7 @@ def _resident(pid: int) -> int:
 @agent.method("limits.kill_largest")
 async def kill_largest(stream: Stream) -> dict[str, Any]:
     """Kills none if the living processes and /dev/shm hold less than `unless_under` bytes."""
-    _dying.intersection_update(others := _others())
+    _dying.intersection_update(others := program_pids())
     sizes = {pid: _resident(pid) for pid in others if pid not in _dying}
     shm = os.statvfs(_SHM)
     held = sum(sizes.values()) + _resident(1) + (shm.f_blocks - shm.f_bfree) * shm.f_frsize
@@ -66,7 +63,7 @@ async def kill_largest(stream: Stream) -> dict[str, Any]:
 async def cap_processes(stream: Stream) -> dict[str, Any]:
     """RLIMIT_NPROC does not hold root, so past the cap the command with the most processes is killed."""
     allowed = agent.config["max_processes"] + _SPARE_PROCESSES
-    if len(_others()) <= allowed or len(everyone := list(spawning.living())) <= allowed:
+    if len(program_pids()) <= allowed or len(everyone := list(spawning.living())) <= allowed:
         return {}
     mark, count = collections.Counter(one.mark for one in everyone).most_common(1)[0]
     victim = _describe(min(one.pid for one in everyone if one.mark == mark)) | {"processes": count}

@@ -11,13 +11,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from .. import presets, system
+from .. import presets
 from ..agent import agent
 from ..names import NameTable
 from ..streams import CallError, Stream
 from ..tunnel import splice
 
-_RESOLVER = "nameserver 169.254.77.1\noptions timeout:5 attempts:2\n"
 _IMAGE_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -47,8 +46,6 @@ async def keep_buffers() -> None:
 @agent.on_boot
 async def start() -> None:
     os.makedirs(presets.FOLDER, exist_ok=True)
-    with open(system.provide("/etc/resolv.conf"), "w") as file:
-        file.write(_RESOLVER)
     with open(presets.APT_CONFIG, "w") as file:
         file.write(f'Acquire::https::CAInfo "{presets.BUNDLE}";\n')
     with open(presets.BUNDLE, "wb") as bundle:

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from .. import steps
-from ..agent import BIN, agent
+from ..agent import agent
 from ..frames import dump
 from ..output import DIGEST, INFO, RECORD
 from ..process import MAX_WRITE, Process, Reader
@@ -225,10 +225,3 @@ async def start_services(stream: Stream) -> dict[str, Any]:
         table[process.id] = process
         process.start(persist=True)
     return {"started": len(missing)}
-
-
-@agent.on_boot
-async def extend_login_path() -> None:
-    """/etc/profile sets the PATH afresh, which would hide `torpor` and `sudo` from login shells."""
-    with contextlib.suppress(OSError), open("/etc/profile.d/torpor.sh", "x") as file:
-        file.write(f'case ":$PATH:" in *:{BIN}:*) ;; *) PATH="{BIN}:$PATH" ;; esac\n')

@@ -46,6 +46,7 @@ async def run(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
         stdio=stdio,
         mark=params["mark"],  # the caller's, so that its timeout reaches this command too
         terminal=params["terminal"],
+        entering=users.resolve("root"),  # a command keeps its caller's folder, open to its user or not
     )
     status = agent.watch_child(pid)
     while caller.descriptors:  # or a pipeline would not see the command close its end

@@ -13,7 +13,7 @@ import errno
 import math
 import os
 import stat
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 
 from ..streams import CallError
 from . import host_disk, tar
@@ -67,14 +67,14 @@ def records_of(parts: Parts) -> dict[bytes, bytes]:
     return {_KIND: b"literal"} if parts and parts[-1].startswith(_WHITEOUT) else {}
 
 
-def export(upper: bytes, image: bytes) -> Generator[bytes, None, None]:
+def export(upper: bytes, image: bytes, omitted: Container[Parts] = ()) -> Generator[bytes, None, None]:
     yield header()
     packer = Packer(exact=True)
     # For each folder on the way down, whether the image shows through it. gVisor marks every removed
     # path and most new folders, whether or not the image has them; only marks that hide something count.
     merged = [True]
     for node in walk(upper, enter=lambda node: is_kept(node.parts)):
-        if not is_kept(node.parts):
+        if not is_kept(node.parts) or node.parts in omitted:
             continue
         del merged[len(node.parts) + 1 :]
         below = look(b"/".join((image, *node.parts))) if merged[-1] else None

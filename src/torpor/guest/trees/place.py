@@ -92,7 +92,7 @@ class IncomingFile:
             except OSError as error:
                 if error.errno != errno.EBUSY or os.fstat(self.descriptor).st_size > _MAX_IN_PLACE:
                     raise
-                # A mounted file, such as /etc/hosts, cannot be replaced. All of its new text is here by now.
+                # A mounted file cannot be replaced. All of its new text is here by now.
                 with open(self._path, "rb") as source, open(self.target, "r+b") as mounted:
                     mounted.write(source.read())
                     mounted.truncate()
