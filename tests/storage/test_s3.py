@@ -127,11 +127,13 @@ async def test_wrong_credentials_are_named(depot, monkeypatch, changes, named):
     assert "wrong-secret" not in str(caught.value)
 
 
-def test_no_credentials_are_refused_before_any_request(depot, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    with pytest.raises(InvalidError, match="there are no credentials"):
-        Archive(depot.location)
+def test_a_store_without_bulk_deletes(depot, proxy):
+    proxy.behave = lambda method, path: "501" if method == "POST" else None
+    bucket = Archive(replace(depot.location, patience=0.2)).bucket
+    bucket.put("key", b"data")
+    for _ in range(2):
+        bucket.delete("key")
+    assert bucket.get("key") is None
 
 
 async def test_a_bucket_that_does_not_exist_is_named(depot):

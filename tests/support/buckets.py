@@ -85,7 +85,7 @@ def seaweedfs(weed, folder):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`behave(method, path)` gives None to pass a request on, or "503", "drop", "cut", "slow" or "hang"."""
+    """`behave(method, path)` is None to pass a request on, or 501, 503, drop, cut, slow or hang, as text."""
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -108,8 +108,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.behave(self.command, self.path)
-        if fault == "503":
-            return self.send_error(503)
+        if fault in ("501", "503"):
+            return self.send_error(int(fault))
         if fault in ("slow", "hang"):
             self.server.closing.wait(0.1 if fault == "slow" else 60)
         if fault in ("drop", "hang"):

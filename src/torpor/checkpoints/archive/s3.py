@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import re
 import time
@@ -13,18 +12,11 @@ from typing import TypeVar
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
+from torpor.checkpoints.archive import aws
 from torpor.errors import InvalidError, TorporError, UnavailableError
 
 T = TypeVar("T")
 
-# With none of these the client would ask a cloud's metadata address, which on most hosts is a long silence.
-_CREDENTIAL_SOURCES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_METADATA_ENDPOINT",
-)
 _SETTING_AT_FAULT = {
     "InvalidAccessKeyId": "AWS_ACCESS_KEY_ID",
     "SignatureDoesNotMatch": "AWS_SECRET_ACCESS_KEY (and that it belongs to AWS_ACCESS_KEY_ID)",
@@ -39,46 +31,21 @@ _SETTING_AT_FAULT = {
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 5.0
 
 
-def _bad_setting(message: str) -> InvalidError:
-    return InvalidError(message, code="invalid_setting")
-
-
-def _check_environment() -> None:
-    if bool(os.environ.get("AWS_ACCESS_KEY_ID")) != bool(os.environ.get("AWS_SECRET_ACCESS_KEY")):
-        raise _bad_setting("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for TORPOR_ARCHIVE_URL")
-    if not any(os.environ.get(name) for name in _CREDENTIAL_SOURCES):
-        raise _bad_setting(
-            "TORPOR_ARCHIVE_URL names a bucket, but there are no credentials; set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT to use an instance's role"
-        )
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
-        if not re.fullmatch(r"[!-~]*", os.environ.get(name, "")):
-            raise _bad_setting(f"{name} holds a space, a line break or another character that it cannot")
-
-
-def _endpoint() -> str | None:
-    for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
-        if value := os.environ.get(name):
-            if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", value, re.ASCII):
-                raise _bad_setting(f"{name} must be a URL such as https://s3.example.com")
-            return value
-    return None
-
-
 class S3:
     def __init__(self, url: str, *, patience: float, timeout: float) -> None:
         """A request may take `timeout` seconds, and a failing one is tried again for `patience` seconds."""
-        _check_environment()
+        self._credentials, config = aws.read_settings()
         self._url, self._patience = url, patience
         name, _, prefix = url.removeprefix("s3://").partition("/")
-        endpoint = _endpoint()
         try:
             self._store = S3Store(
                 name,
                 prefix=prefix.strip("/") or None,
-                config={"endpoint": endpoint} if endpoint else {},
+                credential_provider=self._credentials,
+                disable_bulk_delete=True,  # some stores lack DeleteObjects, and ours go one at a time anyway
+                **config,
                 client_options={
-                    "allow_http": bool(endpoint and endpoint.startswith("http://")),
+                    "allow_http": config.get("endpoint", "").startswith("http://"),
                     "timeout": timedelta(seconds=timeout),
                     "connect_timeout": timedelta(seconds=min(timeout, 5)),
                 },
@@ -86,7 +53,7 @@ class S3:
                 retry_config={"max_retries": 0},
             )
         except (BaseError, ValueError) as error:
-            raise _bad_setting(f"bad TORPOR_ARCHIVE_URL or AWS_* setting: {_summary(error)}") from None
+            raise aws.bad_setting(f"bad TORPOR_ARCHIVE_URL or AWS_* setting: {_summary(error)}") from None
 
     def _refusal(self, error: Exception) -> TorporError | None:
         fault = next((fix for code, fix in _SETTING_AT_FAULT.items() if code in str(error)), None)
@@ -109,6 +76,8 @@ class S3:
         deadline, backoff = None, _FIRST_BACKOFF
         while True:
             try:
+                if self._credentials is not None:
+                    self._credentials()  # here, since the client would wrap its errors
                 return request()
             except (BaseError, OSError) as error:
                 if refusal := self._refusal(error):
