@@ -1,4 +1,7 @@
-"""Figures for Prometheus. Like everything else, they are those of the key's project."""
+"""Figures for Prometheus. Like everything else, they are those of the key's project.
+
+In a fleet each figure comes from one host, so that a sum over the hosts is the project's.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from torpor.core.event_limits import DROPPED
 from torpor.core.features.listeners import Listeners
 from torpor.core.host import Host
 from torpor.core.principal import DEFAULT_PROJECT, Role
-from torpor.records import events, listeners, sandboxes
+from torpor.records import events, hosts, listeners, sandboxes
 from torpor.records.sandboxes import State, Tier
 from torpor.routes.access import Read
 from torpor.routes.common import make_router
@@ -34,6 +37,9 @@ _COUNTERS = {
     "cost": "What sandboxes have cost at the configured prices.",
     "saved": "What the resting time would have cost awake.",
 }
+# Unlike the fleet's own leader, this one may be draining, so there is one for as long as any host answers.
+_REPORTING = hosts.PRESENT & (hosts.table.c.expires_at > hosts.NOW)
+_LEADER = sa.select(sa.func.min(hosts.table.c.name)).where(_REPORTING)
 
 
 class _Collected:
@@ -45,16 +51,20 @@ class _Collected:
 
 
 def _count(
-    connection: sa.Connection, project_id: str, *columns: sa.Column[Any]
+    connection: sa.Connection, project_id: str, among: sa.ColumnElement[bool], *columns: sa.Column[Any]
 ) -> dict[tuple[Any, ...], int]:
-    query = sa.select(*columns, sa.func.count()).where(columns[0].table.c.project_id == project_id)
+    query = sa.select(*columns, sa.func.count()).where(columns[0].table.c.project_id == project_id, among)
     return {tuple(row[:-1]): row[-1] for row in connection.execute(query.group_by(*columns))}
 
 
-def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -> Iterator[Metric]:
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+def _of_sandboxes(connection: sa.Connection, host: Host, project_id: str, leads: bool) -> Iterator[Metric]:
+    """This host's sandboxes. The leader also counts those whose host is gone."""
+    from prometheus_client.core import GaugeMetricFamily
 
-    counts = _count(connection, project_id, sandboxes.table.c.state, sandboxes.table.c.tier)
+    own, columns = host.owns(), sandboxes.table.c
+    if host.fleet is not None and leads:
+        own |= ~sa.exists().where(hosts.table.c.name == columns.host, _REPORTING)
+    counts = _count(connection, project_id, own, columns.state, columns.tier)
     by_state = GaugeMetricFamily("torpor_sandboxes", "Sandboxes in each state.", labels=["state"])
     for state in State:
         by_state.add_metric([state], sum(count for key, count in counts.items() if key[0] == state))
@@ -63,18 +73,27 @@ def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -
     )
     for tier in Tier:
         by_tier.add_metric([tier], sum(counts.get((state, tier), 0) for state in sandboxes.RESTING))
+    yield from (by_state, by_tier)
+    theirs = listeners.table.c.sandbox_id.in_(sa.select(columns.id).where(own))
+    opened = sum(_count(connection, project_id, theirs, listeners.table.c.tcp).values())
+    yield GaugeMetricFamily("torpor_listeners", "Open listeners.", opened)
+
+
+def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -> Iterator[Metric]:
+    """These are not shared out: a counter would fall on a host that a sandbox has left."""
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
     by_kind = CounterMetricFamily("torpor_events", "Events of each kind.", labels=["kind"])
     trail = events.table.c
-    written = Counter({kind: count for (kind,), count in _count(connection, project_id, trail.kind).items()})
+    counts = _count(connection, project_id, sa.true(), trail.kind)
+    written = Counter({kind: count for (kind,), count in counts.items()})
     for dropped in connection.scalars(
         sa.select(trail.data).where(trail.project_id == project_id, trail.kind == DROPPED)
     ):
         written.update(dropped)  # a counter never falls
     for kind, count in written.items():
         by_kind.add_metric([kind], count)
-    yield from (by_state, by_tier, by_kind)
-    opened = sum(_count(connection, project_id, listeners.table.c.tcp).values())
-    yield GaugeMetricFamily("torpor_listeners", "Open listeners.", opened)
+    yield by_kind
     yield GaugeMetricFamily("torpor_stored_bytes", "Bytes in checkpoints.", used.stored_bytes)
     for name, meaning in _COUNTERS.items():
         yield CounterMetricFamily(f"torpor_{name}", meaning, getattr(used, name))
@@ -98,8 +117,11 @@ async def get_metrics(call: Read) -> Response:
     from prometheus_client import generate_latest
 
     host, project_id = call.host, call.project_id
-    used = await usage.total(host, usage.Query(project_id))
-    families = await host.records.read(lambda connection: list(_of_project(connection, project_id, used)))
+    leads = host.fleet is None or await host.records.read(lambda c: c.scalar(_LEADER)) == host.name
+    families = await host.records.read(lambda c: list(_of_sandboxes(c, host, project_id, leads)))
+    if leads:
+        used = await usage.total(host, usage.Query(project_id))
+        families += await host.records.read(lambda c: list(_of_project(c, project_id, used)))
     operator = call.who.role is Role.ADMIN and project_id == DEFAULT_PROJECT
     collected: Any = _Collected(itertools.chain(families, _of_daemon(host) if operator else ()))
     return Response(generate_latest(collected), media_type="text/plain; version=0.0.4; charset=utf-8")
