@@ -1,17 +1,21 @@
 """The outbox, against a receiver on loopback."""
 
 import base64
-import hmac
+import email.utils
 import http.server
+import itertools
 import json
 import socket
 import threading
+import time
 
 import pytest
+from standardwebhooks import Webhook
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.core.features.webhooks import WebhookSettings, sign
+from torpor.core.approvals.messages import sign
+from torpor.core.features.webhooks import WebhookSettings
 
 KEY = bytes(range(32))
 SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
@@ -20,8 +24,12 @@ SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body, status = self.rfile.read(int(self.headers["content-length"])), self.server.status
+        retry_after = self.server.retry_after()
+        self.server.times.append(time.time())
         self.server.seen.append((status, self.headers, body))
         self.send_response(status)
+        if retry_after:
+            self.send_header("Retry-After", retry_after)
         self.end_headers()
 
     def log_message(self, *_):
@@ -32,6 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def receiver():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/hook"
+        server.times, server.retry_after = [], lambda: None
         server.taken = lambda: [json.loads(body) for status, _, body in server.seen if status == 200]
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
@@ -47,6 +56,51 @@ def test_the_signature_is_that_of_the_standard():
         b'{"test": 2432232314}',
     )
     assert made == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="
+
+
+@pytest.mark.parametrize(
+    ("secret", "receivers"),
+    [
+        (SECRET, [SECRET, KEY]),
+        (SECRET[6:], [SECRET, SECRET[6:], SECRET[6:].encode()]),
+        (KEY.hex(), [KEY.hex(), KEY.hex().encode()]),
+        ("a long pass-phrase!", ["a long pass-phrase!", b"a long pass-phrase!"]),
+        ("abcde", [b"abcde"]),  # not base64, so the library takes it only as bytes
+    ],
+)
+def test_the_conventions_library_accepts_any_secret(secret, receivers):
+    now = int(time.time())
+    headers = {
+        "webhook-id": "m",
+        "webhook-timestamp": str(now),
+        "webhook-signature": sign(secret, "m", now, b"1"),
+    }
+    assert [Webhook(each).verify(b"1", headers) for each in receivers] == [1] * len(receivers)
+
+
+def test_retry_after_holds_back_every_message_and_410_ends_one(new_home, receiver):
+    home = new_home(TORPOR_WEBHOOK_URL=receiver.url, TORPOR_WEBHOOK_SECRET=SECRET[6:])
+    sandbox, date = Sandbox.create(), lambda: email.utils.formatdate(time.time() + 3, usegmt=True)
+    receiver.status, receiver.retry_after = 429, lambda: "4"
+    asked = sandbox.ask("Busy?")
+    until(lambda: "answered 429" in home.log())
+    receiver.status, receiver.retry_after = 503, date
+    asked.deny()
+    home.stop_daemon()
+    home.start_daemon()
+    until(lambda: len(receiver.seen) >= 3)
+    receiver.status, receiver.retry_after = 410, lambda: "soon"
+
+    def failed():
+        return [each.data["reason"] for each in sandbox.events() if each.kind == "webhook_failed"]
+
+    until(lambda: len(failed()) == 2)
+    assert failed() == ["the receiver answered 410"] * 2
+    assert [status for status, *_ in receiver.seen] == [429, 503, 503, 410, 410]
+    first, second, _, third, _ = receiver.times
+    assert second - first >= 4 and third - second >= 1.9
+    for _, headers, body in receiver.seen:
+        Webhook(SECRET[6:]).verify(body, dict(headers))
 
 
 def test_a_message_is_signed_and_retried_across_a_daemon_kill(new_home, receiver):
@@ -69,21 +123,22 @@ def test_a_message_is_signed_and_retried_across_a_daemon_kill(new_home, receiver
     until(lambda: len(receiver.taken()) == 2)
     assert (receiver.taken()[1]["type"], receiver.taken()[1]["data"]["comment"]) == ("approval.denied", "no")
     for _, headers, body in receiver.seen:
-        signed = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode() + body
-        assert (
-            headers["webhook-signature"]
-            == "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
-        )
+        Webhook(SECRET).verify(body, dict(headers))
     token = asked.url.rsplit("/", 1)[1].encode()
     assert not any(
         token in path.read_bytes() for path in [*home.path.glob("records.db*"), home.path / "daemon.log"]
     )
 
 
-def test_a_slack_message_keeps_the_guests_words_as_text(new_home, receiver):
+def test_slack_gets_one_message_a_second_with_the_guests_words_as_text(new_home, receiver):
     new_home(TORPOR_WEBHOOK_URL=receiver.url, TORPOR_WEBHOOK_FORMAT="Slack")
-    asked = Sandbox.create().ask("<!channel> & <http://x.test|click>")
-    (message,) = until(receiver.taken)
+    sandbox = Sandbox.create()
+    asked = sandbox.ask("<!channel> & <http://x.test|click>")
+    asked.approve()
+    sandbox.ask("More?").deny()
+    until(lambda: len(receiver.taken()) == 4)
+    assert min(later - earlier for earlier, later in itertools.pairwise(receiver.times)) >= 1
+    message = receiver.taken()[0]
     assert message["text"].endswith(
         f"&lt;!channel&gt; &amp; &lt;http://x.test|click&gt;\n<{asked.url}|Review it>"
     )

@@ -7,13 +7,13 @@ receiver has taken it. So it arrives at least once, and a receiver that is down 
 from __future__ import annotations
 
 import asyncio
-import base64
-import binascii
+import contextlib
+import dataclasses
 import datetime
-import hmac
+import email.utils
+import hashlib
 import json
 import logging
-import shlex
 from typing import TYPE_CHECKING, Any, Literal
 
 import sqlalchemy as sa
@@ -21,11 +21,13 @@ from pydantic import HttpUrl, SecretStr, ValidationInfo, field_validator
 
 from torpor.core.approvals import links, views
 from torpor.core.approvals.desk import Desk
+from torpor.core.approvals.messages import keys_of, sign, slack_body
 from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.tasks import Job
-from torpor.records.approvals import ApprovalRecord, Status
+from torpor.records import outbox
+from torpor.records.approvals import ApprovalRecord
 from torpor.records.database import after_commit
 from torpor.records.outbox import table
 from torpor.settings import Section
@@ -37,17 +39,10 @@ if TYPE_CHECKING:
 _BACKOFF = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 18000, 36000, 50400, 72000, 86400)
 _ATTEMPT_SECONDS = 15
 _AT_ONCE = 8
+_SLACK_SPACING = 1.0  # seconds; Slack takes one message a second
 _UNTOLD = ("approval_delivered", "approval_finished")
 
 log = logging.getLogger(__name__)
-
-
-def _key(secret: str) -> bytes:
-    return (
-        base64.b64decode(secret.removeprefix("whsec_") + "==")
-        if secret.startswith("whsec_")
-        else secret.encode()
-    )
 
 
 class WebhookSettings(Section):
@@ -68,38 +63,16 @@ class WebhookSettings(Section):
             if info.data.get("webhook_url") and info.data.get("webhook_format") == "standard":
                 raise ValueError(f"a webhook needs a secret to sign with; {advice}")
             return None
-        try:
-            if _key(text := secret.get_secret_value().strip()):
-                return SecretStr(text)
-        except (binascii.Error, ValueError):
-            pass
+        if keys_of(text := secret.get_secret_value().strip()):
+            return SecretStr(text)
         raise ValueError(f"what follows whsec_ must be base64; {advice}")
 
 
-def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
-    digest = hmac.digest(_key(secret), f"{message_id}.{timestamp}.".encode() + body, "sha256")
-    return f"v1,{base64.b64encode(digest).decode()}"
-
-
-def slack_body(approval: dict[str, Any]) -> dict[str, Any]:
-    """The guest's words go in plain-text blocks, and escaped elsewhere, so they mention and link nobody."""
-    pending = approval["status"] == Status.PENDING
-    by = f" by {approval['decided_by']}" if approval["decided_by"] else ""
-    title = f"Sandbox {approval['sandbox_id']} " + ("asks" if pending else f"({approval['status']}{by})")
-    command = approval["command"] and f"$ {shlex.join(approval['command'])}"
-    parts = [f"{title}: {approval['question']}", command, approval["note"], approval["comment"]]
-    plain = [{"type": "plain_text", "text": part[:2900], "emoji": False} for part in parts if part]
-    text = parts[0][:2900].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    if approval["url"]:
-        plain.append(
-            {"type": "mrkdwn", "text": (link := f"<{approval['url']}|{'Review' if pending else 'See'} it>")}
-        )
-        text += f"\n{link}"
-    return {
-        "text": text,
-        "blocks": [{"type": "section", "text": each} for each in plain],
-        "unfurl_links": False,
-    }
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    reason: str  # without the URL, which may be a secret itself
+    is_final: bool = False
+    retry_after: float = 0
 
 
 class Webhooks(Feature):
@@ -107,6 +80,8 @@ class Webhooks(Feature):
         super().__init__(host)
         self._settings = WebhookSettings.load()
         self._job: Job | None = None
+        self._is_slack = self._settings.webhook_format == "slack"
+        self._receiver = hashlib.sha256(str(self._settings.webhook_url).encode()).hexdigest()
 
     async def start(self) -> None:
         if self._settings.webhook_url is not None:
@@ -138,32 +113,31 @@ class Webhooks(Feature):
 
     async def _send_due(self) -> float | None:
         def claim(connection: sa.Connection) -> list[sa.Row[Any]]:
-            """Putting `due_at` off first keeps other hosts away, and survives a crash in mid-send."""
             now = self.host.clock.now()
-            due = table.select().where(table.c.due_at <= now).order_by(table.c.due_at).limit(_AT_ONCE)
-            lease = table.update().values(due_at=now + _ATTEMPT_SECONDS + 1)
-            return [
-                row
-                for row in connection.execute(due).all()
-                if connection.execute(
-                    lease.where(table.c.id == row.id, table.c.due_at == row.due_at)
-                ).rowcount
-            ]
+            if now < outbox.opens_at(connection, self._receiver):
+                return []
+            until = now + _ATTEMPT_SECONDS + 1
+            rows = outbox.claim(connection, now, until, 1 if self._is_slack else _AT_ONCE)
+            if rows and self._is_slack:
+                outbox.set_gate(connection, self._receiver, until)
+            return rows
 
         if rows := await self.host.records.write(claim):
             async with await asyncio.to_thread(_client) as client:
                 await asyncio.gather(*(self._attempt(client, row) for row in rows))
-        soonest: float | None = await self.host.records.read(
-            lambda c: c.scalar(sa.select(sa.func.min(table.c.due_at)))
-        )
-        return soonest
+        return await self.host.records.read(lambda connection: outbox.next_due(connection, self._receiver))
 
     async def _attempt(self, client: httpx.AsyncClient, row: sa.Row[Any]) -> None:
         failure, mine = await self._post(client, row.id, row.message), table.c.id == row.id
 
         def write(connection: sa.Connection) -> None:
-            if failure and row.attempts < len(_BACKOFF):
-                due_at = self.host.clock.now() + _BACKOFF[row.attempts]
+            now, wait = self.host.clock.now(), failure.retry_after if failure else 0
+            if self._is_slack:
+                outbox.set_gate(connection, self._receiver, now + max(wait, _SLACK_SPACING))
+            elif wait and now + wait > outbox.opens_at(connection, self._receiver):
+                outbox.set_gate(connection, self._receiver, now + wait)
+            if failure and not failure.is_final and row.attempts < len(_BACKOFF):
+                due_at = now + _BACKOFF[row.attempts]
                 connection.execute(
                     table.update().where(mine), {"attempts": row.attempts + 1, "due_at": due_at}
                 )
@@ -171,23 +145,23 @@ class Webhooks(Feature):
             connection.execute(table.delete().where(mine))
             if failure:
                 approval = row.message["data"]
-                data = {"approval": approval["id"], "reason": failure}
+                data = {"approval": approval["id"], "reason": failure.reason}
                 self.host.events.add(
                     connection, row.project_id, approval["sandbox_id"], "webhook_failed", data
                 )
 
         if failure:
-            log.warning("webhook %s was not taken (attempt %d): %s", row.id, row.attempts + 1, failure)
+            log.warning("webhook %s was not taken (attempt %d): %s", row.id, row.attempts + 1, failure.reason)
         await self.host.records.write(write)
 
-    async def _post(self, client: httpx.AsyncClient, message_id: str, message: dict[str, Any]) -> str | None:
-        """Why it failed, without the URL, which may be a secret itself."""
+    async def _post(
+        self, client: httpx.AsyncClient, message_id: str, message: dict[str, Any]
+    ) -> _Failure | None:
         import httpx
 
         settings, now, approval = self._settings, int(self.host.clock.now()), message["data"]
         approval = approval | {"url": links.url(self.host, approval["id"])}
-        slack = settings.webhook_format == "slack"
-        body = json.dumps(slack_body(approval) if slack else message | {"data": approval}).encode()
+        body = json.dumps(slack_body(approval) if self._is_slack else message | {"data": approval}).encode()
         headers = {
             "content-type": "application/json",
             "webhook-id": message_id,
@@ -202,9 +176,24 @@ class Webhooks(Feature):
                 asyncio.timeout(_ATTEMPT_SECONDS),
                 client.stream("POST", str(settings.webhook_url), content=body, headers=headers) as reply,
             ):
-                return None if reply.is_success else f"the receiver answered {reply.status_code}"
+                if reply.is_success:
+                    return None
+                wait = _retry_after(reply.headers.get("retry-after", ""), self.host.clock.now())
+                return _Failure(f"the receiver answered {reply.status_code}", reply.status_code == 410, wait)
         except (httpx.HTTPError, TimeoutError) as error:
-            return type(error).__name__
+            return _Failure(type(error).__name__)
+
+
+def _retry_after(header: str, now: float) -> float:
+    """In seconds, from a number or a date, and no more than the longest back-off."""
+    seconds = 0.0
+    with contextlib.suppress(ValueError, OverflowError):
+        seconds = (
+            float(header)
+            if header.isdecimal()
+            else email.utils.parsedate_to_datetime(header).timestamp() - now
+        )
+    return min(max(seconds, 0), _BACKOFF[-1])
 
 
 def _client() -> httpx.AsyncClient:
