@@ -14,7 +14,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-from torpor.network.redaction import responses
+from torpor.network.redaction import redactor, responses
 
 SECRET = VALUE.encode()
 FITTED = b"held".ljust(len(SECRET), b"_")
@@ -213,3 +213,71 @@ async def test_other_upgrades_are_searched_and_compressed_frames_end_it(rig, web
         with pytest.raises(ConnectionResetError):
             await reader.read(1)
     writer.close()
+
+
+async def raw_body(rig, web, **options):
+    async with rig.client() as client, client.stream("GET", web.url("/script"), **options) as response:
+        return response.status_code, b"".join([data async for data in response.aiter_raw()])
+
+
+@pytest.mark.parametrize("framing", ["sized", "chunked"])
+async def test_a_value_is_replaced_wherever_its_host_falls_silent(rig, web, monkeypatch, framing):
+    monkeypatch.setattr(responses, "WHOLE_SECONDS", 0.01)
+    monkeypatch.setattr(redactor, "QUIET_SECONDS", 0.01)
+    async with rig.client() as client:
+        for at in range(1, len(SECRET)):
+            pieces = [b"key=" + SECRET[:at], PAUSE, SECRET[at:]]
+            web.script = chunked(pieces) if framing == "chunked" else [sized(b"key=" + SECRET)[0], *pieces]
+            async with client.stream("GET", web.url("/script")) as response:
+                await arrives(stream := response.aiter_bytes(), b"key=")  # only the silence lets it go
+                web.proceed.release()
+                await arrives(stream, b"held" if framing == "chunked" else FITTED)
+
+
+async def test_a_compressed_file_keeps_its_bytes_in_ranges_in_chunks_and_with_padding(rig, web):
+    packed, coding = gzip.compress(NOISE[:9000] * 3), b"Content-Encoding: gzip"
+    for first, end in ((0, 4000), (4000, len(packed))):
+        part = b"Content-Range: bytes %d-%d/%d" % (first, end - 1, len(packed))
+        web.script = sized(packed[first:end], coding, part, status=b"206 Partial")
+        assert await raw_body(rig, web) == (206, packed[first:end])
+    web.script = chunked([packed[:4000], packed[4000:]], coding, b"Content-Type: application/x-gzip")
+    assert await raw_body(rig, web) == (200, packed)
+    web.script = sized(packed + bytes(512), coding)
+    assert await raw_body(rig, web) == (200, packed + bytes(512))
+    web.script = sized(b"as S3 stores it", b"Content-Encoding: aws-chunked")
+    assert await raw_body(rig, web) == (200, b"as S3 stores it")
+
+
+async def test_such_a_file_is_still_searched(rig, web):
+    packed, coding = gzip.compress(b"key=" + SECRET), b"Content-Encoding: gzip"
+    web.script = chunked([packed], coding, b"Content-Type: application/x-gzip")
+    assert (await rig.get(web.url("/script"))).content == b"key=held"
+    web.script = sized(packed[:-4], coding, b"Content-Range: bytes 0-42/47", status=b"206 Partial")
+    with pytest.raises(httpx.TransportError):
+        await raw_body(rig, web)
+
+
+@pytest.mark.parametrize(
+    ("value", "status", "expected"),
+    [
+        ("hunter2", b"200 OK", '{"key": "held", "other": "xhunter2 hunter23"}'),
+        ("admin", b"401 No", '{"key": "held", "other": "xadmin admin3"}'),
+        ("admin", b"200 OK", '{"key": "admin", "other": "xadmin admin3"}'),  # it may well be data
+    ],
+)
+async def test_a_short_value_is_replaced_as_a_word(rig, web, value, status, expected):
+    rig.secrets.clear()
+    rig.add_secret(value, header="X-Api-Key")
+    web.script = sized(f'{{"key": "{value}", "other": "x{value} {value}3"}}'.encode(), status=status)
+    assert (await rig.get(web.url("/script"))).text == expected
+
+
+@pytest.mark.parametrize("login", [b"me:held", b"held:xyz", b"me" * 500 + b":held", None])
+async def test_a_short_value_is_replaced_in_whatever_header_the_guest_has_it_sent(rig, web, login):
+    rig.secrets.clear()
+    rig.add_secret("admin")
+    written = b"Basic " + base64.b64encode(login) if login else b"token held"
+    response = await rig.get(web.url("/echo"), headers={"Authorization": written})
+    assert (
+        response.text.endswith(" held\n") and web.seen[0].headers["Authorization"][-5:] not in response.text
+    )

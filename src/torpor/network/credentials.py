@@ -7,14 +7,17 @@ import binascii
 import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torpor.errors import TorporError
 from torpor.network.messages import Headers, header, without
-from torpor.network.redaction.patterns import SHORTEST, Pattern, patterns_for
+from torpor.network.redaction.patterns import SHORTEST, Pattern, patterns_for, word_pattern
 from torpor.network.rules import Rule, Target
 
 _SCHEME = re.compile(rb"[A-Za-z][A-Za-z0-9-]* ")
+_UNUSUAL = re.compile(rb"(?=.*[A-Za-z])(?=.*[^A-Za-z]).{6}")  # how neither a word nor a number begins
+_SHORTEST_IN_ERRORS = 4
+_MAX_AROUND_SHORT = 256  # a short value is looked for with all that the guest wrote around it
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,15 @@ class Credential:
     plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
     failure: TorporError | None = None  # why there is no value
     verbatim: bool = False  # the value is the whole header
-    secrets: tuple[bytes, ...] | None = field(
-        default=None, repr=False
-    )  # those in the value, if not all of it
+    secrets: tuple[bytes, ...] | None = field(default=None, repr=False)  # if only parts of the value are
 
     def is_for(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.hosts)
 
     def fill(self, sent: bytes) -> bytes | None:
         """The header with the value in the placeholder's place, if that place is one where tokens go."""
+        if len(self.value) < SHORTEST and len(sent) > _MAX_AROUND_SHORT:
+            return None
         scheme, _, token = sent.rpartition(b" ")
         if token == self.placeholder and (not scheme or _SCHEME.fullmatch(scheme + b" ")):
             return self.standard() if not scheme or _SCHEME.match(self.value) else scheme + b" " + self.value
@@ -89,11 +92,27 @@ def add(headers: Headers, credentials: Sequence[Credential]) -> Headers:
     return headers
 
 
-def patterns(credentials: Sequence[Credential]) -> list[Pattern]:
-    """What must not come back in a reply."""
+def patterns(credentials: Sequence[Credential], headers: Headers | None = None) -> list[Pattern]:
+    """What must not come back in the reply to a request with the guest's `headers`."""
+    found: list[Pattern] = []
+    for each in credentials:
+        texts = each.confidential()
+        if len(each.value) < SHORTEST and (
+            sent := each.fill(header(headers or [], each.header.lower()) or b"")
+        ):
+            texts += replace(each, value=sent, basic_user=None, verbatim=True).confidential()
+        for text in dict.fromkeys(texts):
+            found += patterns_for(text, each.placeholder)
+            if len(text) < SHORTEST and (_UNUSUAL.match(text) or b" " in text):
+                found.append(word_pattern(text, each.placeholder))
+    return found
+
+
+def patterns_in_errors(credentials: Sequence[Credential]) -> list[Pattern]:
+    """Short values that could be ordinary data in any other reply. A header rule's `true` is one anywhere."""
     return [
-        pattern
+        word_pattern(text, each.placeholder)
         for each in credentials
         for text in each.confidential()
-        for pattern in patterns_for(text, each.placeholder)
+        if _SHORTEST_IN_ERRORS <= len(text) < SHORTEST and (each.secrets or not each.verbatim)
     ]

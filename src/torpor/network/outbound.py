@@ -208,7 +208,9 @@ class Outbound:
         target = route.target
         host = (header(request.headers, b"host") or b"").decode("latin-1")
         secrets = [each for each in await self.hooks.credentials(self.sandbox_id) if each.is_for(target)]
-        patterns = credentials.patterns(secrets)  # sent or not: the host may repeat an earlier request
+        # Sent or not: the host may repeat an earlier request.
+        patterns = credentials.patterns(secrets, request.headers)
+        in_errors = credentials.patterns_in_errors(secrets)
         if request.scheme == "http" and (route.proxy or not all(map(is_closed, route.addresses))):
             # Or a guest could have a secret sent across the internet in the clear, just by asking for http.
             secrets = [each for each in secrets if any(rule.matches(target) for rule in each.plain_hosts)]
@@ -219,13 +221,13 @@ class Outbound:
             raise InvalidError(message, code="misdirected_request")
         elif request.method.upper() in ("TRACE", "TRACK"):
             raise self._deny(target, f"{request.method} would send its secret back")
-        headers = responses.asking_for_readable(request.headers) if patterns else request.headers
+        headers = responses.asking_for_readable(request.headers) if patterns or in_errors else request.headers
         try:
             response = await client.send(route, replace(request, headers=credentials.add(headers, secrets)))
         except ForbiddenError as error:
             self.hooks.denied(self.sandbox_id, target, error.message)
             raise
-        return await responses.redact(response, request.method, patterns) if patterns else response
+        return await responses.redact(response, request.method, patterns, in_errors)
 
     async def _rules(self) -> Sequence[Rule]:
         granted = [rule for grants in self.hooks.grants for rule in await grants(self.sandbox_id)]

@@ -10,7 +10,8 @@ from torpor.network.pipes import CHUNK
 from torpor.network.redaction.patterns import unreadable
 
 _WINDOWS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}  # zlib's `wbits`, which also name the wrapper
-_NO_CODING = (b"identity", b"none", b"utf-8")  # the last two are common mistakes
+# All but the first are common mistakes, which clients ignore.
+_NO_CODING = (b"identity", b"none", b"utf-8", b"utf8", b"binary", b"7bit", b"8bit", b"aws-chunked")
 
 
 def accepting_readable(headers: Headers) -> Headers:
@@ -37,6 +38,7 @@ class Decompressor:
 
     def __init__(self) -> None:
         self._member: zlib._Decompress | None = None  # gzip may have several, one after another
+        self._is_first = True
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """No bytes mean the end."""
@@ -45,6 +47,9 @@ class Decompressor:
         more = False
         while data or more:
             if self._member is None:
+                if not (data := data if self._is_first else data.lstrip(b"\0")):  # a file may be padded
+                    return
+                self._is_first = False
                 # Some servers send `deflate` without its wrapper. Bare data never begins like a wrapper.
                 self._member = zlib.decompressobj(47 if data[0] == 0x1F or data[0] & 15 == 8 else -15)
             try:

@@ -18,6 +18,7 @@ SHORTEST = 8  # a shorter value could be part of any reply by chance
 _BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
 _URL_SAFE = {"+": "-", "/": "_"}
 _PARTS = re.compile(r"[A-Za-z0-9]{1,32}|.", re.DOTALL)
+_INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!%[0-9A-Fa-f]{2})(?<!\\[nrt])(?<!\\u[0-9A-Fa-f]{4})")
 _HEAD_PARTS = 5  # few, since a regular expression backtracks over each
 
 Part = tuple[bytes, ...]  # the spellings of one piece of a value
@@ -34,8 +35,8 @@ def unreadable(why: str) -> UnavailableError:
 class Pattern:
     """One value, with any of its punctuation escaped as in JSON, a URL or HTML."""
 
-    def __init__(self, parts: Sequence[Part], placeholder: bytes) -> None:
-        self.placeholder, self._parts = placeholder, parts
+    def __init__(self, parts: Sequence[Part], placeholder: bytes, *, whole_word: bool = False) -> None:
+        self.placeholder, self._parts, self._whole_word = placeholder, parts, whole_word
         self.longest = sum(max(map(len, part)) for part in parts)
         self.has_space = any(b" " in part for part in parts)
         self._anchor = max((part[0] for part in parts if len(part) == 1), key=len, default=b"")
@@ -44,8 +45,12 @@ class Pattern:
 
     def matches(self, text: bytes) -> Iterator[tuple[int, int]]:
         """The start and the end of each, overlapping ones included."""
-        if self._anchor in text:  # several times faster than the expression
-            yield from ((start, end) for start, end, _ in self._tried(self._head, text) if end)
+        if self._anchor not in text:  # several times faster than the expression
+            return
+        for start, end, _ in self._tried(self._head, text):
+            joined = self._whole_word and (_INSIDE_WORD.match(text, start) or text[end : end + 1].isalnum())
+            if end and not joined:
+                yield start, end
 
     def unfinished(self, text: bytes) -> int:
         """Where a match begins that more text could complete, or else the text's length."""
@@ -77,8 +82,17 @@ def patterns_for(value: bytes, placeholder: bytes) -> tuple[Pattern, ...]:
     """The value as text, and inside Base64 at each of the three offsets that it can have there."""
     if len(value) < SHORTEST:
         return ()
-    plain = [_spellings(piece) for piece in _PARTS.findall(value.decode(errors="replace"))]
-    return tuple(Pattern(parts, placeholder) for parts in (plain, *(_in_base64(value, n) for n in range(3))))
+    forms = (_as_text(value), *(_in_base64(value, offset) for offset in range(3)))
+    return tuple(Pattern(parts, placeholder) for parts in forms)
+
+
+def word_pattern(value: bytes, placeholder: bytes) -> Pattern:
+    """A short value, where no letter or digit adjoins it."""
+    return Pattern(_as_text(value), placeholder, whole_word=True)
+
+
+def _as_text(value: bytes) -> list[Part]:
+    return [_spellings(piece) for piece in _PARTS.findall(value.decode(errors="replace"))]
 
 
 def _either(part: Part) -> bytes:

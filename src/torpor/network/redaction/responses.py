@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from torpor.network.messages import Headers, Response, header, once, read, without
+from torpor.network.messages import Headers, Response, header, once, without
 from torpor.network.pipes import CHUNK
 from torpor.network.redaction import compression, upgrades
 from torpor.network.redaction.patterns import Pattern, unreadable
@@ -17,6 +18,8 @@ WHOLE_BYTES = 1 << 20  # a body of a stated length up to this is read before its
 WHOLE_SECONDS = 0.5  # unless it takes longer, and so may be a stream
 
 _OF_THE_BYTES = (b"content-length", b"content-md5", b"digest", b"content-digest", b"repr-digest")
+_FILE_TYPE = re.compile(rb"application/[\w.+-]*(gzip|tar|octet-stream)\b", re.IGNORECASE)
+_LATER_RANGE = re.compile(rb"bytes 0*[1-9]", re.IGNORECASE)
 
 
 def asking_for_readable(headers: Headers) -> Headers:
@@ -24,9 +27,13 @@ def asking_for_readable(headers: Headers) -> Headers:
     return upgrades.offering_readable(compression.accepting_readable(headers))
 
 
-async def redact(response: Response, method: str, patterns: Sequence[Pattern]) -> Response:
+async def redact(
+    response: Response, method: str, in_all: Sequence[Pattern], in_errors: Sequence[Pattern]
+) -> Response:
     """`response.body` must lose nothing when a wait for it is cancelled."""
-    headers, reason = _fields(response.headers, patterns), Redactor(patterns).finish(response.reason)
+    if not (patterns := [*in_all, *(in_errors if response.status >= 400 else ())]):
+        return response
+    headers, reason = _fields(response.headers, in_all), Redactor(patterns).finish(response.reason)
     clean = replace(response, headers=headers, reason=reason, trailers=[])
     if response.upgraded is not None:
         return replace(clean, upgraded=upgrades.RedactedPipe(response.upgraded, response.headers, patterns))
@@ -36,7 +43,9 @@ async def redact(response: Response, method: str, patterns: Sequence[Pattern]) -
         clean = replace(clean, headers=without(headers, b"content-length"))
     stated = header(clean.headers, b"content-length")
     length = int(stated.partition(b",")[0]) if stated else None
-    if length != 0 and (coding := compression.coding_of(response.headers)):
+    # Nobody can expand a range that lacks the beginning.
+    is_later = response.status == 206 and _LATER_RANGE.match(header(headers, b"content-range") or b"")
+    if length != 0 and (coding := compression.coding_of(response.headers)) and not is_later:
         clean = await _compressed(clean, length, coding, patterns)
     else:
         clean = await _plain(clean, length, patterns)
@@ -50,7 +59,7 @@ async def redact(response: Response, method: str, patterns: Sequence[Pattern]) -
 
 
 def _fields(fields: Headers, patterns: Sequence[Pattern]) -> Headers:
-    hide = Redactor(patterns).finish
+    hide = Redactor(patterns).finish if patterns else bytes
     return [(name, hide(value)) for name, value in fields if hide(name) == name]
 
 
@@ -81,12 +90,18 @@ async def _plain(response: Response, length: int | None, patterns: Sequence[Patt
 async def _compressed(
     response: Response, length: int | None, coding: bytes, patterns: Sequence[Pattern]
 ) -> Response:
-    """One of a stated length may be a stored file with a checksum, so it keeps its bytes if it is clean."""
-    body, search = response.body, _Search(patterns)
-    if length is not None and length > WHOLE_BYTES:
+    """What may be a stored file with a checksum keeps its bytes if it is clean."""
+    is_part = response.status == 206
+    body, search = response.body, _Search(patterns, is_part=is_part)
+    if is_part or (length or 0) > WHOLE_BYTES:
         return replace(response, body=_while_clean(body, search))
-    if length is not None:
-        body = once(content := await read(body, length))
+    if length is not None or _FILE_TYPE.match(header(response.headers, b"content-type") or b""):
+        arrived = bytearray()
+        while data := await anext(body, b""):
+            arrived += data
+            if len(arrived) > WHOLE_BYTES:
+                return replace(response, body=_while_clean(body, search, bytes(arrived)))
+        body = once(content := bytes(arrived))
         if not (await search.finds(content) or await search.finds(b"")):
             return replace(response, body=body)
     text = redacted(_receiver(body), Redactor(patterns), compression.Decompressor().feed)
@@ -97,14 +112,14 @@ async def _compressed(
 class _Search:
     """Looks for a value in compressed bytes, and in what they expand to."""
 
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
-        self._decompressor = compression.Decompressor()
+    def __init__(self, patterns: Sequence[Pattern], *, is_part: bool) -> None:
+        self._decompressor, self._is_part = compression.Decompressor(), is_part
         self._outside, self._inside = Redactor(patterns), Redactor(patterns)
 
     async def finds(self, data: bytes) -> bool:
         """No bytes mean the end."""
         self._outside.feed(data)  # gzip has room for a name and a comment
-        for piece in self._decompressor.feed(data):
+        for piece in self._decompressor.feed(data) if data or not self._is_part else ():
             self._inside.feed(piece)
             if self._inside.found:
                 break
@@ -115,12 +130,14 @@ class _Search:
         return self._outside.found or self._inside.found
 
 
-async def _while_clean(body: AsyncIterator[bytes], search: _Search) -> AsyncIterator[bytes]:
+async def _while_clean(
+    body: AsyncIterator[bytes], search: _Search, ahead: bytes = b""
+) -> AsyncIterator[bytes]:
     """It stays behind the search by more than the longest value, so that no part of one gets through."""
-    held = b""
+    held, receive = b"", _receiver(body, ahead)
     while True:
-        if await search.finds(data := await anext(body, b"")):
-            raise unreadable(f"the value is in a compressed body of over {WHOLE_BYTES >> 20} MiB")
+        if await search.finds(data := await receive()):
+            raise unreadable(f"the value is in a compressed range, or file of over {WHOLE_BYTES >> 20} MiB")
         if not data:
             break
         held += data
