@@ -8,6 +8,7 @@ import sys
 
 import httpx
 import pytest
+from egress.servers import Web
 from support.fleets import ADDRESS, private_network
 from support.homes import TORPOR
 from support.serving import serve
@@ -81,3 +82,20 @@ def test_the_mcp_server_follows_the_same_rule(home, options, scheme):
             assert httpx.post(url, verify=trust, timeout=60).status_code == 401
         finally:
             server.terminate()
+
+
+def test_a_host_with_another_certificate_is_passed_over_and_the_doctor_names_it(home, tmp_path):
+    with serve(home, "--listen", "0.0.0.0:0") as server, Web() as other:
+        env, fingerprint = client_of(server, tmp_path, "https"), home.json("daemon", "status")["fingerprint"]
+        own, odd = env["TORPOR_URL"], other.url("", "127.0.0.1")
+        env["TORPOR_URL"] = f"{odd},{own}"
+        said = home.cli("trust", fingerprint, env=env, check=False)
+        assert (said.returncode, own in said.stdout, odd in said.stderr) == (1, True, True)
+        assert home.cli("ls", "--json", env=env).stdout.strip() == "[]"
+        said = home.cli("doctor", env=env | {"TORPOR_URL": f"{own},{odd}"}, check=False)
+        assert said.returncode == 1 and f"{odd} is not trusted" in said.stderr
+        assert [each.headers["Authorization"] for each in other.seen] == [None]
+
+        (kept,) = (tmp_path / "torpor/trusted").iterdir()  # as if that host had changed its certificate
+        kept = kept.rename(kept.with_name(f"127.0.0.1_{other.port}.pem"))
+        assert f"delete {kept}" in home.cli("ls", env=env | {"TORPOR_URL": odd}, check=False).stderr

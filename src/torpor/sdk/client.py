@@ -99,6 +99,12 @@ class Client:
         other.headers = dict(headers)
         return other
 
+    def only(self, endpoint: Endpoint) -> Client:
+        """The same credentials, for one host alone."""
+        other = copy.copy(self)
+        other._endpoints = [endpoint]
+        return other
+
     @property
     def endpoints(self) -> list[Endpoint]:
         return list(self._endpoints)
@@ -136,11 +142,19 @@ class Client:
         if patience is None:
             patience = backoff.patience(options, body, options.get("params"))
         deadline = time.monotonic() + patience
+        untried = set(self._endpoints)
         async with contextlib.AsyncExitStack() as stack:
             for attempt in itertools.count():
+                endpoint = self.endpoint
                 try:
                     reply = await stack.enter_async_context(self._send(method, path, body, **options))
                     break
+                except (errors.SetupError, InvalidError) as error:
+                    # After a failed TLS handshake nothing has been sent, so another host can have the call.
+                    untried.discard(endpoint)
+                    if not (untried and isinstance(error.__cause__, httpx.ConnectError)):
+                        raise
+                    self._endpoints = sorted(self._endpoints, key=lambda each: each not in untried)
                 except RateLimitError as error:
                     if isinstance(options.get("content"), AsyncGenerator):
                         raise  # only the caller can begin it again
@@ -196,6 +210,8 @@ class Client:
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 fix = "run the `torpor trust` command that the server has logged, or set TORPOR_CA_FILE"
+                if (kept := authorities.trusted_for(endpoint.url)) and kept == endpoint.ca_file:
+                    fix = f"if the server has been given another certificate, delete {kept}"
                 if "mismatch" in str(error):
                     fix = f"use a name that it covers, or start the server with --public-url {endpoint.url}"
                 message = f"the certificate of {endpoint.url} is not trusted ({error}); {fix}"

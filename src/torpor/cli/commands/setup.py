@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
@@ -15,11 +16,12 @@ import typer
 
 from torpor import config
 from torpor.cli import output
-from torpor.cli.app import Json, app, request
+from torpor.cli.app import Json, app
 from torpor.errors import TorporError
 
 if TYPE_CHECKING:
     from torpor.cli.checks import Outcome
+    from torpor.sdk.client import Client
 
 Runtimes = Annotated[
     list[str] | None, typer.Option("--runtime", metavar="NAME", help="Default: gvisor. Can be repeated.")
@@ -45,24 +47,44 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
     from torpor.toolchain.cache import as_it_is
 
     if url := config.text("url"):
-        outcomes = [_try_server(url), *(exposed := _in_the_clear(url))]
+        outcomes = [*_try_servers(), *(exposed := _in_the_clear(url))]
         for outcome in () if as_json else outcomes:
             _show(outcome)
         if exposed:
             return _conclude(outcomes, as_json, "The server answers, but your key travels in the clear.")
+        if any(each.status == "warning" for each in outcomes):
+            return _conclude(outcomes, as_json, "Only some of the hosts answer.")
     else:
         with as_it_is():
             outcomes = _try_all(runtimes or (), lambda _: False, quiet=as_json)
     _conclude(outcomes, as_json, "Everything works.")
 
 
-def _try_server(url: str) -> Outcome:
+def _try_servers() -> list[Outcome]:
+    """Each host by itself, since a call passes over those that fail. A fleet works with some hosts down."""
     from torpor.cli.checks import Outcome
+    from torpor.sdk.client import connect
 
     try:
-        who = request("GET", "/whoami", timeout=30)
+        client = connect(blocking=True)
+    except TorporError as error:
+        return [Outcome("server", "failed", str(error), error.code)]
+    outcomes = [_try_server(client.only(each)) for each in client.endpoints]
+    if all(each.status == "failed" for each in outcomes):
+        return outcomes
+    down = ("connection_lost", "daemon_stopping", "database_unavailable")
+    return [replace(each, status="warning") if each.code in down else each for each in outcomes]
+
+
+def _try_server(client: Client) -> Outcome:
+    from torpor.cli.checks import Outcome
+    from torpor.sdk.modes import finish
+
+    try:
+        who = finish(client.json("GET", "/whoami", timeout=30))
     except TorporError as error:
         return Outcome("server", "failed", str(error), error.code)
+    url = f"unix://{client.endpoint.socket}" if client.endpoint.socket else client.endpoint.url
     return Outcome("server", "ok", f"{url} takes you as {who['role']} in the project {who['project']}")
 
 

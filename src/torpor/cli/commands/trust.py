@@ -10,7 +10,7 @@ import typer
 from torpor import authorities, config
 from torpor.cli import output
 from torpor.cli.app import Json, app
-from torpor.errors import InvalidError, SetupError, UnavailableError
+from torpor.errors import InvalidError, SetupError, TorporError, UnavailableError
 
 _MAX_BYTES = 64 << 10
 
@@ -29,12 +29,21 @@ def trust(
     urls = [each.url for each in connect(blocking=True).endpoints if each.url.startswith("https:")]
     if not urls:
         raise InvalidError("set TORPOR_URL to the server, as https://HOST:PORT", code="invalid_setting")
-    for url, certificate in [(url, _authority(url, wanted)) for url in urls]:
+    files, failures = {}, []
+    for url in urls:  # a host that is down, or has another certificate, does not hold up the rest
+        try:
+            certificate = _authority(url, wanted)
+        except TorporError as error:
+            failures.append(error)
+            continue
         (path := authorities.kept_at(url)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(certificate)
-    note = "; unset TORPOR_CA_FILE, which is used instead" if config.text("ca_file") else ""
-    files = {url: str(authorities.kept_at(url)) for url in urls}
-    output.report({"trusted": files}, as_json, f"this user now trusts {', '.join(urls)}{note}")
+        files[url] = str(path)
+    if files and not (failures and as_json):
+        note = "; unset TORPOR_CA_FILE, which is used instead" if config.text("ca_file") else ""
+        output.report({"trusted": files}, as_json, f"this user now trusts {', '.join(files)}{note}")
+    if failures:
+        raise failures[0]
 
 
 def _authority(url: str, wanted: str) -> bytes:
