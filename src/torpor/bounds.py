@@ -21,6 +21,7 @@ from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from torpor.errors import InvalidError, LimitError, TorporError
 
+MAX_JSON_BYTES = 4 << 20
 MAX_VALUES = 30_000  # in one JSON body, at every depth together
 MAX_FIELDS = 64
 _KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
@@ -87,16 +88,21 @@ def check_value_count(body: bytes) -> None:
     """Refuse JSON with too many values without parsing it, which takes some 70 bytes of memory for each."""
     if len(body) <= MAX_VALUES or _separators(body) <= MAX_VALUES:
         return
-    # Those in strings do not count. With the escapes gone, every second piece is outside the strings.
+    # The only body that may be larger holds Base64, so it has no separators in its strings to allow for.
+    if len(body) > MAX_JSON_BYTES or _too_many_outside_strings(body):
+        message = f"the request's lists and maps hold more than {MAX_VALUES:,} values in all"
+        raise LimitError(message, code="body_too_large")
+
+
+def _too_many_outside_strings(body: bytes) -> bool:
+    """With the escapes gone, every second piece between quotes is outside the strings."""
     if (encoding := json.detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
     most_quotes = 4 * MAX_VALUES + 4  # a value and its key have two each
     if b"\\" in body:
         body = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     pieces = body.split(b'"', most_quotes)
-    if len(pieces) > most_quotes or _separators(b"".join(pieces[::2])) > MAX_VALUES:
-        message = f"the request's lists and maps hold more than {MAX_VALUES:,} values in all"
-        raise LimitError(message, code="body_too_large")
+    return len(pieces) > most_quotes or _separators(b"".join(pieces[::2])) > MAX_VALUES
 
 
 def _separators(text: bytes) -> int:

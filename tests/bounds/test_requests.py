@@ -61,6 +61,12 @@ def recipe(**step):
         ("POST /v1/sandboxes", lambda: {"egress": ["a,b"] * 500_000}, "body_too_large"),
         ("POST /v1/sandboxes", lambda: {"egress": ["a.com"] * 1001}, "too_many_rules"),
         ("POST /v1/sandboxes", lambda: {"egress": ["a" * 4_000_000]}, "invalid_rule"),
+        ("POST /v1/sandboxes", lambda: {"egress": ["\xfc." * 99] * 1000}, "too_many_rules"),
+        (
+            "POST /v1/sandboxes/ID/requests",
+            lambda: {"url": "x", "headers": [["a", "b" * 9999]] * 99},
+            "invalid_argument",
+        ),
         ("POST /v1/sandboxes", lambda: {"labels": keys(29_000)}, "invalid_label"),
         ("POST /v1/sandboxes", lambda: {"env": keys(20_000)}, "invalid_argument"),
         ("POST /v1/sandboxes", lambda: {"env": {"k" * 4_000_000: 1}}, "invalid_env"),
@@ -101,6 +107,11 @@ def test_e2b_calls_inside_a_sandbox_are_bounded_too(server, client):
     ]:
         reply = client.post(path, json=body, headers=headers | {"e2b-sandbox-port": port})
         assert reply.status_code == 413 and len(reply.content) < 800
+
+
+def test_an_error_points_at_the_wrong_item(server):
+    reply = server.local.post(f"/v1/sandboxes/{server.sandbox.id}/exec", json={"command": ["ls", "a", 1, 2]})
+    assert reply.json()["error"]["message"].endswith("command: input should be a valid string (at 2)")
 
 
 def test_commas_in_text_are_no_values(server):

@@ -46,6 +46,20 @@ def test_a_name_may_have_the_form_of_an_id(fleet):
     assert fleet["b"].call("POST", "/sandboxes/sbomgeneratorjob/exec", command)["stdout"] == f"{made.id}\n"
 
 
+def test_a_forwarded_call_counts_once_against_the_rate_limit_of_the_owner(fleet):
+    fleet["a"].stop()
+    fleet["a"].start(TORPOR_RATE_LIMIT="2")
+    sandbox = fleet.create_on("a", name="limited")
+    key = fleet["a"].call("POST", "/keys", {"role": "admin"})["key"]
+    with httpx.Client(base_url=fleet["b"].url, headers={"x-api-key": key}, timeout=120) as client:
+        replies = (client.get("/v1/sandboxes/limited/usage") for _ in range(1000))
+        allowed, refusal = next((n, reply) for n, reply in enumerate(replies) if reply.status_code != 200)
+        assert allowed >= 20 and (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+        assert client.get("/v1/whoami").status_code == 200
+    for _ in range(40):  # forwarded from an owner's socket
+        assert fleet["b"].call("GET", f"/sandboxes/{sandbox.id}/usage")
+
+
 def test_the_owner_checks_the_key(fleet):
     sandbox = fleet.create_on("a")
     other = fleet["a"].call("POST", "/keys", {"role": "admin", "project": "other"})["key"]

@@ -16,6 +16,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from torpor.bounds import MAX_JSON_BYTES
 from torpor.console.origins import ENTRANCE, own_urls
 from torpor.core.features.serving import Serving
 from torpor.core.fleet import draining, finding, placing
@@ -26,7 +27,6 @@ from torpor.daemon import relay
 from torpor.errors import TorporError, UnauthorizedError, UnavailableError
 from torpor.records import hosts
 from torpor.routes.access import LOCAL, authenticate
-from torpor.routes.common import MAX_JSON_BYTES
 
 _MAX_HOPS = 6
 _SANDBOX = re.compile(r"(?:/\w+){0,2}?/sandboxes/([^/]+)(/.*)?", re.DOTALL)

@@ -21,6 +21,7 @@ LOOPBACK = IPv4Address("127.0.0.1")
 Unlisted = Literal["deny", "ask"]
 
 _MAX_ENTRY = 300
+_MAX_UNICODE = 20_000  # characters of such names in one list, since encoding them is slow
 RuleText = Annotated[str, AtMost(_MAX_ENTRY, "invalid_rule", kind=InvalidError)]
 FEW_RULES = AtMost(MAX_RULES, "too_many_rules", "use wildcards or ranges")
 RuleList = Annotated[list[RuleText], FEW_RULES]  # as a request gives them
@@ -201,6 +202,9 @@ def parse_rules(entries: Sequence[object], what: str = "egress rule") -> tuple[R
         raise InvalidError(f"give a list of hosts, not {str(entries)[:40]}", code="invalid_rule")
     if len(entries) > MAX_RULES:
         message = f"{len(entries)} entries are more than the limit of {MAX_RULES}; use wildcards or ranges"
+        raise LimitError(message, code="too_many_rules")
+    if sum(len(each) for each in entries if isinstance(each, str) and not each.isascii()) > _MAX_UNICODE:
+        message = f"the names that are not ASCII have over {_MAX_UNICODE:,} characters; give their xn-- forms"
         raise LimitError(message, code="too_many_rules")
     return tuple(dict.fromkeys(Rule.parse(entry, what) for entry in entries))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -48,11 +49,19 @@ def build_app(host: Host | None) -> FastAPI:
     return app
 
 
+def _depth(error: Mapping[str, Any]) -> int:
+    return len(error["loc"])
+
+
 def as_torpor_error(error: Exception) -> TorporError:
     if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
+        # A field that takes text or a list has an error for each, and the deeper one is to the point.
+        found = error.errors()
+        first = max((each for each in found if each["loc"][:2] == found[0]["loc"][:2]), key=_depth)
         field = str(first["loc"][1 if len(first["loc"]) > 1 else 0])[:80]
-        within = ".".join(map(str, first["loc"][2:]))[:120]
+        within = ".".join(part for part in map(str, first["loc"][2:]) if not part.startswith("function-"))[
+            :120
+        ]
         code = "invalid_size" if field in _SIZES else "invalid_duration" if field in _DURATIONS else None
         message = f"bad value for {field}: {first['msg'][:1].lower()}{first['msg'][1:200]}"
         return InvalidError(f"{message} (at {within})" if within else message, code=code)

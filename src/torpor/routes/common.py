@@ -14,13 +14,12 @@ from fastapi.security.base import SecurityBase
 from pydantic import BaseModel, ConfigDict
 from starlette.types import Message, Receive, Scope, Send
 
-from torpor.bounds import RequestModel, check_value_count
+from torpor.bounds import MAX_JSON_BYTES, RequestModel, check_value_count
 from torpor.errors import LimitError
 from torpor.routes.access import authenticate
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 4 << 20
 MAX_KEYLESS_BYTES = 128 << 10  # what is read of a body before the caller is known
 
 Cursor = Annotated[int, Query(ge=0, le=1 << 62, description="Only what comes after this one.")]

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response
 
-from torpor.bounds import check_value_count
+from torpor.bounds import MAX_JSON_BYTES, check_value_count
 from torpor.e2b import errors
 from torpor.e2b.inside.visits import Visit
 from torpor.errors import InvalidError, LimitError
-from torpor.routes.common import MAX_JSON_BYTES, Streamed, read_json, while_connected
+from torpor.routes.common import Streamed, read_json, while_connected
 
 B = TypeVar("B", bound=BaseModel)
 Message = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Request as Incoming
 from pydantic import Base64Bytes, BaseModel, Field
 
-from torpor.bounds import AtMost
+from torpor.bounds import MAX_JSON_BYTES, AtMost
 from torpor.core.features.egress import Egress
 from torpor.core.features.requests import (
     DEFAULT_SECONDS,
@@ -22,17 +22,24 @@ from torpor.core.features.requests import (
 from torpor.core.recovery import effects
 from torpor.core.recovery.journal import Journal
 from torpor.errors import UnavailableError
-from torpor.network.messages import MAX_HEAD, Request
+from torpor.network.messages import Request
 from torpor.network.rules import FEW_RULES
 from torpor.records.sandboxes import SandboxRecord
 from torpor.routes.access import Run
-from torpor.routes.common import MAX_JSON_BYTES, Body, make_router, while_connected
+from torpor.routes.common import Body, make_router, while_connected
 from torpor.routes.views import SandboxView, sandbox_view
 
 router = make_router("egress")
 
+_MAX_HEADER_TEXT = 256 << 10
 _Rule = Annotated[Any, Field(json_schema_extra={"type": "string"})]  # `Rule.parse` says what is wrong with it
-_HeaderText = Annotated[str, AtMost(MAX_HEAD)]
+_HeaderText = Annotated[str, AtMost(_MAX_HEADER_TEXT)]
+
+
+def _check_size(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    if sum(len(name) + len(value) for name, value in headers) > _MAX_HEADER_TEXT:
+        raise ValueError(f"they are over {_MAX_HEADER_TEXT >> 10} KiB in all")
+    return headers
 
 
 class SetEgress(Body):
@@ -45,7 +52,7 @@ class SetEgress(Body):
 class MakeRequest(Body):
     method: str = Field(default="GET", max_length=MAX_METHOD)
     url: str = Field(max_length=MAX_URL)
-    headers: Annotated[list[tuple[_HeaderText, _HeaderText]], AtMost(MAX_HEADERS)] = []
+    headers: Annotated[list[tuple[_HeaderText, _HeaderText]], AtMost(MAX_HEADERS, then=_check_size)] = []
     content: Annotated[Base64Bytes, AtMost(MAX_JSON_BYTES)] = b""
     blocking: bool = Field(default=True, description="Whether the sandbox sleeps until the reply has come.")
     timeout: float = Field(default=DEFAULT_SECONDS, gt=0, le=MAX_SECONDS)
