@@ -9,8 +9,9 @@ import socket
 import subprocess
 import uuid
 
+import httpx
 import pytest
-from egress.servers import Web
+from egress.servers import WEB_CA, CompanyProxy, Web, dead_port
 from network.setting import daemon_variables
 from support.archives import busybox, entry, oci, tar
 from support.homes import Home
@@ -192,6 +193,58 @@ def test_a_pull_follows_a_redirect_only_within_the_ceiling(server, tmp_path):
                 recipe.build()
             with server.acting_as(server.key("agent", egress=[*ceiling, "other.test"])):
                 assert contents(recipe.build()) == ["b", word]
+
+
+class Hub(Web):
+    """Like Docker Hub, over TLS: git.test gives the token, and other.test the blobs of the `registry`."""
+
+    def __init__(self, registry):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                host, status, headers, body = self.headers["Host"].partition(":")[0], 200, {}, b""
+                if host == "git.test":
+                    body = b'{"token": "given"}'
+                elif host != "other.test" and self.headers["Authorization"] != "Bearer given":
+                    realm = self.server.url("/token", "git.test")
+                    status, headers = 401, {"WWW-Authenticate": f'Bearer realm="{realm}"'}
+                elif host != "other.test" and "/blobs/" in self.path:
+                    status, headers = 307, {"Location": self.server.url(self.path, "other.test")}
+                else:
+                    kind = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
+                    url = f"http://{registry}{self.path}"
+                    answer = httpx.get(url, headers=kind, auth=("me", PASSWORD), trust_env=False)
+                    headers, body = {"Content-Type": answer.headers["Content-Type"]}, answer.content
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+        super().__init__()
+        self.RequestHandlerClass = Handler
+
+
+def test_a_pull_uses_the_hosts_proxy_mirror_and_authority(shared_home, private, tmp_path):
+    with Hub(private[0]) as hub, CompanyProxy(b"dTpw") as proxy, dead_port() as dead:
+        settings, mirror = tmp_path / ".config/containers", f"api.test:{hub.port}"
+        (settings / "certs.d" / mirror).mkdir(parents=True)
+        (settings / "certs.d" / mirror / "ca.crt").write_bytes(WEB_CA.certificate)
+        (settings / "registries.conf").write_text(
+            f'[[registry]]\nlocation = "pkg.test:{dead}"\nmirror = [{{location = "{mirror}"}}]\n'
+        )
+        env = {"HOME": str(tmp_path), "HTTPS_PROXY": f"http://u:p@127.0.0.1:{proxy.port}"}
+        env |= dict.fromkeys(("https_proxy", "no_proxy", "NO_PROXY", "SSL_CERT_FILE"), "")
+        names = "api", "git", "other"
+        # 0.0.0.0 is this machine too, but unlike 127.0.0.1 it is reached through the proxy.
+        env["TORPOR_STATIC_HOSTS"] = ",".join(["pkg.test=127.0.0.1", *(f"{n}.test=0.0.0.0" for n in names)])
+        with Home(like=shared_home, TORPOR_POOL_SIZE="0", **env) as home, serve(home) as server:
+            recipe = Image.from_registry(f"pkg.test:{dead}/app:1")
+            assert recipe.build(pull=True).env == {"A": "b"}
+            assert set(proxy.seen) == {f"CONNECT {name}.test:{hub.port}" for name in names}
+            with server.acting_as(server.key()):
+                with refused("egress_denied"):
+                    recipe.build(pull=True)
+                assert recipe.build(pull=True, egress=["0.0.0.0"]).env == {"A": "b"}
 
 
 def test_an_ordinary_user_pulls(shared_home, private):

@@ -52,7 +52,10 @@ class Builds:
         for feature in self._host.features:
             if found := await feature.find_image(project_id, name):
                 return await self.take_image(*found)
-        message = f"there is no image {name[:80]!r}; `torpor image ls` shows those that exist"
+        message = (
+            f"there is no image {name[:80]!r}; `torpor image ls` shows those that exist, and "
+            "`torpor image import` or Image.from_registry() brings one from a registry"
+        )
         raise NotFoundError(message, code="image_not_found")
 
     async def fresh(self, spec: Spec, image: ImageInfo) -> Build:

@@ -9,13 +9,15 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from torpor.images.mirrors import with_mirrors
+
 _SETTINGS = ".config/containers"
 _SHARED = ("policy.json", "registries.conf", "registries.d", "registries.conf.d/*.conf")
 _CERTIFICATES = (Path("/etc/containers/certs.d"), Path("/etc/docker/certs.d"))
 _VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR", "CONTAINERS_REGISTRIES_CONF")
 
 
-def without_logins(home: Path, registry: str) -> tuple[list[str], dict[str, str]]:
+def without_logins(home: Path, reference: str) -> tuple[list[str], dict[str, str]]:
     """Fill a new `home` with the user's mirrors, policy and authorities. Returns options and an environment.
 
     It blocks.
@@ -28,9 +30,8 @@ def without_logins(home: Path, registry: str) -> tuple[list[str], dict[str, str]
     (copy / "registries.conf.d/~torpor.conf").write_text('credential-helpers = ["containers-auth.json"]\n')
     (certificates := home / "certificates").mkdir()
     # A client certificate, `*.cert` with `*.key`, is a login too.
-    found = (
-        path for folder in (own / "certs.d", *_CERTIFICATES) for path in (folder / registry).glob("*.crt")
-    )
+    folders, registries = (own / "certs.d", *_CERTIFICATES), with_mirrors(reference)
+    found = (path for folder in folders for each in registries for path in (folder / each).glob("*.crt"))
     for number, path in enumerate(found):
         (certificates / f"{number}.crt").symlink_to(path)
     env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}

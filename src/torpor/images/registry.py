@@ -127,7 +127,7 @@ async def pull(
         argv.append("--src-tls-verify=false")
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     if not host_logins:
-        options, env = await asyncio.to_thread(without_logins, folder.with_suffix(".home"), host)
+        options, env = await asyncio.to_thread(without_logins, folder.with_suffix(".home"), reference)
         argv += options
 
     async def relay(stream: asyncio.StreamReader) -> str:

@@ -22,6 +22,7 @@ from torpor.core.host import Host
 from torpor.errors import ForbiddenError, InvalidError, TorporError, UnavailableError
 from torpor.images import registry
 from torpor.images.builder import Log
+from torpor.images.mirrors import with_mirrors
 from torpor.images.recipe import Login
 from torpor.network import pipes
 from torpor.network.addresses import is_closed
@@ -42,7 +43,7 @@ class Access:
     """What a caller's pulls may use. A cached pull serves only those who have the same."""
 
     rules: tuple[str, ...]
-    owner: bool  # the host's owner has their own logins, and may name a registry at a private address
+    owner: bool  # the host's owner has their own logins, and may use a private registry or mirror
 
     @classmethod
     def of_caller(cls, egress: Sequence[str] | None) -> Access:
@@ -75,10 +76,12 @@ class _Outbound(Outbound):
 async def pull(
     host: Host, access: Access, reference: str, login: Login | None, folder: Path, limit: int, log: Log
 ) -> None:
-    uplink, server = host.use(Egress).uplink, _server(reference)
+    _check_server(reference)
+    uplink = host.use(Egress).uplink
     rules = [Rule.parse(each) for each in access.rules]
     if access.owner:
-        rules += await _opening(uplink.dialer, server)
+        for server in await asyncio.to_thread(with_mirrors, reference):
+            rules += await _opening(uplink.dialer, server)
     outbound = _Outbound(rules, uplink.dialer)
     programs = [str(await asyncio.to_thread(ensure_program, host.cache, name)) for name in ("ip", "nft")]
     ours, theirs = socket.socketpair()
@@ -102,17 +105,17 @@ async def pull(
             raise
 
 
-def _server(reference: str) -> Target:
+def _check_server(reference: str) -> None:
     try:
-        return Target.parse(reference.partition("/")[0], 443)
+        Target.parse(reference.partition("/")[0], 443)
     except InvalidError as error:
         raise InvalidError(error.message, code="invalid_reference") from None
 
 
-async def _opening(dialer: Dialer, server: Target) -> list[Rule]:
+async def _opening(dialer: Dialer, server: str) -> list[Rule]:
     """The rules that open a private registry's machine, whose token service often has another port."""
-    with contextlib.suppress(UnavailableError):
-        found = await dialer.resolve(server)
+    with contextlib.suppress(InvalidError, UnavailableError):
+        found = await dialer.resolve(Target.parse(server, 443))
         if all(is_closed(address) and not address.is_link_local for address in found):
             return [Rule(ip_network(address)) for address in found]
     return []
