@@ -42,6 +42,13 @@ def test_a_builds_variables_reach_its_steps_and_not_its_sandboxes(http, key):
     shown = http.get("/v1/images/argued", headers={"x-api-key": key()})
     assert shown.json()["env"]["PATH"].startswith("/opt/bin:") and "s3cret" not in shown.text
 
+    child = Template().from_template("argued").run_cmd("exit $((10 + ${#TOKEN}))")
+    for api_key, status in [(key(), 16), (key("agent"), 10)]:
+        with pytest.raises(BuildException, match=f"exited with {status}"):
+            Template.build(child, "never", api_key=api_key)
+    with pytest.raises(BuildException, match="bad value for env"):  # and no traceback logs the value
+        Template.build(Template().from_base_image().set_envs({"A=B": "s3cret"}), "never")
+
 
 def test_an_agent_changes_only_templates_that_agents_made(http, key, sandbox):
     agent, plain = key("agent"), Template().from_base_image()

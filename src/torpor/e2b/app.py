@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -20,7 +21,7 @@ def build_app(host: Host) -> ASGIApp:
     control.state.host, control.state.memory = host, (memory := Memory())
     for module in plugins.modules("torpor.e2b.control"):
         control.include_router(module.router)
-    for kind in (TorporError, RequestValidationError, HTTPException, OSError, Exception):
+    for kind in (TorporError, RequestValidationError, ValidationError, HTTPException, OSError, Exception):
         control.add_exception_handler(kind, _reply)
     inside = Inside(host, memory)
 

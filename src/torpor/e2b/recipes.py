@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import SecretStr
 
@@ -81,7 +81,7 @@ def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -
         case "COPY", _:
             raise InvalidError("the files of a COPY step have not been uploaded; build again")
         case "ENV", pairs if len(pairs) % 2 == 0:
-            env.update(zip(pairs[::2], pairs[1::2], strict=True))
+            env.update(Configure(env=env | dict(zip(pairs[::2], pairs[1::2], strict=True))).env)  # checked
             # But for PATH, without which a sandbox would not find what the build installed.
             return Configure(env={"PATH": env.pop("PATH")} if "PATH" in env else {})
         case "WORKDIR", [path]:
@@ -91,8 +91,15 @@ def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -
     raise unsupported(f"the step {step.type[:20]} with {len(step.args)} arguments")
 
 
-def translate(order: BuildOrder, parent_user: str, uploads: Mapping[str, str]) -> tuple[Recipe, int]:
-    """The recipe, and how many steps it has before the order's own. Those run as the template's user."""
+class Translation(NamedTuple):
+    recipe: Recipe
+    added: int  # the steps before the order's own, which run as the template's user
+    env: dict[str, str]  # the build's variables at its end
+
+
+def translate(
+    order: BuildOrder, parent_user: str, parent_env: Mapping[str, str], uploads: Mapping[str, str]
+) -> Translation:
     source: recipe.Source
     first: list[recipe.Step]
     if order.parent is not None:
@@ -101,11 +108,12 @@ def translate(order: BuildOrder, parent_user: str, uploads: Mapping[str, str]) -
         source = FromRegistry(reference=order.from_image or "", login=_login(order.from_image_registry))
         add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
         first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
-    env: dict[str, str] = {}
+    env = dict(parent_env)
     steps = [*first, *(_step(step, uploads, env) for step in order.steps)]
     warm = None
     if order.start_cmd or order.ready_cmd:
         start, ready = order.start_cmd or "true", order.ready_cmd or None
         warm = Warm(start=start, ready=ready, env=env, timeout=_READY_SECONDS)
     afresh = order.force or any(step.force for step in order.steps)
-    return Recipe(source=source, steps=steps, warm=warm, pull=order.force, cache=not afresh), len(first)
+    made = Recipe(source=source, steps=steps, warm=warm, pull=order.force, cache=not afresh)
+    return Translation(made, len(first), env)

@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 class Kind(enum.StrEnum):
-    TEMPLATE = "template"  # by image: its build's id, and its sandboxes' size
+    TEMPLATE = "template"  # by image: its build's id and variables, and its sandboxes' size
     UPLOAD = "upload"  # by key and the client's hash: the digest in the cache
     SECRET = "secret"  # by name: its version and metadata
 

@@ -21,7 +21,6 @@ from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
 from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Build, Memory, Remembered
 from torpor.errors import ConflictError, LimitError, NotFoundError, UnauthorizedError
-from torpor.images.recipe import Recipe
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.records.spec import Cpus, MemoryMb, Spec
@@ -120,6 +119,14 @@ async def upload(request: Request, files_hash: FilesHash, expires: int = 0, toke
     await host.records.write(lambda c: e2b.put(c, who.project_id, Kind.UPLOAD, name, noted))
 
 
+async def _inherited(call: Call, parent: catalogue.Image) -> dict[str, str]:
+    """The variables that a template's build ended with. An agent key is not given an admin's."""
+    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, Kind.TEMPLATE, parent.name))
+    if "env" not in noted or noted["digest"] != parent.digest:  # the native API built it
+        return {}
+    return {} if principal.agent() and not noted["agent_id"] else dict(noted["env"])
+
+
 @router.post("/v2/templates/{template}/builds/{build_id}", status_code=202)
 async def start_build(
     call: Run, memory: Remembered, template: str, build_id: str, body: recipes.BuildOrder
@@ -132,14 +139,15 @@ async def start_build(
     parent = await naming.find_image(host, call.project_id, body.parent) if body.parent else None
     if body.parent and parent is None:
         raise naming.not_found(body.parent)
-    recipe, added = recipes.translate(body, parent.user if parent else "user", uploads)
+    user, env = (parent.user, await _inherited(call, parent)) if parent else ("user", {})
+    plan = recipes.translate(body, user, env, uploads)
     if build.status != "waiting":
         raise ConflictError("this build has been started already", code="build_started")
     build.status = "building"
-    host.tasks.spawn(_build(host, call.who, build_id, build, recipe, added))
+    host.tasks.spawn(_build(host, call.who, build_id, build, plan))
 
 
-async def _build(host: Host, who: Principal, build_id: str, build: Build, recipe: Recipe, added: int) -> None:
+async def _build(host: Host, who: Principal, build_id: str, build: Build, plan: recipes.Translation) -> None:
     principal.current.set(who)  # so that the key's ceiling holds
     unfinished = ""
 
@@ -153,12 +161,14 @@ async def _build(host: Host, who: Principal, build_id: str, build: Build, recipe
 
     names = [naming.tagged(build.name, tag) for tag in build.tags]
     try:
-        image = await host.use(Images).build(who.project_id, names[0], recipe, log)
-        await naming.give_names(host, who.project_id, image, names, {"build": build_id, "size": build.size})
+        image = await host.use(Images).build(who.project_id, names[0], plan.recipe, log)
+        noted = {"build": build_id, "size": build.size}
+        inheritable = {"digest": image.digest, "agent_id": image.agent_id, "env": plan.env}
+        await naming.give_names(host, who.project_id, image, names, noted | inheritable)
         build.status = "ready"
     except Exception as error:
         message = as_torpor_error(error).message.encode(errors="replace").decode()
-        number = int(found[1]) - added if (found := re.match(r"step (\d+) ", message)) else 0
+        number = int(found[1]) - plan.added if (found := re.match(r"step (\d+) ", message)) else 0
         if found and number > 0:  # as the client counts them
             build.reason = {"message": f"step {number} {message[found.end() :]}", "step": str(number)}
         else:
