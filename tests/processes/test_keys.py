@@ -35,6 +35,16 @@ def test_input_that_comes_in_pieces(sandbox):
             sandbox.exec("wc -c", stdin=other, idempotency_key="k")
 
 
+def test_input_that_is_piped_to_the_command_line(home, sandbox):
+    def count(key, text):
+        return home.cli("exec", "--idempotency-key", key, sandbox.id, "wc -c", input=text, check=False)
+
+    for key, text in (("small", "one"), ("large", LARGE.decode())):
+        assert [count(key, text).stdout for _ in range(2)] == [f"{len(text)}\n"] * 2
+        other = count(key, text + "more")
+        assert other.returncode and not other.stdout and "idempotency_key_reused" in other.stderr
+
+
 def test_a_write(sandbox):
     process = sandbox.spawn("cat")
     for _ in range(2):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import select
 import signal
@@ -21,6 +22,8 @@ from torpor.sdk.processes import Chunk, Commands, Process, ProcessInfo, Tail
 TIMED_OUT = 124
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PATIENCE = 2  # signals that are passed on before the next one kills
+_BLOCK = 1 << 20
+_COMPARING_SECONDS = 1
 
 
 def exit_code(info: ProcessInfo) -> int:
@@ -39,6 +42,8 @@ def follow(
     sandbox: Commands[Sync], command: str | list[str], *, piped: bool, as_json: bool, **options: Any
 ) -> int:
     """Returns the code to exit with."""
+    key = options.get("idempotency_key")
+    fed: Future[None] = Future()
     started: Future[Process[Sync]] = Future()
     tail = Tail()
     with _passing_signals(started):
@@ -48,7 +53,9 @@ def follow(
                 if not started.done():
                     started.set_result(Process(sandbox._client, sandbox._path, vars(info)))
                     if piped:
-                        threading.Thread(target=_feed, args=[started.result()], daemon=True).start()
+                        threading.Thread(target=_feed, args=[started.result(), key, fed], daemon=True).start()
+                    if piped and key and info.state == "exited":
+                        fed.result()  # the first call's output is not shown for other input
             elif as_json:
                 tail.add(item)
             else:
@@ -58,6 +65,9 @@ def follow(
                     started.result().kill(signal.SIGPIPE)
                     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails too
                     return 128 + signal.SIGPIPE
+    if piped and key:
+        with contextlib.suppress(TimeoutError):  # the command has no need of an input that is still open
+            fed.result(_COMPARING_SECONDS)
     if as_json:
         result = tail.result(info)
         names = ("exit_code", "stdout", "stderr", "timed_out", "truncated")
@@ -65,30 +75,46 @@ def follow(
     return exit_code(info)
 
 
-def _feed(process: Process[Sync]) -> None:
+def _read(most: int) -> bytes:
     while True:
         try:
             select.select([0], [], [])
-            data = os.read(0, 1 << 20)
+            return os.read(0, most)
         except BlockingIOError:
             continue
         except OSError:
-            data = b""
-        try:
-            _deliver(process, data)
-        except TorporError as error:
-            if error.code not in ("process_finished", "stdin_closed"):
-                print(f"torpor: the input was cut off: {error}", file=sys.stderr)
-            return
-        if not data:
-            return
+            return b""
 
 
-def _deliver(process: Process[Sync], data: bytes) -> None:
+def _read_block() -> bytes:
+    block = bytearray()
+    while len(block) < _BLOCK and (data := _read(_BLOCK - len(block))):
+        block += data
+    return bytes(block)
+
+
+def _feed(process: Process[Sync], key: str | None, fed: Future[None]) -> None:
+    """With a key, input goes in whole blocks, so that a repeated call's writes join the first's."""
+    try:
+        for number in itertools.count():
+            data = _read_block() if key else _read(_BLOCK)
+            last = len(data) < _BLOCK if key else not data
+            _deliver(process, data, last, key and f"{key}/stdin/{number}")
+            if last:
+                break
+    except TorporError as error:
+        if error.code == "idempotency_key_reused":
+            return fed.set_exception(error)
+        if error.code not in ("process_finished", "stdin_closed"):
+            print(f"torpor: the input was cut off: {error}", file=sys.stderr)
+    fed.set_result(None)
+
+
+def _deliver(process: Process[Sync], data: bytes, last: bool, key: str | None) -> None:
     """Input waits out a pause, as the output does."""
     while True:
         try:
-            return process.write(data, close=not data)
+            return process.write(data, close=last, idempotency_key=key)
         except TorporError as error:
             if error.code != "sandbox_paused":
                 raise
