@@ -1,11 +1,17 @@
 """One yes has one effect, whenever the guest dies."""
 
+import asyncio
+
 import pytest
+from support import misbehaving
 from support.asking import pending
 from support.counting import EGRESS
 from support.waiting import until
 
 from torpor import Approval, Sandbox, Secret
+from torpor.core import processes
+from torpor.core.approvals import rewinding
+from torpor.errors import ConflictError
 
 
 @pytest.fixture(params=["own rule", "--allow", "secret"])
@@ -106,3 +112,52 @@ def test_a_held_connection_is_asked_for_again(home, server, meanwhile):
     assert second.may_have_run
     second.deny()
     assert running.result(60).exit_code and server.seen == ["x"]
+
+
+@pytest.mark.parametrize("send", ["curl -sf", "torpor request --no-blocking"])
+def test_what_follows_a_yes_from_outside_is_not_sent_twice(home, sandbox, server, meanwhile, send):
+    sandbox.ask("Migrate?").approve()
+    running = meanwhile(sandbox.exec, f"{send} -d $(date +%N) {server.url}/hold")
+    until(lambda: server.seen)
+    home.kill_guest(sandbox)
+    server.release.set()
+    assert running.result(60).exit_code and len(server.seen) == 1
+    assert sandbox.events(kinds=["outcome_unknown"])
+    assert sandbox.exec(f"{send} -d again {server.url}").stdout == "reply 2\n"
+
+
+def test_a_yes_does_not_go_to_the_replay_of_a_call_that_was_told_to_wait(home, sandbox, server):
+    poll = f"torpor ask Migrate? --no-wait --key m && curl -sf -d x {server.url}"
+    assert sandbox.exec(poll).exit_code == 13
+    pending(sandbox).approve()
+    home.kill_guest(sandbox)
+    assert sandbox.exec(poll).stdout == "reply 1\n" and not sandbox.events(kinds=["diverged"])
+
+
+def test_a_command_that_outlasts_a_checkpoint_stays_finished(home, sandbox, server, meanwhile):
+    command = f"torpor checkpoint; torpor request --no-blocking -d x {server.url}"
+    running = meanwhile(sandbox.exec, f"torpor ask Migrate? -- sh -c '{command}' && touch done")
+    pending(sandbox).approve()
+    running.result(60)
+    home.kill_guest(sandbox)
+    assert sandbox.files.exists("done") and not Approval.list(sandbox=sandbox) and server.seen == ["x"]
+
+
+def test_a_command_is_ended_under_an_agent_that_cannot_interrupt(shared_home, monkeypatch):
+    async def too_old(*_):
+        raise ConflictError("this sandbox's agent predates asks.interrupt", code="agent_too_old")
+
+    async def main():
+        async with misbehaving.own_host(shared_home) as (_, host):
+            record = await misbehaving.create(host)
+            for name in ("ap1", "ap12"):
+                command = processes.Command(command="sleep 600 & wait", env={"TORPOR_APPROVAL": name})
+                await processes.spawn(host, record, command)
+            guest = host.slots.get(record.id).guest
+            with monkeypatch.context() as patch:
+                patch.setattr(type(guest.channel), "call", too_old)
+                await rewinding._interrupt(guest, ["ap1"])
+            left = "cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep TORPOR_APPROVAL | sort -u"
+            assert await misbehaving.run(host, record, left) == "TORPOR_APPROVAL=ap12\n"
+
+    asyncio.run(main())

@@ -87,3 +87,24 @@ def test_a_recorded_request_that_differs_in_the_replay_is_not_sent(home, sandbox
     assert sandbox.files.read("log") == b"reply 1\n" and len(server.seen) == 2
     assert [each["call"] for each in events(sandbox, "diverged")] == ["request", "request", "process.start"]
     assert sandbox.exec(f"{post} new {server.url}").stdout == "reply 3\n"
+
+
+@pytest.mark.parametrize(
+    "send", [*(f"curl -sf {each}" for each in ROUTES.values()), "torpor request --no-blocking"]
+)
+def test_what_failed_the_first_time_is_not_sent_by_the_replay(home, server, send):
+    sandbox = Sandbox.create(recover=True, egress=["127.0.0.1:1"])
+    assert sandbox.exec(f"{send} -d x {server.url}").exit_code
+    sandbox.set_egress(EGRESS)
+    home.kill_guest(sandbox)
+    assert sandbox.exec(f"{send} -d y {server.url}").exit_code == 0 and server.seen == ["y"]
+
+
+def test_a_spawned_process_does_not_send_again_because_a_call_was_waiting(home, sandbox, server, meanwhile):
+    waiting = meanwhile(sandbox.exec, "touch began; until [ -e done ]; do sleep 0.05; done")
+    until(lambda: sandbox.files.exists("began"))
+    sandbox.spawn(f"curl -sf -d x {server.url}/hold; touch done")
+    until(lambda: server.seen)
+    home.kill_guest(sandbox)
+    server.release.set()
+    assert waiting.result(60).exit_code == 0 and server.seen == ["x"]

@@ -42,6 +42,9 @@ class Observer:
     async def sending_unwrapped(self, flow: Flow) -> None:
         """Bytes for the server that no wrapper has seen wait until this returns. Raise to refuse them."""
 
+    async def failed(self, sandbox_id: str) -> None:
+        """The guest is about to be told that a look-up, a connection or a request has failed."""
+
     async def delivering(self, flow: Flow) -> None:
         """Bytes for the guest wait until this returns."""
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from torpor.errors import ForbiddenError, InvalidError, UnavailableError
+from torpor.errors import ForbiddenError, InvalidError, TorporError, UnavailableError
 from torpor.network import credentials
 from torpor.network.addresses import Address, is_closed
 from torpor.network.dialer import Dialer, Link, Route
@@ -85,6 +85,11 @@ class Outbound:
 
     async def may_resolve(self, name: str) -> bool:
         """Whether to give the guest an address for the name. Only an allowed name is ever looked up."""
+        if not (may := await self._may_resolve(name)):
+            await self._failed()
+        return may
+
+    async def _may_resolve(self, name: str) -> bool:
         target = Target(name, None)
         if self.policy.rules is None:
             # The address is made up in any case. This lets a misspelt name fail as it would anywhere else.
@@ -136,6 +141,17 @@ class Outbound:
         flow.route, flow.approved = Route(server, addresses, proxy, target), not listed
         return flow.route
 
+    async def connect(self, flow: Flow, target: Target) -> Link:
+        try:
+            return await self.open(await self.route(flow, target))
+        except TorporError:
+            await self._failed()
+            raise
+
+    async def _failed(self) -> None:
+        for observer in self.hooks.observers:
+            await observer.failed(self.sandbox_id)
+
     async def open(self, route: Route) -> Link:
         try:
             return await self.dialer.open(route)
@@ -168,10 +184,15 @@ class Outbound:
         async def send(request: Request) -> Response:
             asked, request = request.target, await self._mirrored(request)
             mirror = request.target if request.target != asked else None
-            route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
-            if not wrapped:
-                await self.sending_unwrapped(flow)
-            return await self._forward(client, route, request)
+            try:
+                route = await self.route(flow, asked, plain_http=request.scheme == "http", mirror=mirror)
+                if not wrapped:
+                    await self.sending_unwrapped(flow)
+                return await self._forward(client, route, request)
+            except TorporError:
+                if request.origin != "sdk":
+                    await self._failed()
+                raise
 
         forward: Forward = send
         flow.unwrapped = False

@@ -55,7 +55,7 @@ async def serve_direct(outbound: Outbound, certify: Certify, pipe: Pipe, target:
         ):
             return await connection.speak_http(guest, target, "http", None)
         try:
-            link = await outbound.open(await outbound.route(flow, target))
+            link = await outbound.connect(flow, target)
         except TorporError as error:
             return await _explain(guest, error)
         with _closing(link):
@@ -166,7 +166,7 @@ class _Connection:
         if nested:
             raise InvalidError("CONNECT is understood only by the proxy itself", code="invalid_request")
         target = Target.parse(head.target.decode("latin-1"))
-        link = await self._outbound.open(await self._outbound.route(self._flow, target))
+        link = await self._outbound.connect(self._flow, target)
         with _closing(link):
             guest = await server.switch(Response(200, b"", []))
             self._flow.awaiting = False

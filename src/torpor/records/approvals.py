@@ -139,6 +139,14 @@ def latest(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Ap
     return next(iter(where(connection, *conditions, limit=1, newest_first=True)), None)
 
 
+def unbound_yes_at(connection: sa.Connection, sandbox_id: str) -> float | None:
+    """When a sandbox last had a yes, if any of them named no command, so that any call may act on it."""
+    asked = table.c.sandbox_id == sandbox_id, table.c.kind != Kind.CONNECTION
+    query = sa.select(table.c.command, table.c.decided_at).where(*asked, table.c.status == Status.APPROVED)
+    rows = connection.execute(query).all()
+    return None if all(row.command for row in rows) else float(max(row.decided_at for row in rows))
+
+
 def get(connection: sa.Connection, approval_id: str) -> ApprovalRecord | None:
     return latest(connection, table.c.id == approval_id)
 

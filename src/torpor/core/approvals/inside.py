@@ -25,6 +25,7 @@ from torpor.core.feature import Feature
 from torpor.core.features.glimpses import Glimpses
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
+from torpor.core.recovery.journal import Journal
 from torpor.core.recovery.unrecorded import Unrecorded
 from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
@@ -75,6 +76,13 @@ def _answer(approval: ApprovalRecord, **changes: Any) -> dict[str, Any]:
     return told | {"run": False, "exit_code": None} | changes
 
 
+def _is_early(host: Host, approval: ApprovalRecord) -> bool:
+    """Whether a yes that no call has had would go to the replay of one that was answered without it."""
+    slot = host.slots.get(approval.sandbox_id)
+    repeating = slot is not None and host.use(Journal).book(slot).repeating is not None
+    return repeating and approval.status is Status.APPROVED and approval.delivered_at is None
+
+
 def _cut_off() -> UnavailableError:
     return UnavailableError("the guest has been replaced or put away", code="stream_reset")
 
@@ -114,8 +122,8 @@ class GuestAsks(Feature):
                 with host.slots.kept(f"ask/{record.id}") as turn:
                     async with turn.lock:
                         approval, awake = await _join(host, record, call)
-                if approval.status is Status.PENDING and not call.ask.wait:
-                    return _answer(approval)
+                if not call.ask.wait and (approval.status is Status.PENDING or _is_early(host, approval)):
+                    return _answer(approval, status=Status.PENDING, comment=None, decided_by=None)
                 if (
                     approval.status in (Status.PENDING, Status.APPROVED)
                     and approval.binding != call.ask.binding()
@@ -156,9 +164,11 @@ class GuestAsks(Feature):
                     "open_until": None,
                 }
                 desk.change(connection, approval, "approval_finished", **values)
+                # Also if a checkpoint holds the yes: only one from now on holds the command's end.
+                self.host.use(Unrecorded).mark_approval(connection, slot, knowing=False)
 
-        with self.host.slots.kept(f"ask/{record.id}") as turn:
-            async with turn.lock, self.host.slots.locked(record.id):  # behind an ask that is being written
+        with self.host.slots.kept(f"ask/{record.id}") as turn:  # behind an ask that is being written
+            async with turn.lock, self.host.slots.locked(record.id) as slot:
                 await self.host.records.write(write)
         await self.host.use(Connections).refresh(record.id)
         with self.host.slots.kept(record.id) as slot:

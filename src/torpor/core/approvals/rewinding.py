@@ -9,8 +9,10 @@ import sqlalchemy as sa
 from torpor.core.approvals.desk import Desk
 from torpor.core.feature import Feature
 from torpor.core.guest import Guest
+from torpor.core.ids import new_id
 from torpor.core.recovery import unrecorded
-from torpor.errors import UnavailableError
+from torpor.core.recovery.journal import perform
+from torpor.errors import ConflictError, UnavailableError
 from torpor.records import approvals
 from torpor.records.approvals import Kind, table
 from torpor.records.checkpoints import CheckpointRecord
@@ -18,6 +20,11 @@ from torpor.records.journal import Use, effects
 from torpor.records.sandboxes import SandboxRecord
 
 _ENDING_SECONDS = 30
+_KILL = """
+while found=$(grep -lszx "TORPOR_APPROVAL=$1" /proc/[0-9]*/environ | cut -d/ -f3); [ -n "$found" ]; do
+    kill -9 $found
+done
+"""
 
 
 def _inside(record: SandboxRecord) -> tuple[sa.ColumnElement[bool], ...]:
@@ -33,6 +40,17 @@ def _running_at(moment: float) -> sa.ColumnElement[bool]:
     return (table.c.delivered_at < moment) & (table.c.finished_at.is_(None) | (table.c.finished_at >= moment))
 
 
+async def _interrupt(guest: Guest, approval_ids: list[str]) -> None:
+    try:
+        await guest.channel.call("asks.interrupt", {"approvals": approval_ids})
+    except ConflictError as error:
+        if error.code != "agent_too_old":
+            raise
+        for each in approval_ids:  # its `torpor ask` cannot ask again, and exits as its command does
+            spec = {"id": new_id("p"), "command": ["sh", "-c", _KILL, "sh", each], "user": "root"}
+            await perform(guest.channel, "process.start", {"spec": spec, "follow": True}, None)
+
+
 class ApprovalRewinds(Feature):
     def rewinding(
         self, connection: sa.Connection, record: SandboxRecord, checkpoint: CheckpointRecord | None
@@ -45,6 +63,8 @@ class ApprovalRewinds(Feature):
         sent = sa.exists().where(effects.c.sandbox_id == record.id, effects.c.use != Use.RESERVED)
         if held := approvals.where(connection, *_inside(record), _running_at(moment), ~later, sent):
             unrecorded.forbid_repeats(connection, record.id)  # it runs for a moment before it is ended
+        elif approvals.unbound_yes_at(connection, record.id) is not None:
+            unrecorded.forbid_repeats(connection, record.id)
         for approval in lost + held:
             ending = {"finished_at": approval.finished_at or self.host.clock.now(), "open_until": None}
             self.host.use(Desk).change(connection, approval, None, undone=True, **ending)
@@ -58,7 +78,7 @@ class ApprovalRewinds(Feature):
         if found := await self.host.records.read(lambda connection: approvals.where(connection, *held)):
             try:
                 async with asyncio.timeout(_ENDING_SECONDS):
-                    await guest.channel.call("asks.interrupt", {"approvals": [each.id for each in found]})
+                    await _interrupt(guest, [each.id for each in found])
             except TimeoutError:
                 message = "its agent did not end an approved command that may have run"
                 raise UnavailableError(message, code="agent_silent") from None

@@ -29,7 +29,7 @@ from torpor.core.slots import Slot
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.network import messages, pipes
 from torpor.network.messages import Forward, Request, Response, header, without
-from torpor.records import journal
+from torpor.records import approvals, journal
 from torpor.records.journal import Use, effects
 from torpor.records.sandboxes import SandboxRecord
 
@@ -101,11 +101,11 @@ class Effects:
         }
         self._under_way[new_id] = asyncio.Event()
         owned, allowance, repeating = new_id, Allowance(host, slot), self._journal.book(slot).repeating
-        place = self._place(request)
+        place, since = self._place(request), host.use(Unrecorded).refusing_since()
         try:
-            effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating))
+            effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating, since))
             if effect.differs:
-                return await self._stand_in(slot, life, effect, request)
+                return await self._stand_in(slot, life, effect, request, answered=repeating is not None)
             if not effect.is_new:
                 self._release(new_id)
                 while first := self._under_way.get(effect.id):
@@ -133,10 +133,13 @@ class Effects:
             self._host.operator_key, f"{request.method} {request.url}".encode(), "sha256"
         ).hex()
 
-    async def _stand_in(self, slot: Slot, life: Life, effect: _Effect, request: Request) -> Response:
+    async def _stand_in(
+        self, slot: Slot, life: Life, effect: _Effect, request: Request, *, answered: bool
+    ) -> Response:
+        """Unless it is part of a call that was `answered`, it may be new, and gets no other's response."""
         data = {"call": "request", "method": request.method, "host": str(request.target)}
         self._host.events.note(slot.record.project_id, slot.id, "diverged", data)
-        if (effect.outcome or {}).get("place") == self._place(request):
+        if answered and (effect.outcome or {}).get("place") == self._place(request):
             return await self._recorded(life, effect)
         self._settle(life, effect)
         raise self._unknown(slot, request)
@@ -285,10 +288,12 @@ def _claim(
     allowance: Allowance,
     place: str,
     repeating: tuple[float, float] | None,
+    since: float,
 ) -> _Effect:
     """The row of the earlier request that this one repeats, or else a new row.
 
-    `place` is a digest of its method and URL, and `repeating` is the `Book`'s.
+    `place` is a digest of its method and URL, and `repeating` is the `Book`'s. Lost requests from before
+    `since` are too old to be repeated now.
     """
 
     def first(*conditions: sa.ColumnElement[bool], newest: bool = False) -> sa.Row[Any] | None:
@@ -307,10 +312,14 @@ def _claim(
         row = first(*same_key, waiting) or (None if status >= 500 or status in _WORTH_RETRYING else latest)
     elif row is None and fresh["use"] is Use.OPEN:  # a program that draws its keys at random draws others now
         row = first(alike, waiting)
-    differs = row is None and fresh["use"] is Use.OPEN and repeating is not None
-    if differs and repeating:
-        near = waiting, ~IS_MARK, effects.c.host == fresh["host"], effects.c.at.between(*repeating)
-        row = first(*near, effects.c.outcome["place"].as_string() == place) or first(*near)
+    if differs := row is None and fresh["use"] is Use.OPEN:
+        lost = waiting, ~IS_MARK, effects.c.host == fresh["host"]
+        if repeating:
+            near = *lost, effects.c.at.between(*repeating)
+            row = first(*near, effects.c.outcome["place"].as_string() == place) or first(*near)
+        elif first(*lost, effects.c.at > since):
+            yes_at = approvals.unbound_yes_at(connection, fresh["sandbox_id"])
+            row = None if yes_at is None else first(*lost, effects.c.at > max(since, yes_at))
     if row is None:
         allowance.require_room(ROW_BYTES)
         connection.execute(effects.insert(), fresh)

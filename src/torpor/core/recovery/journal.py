@@ -67,6 +67,7 @@ class Book:
         self.has_marks: bool | None = None  # None until the records have been asked
         self.marked: weakref.WeakSet[Flow] = weakref.WeakSet()  # since the latest checkpoint
         self.lasting: weakref.WeakSet[Flow] = weakref.WeakSet()  # direct, and not about to close
+        self.unsaved_in: object = None  # the stretch between checkpoints that has its `Mark.UNSAVED`
         self.refused: set[str] = set()  # hosts, since the latest recovery
         self.saving_soon: asyncio.Task[None] | None = None
         self.save_seconds = 0.0
@@ -77,7 +78,7 @@ class Book:
     def rewound(self) -> None:
         self.ended.clear()
         self.refused.clear()
-        self.has_marks = None
+        self.has_marks = self.unsaved_in = None
 
 
 class Life:

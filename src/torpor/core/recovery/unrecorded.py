@@ -25,7 +25,7 @@ from torpor.errors import ConflictError
 from torpor.network.flows import Flow, Observer
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
-from torpor.records.journal import Use, effects
+from torpor.records.journal import Step, Use, effects, entries
 from torpor.records.sandboxes import SandboxRecord
 
 
@@ -34,7 +34,7 @@ class Mark(enum.StrEnum):
 
     ONCE = "unrecorded, once"  # a recovery refuses its repeat
     REPEATABLE = "unrecorded, repeatable"  # a call that was waiting may have sent it, and will run again
-    UNSAVED = "unsaved"  # it only calls for a checkpoint: a yes, or a response that was too large to keep
+    UNSAVED = "unsaved"  # it only calls for a checkpoint: a yes, or an outcome that has no record
 
 
 IS_MARK = effects.c.fingerprint.in_(list(Mark))
@@ -58,6 +58,11 @@ class Unrecorded(Feature, Observer):
         if flow.unwrapped:
             await self._mark(flow, is_new=False)
 
+    async def failed(self, sandbox_id: str) -> None:
+        """In a replay it might succeed, and send what a caller has been told was not sent."""
+        if (slot := self.host.slots.get(sandbox_id)) and slot.record.spec.recover:
+            await self.mark_loss(slot)
+
     async def _mark(self, flow: Flow, *, is_new: bool) -> None:
         slot = self.host.slots.get(flow.sandbox_id)
         if slot is None or not slot.record.spec.recover:
@@ -73,7 +78,7 @@ class Unrecorded(Feature, Observer):
         row = self._row(record, Mark.REPEATABLE if repeatable else Mark.ONCE, host)
         checked = is_new and not flow.approved
         again = checked and book.repeating is not None and host in book.refused
-        since = self._refusing_since()
+        since = self.refusing_since()
 
         def write(connection: sa.Connection) -> bool:
             if checked and _claim(connection, slot.id, host, since):
@@ -107,7 +112,10 @@ class Unrecorded(Feature, Observer):
         )
 
     def mark_approval(self, connection: sa.Connection, slot: Slot, *, knowing: bool) -> None:
-        """In the transaction that delivers a yes. `knowing` says that the person saw `may_have_run`."""
+        """In the transaction that delivers a yes, or ends its command.
+
+        `knowing` says that the person saw `may_have_run`.
+        """
         if not slot.record.spec.recover:
             return
         if knowing:
@@ -115,8 +123,17 @@ class Unrecorded(Feature, Observer):
         self._mark_unsaved(connection, slot)
 
     async def mark_loss(self, slot: Slot) -> None:
-        """The guest has been given a response that no replay could give it again."""
-        await self.host.records.write(lambda connection: self._mark_unsaved(connection, slot))
+        """The guest is given an outcome that no replay could give it again. One mark stands for many."""
+        book, record = self._journal.book(slot), slot.record
+        stretch = book.saves, book.deaths, book.position and book.position.checkpoint_id
+
+        def write(connection: sa.Connection) -> None:
+            if is_current(connection, record):
+                self._mark_unsaved(connection, slot)
+
+        if book.unsaved_in != stretch:
+            await self.host.records.write(write)
+            book.unsaved_in = stretch
 
     def _mark_unsaved(self, connection: sa.Connection, slot: Slot) -> None:
         book = self._journal.book(slot)
@@ -178,15 +195,17 @@ class Unrecorded(Feature, Observer):
 
     def rewind(self, connection: sa.Connection, sandbox_id: str) -> list[str]:
         """Keep the marks that will refuse a connection. Returns the hosts that may get something twice."""
+        if _has_spawned(connection, sandbox_id):  # the traffic may be that process's, whoever was waiting
+            forbid_repeats(connection, sandbox_id)
         mine = effects.c.sandbox_id == sandbox_id, IS_MARK
         repeatable = sa.select(effects.c.host).where(*mine, effects.c.fingerprint == Mark.REPEATABLE)
         hosts = list(connection.scalars(repeatable.distinct().order_by(effects.c.host).limit(_HOSTS_TOLD)))
-        lapsed = (effects.c.use == Use.WAITING) & (effects.c.at < self._refusing_since())
+        lapsed = (effects.c.use == Use.WAITING) & (effects.c.at < self.refusing_since())
         connection.execute(effects.delete().where(*mine, (effects.c.fingerprint != Mark.ONCE) | lapsed))
         connection.execute(effects.update().where(*mine), {"at": self.host.clock.now()})
         return hosts
 
-    def _refusing_since(self) -> float:
+    def refusing_since(self) -> float:
         """A recovery loses no more time than this, so a connection that comes later is no repeat."""
         return self.host.clock.now() - 2 * max(self._journal.settings.recovery_checkpoint_age, 60)
 
@@ -198,6 +217,12 @@ class Unrecorded(Feature, Observer):
 
 def _waiting(sandbox_id: str) -> tuple[sa.ColumnElement[bool], ...]:
     return effects.c.sandbox_id == sandbox_id, IS_MARK, effects.c.use == Use.WAITING
+
+
+def _has_spawned(connection: sa.Connection, sandbox_id: str) -> bool:
+    """Whether the journal holds a `spawn` that has been answered."""
+    done = sa.select(entries.c.data).where(entries.c.sandbox_id == sandbox_id, entries.c.step == Step.DONE)
+    return any("process" in data for data in connection.scalars(done).all())
 
 
 def _claim(connection: sa.Connection, sandbox_id: str, host: str, since: float) -> bool:
