@@ -44,7 +44,7 @@ def main() -> None:
     os.close(null)
     for descriptor in (reader, writer, 2):
         os.set_blocking(descriptor, False)
-    system.enter_overlay()
+    system.enter_overlay(copy_libc=os.environ.pop("TORPOR_COPY_LIBC", "") == "1")
     if cores := os.environ.pop("TORPOR_CORES", None):
         system.show_cores(int(cores))
     asyncio.run(_run(reader, writer))

@@ -10,11 +10,13 @@ import socket
 import uuid
 from typing import Any
 
+from . import libc_layer
 from .agent import LAYER, STATE, agent
 
 BIND, READ_ONLY, REMOUNT, _RECURSIVE, _DETACH = 4096, 1, 32, 16384, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ROOT = "/.torpor/root"
+_LIBC_LAYER = f"{STATE}/libc"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -52,12 +54,13 @@ def provide(path: str) -> str:
     return own
 
 
-def enter_overlay() -> None:
+def enter_overlay(*, copy_libc: bool) -> None:
     """Make the root an overlay of the sandbox's disk size. The image stays at /.torpor/image."""
     work = f"{os.path.dirname(LAYER)}/work"
     os.mkdir(LAYER)
     os.mkdir(work)
-    mount("overlay", _ROOT, "overlay", options=f"lowerdir=/,upperdir={LAYER},workdir={work}")
+    lower = f"{_LIBC_LAYER}:/" if copy_libc and libc_layer.make(_LIBC_LAYER) else "/"
+    mount("overlay", _ROOT, "overlay", options=f"lowerdir={lower},upperdir={LAYER},workdir={work}")
     mount("torpor", f"{_ROOT}/.torpor", "tmpfs", options="mode=755,size=1m")
     own = [f"/.torpor/{name}" for name in ("python", "agent", "disk", "state", "volumes")]
     for path in (*own, "/.torpor/image"):

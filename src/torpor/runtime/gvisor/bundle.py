@@ -19,9 +19,11 @@ _CAPABILITIES = [
         *("SYS_ADMIN", "SYS_CHROOT", "SYS_NICE", "SYS_PTRACE", "SYS_RESOURCE"),
     )
 ]
+_MAPS_IMAGES_WELL = "20240930"  # see `guest.libc_layer`
 
 
-def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
+def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWORK) -> None:
+    """`release` is runsc's version, or empty if it does not say."""
     for name in ("root", "disk", "state"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755)
@@ -51,7 +53,11 @@ def write(folder: Path, launch: Launch, network: str = GUEST_NETWORK) -> None:
         "process": {
             "cwd": "/",
             "args": ["/.torpor/python/bin/python3", "-IS", "/.torpor/agent/bin/init"],
-            "env": ["LANG=C.UTF-8", f"TORPOR_CORES={launch.cores}"],
+            "env": [
+                "LANG=C.UTF-8",
+                f"TORPOR_CORES={launch.cores}",
+                f"TORPOR_COPY_LIBC={release < _MAPS_IMAGES_WELL:d}",
+            ],
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(
                 ("bounding", "effective", "permitted", "inheritable"), _CAPABILITIES

@@ -17,7 +17,7 @@ from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle, control, direct
-from torpor.runtime.gvisor.commands import Commands, release_of
+from torpor.runtime.gvisor.commands import Commands, Release, release_of
 from torpor.runtime.gvisor.doze import Doze
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
@@ -41,10 +41,9 @@ class GvisorInstance(EnclosedInstance):
     async def prepare(self, launch: Launch) -> None:
         self._folder.mkdir(parents=True)
         self._runsc.symlink_to(launch.program)
-        bundle.write(self._folder, launch)
+        bundle.write(self._folder, launch, (await self._choose_driver()).version)
         # Root in the guest can remount what runsc alone makes read-only, and all guests share these.
         sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
-        await self._choose_driver()
         await self._enclosure.build(
             self._driver.creation(),
             # With one thread, gVisor's kernel is slow at every system call. The agent hides the second.
@@ -177,11 +176,12 @@ class GvisorInstance(EnclosedInstance):
         with contextlib.suppress(OSError):  # on a full disk, the next daemon finds out by the guest's silence
             self._marker.symlink_to(how)
 
-    async def _choose_driver(self) -> None:
+    async def _choose_driver(self) -> Release:
         program = self._runsc.readlink()
         release = await asyncio.to_thread(release_of, program)
         kind = direct.Direct if release.version in direct.RELEASES else Commands
         self._driver = kind(self._enclosure, program, release)
+        return release
 
     async def _control(self, method: str, *, mark: bool) -> bool:
         """Call runsc's internal interface, ten times quicker than its command. False if it refuses."""
