@@ -119,8 +119,8 @@ def test_signed_urls_and_tokens(sandbox, http):
     assert sandbox.files.read("note") == sandbox.sandbox_id
 
 
-def test_the_code_interpreter(http):
-    sandbox = Interpreter.create("base", network={"allow_public_traffic": False})
+def test_the_code_interpreter(http, key, home):
+    sandbox = Interpreter.create("base")
     run = sandbox.run_code("import os; x = 41; print(os.environ['A']); x + 1", envs={"A": "a"})
     assert (run.text, "".join(run.logs.stdout), run.execution_count) == ("42", "a\n", 1)
     context = sandbox.create_code_context(cwd="/tmp")
@@ -133,4 +133,11 @@ def test_the_code_interpreter(http):
     assert sandbox.run_code("x").text == "41"
     with pytest.raises(Exception, match="runs Python, not 'r'"):
         sandbox.run_code("1", language="r")
-    assert http.get("/contexts", headers=address(sandbox, 49999)).status_code == 403
+    assert http.get("/contexts", headers=address(sandbox, 49999)).status_code == 401
+    other = Interpreter.connect(sandbox.sandbox_id, api_key=key("agent", name="for-contexts"))
+    assert other.list_code_contexts()
+    as_access_token = {"x-access-token": other.traffic_access_token.partition(".")[2]}
+    assert http.post("/execute", headers=address(sandbox, 49999) | as_access_token).status_code == 401
+    home.json("key", "revoke", "for-contexts")
+    with pytest.raises(Exception, match="revoked"):
+        other.list_code_contexts()

@@ -72,7 +72,7 @@ def _identity(record: SandboxRecord) -> dict[str, Any]:
 
 def with_tokens(host: Host, record: SandboxRecord, who: Principal) -> dict[str, Any]:
     """It has no `domain`, so the client's own `E2B_DOMAIN` counts. Any name that leads here will do."""
-    traffic = None if terms_of(record).public else tokens.for_traffic(host, record.id)
+    traffic = tokens.for_traffic(host, record.id, who.key_id)
     access = tokens.issue(host, record.id, who.key_id)
     return _identity(record) | {"envdAccessToken": access, "trafficAccessToken": traffic}
 

@@ -46,8 +46,18 @@ async def bearer(host: Host, subject: str, token: str | None) -> Principal:
     return who
 
 
-def for_traffic(host: Host, sandbox_id: str) -> str:
-    return mac(host, "traffic", sandbox_id)
+def for_traffic(host: Host, sandbox_id: str, key_id: str | None) -> str:
+    """One part opens private ports. The other opens the interpreter's contexts, and ends with its key."""
+    return f"{mac(host, 'traffic', sandbox_id)}.{issue(host, f'contexts of {sandbox_id}', key_id)}"
+
+
+def opens_ports(host: Host, sandbox_id: str, token: str) -> bool:
+    return same(token.partition(".")[0], mac(host, "traffic", sandbox_id))
+
+
+async def contexts_bearer(host: Host, sandbox_id: str, token: str) -> Principal:
+    """Like `bearer`, for a traffic token."""
+    return await bearer(host, f"contexts of {sandbox_id}", token.partition(".")[2])
 
 
 def note_holder(

@@ -80,12 +80,10 @@ class Inside:
         request, path = Request(scope, receive), scope["path"]
         handler = _ROUTES.get((port, request.method, path))
         if address and port == INTERPRETER_PORT and path.split("/")[:2] == ["", "contexts"]:
-            # No SDK sends the access token here, so these routes are guarded as an ordinary port is.
-            handler, record = interpreter.contexts, await self._admit_traffic(address.sandbox_id, request)
-        elif handler is None:
+            handler = interpreter.contexts
+        if handler is None:
             raise errors.unsupported("this route of a sandbox's own services", "see docs/e2b.md")
-        else:
-            record = await self._admit(address and address.sandbox_id, request)
+        record = await self._admit(address and address.sandbox_id, request, handler)
         await (await handler(Visit(self._host, self._memory, record, request)))(scope, receive, send)
 
     async def _find(self, sandbox_id: str) -> SandboxRecord:
@@ -97,22 +95,23 @@ class Inside:
             return found
         raise not_found(sandbox_id)
 
-    async def _admit(self, sandbox_id: str | None, request: Request) -> SandboxRecord:
+    async def _admit(self, sandbox_id: str | None, request: Request, handler: rpc.Handler) -> SandboxRecord:
         token = request.headers.get("x-access-token")
         if sandbox_id is None or (token is None and request.scope["path"] == "/files"):
             operation = "read" if request.method == "GET" else "write"
             sandbox_id, token = await tokens.signer(self._host, sandbox_id, operation, request.query_params)
         record = await self._find(sandbox_id)
-        await tokens.bearer(self._host, record.id, token)
+        if token is None and handler is interpreter.contexts:  # there the SDKs send only the traffic token
+            await tokens.contexts_bearer(self._host, record.id, request.headers.get(ports.TRAFFIC_TOKEN, ""))
+        else:
+            await tokens.bearer(self._host, record.id, token)
         await permissions.require_usable(self._host.records, record)
         moves.require(record, Move.USE)
         return record
 
     async def _admit_traffic(self, sandbox_id: str, connection: HTTPConnection) -> SandboxRecord:
         record, offered = await self._find(sandbox_id), connection.headers.get(ports.TRAFFIC_TOKEN, "")
-        if not terms.terms_of(record).public and not tokens.same(
-            offered, tokens.for_traffic(self._host, record.id)
-        ):
+        if not terms.terms_of(record).public and not tokens.opens_ports(self._host, record.id, offered):
             raise ForbiddenError(f"this sandbox's ports are private; send its token as {ports.TRAFFIC_TOKEN}")
         moves.require(record, Move.USE)
         return record
