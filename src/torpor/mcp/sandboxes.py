@@ -15,7 +15,7 @@ _LISTED = 100
 
 
 def _summary(info: SandboxInfo) -> dict[str, Any]:
-    shown = ("id", "name", "state", "image", "egress", "reason", "source_id")
+    shown = ("id", "name", "state", "image", "egress", "reason", "source_id", "by_agent")
     return {field: value for field in shown if (value := getattr(info, field)) is not None}
 
 
@@ -63,7 +63,10 @@ async def checkpoint(
     sandbox: SandboxRef,
     name: Annotated[str | None, Field(description="A named checkpoint outlives the sandbox.")] = None,
 ) -> dict[str, Any]:
-    """Save the sandbox's files and running processes as they are now. Do this before a risky step."""
+    """Save the sandbox's files and running processes as they are now. Do this before a risky step.
+
+    You can roll back only a sandbox that has `by_agent`. In one that the user made, take the step in a fork.
+    """
     made = await (await find(ctx, sandbox)).checkpoint(name)
     return {"id": made.id, "name": made.name}
 
