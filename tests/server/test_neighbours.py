@@ -2,6 +2,8 @@
 
 import json
 import ssl
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ from egress.servers import Web
 from support.asking import pending
 from support.routes import WITH_E2B, call, fits, kind_of, roles_of
 from support.waiting import refused, until
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from torpor import Approval, Image, Sandbox, Secret, Volume
@@ -57,6 +60,16 @@ def web():
         yield running
 
 
+def websocket(server, path, key):
+    return connect(
+        "wss" + server.url.removeprefix("https") + path,
+        ssl=ssl.create_default_context(cafile=server.ca_file),
+        subprotocols=["torpor", f"bearer.{key}"],
+        proxy=None,
+        open_timeout=60,
+    )
+
+
 def test_every_route_refuses_an_agent_a_sandbox_beyond_its_ceiling(server, world):
     about = r".*\{(sandbox|checkpoint|approval)\}.*|E2B DELETE /templates/\{reference\}"
     routes = [route for route in WITH_E2B if fits(about, route)]
@@ -84,13 +97,7 @@ def test_so_does_every_websocket(server, world):
     paths = [route.path for route in build_app(None).routes if not hasattr(route, "methods")]
     assert paths
     for path in paths:
-        with connect(
-            "wss" + server.url.removeprefix("https") + path.format(sandbox="wide", process="9"),
-            ssl=ssl.create_default_context(cafile=server.ca_file),
-            subprotocols=["torpor", f"bearer.{world.agent}"],
-            proxy=None,
-            open_timeout=60,
-        ) as socket:
+        with websocket(server, path.format(sandbox="wide", process="9"), world.agent) as socket:
             assert json.loads(socket.recv(60))["error"]["code"] == "forbidden"
 
 
@@ -185,11 +192,13 @@ def test_an_agent_uses_an_admins_narrow_sandbox_and_keeps_what_it_adds(server, w
 
 def test_a_persons_yes_widens_a_sandbox_only_for_the_key_that_made_it(server, world, web):
     with server.acting_as(world.agent):
-        sandbox = Sandbox.create(egress=[], unlisted="ask")
+        sandbox = Sandbox.create(egress=[], unlisted="ask", env={"MODE": "own"})
         token = server.http(world.agent).post(f"/sandboxes/{sandbox.id}/connect").json()["envdAccessToken"]
-        sandbox.spawn(f"curl http://host.torpor.internal:{web.port}/")
-    Approval.get(pending(sandbox).id).approve(always=True)
-    until(lambda: sandbox.info().egress)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(sandbox.exec, f"curl -f http://host.torpor.internal:{web.port}/ && sleep 0.5")
+        Approval.get(pending(sandbox).id).approve(always=True)
+        assert waiting.result().exit_code == 0
+    assert sandbox.info().egress and sandbox.info().env == {"MODE": "own"}
     assert sandbox.exec("echo mine").stdout == "mine\n"
     with server.acting_as(server.key("agent")), refused("forbidden"):
         Sandbox.get(sandbox.id).exec("true")
@@ -211,3 +220,49 @@ def test_header_rules_are_for_the_key_that_set_them(server, world):
         made = server.http(maker).post("/sandboxes", json={"network": network}).json()["sandboxID"]
         assert server.http(world.agent).get(f"/v1/sandboxes/{made}/processes").status_code == status
         Sandbox.get(made).terminate()
+
+
+def test_an_agent_resumes_an_admins_sandbox_and_leaves_its_timeout(server, world):
+    body, agent = {"network": {"allowOut": ["api.example.com"]}, "timeout": 3600}, server.http(world.agent)
+    made = server.http(server.key()).post("/sandboxes", json=body).json()["sandboxID"]
+    rules = {"api.example.com": [{"transform": {"headers": {"x-token": PRIVATE}}}]}
+    assert agent.put(f"/sandboxes/{made}/network", json=body["network"] | {"rules": rules}).status_code == 403
+    assert agent.post(f"/sandboxes/{made}/pause").status_code == 204
+    assert agent.post(f"/sandboxes/{made}/connect", json={"timeout": 300}).status_code == 201
+    ends = datetime.fromisoformat(agent.get(f"/sandboxes/{made}").json()["endAt"])
+    assert ends.timestamp() == pytest.approx(Sandbox.get(made).info().changed_at + 3600, abs=2)
+    Sandbox.get(made).terminate()
+
+
+def test_a_repeated_idempotency_key_gives_nothing_beyond_the_callers_ceiling(server, world):
+    closed = server.key("agent", egress=[])
+    for path, body in (("/sandboxes", {"network": {"allowPublicTraffic": False}}), ("/v1/sandboxes", {})):
+        first, other, again = (
+            server.http(key).post(path, json=body, headers={"idempotency-key": path})
+            for key in (world.agent, closed, world.agent)
+        )
+        assert (first.is_success, other.status_code) == (True, 403), path
+        made = first.json().get("id") or first.json()["sandboxID"]
+        assert made in again.text
+        Sandbox.get(made).terminate()
+
+
+def test_widening_a_sandbox_ends_an_agents_open_calls(server, world):
+    with server.acting_as(world.agent):
+        sandbox = Sandbox.create(egress=[])
+        shell = sandbox.spawn("bash", pty=True)
+    admins, path = Sandbox.get(sandbox.id), f"/v1/sandboxes/{sandbox.id}"
+    with (
+        websocket(server, f"{path}/processes/{shell.id}/terminal", world.agent) as terminal,
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(server.http(world.agent).post, f"{path}/exec", json={"command": "sleep 30"})
+        until(lambda: "sleep 30" in server.local.get(f"{path}/processes").text)
+        admins.set_egress(["api.example.com"])  # within the ceiling
+        terminal.send(b"echo $((6 * 7))\n")
+        until(lambda: "42" in str(terminal.recv(30)))
+        admins.set_egress(["example.org"])
+        with pytest.raises(ConnectionClosed):
+            until(lambda: terminal.recv(10) is None)
+        assert "example.org" in waiting.result().json()["error"]["message"]
+    admins.terminate()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 
 import sqlalchemy as sa
 
@@ -24,6 +25,9 @@ HIDDEN = "[hidden]"  # stands for a value that the caller may not read
 
 Subject = SandboxRecord | CheckpointRecord
 _Rules = tuple[str, ...] | None
+
+# By id, the sandboxes that the present request has looked up as an agent. `AgentCalls` watches them.
+admitted: ContextVar[dict[str, Principal] | None] = ContextVar("admitted", default=None)
 
 
 def egress_excess(rules: Sequence[str] | None, limit: Sequence[str] | None) -> str:
@@ -70,6 +74,9 @@ async def _obstacle(records: Records, subject: Subject) -> str:
 
 
 async def require_usable(records: Records, subject: Subject) -> None:
+    who, watched = principal.agent(), admitted.get()
+    if who and watched is not None and isinstance(subject, SandboxRecord):
+        watched[subject.id] = who
     if obstacle := await _obstacle(records, subject):
         what = f"checkpoint {subject.id}" if isinstance(subject, CheckpointRecord) else "it"
         raise ForbiddenError(

@@ -9,10 +9,11 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torpor.core import principal
+from torpor.core.features.agent_calls import AgentCalls
 from torpor.core.features.keys import Keys
 from torpor.core.features.rate_limit import RateLimit
 from torpor.e2b import addressing
-from torpor.errors import UnauthorizedError
+from torpor.errors import TorporError
 from torpor.routes.access import LOCAL
 
 _POLICY_VIOLATION = 1008
@@ -21,13 +22,13 @@ log = logging.getLogger(__name__)
 
 
 def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
-    limit = keys.host.use(RateLimit)
+    limit, agents = keys.host.use(RateLimit), keys.host.use(AgentCalls)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         # A connection's next request can begin in the context that its last one left.
         principal.current.set(None)
         scope, began, status = {**scope, LOCAL: local}, time.monotonic(), None
-        lapsed: list[UnauthorizedError] = []
+        lapsed: list[TorporError] = []
 
         async def sending(message: Message) -> None:
             nonlocal status
@@ -36,7 +37,7 @@ def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
 
         try:
             with limit.request(_address(scope) or "", held=_cannot_repeat(scope), exempt=local):
-                async with keys.request(lapsed.append):
+                async with keys.request(lapsed.append), agents.request(lapsed.append):
                     await app(scope, receive, sending)
             if lapsed and scope["type"] == "websocket":
                 await send({"type": "websocket.close", "code": _POLICY_VIOLATION})

@@ -13,7 +13,7 @@ from fastapi.security.base import SecurityBase
 from starlette.requests import HTTPConnection, Request
 
 from torpor import wire
-from torpor.core import principal
+from torpor.core import permissions, principal
 from torpor.core.features.keys import Keys
 from torpor.core.host import Host
 from torpor.core.principal import Principal, Role
@@ -41,6 +41,10 @@ class Call:
     async def sandbox(self, reference: str) -> SandboxRecord:
         """An agent is refused one that is beyond its ceiling."""
         return await self.host.find(self.project_id, reference)
+
+    async def require_usable(self, made: SandboxRecord) -> None:
+        """For a call that makes a sandbox: a repeated idempotency key may give one that another key made."""
+        await permissions.require_usable(self.host.records, made)
 
     async def once(self, kind: type[T], work: Callable[[Receipt[T]], Awaitable[T]]) -> T:
         """Do the work once for this call's key. The answer is stored as JSON, so it must hold no secret."""

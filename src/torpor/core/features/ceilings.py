@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from torpor.core import principal, volumes
+from torpor.core.egress import header_rules
 from torpor.core.feature import Feature
 from torpor.core.features import leases
 from torpor.core.features.egress import DENIED
@@ -49,8 +50,19 @@ class Ceilings(Feature):
         if who := principal.agent():
             _refuse_widening(before.spec, after.spec)
             _refuse_secrets(who, set(after.spec.secrets) - set(before.spec.secrets))
+            _refuse_header_rules(before, after)
             if verb := _takeover(before, after):
                 principal.require_agent_made(before.agent_id, f"sandbox {before.id}", verb)
+
+
+def _refuse_header_rules(before: SandboxRecord, after: SandboxRecord) -> None:
+    """They would serve the sandbox's maker, and close it to every other agent."""
+    former, rules = (each.spec.extra.get(header_rules.EXTRA) for each in (before, after))
+    if rules and rules != former and before.agent_id != principal.agent_id():
+        raise ForbiddenError(
+            "an agent key may set header rules only in a sandbox that it made; fork it, or create another",
+            sandbox_id=before.id,
+        )
 
 
 def _takeover(before: SandboxRecord, after: SandboxRecord) -> str | None:

@@ -136,7 +136,8 @@ async def create(call: Run, memory: Remembered, body: NewSandbox) -> dict[str, A
 
         return await creating.create(call.host, await _order(call, body), written)
 
-    return terms.with_tokens(call.host, await call.once(SandboxRecord, work), call.who)
+    await call.require_usable(record := await call.once(SandboxRecord, work))
+    return terms.with_tokens(call.host, record, call.who)
 
 
 @router.post("/sandboxes/{sandbox}/fork", status_code=201)

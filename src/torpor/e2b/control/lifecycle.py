@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from torpor.core import calls, ending, resting, stopping
+from torpor.core import calls, ending, principal, resting, stopping
 from torpor.core.features import leases
 from torpor.core.features.egress import Egress
 from torpor.core.slots import not_found
@@ -46,7 +46,13 @@ async def _settled(call: Call, reference: str) -> SandboxRecord:
 
 async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:
     host, lease = call.host, leases.lease_of(record)
-    if lease is not None and lease.seconds != asked.timeout:
+    # The SDKs always send a timeout, and an agent may not shorten an admin's.
+    keeps_longer = principal.agent() and record.agent_id is None
+    if (
+        lease is not None
+        and lease.seconds != asked.timeout
+        and not (keeps_longer and lease.seconds > asked.timeout)
+    ):
         await leases.renew(host, record.id, asked.timeout, extend_only=True)
     if not asked.memory:
         record = await stopping.stop(host, record.id)

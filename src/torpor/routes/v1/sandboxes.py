@@ -104,6 +104,7 @@ async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
 
     answer = await call.once(_ANSWER, work)
     record, created = (answer.sandbox, True) if isinstance(answer, _Made) else (answer, not order.or_get)
+    await call.require_usable(record)
     return CreatedSandbox(**dict(sandbox_view(call.host, record)), created=created)
 
 
