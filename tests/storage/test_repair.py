@@ -7,6 +7,7 @@ import sqlite3
 import threading
 from contextlib import closing
 
+import httpx
 import pytest
 from support.homes import Home
 from support.images import busybox_recipe
@@ -21,6 +22,7 @@ from torpor.core.repair import describing
 from torpor.core.repair.repairing import repair
 from torpor.records import files, mirror, stamp
 from torpor.records.database import READERS, HomeRecords
+from torpor.wire import AS_AGENT
 
 
 def contents(home):
@@ -221,6 +223,19 @@ def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     assert "No space" in running.exec("head -c 9M /dev/zero > /mnt/data/file", user="root").stderr
     assert {each.id == unmounted.id: each.size_mb for each in Volume.list()} == {False: 8, True: 10240}
     assert len([line for line in done["lost"] if "its size was not stored" in line]) == 1
+
+    agent = httpx.Client(
+        transport=httpx.HTTPTransport(uds=str(home.path / "daemon.sock")), headers={AS_AGENT: "x"}
+    )
+    with agent:
+        for path, body in (
+            (f"/{local.id}/exec", {"command": "true"}),
+            (f"/{running.id}/exec", {"command": "true"}),
+            ("", {"image": f"recovered-{image.digest[:16]}"}),
+            ("", {"volumes": {"/data": f"recovered-{unmounted.id[:16]}:ro"}}),
+        ):
+            refusal = agent.post(f"http://torpor/v1/sandboxes{path}", json=body, timeout=60)
+            assert refusal.status_code == 403 and "another project's" in refusal.text
 
     archived.terminate()  # the archive may be shared, so what a repair found there may be another home's
     home.cli("gc")

@@ -13,3 +13,12 @@ def new_id(prefix: str) -> str:
 
 def looks_like_id(prefix: str, text: str) -> bool:
     return re.fullmatch(f"{prefix}[a-z2-7]{{14}}", text) is not None
+
+
+def recovered_name(thing_id: str) -> str:
+    """What a repair calls a thing that it found with no record, and so with no name and no project."""
+    return f"recovered-{thing_id[:16]}"
+
+
+def is_recovered_name(name: str | None) -> bool:
+    return re.fullmatch("recovered-[a-z0-9]{16}", name or "") is not None

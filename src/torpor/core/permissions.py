@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.egress import header_rules
+from torpor.core.ids import is_recovered_name
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
 from torpor.network.rules import Target, beyond, naming, parse_rules
@@ -46,6 +47,8 @@ def _egress_excess(rules: _Rules, limit: _Rules) -> str:
 
 def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) -> str:
     """What it has and the key does not, in words."""
+    if is_recovered_name(subject.name) and subject.agent_id is None:
+        return "was found by a repair and may be another project's"
     spec = subject.spec
     rules = None if spec.egress is None else [rule for rule in spec.egress if rule not in approved]
     if excess := egress_excess(rules, who.egress):

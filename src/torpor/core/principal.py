@@ -6,6 +6,7 @@ import enum
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from torpor.core.ids import is_recovered_name
 from torpor.errors import ForbiddenError
 
 DEFAULT_PROJECT = "default"
@@ -50,3 +51,12 @@ def require_agent_made(made_by: str | None, what: str, verb: str) -> None:
     """Refuse an agent that would replace or delete something whose `agent_id`, `made_by`, is None."""
     if made_by is None and agent():
         raise ForbiddenError(f"an admin made {what}, so an agent key may not {verb} it; ask an admin")
+
+
+def require_known_project(name: str | None, kind: str) -> None:
+    """Refuse an agent what a repair found with no record, since it may be another project's."""
+    if is_recovered_name(name) and agent():
+        raise ForbiddenError(
+            f"the {kind} {name} may be another project's, so an agent key may not use it; "
+            "ask an admin to rename or copy it"
+        )

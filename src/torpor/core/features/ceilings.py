@@ -35,7 +35,10 @@ class Ceilings(Feature):
         return spec
 
     async def _refuse_admins_volumes(self, record: SandboxRecord) -> None:
-        if names := [use.name for use in volumes.check_uses(record.spec.volumes).values() if use.writable]:
+        uses = volumes.check_uses(record.spec.volumes).values()
+        for use in uses:
+            principal.require_known_project(use.name, "volume")
+        if names := [use.name for use in uses if use.writable]:
             for volume in await self.host.records.read(
                 lambda connection: [volumes.require(connection, record.project_id, name) for name in names]
             ):

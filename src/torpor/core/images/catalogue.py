@@ -95,6 +95,7 @@ async def find(host: Host, project_id: str, name: str) -> Image | None:
         return Image(**BASE_CONFIG.model_dump(), name=BASE, digest=digest, size=size)
     if not _NAME.fullmatch(name):
         return None
+    principal.require_known_project(name, "image")
     return next(iter(await host.records.read(lambda c: _read(c, project_id, table.c.name == name))), None)
 
 

@@ -20,7 +20,7 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import manifests
 from torpor.checkpoints.archive.store import Archive
 from torpor.core.builds import BASE
-from torpor.core.ids import new_id
+from torpor.core.ids import new_id, recovered_name
 from torpor.core.principal import DEFAULT_PROJECT
 from torpor.core.storage.parcel import Parcel, Rows
 from torpor.errors import DamagedError, InvalidError
@@ -32,10 +32,6 @@ from torpor.units import MIB
 
 _CLOSED = Spec(egress=[])
 _EROFS_MAGIC, _EROFS_OFFSET = bytes.fromhex("e2e1f5e0"), 1024
-
-
-def recovered_name(thing_id: str) -> str:
-    return f"recovered-{thing_id[:16]}"
 
 
 @dataclasses.dataclass(frozen=True)

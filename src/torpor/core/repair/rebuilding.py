@@ -12,10 +12,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.core.builds import image_of
+from torpor.core.ids import recovered_name
 from torpor.core.images.catalogue import Image
 from torpor.core.principal import DEFAULT_PROJECT
 from torpor.core.repair import describing, stored
-from torpor.core.repair.describing import Unreadable, recovered_name
+from torpor.core.repair.describing import Unreadable
 from torpor.core.storage.collecting import named_by_records
 from torpor.core.storage.parcel import Rows
 from torpor.core.volumes import DEFAULT_SIZE_MB, LEDGERS, Use

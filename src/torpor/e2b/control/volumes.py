@@ -85,6 +85,7 @@ async def _open(request: Request, volume_id: str) -> VolumeFiles:
     host: Host = request.app.state.host
     who = await tokens.bearer(host, volume_id, request.headers.get("authorization", "").partition(" ")[2])
     volumes.require_here(host, volume := await _find(host, who.project_id, volume_id))
+    principal.require_known_project(volume.name, "volume")
     if request.method != "GET":
         principal.require_agent_made(volume.agent_id, f"the volume {volume.name}", "write to")
     if request.method in ("POST", "PUT"):  # reading and removing must work on a full disk too
