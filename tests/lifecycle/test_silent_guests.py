@@ -8,6 +8,9 @@ from support.misbehaving import create, own_host, reaches, run, silence, wedged
 from support.waiting import refused
 
 from torpor.core import ending, files, history, resting, stopping, updating, volumes, waits
+from torpor.core.clock import Clock
+from torpor.core.features import leases
+from torpor.core.limits.silence import Silence
 from torpor.records.sandboxes import State, Tier
 
 
@@ -103,9 +106,104 @@ async def test_terminate_waits_for_a_save_that_gets_on(tmp_path, monkeypatch):
     pending, rounds = waits.Waits(), 0
     with refused("sandbox_terminated"), (tmp_path / "pages").open("wb", 0) as file:
         async with asyncio.timeout(30), pending.interruptible(tmp_path):
-            cutting = asyncio.ensure_future(pending.cut_short())
+            cutting = asyncio.ensure_future(pending.cut_short(certain=True))
             for rounds in range(1, 101):
                 file.write(bytes(1 << 20) if rounds <= 20 else b"trickle")
                 await asyncio.sleep(0.01)
     cutting.cancel()
     assert rounds > 20
+
+
+async def test_terminate_waits_for_a_small_save_that_follows_a_large_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(waits, "TERMINATE_SECONDS", 0.05)
+    pending, cutting = waits.Waits(), None
+    for name, size in (("large", 8), ("small", 2)):
+        (folder := tmp_path / name).mkdir()
+        async with pending.interruptible(folder):
+            (folder / "pages").write_bytes(bytes(size << 20))
+            if cutting is None:
+                cutting = asyncio.ensure_future(pending.cut_short(certain=True))
+                await asyncio.sleep(0)
+            else:
+                await asyncio.sleep(0.06)
+                assert not pending.is_cut
+    cutting.cancel()
+
+
+async def test_a_timeout_that_runs_out_during_a_slow_pause_loses_nothing(shared_home, monkeypatch):
+    """gVisor writes nothing for a long time while it goes through a great many files."""
+    monkeypatch.setattr(waits, "TERMINATE_SECONDS", 0.05)
+    async with own_host(shared_home) as (_, host):
+        record = await create(host)
+        await run(host, record, "echo kept > notes")
+        slot, saving, go_on = host.slots.get(record.id), asyncio.Event(), asyncio.Event()
+        save = slot.guest.instance.save
+
+        async def slow_save(folder):
+            saving.set()
+            await go_on.wait()
+            await save(folder)
+
+        monkeypatch.setattr(slot.guest.instance, "save", slow_save)
+        await leases.renew(host, record.id, 1000)
+        pausing = asyncio.ensure_future(resting.pause(host, record.id, tier=Tier.DISK))
+        await saving.wait()
+        monkeypatch.setattr(host.clock, "now", lambda: Clock().now() + 2000)
+        host.use(leases.Leases)._meetings.look_by()
+        await asyncio.sleep(0.5)
+        assert record.id in host.use(leases.Leases)._meetings.busy
+        go_on.set()
+        assert (await pausing).state is State.PAUSED
+        await resting.resume(host, record.id)
+        assert await run(host, record, "cat notes") == "kept\n"
+
+
+async def test_a_suspended_host_is_no_silence(shared_home, monkeypatch):
+    async with own_host(shared_home) as (home, host):
+        record, slept = await create(host), 0
+        channel = host.slots.get(record.id).guest.channel
+        monkeypatch.setattr(host.clock, "steady", lambda: Clock().steady() + slept)
+        with wedged(home, host, record):  # so that each suspension finds a ping unanswered
+            waiting = asyncio.ensure_future(run(host, record, "echo done"))
+            for _ in range(4):
+                slept += 3600
+                channel.sent.set()
+                await asyncio.sleep(0.25)
+        assert await waiting == "done\n"
+
+
+async def test_a_thaw_that_hangs_is_silence(shared_home, impatient):
+    async with own_host(shared_home) as (_, host):
+        record, go_on = await create(host), asyncio.Event()
+        guest = host.slots.get(record.id).guest
+        thaw = guest.instance.thaw
+
+        async def late_thaw():
+            await go_on.wait()
+            await thaw()
+
+        await guest.hold("test")
+        with impatient() as patch:
+            patch.setattr(guest.instance, "thaw", late_thaw)
+            with refused("agent_silent"):
+                await guest.release("test")
+            with refused("agent_silent"):
+                await files.stat(host, record.id, "/")
+        go_on.set()
+        assert await run(host, record, "echo thawed") == "thawed\n"
+
+
+async def test_stop_waits_for_an_agent_that_reads_a_sparse_file(shared_home, monkeypatch):
+    async with own_host(shared_home) as (_, host):
+        record = await create(host)
+        await run(host, record, "truncate -s 2G image")
+        guest, deadline = host.slots.get(record.id).guest, waits.Waits.deadline
+
+        def brief(what, seconds=None):
+            """A loaded machine may be slow to answer a ping, so that keeps its time."""
+            return deadline(guest.waits, what, seconds if "files" in what else 30)
+
+        monkeypatch.setattr(guest.waits, "deadline", brief)
+        monkeypatch.setattr(Silence, "check", lambda self: None)
+        monkeypatch.setattr(waits, "ANSWER_SECONDS", 0.1)
+        assert (await stopping.stop(host, record.id)).state is State.STOPPED

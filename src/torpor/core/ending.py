@@ -29,10 +29,13 @@ def change(slot: Slot, reason: str | None) -> Change:
 
 
 @contextlib.asynccontextmanager
-async def locked_to_end(host: Host, sandbox_id: str) -> AsyncIterator[Slot]:
-    """Lock a sandbox in order to terminate it. No guest can keep this waiting for long."""
+async def locked_to_end(host: Host, sandbox_id: str, *, certain: bool = False) -> AsyncIterator[Slot]:
+    """Lock a sandbox in order to terminate it. No agent can keep this waiting for long.
+
+    `certain` says that it ends whatever the operations ahead do, which is not so for a deadline.
+    """
     with host.slots.kept(sandbox_id) as slot:
-        cutting = asyncio.ensure_future(slot.waits.cut_short())
+        cutting = asyncio.ensure_future(slot.waits.cut_short(certain=certain))
         try:
             async with moving(host, sandbox_id, Move.TERMINATE):
                 cutting.cancel()
@@ -45,7 +48,7 @@ async def locked_to_end(host: Host, sandbox_id: str) -> AsyncIterator[Slot]:
 async def terminate(
     host: Host, sandbox_id: str, *, reason: str | None = None, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    async with locked_to_end(host, sandbox_id) as slot:
+    async with locked_to_end(host, sandbox_id, certain=True) as slot:
         return await end(host, slot, reason, receipt)
 
 

@@ -166,12 +166,15 @@ class Guest:
 
     async def _write(self, folder: Path) -> None:
         async with self.waits.interruptible(folder):
+            self.waits.saves += 1
             try:
                 await self.instance.save(folder)
             except asyncio.CancelledError:
                 if self.waits.is_cut:  # nobody knows what state that leaves its runtime in
                     self.declare_dead("its save was cut short")
                 raise
+            finally:
+                self.waits.saves -= 1
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
         """See `Instance.stall`. It waits until the guest is not frozen, and a freeze waits for it."""

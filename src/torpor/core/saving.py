@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from torpor import faults
+from torpor.channel import Stream
 from torpor.checkpoints.local import LAYER
 from torpor.checkpoints.manifest import File
-from torpor.core import launching, principal
+from torpor.core import launching, principal, waits
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.ids import new_id
@@ -121,12 +122,20 @@ async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
     with guest.channel.open("layer.export") as stream, path.open("wb") as file, launching.ending_with(guest):
         stream.widen()
         async with guest.waits.interruptible(path.parent):
-            while True:
-                async with guest.waits.deadline("send more of its files"):
-                    if not (data := await stream.receive()):
-                        await stream.result()
-                        break
+            while data := await _next_piece(guest, stream):
                 if (room := room - len(data)) < 0:
                     raise DamagedError("its agent sent more files than its disk can hold", code="save_failed")
                 await asyncio.to_thread(file.write, data)
     faults.point("checkpoint-written")
+
+
+async def _next_piece(guest: Guest, stream: Stream) -> bytes:
+    """An agent sends nothing while it looks for the holes of a sparse file, but it answers pings."""
+    async with guest.waits.deadline("send more of its files", waits.PACKING_SECONDS):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(waits.ANSWER_SECONDS / 10):
+                    if not (data := await stream.receive()):
+                        await stream.result()
+                    return data
+            await guest.call("ping")

@@ -12,6 +12,7 @@ from torpor.units import MIB
 
 ANSWER_SECONDS = 120.0
 UNPACKING_SECONDS = 600.0  # for a few MiB of a tar, which can be thousands of files
+PACKING_SECONDS = 3600.0  # for the next piece of a tar, while its agent answers pings
 TERMINATE_SECONDS = 30.0  # how long a termination waits for the operations ahead of it
 _PROGRESS_BYTES = MIB  # a save that writes this much meanwhile gets as long again
 
@@ -26,6 +27,7 @@ class Waits:
 
     def __init__(self) -> None:
         self._timeouts: dict[asyncio.Timeout, Path | None] = {}
+        self.saves = 0  # of memory. Cutting one short kills its guest.
         self._cuts = 0  # terminations that have run out of patience
 
     @property
@@ -61,12 +63,16 @@ class Waits:
                 raise
             raise _terminating() from None
 
-    async def cut_short(self) -> None:
-        """For a termination that waits for the lock: after a time, fail every wait, until it is cancelled."""
+    async def cut_short(self, *, certain: bool) -> None:
+        """For a termination that waits for the lock: after a time, fail every wait, until it is cancelled.
+
+        One that is not `certain` may yet be called off by a pause or a renewal, so it spares a save.
+        """
         while True:
             before = self._written()
             await asyncio.sleep(TERMINATE_SECONDS)
-            if self._written() < before + _PROGRESS_BYTES:
+            grown = sum(size - before.get(folder, 0) for folder, size in self._written().items())
+            if grown < _PROGRESS_BYTES and (certain or not self.saves):
                 break
         self._cuts += 1
         try:
@@ -77,12 +83,12 @@ class Waits:
         finally:
             self._cuts -= 1
 
-    def _written(self) -> int:
-        size = 0
+    def _written(self) -> dict[Path, int]:
+        sizes = {}
         for folder in filter(None, self._timeouts.values()):
             with contextlib.suppress(OSError):
-                size += sum(path.stat().st_blocks * 512 for path in folder.iterdir())
-        return size
+                sizes[folder] = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
+        return sizes
 
 
 def _terminating() -> ConflictError:

@@ -41,8 +41,11 @@ async def prepared(host: Host) -> AsyncIterator[list[str]]:
     try:
         for slot, guest in host.slots.living():
             if any(Use.parse(use).writable for use in slot.record.spec.volumes.values()):
-                with contextlib.suppress(TorporError):  # it has died, and so writes nothing
+                try:
                     await host.tasks.whole(holds.enter_async_context(guest.held()))
+                except TorporError as error:
+                    if error.code == "agent_silent":  # otherwise it has ended, and so writes nothing
+                        problems.append(f"sandbox {slot.id}: its volumes were copied while it could write")
         yield problems
     finally:
         await host.tasks.whole(holds.aclose())

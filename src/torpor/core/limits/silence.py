@@ -7,6 +7,8 @@ from torpor.core import waits
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
 
+_LONGEST_STEP = 2.0  # between two checks. In a longer gap the host was suspended, or the daemon did not run.
+
 
 class Silence:
     """Ends the calls to a guest whose agent sends nothing, not even for a ping. The guest lives on."""
@@ -14,18 +16,27 @@ class Silence:
     def __init__(self, guest: Guest, clock: Clock) -> None:
         self._guest, self._clock = guest, clock
         self._received = -1
-        self._since = 0.0  # of its last frame, or of the ping
+        self._checked = clock.steady(), guest.frozen_seconds()
+        self._seconds = 0.0  # since its last frame, or since the ping
         self._ping: Stream | None = None
 
     def check(self) -> None:
-        """Call this every second or so. Time that the guest spends frozen does not count."""
-        channel, now = self._guest.channel, self._clock.steady() - self._guest.frozen_seconds()
+        """Call this every second or so."""
+        channel = self._guest.channel
+        self._seconds += self._step()
         if channel.received != self._received or not channel.connected or not channel.calls:
-            self._received, self._since, self._ping = channel.received, now, None
-        elif now > self._since + waits.ANSWER_SECONDS / 2:
+            self._received, self._seconds, self._ping = channel.received, 0.0, None
+        elif self._seconds > waits.ANSWER_SECONDS / 2:
             if self._ping is None:
                 self._ping = channel.open("ping", quietly=True)
             else:
                 channel.give_up(waits.silent("answer", waits.ANSWER_SECONDS))
                 self._ping = None
-            self._since = now
+            self._seconds = 0.0
+
+    def _step(self) -> float:
+        """How long it should have run since the last check. A thaw that hangs is no excuse."""
+        guest, (then, frozen_then) = self._guest, self._checked
+        now, frozen = self._checked = self._clock.steady(), guest.frozen_seconds()
+        thawing = guest.instance.frozen and not guest.holds
+        return min(now - then - (0 if thawing else frozen - frozen_then), _LONGEST_STEP)
