@@ -1,6 +1,6 @@
 """No resting sandbox leaves memory for a request that is then refused."""
 
-from support.misbehaving import create, own_host
+from support.misbehaving import create, own_host, reaches, run
 from support.waiting import refused
 
 from torpor.core import branching, resting, volumes
@@ -19,6 +19,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         damaged = await resting.pause(host, damaged.id, tier=Tier.DISK)
         with (host.checkpoints.folder(damaged.checkpoint_id) / "pages.img").open("r+b") as file:
             file.write(b"damage")
+        await run(host, bystander, "head -c 48M /dev/zero > /dev/shm/ballast")  # it makes room for two forks
         await resting.pause(host, bystander.id)
 
         def is_in_memory():
@@ -38,6 +39,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         leave_free(room.FRESH_GUEST - MIB)
         writable = {"/data": "data"}
         await assert_refused("recover_with_writable_volume", create(host, recover=True, volumes=writable))
+        await assert_refused("invalid_volume", create(host, volumes={"/etc/passwd/data": "data"}))
         await assert_refused("checkpoint_damaged", resting.resume(host, damaged.id))
         await assert_refused("host_full", branching.fork(host, running.id, count=50))
         await set_quota(1)
@@ -50,3 +52,15 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         leave_free(room.FRESH_GUEST - MIB)
         await create(host)
         assert not is_in_memory()
+
+        await set_quota(None)
+        await resting.resume(host, bystander.id)
+        await resting.pause(host, bystander.id)
+
+        def free():
+            size = room.FRESH_GUEST - MIB
+            return -MIB if any(slot.record.spec.volumes for slot, _ in host.slots.living()) else size
+
+        monkeypatch.setattr(host.use(Limits).room, "free", free)
+        await create(host, volumes=writable)  # which starts on the reserve, and makes room afterwards
+        await reaches(host, bystander, tier=Tier.DISK)

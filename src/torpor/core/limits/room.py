@@ -46,6 +46,7 @@ class Room:
         self._host, self._settings = host, settings
         self._cgroup = cgroups.own().get("memory")
         self._promised: dict[str, int] = {}  # to guests that are starting, which no measurement shows yet
+        self._lent: dict[str, int] = {}  # out of the reserve, to starts that their guests may yet refuse
         self._sinking: dict[str, asyncio.Task[None]] = {}
 
     def held(self) -> int:
@@ -64,6 +65,16 @@ class Room:
 
     def arrived(self, sandbox_id: str) -> None:
         self._promised.pop(sandbox_id, None)
+        if self._lent.pop(sandbox_id, None):
+            self._host.tasks.spawn(self.clear(0))
+
+    def _lend(self, record: SandboxRecord, checkpoint: CheckpointRecord | None, need: int) -> bool:
+        """Only a guest can tell if its volumes' paths are good and its files fit, so others wait for that."""
+        mounts = record.spec.volumes and self._host.slots.get(record.id) is None
+        spare = self.free() + self._settings.memory_reserve // 2 - sum(self._lent.values())
+        if lends := bool(mounts or (checkpoint and not checkpoint.memory)) and need <= spare:
+            self._lent[record.id] = need
+        return lends
 
     def require_possible(self, need: int) -> None:
         """Refuse what would not fit even if all made way that can."""
@@ -81,9 +92,12 @@ class Room:
     ) -> None:
         if self._host.pool.starting == 1:
             self._promised.clear()
+            self._lent.clear()
         if self.free() < (need := needed(record.spec, checkpoint)):
             if self._evictable():
                 self.require_possible(need)
+                if self._lend(record, checkpoint, need):
+                    return
                 await verify()
             if (free := await self.clear(need)) < need:
                 raise _full(need, free)
