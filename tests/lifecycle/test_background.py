@@ -1,8 +1,10 @@
 """What the daemon does out of a caller's sight: failures that nobody waits for, retries, and slow disks."""
 
 import asyncio
+import contextlib
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 from support import homes
@@ -10,10 +12,14 @@ from support.homes import Home
 from support.misbehaving import create, eventually, own_host, run
 
 from torpor import config
-from torpor.core import ending, resting, stopping
+from torpor.core import ending, event_limits, resting, stopping
 from torpor.core.features.glimpses import Glimpses
 from torpor.core.host import operation
+from torpor.core.principal import Principal, Role
+from torpor.core.recovery.bodies import INLINE_BYTES, Bodies
 from torpor.core.startup import open_host
+from torpor.e2b import tokens
+from torpor.e2b.state import Memory
 from torpor.errors import UnavailableError
 from torpor.records.sandboxes import State, Tier
 
@@ -60,6 +66,53 @@ async def test_a_transaction_that_is_run_again_writes_the_same(shared_home, monk
         assert (await host.use(Glimpses).of(record)).at is not None
         kinds = [event.kind for event in await host.events.page("default", record.id, 0, 100)]
         assert (kinds.count("created"), kinds.count("paused")) == (1, 1)
+
+
+async def test_a_transaction_that_is_undone_leaves_nothing_in_memory(shared_home, monkeypatch):
+    async with own_host(shared_home) as (_, host):
+        record, memory, calls = await create(host), Memory(), []
+
+        async def undo(work):
+            def undone(connection):
+                work(connection)
+                raise UnavailableError("try again")
+
+            with contextlib.suppress(UnavailableError):
+                await host.records.write(undone)
+
+        await undo(
+            lambda c: tokens.note_holder(host, memory, c, record, Principal("default", Role.AGENT, "a"))
+        )
+        assert memory.pruned_at == 0
+
+        async def call(receipt):
+            calls.append(await undo(lambda connection: receipt(connection, "undone")))
+            return "answer"
+
+        answers = [await host.receipts.once("default", "key", "call", str, call) for _ in range(2)]
+        assert (answers, len(calls)) == (["answer"] * 2, 1)
+
+        def add(connection, size):
+            host.events.add(connection, "default", record.id, "asked", {"text": "x" * size})
+
+        monkeypatch.setattr(event_limits, "KEPT_BYTES", 1000)
+        await host.records.write(lambda connection: add(connection, 1_000_000))
+        await undo(lambda connection: add(connection, 100_000))
+        await host.records.write(lambda connection: add(connection, 100_000))
+        assert "events_dropped" in [each.kind for each in await host.events.page("default", record.id, 0, 99)]
+
+
+async def test_no_spooled_body_is_removed_on_the_event_loop(tmp_path, monkeypatch):
+    threads, unlink = [], Path.unlink
+
+    def watched(path, **options):
+        threads.append(threading.current_thread())
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", watched)
+    async with Bodies(tmp_path).spool() as spool:
+        await spool.add(bytes(INLINE_BYTES + 1))
+    assert threads and threading.current_thread() not in threads and not list(tmp_path.iterdir())
 
 
 async def test_no_tree_is_removed_on_the_event_loop(shared_home, monkeypatch):

@@ -31,24 +31,26 @@ class EventLimits:
     def __init__(self) -> None:
         self._added: OrderedDict[tuple[str, str], int] = OrderedDict()  # since the last trim, latest last
 
-    def trim(
-        self, connection: sa.Connection, sandbox_id: str, kind: str, data: Mapping[str, Any]
-    ) -> dict[str, int] | None:
-        """After an event is written. If older ones go, returns the data of the new `DROPPED` event."""
+    def count(self, sandbox_id: str, kind: str, data: Mapping[str, Any]) -> bool:
+        """After an event is committed. True if it is time for a `trim`."""
         if kind not in KINDS:
-            return None
+            return False
         added = self._added.pop((sandbox_id, kind), 0) + _ROW_BYTES + len(json.dumps(data, default=str))
         if added < _STEP:
             self._added[sandbox_id, kind] = added
             if len(self._added) > _TRACKED:
                 self._added.popitem(last=False)
-            return None
-        own, size = table.c.sandbox_id == sandbox_id, sa.func.length(sa.cast(table.c.data, sa.Text))
-        newer = sa.func.sum(size + _ROW_BYTES).over(order_by=table.c.id.desc()).label("bytes")
-        rows = sa.select(table.c.id, newer).where(own, table.c.kind == kind).subquery()
-        old = table.c.id.in_(sa.select(rows.c.id).where(rows.c.bytes > KEPT_BYTES))
-        if not (count := connection.execute(table.delete().where(old)).rowcount):
-            return None
-        former = table.delete().where(own, table.c.kind == DROPPED).returning(table.c.data)
-        counts: dict[str, int] = connection.scalar(former) or {}
-        return counts | {kind: counts.get(kind, 0) + count}
+        return added >= _STEP
+
+
+def trim(connection: sa.Connection, sandbox_id: str, kind: str) -> dict[str, int] | None:
+    """If older events go, returns the data of the new `DROPPED` event."""
+    own, size = table.c.sandbox_id == sandbox_id, sa.func.length(sa.cast(table.c.data, sa.Text))
+    newer = sa.func.sum(size + _ROW_BYTES).over(order_by=table.c.id.desc()).label("bytes")
+    rows = sa.select(table.c.id, newer).where(own, table.c.kind == kind).subquery()
+    old = table.c.id.in_(sa.select(rows.c.id).where(rows.c.bytes > KEPT_BYTES))
+    if not (count := connection.execute(table.delete().where(old)).rowcount):
+        return None
+    former = table.delete().where(own, table.c.kind == DROPPED).returning(table.c.data)
+    counts: dict[str, int] = connection.scalar(former) or {}
+    return counts | {kind: counts.get(kind, 0) + count}

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.clock import Clock
-from torpor.core.event_limits import DROPPED, EventLimits
+from torpor.core.event_limits import DROPPED, EventLimits, trim
 from torpor.records import events, sandboxes
 from torpor.records.database import Records, after_commit
 from torpor.records.events import EVERYTHING, EventRecord, Filter
@@ -46,8 +46,16 @@ class Events:
             _INSERT, row | {"at": at or self._clock.now(), "actor": who.name if who else "daemon"}
         )
         after_commit(connection, lambda: self._announce(project_id, sandbox_id))
-        if sandbox_id and (dropped := self._limits.trim(connection, sandbox_id, kind, data or {})):
-            self.add(connection, project_id, sandbox_id, DROPPED, dropped)
+        if sandbox_id:
+            after_commit(connection, lambda: self._count(project_id, sandbox_id, kind, data or {}))
+
+    def _count(self, project_id: str, sandbox_id: str, kind: str, data: Mapping[str, Any]) -> None:
+        def write(connection: sa.Connection) -> None:
+            if dropped := trim(connection, sandbox_id, kind):
+                self.add(connection, project_id, sandbox_id, DROPPED, dropped)
+
+        if self._limits.count(sandbox_id, kind, data):
+            self._records.write_later(write)
 
     def note(
         self, project_id: str, sandbox_id: str | None, kind: str, data: Mapping[str, Any] | None = None

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from torpor.core.clock import Clock
 from torpor.core.tasks import Tasks
 from torpor.errors import ConflictError
-from torpor.records.database import Records
+from torpor.records.database import Records, after_commit
 from torpor.records.receipts import table
 
 T = TypeVar("T")
@@ -84,17 +84,16 @@ class Receipts:
             await first.wait()
         self._running[project_id, key] = asyncio.Event()
         adapter: TypeAdapter[T] = _adapter(kind)
-        written = False
+        written = asyncio.Event()
 
         def receipt(connection: sa.Connection, answer: T) -> None:
-            nonlocal written
             row = {"project_id": project_id, "key": key, "fingerprint": fingerprint}
             stored = adapter.dump_python(answer, mode="json")
             try:
                 connection.execute(_INSERT, row | {"answer": stored, "created_at": self._clock.now()})
             except sa.exc.IntegrityError as error:
                 raise _AnsweredElsewhereError from error
-            written = True
+            after_commit(connection, written.set)
 
         try:
             found = await self._records.look_up(
@@ -106,7 +105,7 @@ class Receipts:
             if found:
                 return adapter.validate_python(found.answer)
             answer = await work(receipt)
-            if not written:
+            if not written.is_set():
                 await self._records.write(lambda connection: receipt(connection, answer))
             return answer
         finally:

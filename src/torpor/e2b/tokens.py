@@ -17,6 +17,7 @@ from torpor.core.principal import Principal
 from torpor.e2b.state import Memory
 from torpor.errors import UnauthorizedError
 from torpor.records import e2b
+from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord
 
 _LOCAL = "local"  # in place of a key's id, for the owner of the daemon's socket
@@ -65,8 +66,8 @@ def note_holder(
 ) -> None:
     e2b.add_holder(connection, record, who.key_id or _LOCAL)
     if abs(host.clock.now() - memory.pruned_at) > _PRUNE_SECONDS:
-        memory.pruned_at = host.clock.now()
         e2b.prune_holders(connection)
+        after_commit(connection, lambda: setattr(memory, "pruned_at", host.clock.now()))
 
 
 async def ensure_holder(host: Host, memory: Memory, record: SandboxRecord, who: Principal) -> None:

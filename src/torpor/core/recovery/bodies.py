@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,11 +67,14 @@ class Spool:
         durable.publish(self._staged, target)
         return Body(body_file=target.name)
 
-    def discard(self) -> None:
+    async def discard(self) -> None:
         if self._file is not None:
-            self._staged.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                self._file.close()
+            await asyncio.shield(asyncio.to_thread(self._remove, self._file))
+
+    def _remove(self, file: BinaryIO) -> None:
+        self._staged.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            file.close()
 
 
 class Bodies:
@@ -84,13 +87,13 @@ class Bodies:
     def path(self, name: str) -> Path:
         return self._folder / name
 
-    @contextlib.contextmanager
-    def spool(self) -> Iterator[Spool]:
+    @contextlib.asynccontextmanager
+    async def spool(self) -> AsyncIterator[Spool]:
         spool = Spool(self._folder)
         try:
             yield spool
         finally:
-            spool.discard()
+            await spool.discard()
 
     async def read(self, body: Body) -> AsyncIterator[bytes]:
         if body.body:

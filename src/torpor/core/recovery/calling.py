@@ -71,7 +71,7 @@ async def change(
             return await perform(channel, method, params, body)
         journal, kept, size = host.use(Journal), Body(), 0
         if body is not None:
-            with journal.bodies.spool() as spool:
+            async with journal.bodies.spool() as spool:
                 async for data in body:
                     await spool.add(data)
                     if spool.size > 2 * slot.record.build.disk_mb * MIB:

@@ -70,21 +70,23 @@ class Effects:
         if key is not None and len(key) > _MAX_KEY_BYTES:
             raise InvalidError("an Idempotency-Key can have 1,024 bytes at most", code="invalid_request")
         await (allowance := Allowance(self._host, slot)).load()
-        with coded_errors(sandbox_id), self._journal.bodies.spool() as spool, allowance.spooling() as count:
-            async for data in request.body:
-                if spool.size + len(data) > INLINE_BYTES:  # a small one stays in memory, and may be a repeat
-                    allowance.require_room(len(data))
-                count(len(data))
-                await spool.add(data)
-                if spool.size > MAX_REQUEST_BYTES:
-                    raise LimitError("a recorded request's body can be 1 GiB at most", code="body_too_large")
-            body = await spool.finish(lasting=False)
-            try:
-                request = dataclasses.replace(request, body=self._journal.bodies.read(body))
-                return await self._answer(slot, request, spool.digest, forward)
-            finally:
-                if body.body_file:
-                    await asyncio.to_thread(self._journal.bodies.remove, [body.body_file])
+        with coded_errors(sandbox_id), allowance.spooling() as count:
+            async with self._journal.bodies.spool() as spool:
+                async for data in request.body:
+                    if spool.size + len(data) > INLINE_BYTES:  # a small one stays in memory, and may repeat
+                        allowance.require_room(len(data))
+                    count(len(data))
+                    await spool.add(data)
+                    if spool.size > MAX_REQUEST_BYTES:
+                        message = "a recorded request's body can be 1 GiB at most"
+                        raise LimitError(message, code="body_too_large")
+                body = await spool.finish(lasting=False)
+                try:
+                    request = dataclasses.replace(request, body=self._journal.bodies.read(body))
+                    return await self._answer(slot, request, spool.digest, forward)
+                finally:
+                    if body.body_file:
+                        await asyncio.to_thread(self._journal.bodies.remove, [body.body_file])
 
     async def _answer(self, slot: Slot, request: Request, digest: str, forward: Forward) -> Response:
         host, life = self._host, self._journal.life(slot)
@@ -199,25 +201,30 @@ class Effects:
         self, slot: Slot, effect: _Effect, response: Response, place: str
     ) -> AsyncIterator[bytes]:
         await (allowance := Allowance(self._host, slot)).load()
-        with self._journal.bodies.spool() as spool, allowance.spooling() as count:
-            size, fits = 0, True
-            async for data in response.body:
-                size += len(data)
-                if fits := fits and size <= MAX_RESPONSE_BYTES and allowance.has_room_for_response(len(data)):
-                    count(len(data))
-                    await spool.add(data)
-                yield data
-            if fits:
-                headers = [
-                    [name.decode("latin-1"), text.decode("latin-1")] for name, text in response.headers
-                ]
-                head = {"status": response.status, "reason": response.reason.decode("latin-1")}
-                body = await self._journal.share(slot, await spool.finish())
-                await self._record(slot, effect, head | {"headers": headers, "place": place}, body)
-                self._journal.grew(slot, size)
-                allowance.recorded(size)
-            else:
-                await self._host.use(Unrecorded).mark_loss(slot)
+        with allowance.spooling() as count:
+            async with self._journal.bodies.spool() as spool:
+                size, fits = 0, True
+                async for data in response.body:
+                    size += len(data)
+                    if (
+                        fits := fits
+                        and size <= MAX_RESPONSE_BYTES
+                        and allowance.has_room_for_response(len(data))
+                    ):
+                        count(len(data))
+                        await spool.add(data)
+                    yield data
+                if fits:
+                    headers = [
+                        [name.decode("latin-1"), text.decode("latin-1")] for name, text in response.headers
+                    ]
+                    head = {"status": response.status, "reason": response.reason.decode("latin-1")}
+                    body = await self._journal.share(slot, await spool.finish())
+                    await self._record(slot, effect, head | {"headers": headers, "place": place}, body)
+                    self._journal.grew(slot, size)
+                    allowance.recorded(size)
+                else:
+                    await self._host.use(Unrecorded).mark_loss(slot)
 
     async def _record(self, slot: Slot, effect: _Effect, outcome: dict[str, Any], body: Body) -> None:
         query = effects.update().where(effects.c.id == effect.id)
