@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 import pytest
 from support.misbehaving import create, own_host, reaches, run, silence, wedged
@@ -197,13 +198,36 @@ async def test_stop_waits_for_an_agent_that_reads_a_sparse_file(shared_home, mon
     async with own_host(shared_home) as (_, host):
         record = await create(host)
         await run(host, record, "truncate -s 2G image")
-        guest, deadline = host.slots.get(record.id).guest, waits.Waits.deadline
+        guest = host.slots.get(record.id).guest
+        deadline = guest.deadline
 
         def brief(what, seconds=None):
             """A loaded machine may be slow to answer a ping, so that keeps its time."""
-            return deadline(guest.waits, what, seconds if "files" in what else 30)
+            return deadline(what, seconds if "files" in what else 30)
 
-        monkeypatch.setattr(guest.waits, "deadline", brief)
+        monkeypatch.setattr(guest, "deadline", brief)
         monkeypatch.setattr(Silence, "check", lambda self: None)
         monkeypatch.setattr(waits, "ANSWER_SECONDS", 0.1)
         assert (await stopping.stop(host, record.id)).state is State.STOPPED
+
+
+async def test_a_guest_that_is_short_of_cpu_gets_the_deadline_in_cpu_time(shared_home, impatient):
+    """With 300 busy processes and `cpus=0.1`, an honest agent can take minutes to answer."""
+    async with own_host(shared_home) as (home, host):
+        record = await create(host)
+        instance = host.slots.get(record.id).guest.instance
+        usage = instance.usage()
+
+        def computing(cpus):
+            return lambda: dataclasses.replace(usage, cpu_seconds=cpus * host.clock.steady())
+
+        with wedged(home, host, record), impatient() as patch:
+            patch.setattr(instance, "usage", computing(0.1))
+            calls = files.stat(host, record.id, "/"), updating.update(host, record.id, {"env": {"A": "b"}})
+            waiting = [asyncio.ensure_future(call) for call in calls]
+            await asyncio.sleep(2.5)
+            assert not any(call.done() for call in waiting)
+            patch.setattr(instance, "usage", computing(0.5))  # and now it has had more than enough
+            for call in waiting:
+                with refused("agent_silent"):
+                    await call

@@ -19,7 +19,10 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         damaged = await resting.pause(host, damaged.id, tier=Tier.DISK)
         with (host.checkpoints.folder(damaged.checkpoint_id) / "pages.img").open("r+b") as file:
             file.write(b"damage")
-        await run(host, bystander, "head -c 48M /dev/zero > /dev/shm/ballast")  # it makes room for two forks
+        ballast = "import os, signal; held = b'x' * (48 << 20); os.fork() or signal.pause()"
+        await run(
+            host, bystander, f'python3 -c "{ballast}" &> /dev/null'
+        )  # so it could make way for two forks
         await resting.pause(host, bystander.id)
 
         def is_in_memory():

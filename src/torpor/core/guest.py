@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torpor.channel import Channel, Stream
+from torpor.core import waits
 from torpor.core.clock import Clock
-from torpor.core.waits import Waits
 from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.guest.streams import Handler
 from torpor.runtime.base import Instance
@@ -38,7 +38,7 @@ class Guest:
         self.on_death: Callable[[str], None] | None = None
         self.ceiling: int | None = None  # where the host's kernel stalls it, if that is known
         self.copied_at = 0.0  # when its agent last worked on a background save; infinity while it does
-        self.waits = Waits()  # its sandbox's, once it has one
+        self.waits = waits.Waits()  # its sandbox's, once it has one
         self._cpus: float | None = None
         self._saving = asyncio.Lock()
         self._clock = clock
@@ -68,8 +68,18 @@ class Guest:
         self._handler = handler
         self._admitted.set()
 
+    def starvation(self, seconds: float) -> waits.Starvation:
+        return waits.Starvation(lambda: self.instance.usage().cpu_seconds, self._cpus, seconds)
+
+    def deadline(
+        self, what: str, seconds: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """See `Waits.deadline`."""
+        seconds = waits.ANSWER_SECONDS if seconds is None else seconds
+        return self.waits.deadline(what, seconds, self.starvation(seconds))
+
     async def greet(self, config: dict[str, Any], timeout: float | None = None) -> None:
-        async with self.waits.deadline("answer", timeout):
+        async with self.deadline("answer", timeout):
             try:
                 await self.channel.greet(config)
             except UnavailableError as error:
@@ -80,7 +90,7 @@ class Guest:
 
     async def call(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
         """A call that the agent answers at once. Under the sandbox's lock, use this and not the channel's."""
-        async with self.waits.deadline("answer"):
+        async with self.deadline("answer"):
             return await self.channel.call(method, params)
 
     async def tell(self, config: dict[str, Any]) -> None:
@@ -110,7 +120,7 @@ class Guest:
         task.add_done_callback(
             lambda done: done.cancelled() or done.exception()
         )  # its channel reports a death
-        async with self.waits.deadline(what):
+        async with self.deadline(what):
             await asyncio.shield(task)
 
     async def _freeze(self, reason: str) -> None:

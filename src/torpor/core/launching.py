@@ -200,10 +200,10 @@ async def _import_files(guest: Guest, folder: Path) -> None:
     pieces = _layer(folder)
     with guest.channel.open("layer.import") as stream, ending_with(guest):
         while data := await asyncio.to_thread(lambda: next(pieces, b"")):
-            async with guest.waits.deadline("unpack its files", waits.UNPACKING_SECONDS):
+            async with guest.deadline("unpack its files", waits.UNPACKING_SECONDS):
                 await stream.send(data)
         stream.end()
-        async with guest.waits.deadline("unpack its files", waits.UNPACKING_SECONDS):
+        async with guest.deadline("unpack its files", waits.UNPACKING_SECONDS):
             await stream.result()
 
 

@@ -131,7 +131,7 @@ async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
 
 async def _next_piece(guest: Guest, stream: Stream) -> bytes:
     """An agent sends nothing while it looks for the holes of a sparse file, but it answers pings."""
-    async with guest.waits.deadline("send more of its files", waits.PACKING_SECONDS):
+    async with guest.deadline("send more of its files", waits.PACKING_SECONDS):
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(waits.ANSWER_SECONDS / 10):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from torpor.errors import ConflictError, UnavailableError
@@ -14,12 +14,32 @@ ANSWER_SECONDS = 120.0
 UNPACKING_SECONDS = 600.0  # for a few MiB of a tar, which can be thousands of files
 PACKING_SECONDS = 3600.0  # for the next piece of a tar, while its agent answers pings
 TERMINATE_SECONDS = 30.0  # how long a termination waits for the operations ahead of it
+_STARVED_CPUS = 0.05  # a guest that uses less, and less than half of its limit, has time to answer
 _PROGRESS_BYTES = MIB  # a save that writes this much meanwhile gets as long again
 
 
 def silent(what: str, seconds: float) -> UnavailableError:
     message = f"its guest did not {what} in {seconds:.0f} s; try again, or roll it back or terminate it"
     return UnavailableError(message, code="agent_silent")
+
+
+class Starvation:
+    """Tells a guest that is short of CPU from one that hangs. Its agent queues behind every busy process.
+
+    It is first asked halfway through a deadline of `seconds`, and then after each further half.
+    """
+
+    def __init__(self, cpu_seconds: Callable[[], float], cpus: float | None, seconds: float) -> None:
+        self._cpu_seconds, self._seconds = cpu_seconds, seconds
+        self._least = min(_STARVED_CPUS, (cpus or 1) / 2) * seconds / 2
+        self._readings: list[float] = []
+
+    def excuses(self) -> bool:
+        """Whether to wait another half: it computes, and has not yet had `seconds` of CPU time."""
+        self._readings.append(now := self._cpu_seconds())
+        if len(self._readings) == 1:
+            return True
+        return now - self._readings[-2] >= self._least and now - self._readings[0] < self._seconds
 
 
 class Waits:
@@ -35,12 +55,25 @@ class Waits:
         return self._cuts > 0
 
     @contextlib.asynccontextmanager
-    async def deadline(self, what: str, seconds: float | None = None) -> AsyncIterator[None]:
+    async def deadline(self, what: str, seconds: float, starvation: Starvation) -> AsyncIterator[None]:
         """Raise `agent_silent` if the block takes too long. `what` completes "its guest did not …"."""
-        seconds = ANSWER_SECONDS if seconds is None else seconds
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if starvation.excuses():
+                timer = loop.call_later(seconds / 2, check)
+            else:
+                timeout.reschedule(0)
+
         try:
-            async with asyncio.timeout(seconds) as timeout, self.interruptible():
-                yield
+            async with asyncio.timeout(None) as timeout, self.interruptible():
+                timer = loop.call_later(seconds / 2, check)
+                try:
+                    yield
+                finally:
+                    timer.cancel()
         except TimeoutError:
             if not timeout.expired():
                 raise

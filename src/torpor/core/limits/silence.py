@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torpor.channel import Stream
 from torpor.core import waits
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
@@ -17,21 +16,22 @@ class Silence:
         self._guest, self._clock = guest, clock
         self._received = -1
         self._checked = clock.steady(), guest.frozen_seconds()
-        self._seconds = 0.0  # since its last frame, or since the ping
-        self._ping: Stream | None = None
+        self._seconds = 0.0  # since its last frame, or since half of the deadline last passed
+        self._starvation: waits.Starvation | None = None  # since the ping
 
     def check(self) -> None:
         """Call this every second or so."""
         channel = self._guest.channel
         self._seconds += self._step()
         if channel.received != self._received or not channel.connected or not channel.calls:
-            self._received, self._seconds, self._ping = channel.received, 0.0, None
+            self._received, self._seconds, self._starvation = channel.received, 0.0, None
         elif self._seconds > waits.ANSWER_SECONDS / 2:
-            if self._ping is None:
-                self._ping = channel.open("ping", quietly=True)
-            else:
+            if self._starvation is None:
+                channel.open("ping", quietly=True)
+                self._starvation = self._guest.starvation(waits.ANSWER_SECONDS)
+            if not self._starvation.excuses():
                 channel.give_up(waits.silent("answer", waits.ANSWER_SECONDS))
-                self._ping = None
+                self._starvation = None
             self._seconds = 0.0
 
     def _step(self) -> float:
