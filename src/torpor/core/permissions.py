@@ -5,8 +5,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import sqlalchemy as sa
@@ -30,6 +32,9 @@ _Rules = tuple[str, ...] | None
 # By id, the sandboxes that the present request has looked up as an agent. `AgentCalls` watches them.
 admitted: ContextVar[dict[str, Principal] | None] = ContextVar("admitted", default=None)
 
+_FEW_RULES = 8  # quicker to compare than to hand to a thread
+_comparer = ThreadPoolExecutor(1, "ceilings")  # more threads would take the interpreter from the event loop
+
 
 def egress_excess(rules: Sequence[str] | None, limit: Sequence[str] | None) -> str:
     """What the rules allow and the limit does not, in words. None stands for the open internet."""
@@ -43,6 +48,16 @@ def _egress_excess(rules: _Rules, limit: _Rules) -> str:
     asked, allowed = (None if each is None else parse_rules(each) for each in (rules, limit))
     found = beyond(asked, allowed)
     return "the open internet" if found and rules is None else ", ".join(found[:10])
+
+
+async def compared(records: Iterable[SandboxRecord]) -> AsyncIterator[SandboxRecord]:
+    """Each record, once its comparison with the caller's ceiling is cached. A page of them takes seconds."""
+    who, loop = principal.agent(), asyncio.get_running_loop()
+    for record in records:
+        rules = record.spec.egress or ()
+        if who and len(rules) + len(who.egress or ()) > _FEW_RULES:
+            await loop.run_in_executor(_comparer, egress_excess, record.spec.egress, who.egress)
+        yield record
 
 
 def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) -> str:
@@ -94,7 +109,9 @@ async def unusable(records: Records, sandbox_ids: Collection[str]) -> set[str]:
     if principal.agent() is None or not sandbox_ids:
         return set()
     found = await records.read(lambda c: sandboxes.where(c, sandboxes.table.c.id.in_(sandbox_ids)))
-    return set(sandbox_ids) - {each.id for each in found if not await _obstacle(records, each)}
+    return set(sandbox_ids) - {
+        each.id async for each in compared(found) if not await _obstacle(records, each)
+    }
 
 
 def may_read_env(record: SandboxRecord) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from itertools import islice
 from typing import Annotated, Literal
@@ -26,7 +26,8 @@ RuleText = Annotated[str, AtMost(_MAX_ENTRY, "invalid_rule", kind=InvalidError)]
 FEW_RULES = AtMost(MAX_RULES, "too_many_rules", "use wildcards or ranges")
 RuleList = Annotated[list[RuleText], FEW_RULES]  # as a request gives them
 
-_LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
+_LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
+_NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 
@@ -45,14 +46,13 @@ def parse_host(text: str) -> str:
 
         text = idna.encode(text, uts46=True).decode()  # its errors are ValueErrors
     name = text.lower().removesuffix(".")
-    labels = name.split(".")
-    if _NUMBER.fullmatch(labels[-1]):
+    if _NUMBER.fullmatch(name.rpartition(".")[2]):
         # Resolvers read 2130706433 and 0x7f.1 as addresses. Only the dotted form is let through.
         try:
             return str(IPv4Address(name))
         except ValueError:
             raise ValueError("it is not an IPv4 address of four numbers from 0 to 255") from None
-    if len(name) > 253 or not all(_LABEL.fullmatch(label) for label in labels):
+    if len(name) > 253 or not _NAME.fullmatch(name):
         raise ValueError("it is not a host name")
     return name
 
@@ -231,6 +231,7 @@ class RuleIndex:
                 spare = hosts.max_prefixlen - hosts.prefixlen
                 self._ranges[hosts.version, spare, int(hosts.network_address) >> spare, rule.port] = rule
         self._spare_bits = sorted({spare for _, spare, _, _ in self._ranges})
+        self._suffix_lengths = {len(name) - 1 for name, _ in self._names if name.startswith("*.")}
 
     def covers(self, other: Rule) -> bool:
         """Whether any of the rules does."""
@@ -241,7 +242,8 @@ class RuleIndex:
     def _near(self, hosts: str | Range, port: int | None) -> Iterator[Rule]:
         names = ["*"]
         if isinstance(hosts, str):
-            names += [hosts, *(f"*{hosts[dot.start() :]}" for dot in re.finditer(r"\.", hosts))]
+            lengths = (each for each in self._suffix_lengths if each <= len(hosts) and hosts[-each] == ".")
+            names += [hosts, *(f"*{hosts[-length:]}" for length in lengths)]
         else:
             first, version = int(hosts.network_address), hosts.version
             least = hosts.max_prefixlen - hosts.prefixlen
@@ -249,12 +251,6 @@ class RuleIndex:
             # What the narrowest range around it does not cover, no wider one does.
             yield from islice(filter(None, map(self._ranges.get, around)), 1)
         yield from filter(None, (self._names.get((name, port)) for name in names))
-
-
-@lru_cache(maxsize=64)
-def indexed(entries: tuple[str, ...]) -> RuleIndex:
-    """For a stored list that is asked about again and again."""
-    return RuleIndex(parse_rules(entries))
 
 
 def beyond(rules: Iterable[Rule] | None, ceiling: Sequence[Rule] | None) -> list[str]:

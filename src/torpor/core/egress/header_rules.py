@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from torpor.core.egress import sealing
 from torpor.errors import ForbiddenError, InvalidError, LimitError, TorporError
 from torpor.network.credentials import Credential
-from torpor.network.rules import Rule, indexed, parse_rules
+from torpor.network.rules import Rule, parse_rules
 from torpor.records.secrets import SecretRecord
 
 EXTRA = "headers"  # in `Spec.extra`. Sealed, since a value may itself be a token.
@@ -57,7 +57,7 @@ def quoted(headers: Mapping[str, str]) -> list[str]:
 
 def refuse_other_host(secret: SecretRecord, host: str) -> None:
     """A secret that has hosts of its own goes to no other."""
-    if secret.hosts and not indexed(tuple(secret.hosts)).covers(Rule.parse(host)):
+    if secret.hosts and not sealing.hosts_of(secret).index.covers(Rule.parse(host)):
         raise ForbiddenError(f"the secret {secret.name} is for {', '.join(secret.hosts)}, not for {host}")
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hmac
 import json
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -14,7 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torpor.errors import DamagedError, InvalidError, LimitError
 from torpor.guest import presets
 from torpor.network.credentials import Credential
-from torpor.network.rules import Rule, parse_rules
+from torpor.network.rules import Rule, RuleIndex, parse_rules
 from torpor.records.secrets import SecretRecord
 
 MAX_VALUE_BYTES = 16 * 1024
@@ -96,15 +98,34 @@ def _binding(record: SecretRecord) -> bytes:
     return json.dumps([record.project_id, record.name, record.hosts, record.header]).encode()
 
 
-def credential(record: SecretRecord, value: bytes) -> Credential:
-    def rules(hosts: Sequence[str]) -> tuple[Rule, ...]:
-        return parse_rules([host.removeprefix("http://") for host in hosts])
+@dataclass(frozen=True)
+class ParsedHosts:
+    rules: tuple[Rule, ...]
+    plain: tuple[Rule, ...]  # those that were written with http://
 
+    @functools.cached_property
+    def index(self) -> RuleIndex:
+        return RuleIndex(self.rules)
+
+
+def hosts_of(record: SecretRecord) -> ParsedHosts:
+    return _parse_hosts(tuple(record.hosts))
+
+
+@functools.lru_cache(128)  # each of a guest's connections asks again
+def _parse_hosts(hosts: tuple[str, ...]) -> ParsedHosts:
+    rules = {host: Rule.parse(host.removeprefix("http://")) for host in hosts}
+    plain = (rule for host, rule in rules.items() if host.startswith("http://"))
+    return ParsedHosts(tuple(rules.values()), tuple(plain))
+
+
+def credential(record: SecretRecord, value: bytes) -> Credential:
+    hosts = hosts_of(record)
     return Credential(
-        rules(record.hosts),
+        hosts.rules,
         record.header.encode(),
         record.placeholder.encode(),
         value,
         None if record.basic_user is None else record.basic_user.encode(),
-        rules([host for host in record.hosts if host.startswith("http://")]),
+        hosts.plain,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Sequence
@@ -153,6 +154,9 @@ class Secrets(Feature):
         """Read for each request, so that a rotation on any host counts from the next one."""
         way = self.host.use(Egress).ways.get(sandbox_id)
         own = await self._of(way.record) if way else []
+        for record, _ in own:  # parsing many long lists at one go would stall the event loop
+            sealing.hosts_of(record)
+            await asyncio.sleep(0)
         by_name = {record.name: (record, sealed) for record, sealed in own}
 
         def reveal(name: str, host: str) -> str:

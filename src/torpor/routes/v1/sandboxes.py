@@ -11,7 +11,7 @@ from fastapi import Query
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from torpor.bounds import AtMost, Word
-from torpor.core import creating, ending, updating
+from torpor.core import creating, ending, permissions, updating
 from torpor.core.receipts import Receipt
 from torpor.errors import InvalidError
 from torpor.network.rules import RuleList
@@ -125,7 +125,7 @@ async def list_sandboxes(
     found = await call.host.records.read(
         lambda c: listing.page(c, call.project_id, later, states=states, labels=wanted, limit=limit)
     )
-    items = [sandbox_view(call.host, record) for record in found]
+    items = [sandbox_view(call.host, record) async for record in permissions.compared(found)]
     return SandboxPage(items=items, next=found[-1].number if len(found) == limit else None)
 
 
