@@ -4,6 +4,7 @@ import asyncio
 import http.server
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import e2b
 import pytest
@@ -18,6 +19,7 @@ from torpor.core.features.rate_limit import BURST_SECONDS, Buckets
 from torpor.sdk import transport
 from torpor.sdk.client import Client
 from torpor.sdk.modes import finish
+from torpor.sdk.terminal import Terminal
 from torpor.sdk.transport import Endpoint
 
 RATE = 2
@@ -66,6 +68,12 @@ def test_a_key_past_its_rate_is_told_when_to_return_and_nobody_else_suffers(serv
     with server.http(server.key("agent")) as other:
         assert other.get("/v1/whoami").status_code == 200
     assert {server.local.get("/v1/whoami").status_code for _ in range(5 * BURST)} == {200}
+
+
+def test_a_key_is_limited_on_the_owners_socket_too(server):
+    """That is where `torpor mcp --listen` sends its callers."""
+    headers = {"authorization": f"Bearer {server.key('agent')}"}
+    assert any(server.local.get("/v1/whoami", headers=headers).status_code == 429 for _ in range(1000))
 
 
 def test_strangers_are_limited_apart_from_the_keys_at_their_address(server):
@@ -136,10 +144,13 @@ def busy(monkeypatch):
     """A client of a proxy that always asks for 20 s, and the sleeps that it takes, on a clock of its own."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # which a WebSocket's client requires
+
         def refuse(self):
             self.rfile.read(int(self.headers.get("content-length", 0)))
             self.send_response(429)
             self.send_header("Retry-After", "20")
+            self.send_header("Connection", "close")
             self.end_headers()
 
         do_GET = do_POST = refuse
@@ -177,3 +188,10 @@ def test_the_sdk_waits_as_long_as_it_is_asked_but_not_past_its_timeout(
         call(Sandbox(client, server.local.get(f"/v1/sandboxes/{box}").json()))
     assert sum(sleeps) == pytest.approx(seconds)
     assert all(each >= 20 for each in [each for each in sleeps if each > 1e-6][:-1])
+
+
+def test_a_terminal_waits_as_long_as_any_call(busy):
+    client, sleeps = busy
+    with refused("rate_limited"):
+        next(Terminal(SimpleNamespace(_client=client, _path="/sandboxes/a/processes/b")).output())
+    assert 300 <= sum(sleeps) <= 325

@@ -149,6 +149,8 @@ def test_the_terminal_reattaches_after_a_sleep_and_a_reload(home, sandbox, tab):
     button(tab, "Wake").last.click()
     expect(screen).to_be_visible()
     enter("echo still $x", "still 42")
+    tab.route("**/stdin*", lambda route: route.fulfill(status=429, headers={"retry-after": "1"}), times=1)
+    enter("echo refused $x", "refused 42")  # the rate limit loses no typing
     tab.reload()
     expect(screen).to_contain_text("set 42")
     enter("exit", "exit")

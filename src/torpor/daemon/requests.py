@@ -36,7 +36,7 @@ def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
             await send(message)
 
         try:
-            with limit.request(_address(scope) or "", held=_cannot_repeat(scope), exempt=local):
+            with limit.request(_address(scope) or "", held=_cannot_repeat(scope), local=local):
                 async with keys.request(lapsed.append), agents.request(lapsed.append):
                     await app(scope, receive, sending)
             if lapsed and scope["type"] == "websocket":

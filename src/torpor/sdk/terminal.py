@@ -14,7 +14,8 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from torpor import errors, wire
-from torpor.errors import TorporError, UnavailableError
+from torpor.errors import RateLimitError, TorporError, UnavailableError
+from torpor.sdk import backoff
 from torpor.sdk.client import _error
 from torpor.sdk.modes import Sync, finish
 from torpor.sdk.processes import Process, ProcessInfo
@@ -45,7 +46,7 @@ class Terminal:
 
     def output(self) -> Generator[bytes, None, None]:
         """What the process prints, until it exits or `close` is called, whatever connections break."""
-        attempt = 0
+        attempt, waited = 0, 0.0
         while not self._closed:
             try:
                 try:
@@ -53,7 +54,7 @@ class Terminal:
                         self._switch(connection)
                         while not self._closed and self.ending is None:
                             message = connection.recv()
-                            attempt = 0
+                            attempt, waited = 0, 0.0
                             if isinstance(message, bytes):
                                 self._params["offset"] += len(message)
                                 yield message
@@ -70,6 +71,11 @@ class Terminal:
                     raise UnavailableError(message, code="connection_lost") from error
                 finally:
                     self._switch(None)
+            except RateLimitError as error:
+                if waited >= backoff.DEFAULT_PATIENCE:
+                    raise
+                waited += (pause := backoff.delay(error.retry_after or 1, int(waited)))
+                finish(self._client.sleep(pause))
             except UnavailableError as error:
                 finish(self._client.before_retry(error, attempt))
                 attempt += 1

@@ -5,7 +5,20 @@ export const session = { caller: null, onEnd: () => {} };
 export const mayRun = () => session.caller.role !== "reviewer";
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-export async function send(url, { method = "GET", body, key, signal } = {}) {
+const PATIENCE = 60; // seconds that a call waits for the rate limit
+
+export async function send(url, options) {
+  for (let waited = 0; ; ) {
+    try {
+      return await sendOnce(url, options);
+    } catch (error) {
+      if (error.status !== 429 || (waited += error.retryAfter) > PATIENCE) throw error;
+      await pause(1000 * (error.retryAfter + Math.random() / 4));
+    }
+  }
+}
+
+async function sendOnce(url, { method = "GET", body, key, signal } = {}) {
   const headers = { accept: "application/json" };
   if (key) headers.authorization = `Bearer ${key}`;
   if (body && !(body instanceof Uint8Array)) [body, headers["content-type"]] = [JSON.stringify(body), "application/json"];
@@ -16,7 +29,7 @@ export async function send(url, { method = "GET", body, key, signal } = {}) {
   if (reply.ok) return reply;
   const { error } = await reply.json().catch(() => ({}));
   const said = error ?? { message: `the server answered ${reply.status}`, retryable: reply.status >= 500 };
-  throw Object.assign(new Error(), said, { status: reply.status });
+  throw Object.assign(new Error(), said, { status: reply.status, retryAfter: Math.max(Number(reply.headers.get("retry-after")) || 1, 1) });
 }
 
 export async function request(path, { query = {}, ...options } = {}) {

@@ -54,6 +54,7 @@ class Buckets:
 class _Request:
     address: str
     held: bool
+    local: bool  # it came over the owner's socket
     due: bool  # it has yet to be counted
 
 
@@ -67,9 +68,9 @@ class RateLimit(Feature):
         self._keys, self._addresses = Buckets(self._rate), Buckets(self._rate)
 
     @contextlib.contextmanager
-    def request(self, address: str, *, held: bool, exempt: bool) -> Iterator[None]:
+    def request(self, address: str, *, held: bool, local: bool) -> Iterator[None]:
         """Within the block, `count` counts once. A `held` request waits for its turn if that is near."""
-        token = _request.set(request := _Request(address, held, due=self._rate > 0 and not exempt))
+        token = _request.set(request := _Request(address, held, local, due=self._rate > 0))
         try:
             yield
         finally:
@@ -80,8 +81,9 @@ class RateLimit(Feature):
         """Count the present request against its key, or without a valid one against its address.
 
         The two are apart, so that strangers cannot use up the turns of those who come through the same proxy.
+        A key counts on the owner's socket too, since `torpor mcp --listen` passes its callers on there.
         """
-        if (request := _request.get()) is None or not request.due:
+        if (request := _request.get()) is None or not request.due or (request.local and key_id is None):
             return
         request.due, patience = False, HOLD_SECONDS if request.held and key_id else 0
         buckets = self._keys if key_id else self._addresses
