@@ -7,6 +7,7 @@ import re
 _SHOWN = 120
 # A name in one letter case, and then `=`, or what people write in its place.
 _NAME = r"""["']?(?:[A-Z]?[a-z_. -]{1,40}|[A-Z_. -]{1,40}|[A-Za-z]{1,12}(?:[_-][A-Za-z]{1,12}){1,4})["']?"""
+_NAME = rf"(?![\w ]*_\w+ +[\w-]){_NAME}"  # after a name with an underscore, the next word is its value
 _ASSIGNMENT = re.compile(rf"(\W{{0,4}}(?:export )?{_NAME}\s*(?:=(?!=|$)|:\s)|[A-Za-z]+_[A-Za-z_]+\s)(.*)")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|auth|cred|login|url|proxy|mirror|hook", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"@|://|[A-Za-z0-9+]{16}")

@@ -11,6 +11,7 @@ from torpor import InvalidError, Sandbox, config, plugins
 from torpor.core.features.serving import ServerSettings
 from torpor.core.limits import LimitSettings
 from torpor.core.recovery.settings import RecoverySettings
+from torpor.sdk.client import connect
 from torpor.settings import Section
 
 plugins.modules("torpor.core.features")
@@ -92,9 +93,22 @@ def test_a_secret_is_never_quoted(write, name):
         ),
         *("lease = 5 {} = 'hunter'", '{0} = "hunter"\n{0} = "hunter"', '{} = """\nhunter\\q"""'),
         *("{} = 'a'\nhunter", "{} = 'a'\nhunter==", "{} = 'a'\nme:hunter@db", '{} = "hunter\\u0000"'),
+        *(("{} hunter=2", "{} hunter: 2") if "_" in name else ()),
     ):
         write(form.format(name))
         assert "hunter" not in complaint(), form
+
+
+def test_a_secret_in_the_wrong_place_is_not_quoted(write):
+    for url in ("me:hunter@a.test", "htps://me:hunter@a.test", "torpor_hunter"):
+        write(f'url = "{url}"')
+        said = complaint(lambda: connect(blocking=True))
+        assert "TORPOR_URL" in said and "hunter" not in said
+    write('url = "https://me:hunter@a.test:8420"')
+    assert connect(blocking=True).endpoint.url == "https://a.test:8420"
+    write('tls_key = """\n-----BEGIN PRIVATE KEY-----\nhunter\n-----END PRIVATE KEY-----"""')
+    said = complaint(ServerSettings.load)
+    assert "give the path" in said and "hunter" not in said
 
 
 def test_a_nul_is_refused_in_every_setting(write):

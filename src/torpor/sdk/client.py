@@ -57,10 +57,11 @@ def _endpoint(url: str, ca_file: str | None) -> Endpoint:
         return Endpoint("http://torpor", Path(url.removeprefix("unix://")))
     with contextlib.suppress(httpx.InvalidURL):
         if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
-            base = str(parsed).rstrip("/")
+            base = str(parsed.copy_with(userinfo=b"")).rstrip("/")  # messages quote it
             return Endpoint(base, ca_file=ca_file or authorities.trusted_for(base))
+    # It is not quoted, since it may hold a password, or be a key in the wrong variable.
     raise InvalidError(
-        f"TORPOR_URL has {url!r}; write http://HOST:PORT or https://HOST", code="invalid_setting"
+        "bad setting TORPOR_URL: write http://HOST:PORT or https://HOST", code="invalid_setting"
     )
 
 

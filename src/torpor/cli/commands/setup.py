@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -94,7 +95,7 @@ def _in_the_clear(urls: str) -> list[Outcome]:
     advice = "unless a VPN covers the whole way, start the server without --no-tls and write https://"
     return [
         Outcome("encryption", "warning", f"your key goes to {url} in the clear; {advice}", "no_tls")
-        for url in map(str.strip, urls.split(","))
+        for url in (re.sub("//.*@", "//", each.strip()) for each in urls.split(","))  # without a password
         if url.lower().startswith("http://") and not _is_loopback(url)
     ]
 

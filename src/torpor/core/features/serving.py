@@ -62,6 +62,8 @@ def _origin(url: str) -> str:
 
 
 def _file(path: Path, info: ValidationInfo) -> Path:
+    if "-----BEGIN" in str(path):  # errors about a file quote its name
+        raise ValueError("give the path of a file, not what the file holds")
     return config.path_of(str(info.field_name), path)
 
 
