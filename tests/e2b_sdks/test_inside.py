@@ -141,3 +141,9 @@ def test_the_code_interpreter(http, key, home):
     home.json("key", "revoke", "for-contexts")
     with pytest.raises(Exception, match="revoked"):
         other.list_code_contexts()
+
+
+def test_a_command_keeps_the_path_that_it_was_given():
+    commands = Sandbox.create(envs={"PATH": "/tools:/usr/bin"}).commands
+    assert "/tools:/usr/bin" in commands.run("echo $PATH").stdout
+    assert "/own:/usr/bin" in commands.run("echo $PATH", envs={"PATH": "/own:/usr/bin"}).stdout

@@ -40,3 +40,21 @@ def test_a_commands_parent_is_not_pid_1_and_may_be_killed(sandbox):
     for _ in range(10):  # the parent may die before it has told of the start
         assert sandbox.exec("echo >> /runs; kill -9 -1; exit 3", user="root").exit_code == 3
     assert sandbox.files.read("/runs") == b"\n" * 10
+
+
+def test_killing_every_python_spares_the_sandbox(sandbox):
+    for options in ("-9", "-9 -f"):
+        program = sandbox.spawn(["python3", "-c", "import time; time.sleep(600)"])
+        shell(sandbox, f"pkill {options} 'pytho[n]'", user="root")
+        assert program.wait(60).exit_code == 137
+    assert shell(sandbox, "ps -o comm=,args= 1").split() == ["torpor-init", "torpor-init"]
+
+
+def test_a_replay_keeps_pids_with_or_without_the_pool_and_the_spawner(new_home):
+    home, sandbox = new_home(TORPOR_POOL_SIZE="1"), Sandbox.create(recover=True)  # the pool is still empty
+    told = [shell(sandbox, "echo $$ | tee -a pids")]
+    shell(sandbox, "kill -9 $PPID", user="root")
+    told.append(shell(sandbox, "echo $$ | tee -a pids"))
+    until(lambda: home.json("daemon", "status")["pool"]["ready"])
+    home.kill_guest(sandbox)
+    assert sandbox.files.read_text("pids").split() == told

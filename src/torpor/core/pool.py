@@ -139,8 +139,9 @@ class Pool:
             if kind.booted_key is not None:
                 folder = await self._host.booted.folder(kind.project_id, build, kind.launch, warm=True)
                 await guest.instance.restore(folder)
-                # This touches the pages that the real handshake needs.
+                # These touch the pages that the real handshake and the first command need.
                 await guest.greet(booted.image_config(image_of(build)) | {"id": "pooled"})
+                await guest.call("process.warm_up")
                 await guest.hold(_POOLED)
                 guest.metered = guest.reading()
         except BaseException:

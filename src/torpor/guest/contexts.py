@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import os
-import shutil
 import signal
 import socket
 import time
@@ -81,7 +80,10 @@ class Interpreter:
         self._unparsed = bytearray()
         user = users.resolve(None)
         self.env = spawning.environment(user, {})
-        python = shutil.which("python3", path=self.env["PATH"]) or _OWN_PYTHON
+        try:
+            python = spawning.locate("python3", self.env["PATH"])
+        except OSError:
+            python = _OWN_PYTHON
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._socket, far = socket.socketpair()
             ours.enter_context(self._socket)

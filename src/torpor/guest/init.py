@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import importlib
 import os
-import pkgutil
 import signal
 
 from . import methods, server, system
@@ -24,12 +23,15 @@ async def _run(reader: int, writer: int) -> None:
     loop.add_signal_handler(signal.SIGCHLD, _child_changed)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         loop.add_signal_handler(number, lambda: None)  # a stray `kill` must not end the sandbox
-    for found in pkgutil.iter_modules(methods.__path__):
-        importlib.import_module(f"{methods.__name__}.{found.name}")
+    for file in sorted(os.listdir(methods.__path__[0])):
+        if file.endswith(".py") and file != "__init__.py":
+            importlib.import_module(f"{methods.__name__}.{file.removesuffix('.py')}")
     server.listen()
     spawner.start()
     for hook in agent.boot_hooks:
         await hook()
+    spawner.wait_until_ready()  # or each guest that is restored from this boot would finish starting it
+    system.trim_memory()
     Link(agent, reader, writer)
     await loop.create_future()
 
@@ -44,6 +46,7 @@ def main() -> None:
     os.close(null)
     for descriptor in (reader, writer, 2):
         os.set_blocking(descriptor, False)
+    system.rename_process()
     system.enter_overlay(copy_libc=os.environ.pop("TORPOR_COPY_LIBC", "") == "1")
     if cores := os.environ.pop("TORPOR_CORES", None):
         system.show_cores(int(cores))

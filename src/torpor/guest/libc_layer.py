@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import glob
 import os
-import shutil
-from pathlib import Path
 
 _FOLDERS = ("/lib", "/lib64", "/lib/*-linux-*", "/usr/lib", "/usr/lib64", "/usr/lib/*-linux-*")
 _NAMES = ("libc.so.6", "ld-musl-*.so.1")
@@ -20,14 +18,15 @@ _MAX_BYTES = 32 << 20
 
 def make(top: str) -> bool:
     """Fill the new folder `top`, while the image is the root. False if the image has no C library."""
-    found = {Path(path).resolve() for f in _FOLDERS for name in _NAMES for path in glob.glob(f"{f}/{name}")}
-    files = [path for path in found if path.is_file() and path.stat().st_size <= _MAX_BYTES]
-    folders = {folder for path in files for folder in path.parents}
+    found = {os.path.realpath(p) for f in _FOLDERS for name in _NAMES for p in glob.glob(f"{f}/{name}")}
+    files = [path for path in found if os.path.isfile(path) and os.path.getsize(path) <= _MAX_BYTES]
+    folders = {path[: at + 1] for path in files for at, letter in enumerate(path) if letter == "/"}
     for path in files:
-        os.makedirs(top + str(path.parent), exist_ok=True)
-        shutil.copyfile(path, top + str(path))
+        os.makedirs(top + os.path.dirname(path), exist_ok=True)
+        with open(path, "rb") as source, open(top + path, "wb") as target:
+            target.write(source.read())
     for path in (*files, *folders):  # the overlay shows the attributes of its topmost layer
-        status, copy = path.stat(), top + str(path)
+        status, copy = os.stat(path), top + path
         os.chown(copy, status.st_uid, status.st_gid)
         os.chmod(copy, status.st_mode)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -61,6 +61,11 @@ class Spawner:
             asyncio.get_running_loop().add_reader(ours, self._take_exits)
         return self._socket
 
+    def wait_until_ready(self) -> None:
+        """Send a request that fails before it starts anything, since it names no folder."""
+        with contextlib.suppress(OSError):
+            self.spawn((b"", [], {}, b"", (0, 0, ()), {}, []), [2], lambda: None)
+
     def resume(self) -> None:
         """Undo a SIGSTOP, which would hold back every command's start and end."""
         if self.pid:

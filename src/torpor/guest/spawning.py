@@ -91,7 +91,7 @@ def enter(folder: str) -> None:
         raise CallError("cwd_not_found", message, "NotFoundError") from None
 
 
-def _locate(program: str, path: str) -> str:
+def locate(program: str, path: str) -> str:
     if "/" in program:
         return program
     files = [os.path.join(folder, program) for folder in path.split(":")]
@@ -143,7 +143,7 @@ def launch(
 
     def spawn(argv: Sequence[str]) -> int:
         with acting_as(user):
-            file = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
+            file = locate(argv[0], env.get("PATH", DEFAULT_PATH))
         variables = {_encoded(name): _encoded(value) for name, value in env.items()}
         if not argv[0] or any(not name or b"=" in name for name in variables):
             raise ValueError("a name is empty, or that of a variable has '=' in it")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
-import platform
 import socket
-import uuid
 from typing import Any
 
 from . import libc_layer
@@ -15,6 +14,7 @@ from .agent import LAYER, STATE, agent
 
 BIND, READ_ONLY, REMOUNT, _RECURSIVE, _DETACH = 4096, 1, 32, 16384, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_SET_NAME, _NAME = 15, b"torpor-init"
 _ROOT = "/.torpor/root"
 _LIBC_LAYER = f"{STATE}/libc"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -68,13 +68,28 @@ def enter_overlay(*, copy_libc: bool) -> None:
     for path in (*own, "/proc", "/dev", "/sys"):
         mount(path, _ROOT + path, flags=BIND | _RECURSIVE)
     os.chdir(_ROOT)
-    _checked(_libc.syscall(_PIVOT_ROOT[platform.machine()], b".", b".torpor/image"), _ROOT)
+    _checked(_libc.syscall(_PIVOT_ROOT[os.uname().machine], b".", b".torpor/image"), _ROOT)
     os.chdir("/")
     for path in (*own, "/proc", "/dev", "/sys", "/tmp"):
         with contextlib.suppress(OSError):  # runsc mounts /tmp only over an empty one
             unmount(f"/.torpor/image{path}")
     mount("shm", "/dev/shm", "tmpfs", options="mode=1777")
     provide(_BOOT_ID)
+
+
+def rename_process() -> None:
+    """gVisor lets root kill PID 1, so `pkill -9 python` must not match the agent, by name or by arguments."""
+    _libc.prctl(_SET_NAME, _NAME)
+    with open("/proc/self/cmdline", "rb") as file:
+        size = len(file.read())
+    arguments = ctypes.c_void_p.in_dll(_libc, "program_invocation_name")  # Python has its own copy
+    ctypes.memmove(arguments, _NAME.ljust(size, b"\0"), size)
+
+
+def trim_memory() -> None:
+    """Give back the pages that are free, which every checkpoint would hold otherwise."""
+    gc.collect()
+    _libc.malloc_trim(0)
 
 
 def show_cores(cores: int) -> None:
@@ -91,5 +106,6 @@ def take_identity(former: dict[str, Any]) -> None:
     if name == former.get("id"):
         return
     socket.sethostname(name)
+    digits = os.urandom(16).hex()  # the module uuid would cost every guest its memory
     with open(provide(_BOOT_ID), "w") as file:
-        file.write(f"{uuid.uuid4()}\n")
+        file.write(f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}\n")

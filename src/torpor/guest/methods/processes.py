@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -225,3 +226,15 @@ async def start_services(stream: Stream) -> dict[str, Any]:
         table[process.id] = process
         process.start(persist=True)
     return {"started": len(missing)}
+
+
+@agent.method("process.warm_up")
+async def warm_up(stream: Stream) -> None:
+    warm_up_once()
+
+
+@functools.cache
+def warm_up_once() -> None:
+    """Take every step of a command's start but the last: a restored guest is slow at each the first time."""
+    with contextlib.suppress(CallError):
+        Process({"id": "warm-up", "command": ["/dev/null/none"]}, lambda _: None).start()

@@ -13,6 +13,7 @@ from .. import startup
 from ..agent import agent
 from ..digest import Digest, sizes_in
 from ..output import STDOUT
+from ..spawner_client import spawner
 from ..streams import Stream
 from . import processes
 
@@ -35,6 +36,10 @@ async def start(stream: Stream) -> dict[str, Any]:
     params, spec = stream.params, stream.params["spec"]
     stdin = await stream.receive_exactly(params["stdin_bytes"])
     if not (joined := spec["id"] in processes.table):
+        # Either may use a pid, which must not be the command's. The pool has warmed up only some guests.
+        processes.warm_up_once()
+        with contextlib.suppress(OSError):
+            spawner.start()
         _skip_pids(params.get("pid"), _SPAWN_GAP if spec.get("background") else 1)
     process = processes.start_or_join(spec, stdin)
     if "recovery" in params:  # any command that is replayed may start a server
