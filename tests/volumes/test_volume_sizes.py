@@ -99,7 +99,7 @@ def test_a_volume_from_before_sizes_has_none_until_it_is_given_one(new_home):
     home.stop_daemon()
     with contextlib.closing(sqlite3.connect(home.path / "records.db")) as records, records:
         records.execute("ALTER TABLE volumes DROP COLUMN size_mb")
-        records.execute("UPDATE alembic_version SET version_num='volumes' WHERE version_num='volume_sizes'")
+        records.execute("DELETE FROM alembic_version WHERE version_num='volume_sizes'")
         records.execute("DELETE FROM applied_revisions")
     sandbox = Sandbox.create(volumes={"/data": "old"})
     assert Volume.get("old").size_mb is None
