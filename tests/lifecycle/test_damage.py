@@ -95,7 +95,8 @@ def test_a_cleared_cache_strands_nothing(new_home, tmp_path):
 @pytest.mark.slow
 def test_a_full_host_disk_costs_nothing(new_home):
     # So small a disk would otherwise be archived from at once, and its free space would keep changing.
-    with on_a_small_disk(new_home(like=None, TORPOR_DISK_TIER_MIN_FREE="0")) as folder:
+    # Background saves would add folders of their own, on a machine that is slow enough.
+    with on_a_small_disk(new_home(like=None, TORPOR_DISK_TIER_MIN_FREE="0", TORPOR_AUTOSAVE="off")) as folder:
         sandbox, other = Sandbox.create(), Sandbox.create()
         _, who = start_counter(sandbox)
         good = sandbox.checkpoint()
