@@ -42,7 +42,7 @@ def kinds(sandbox):
 
 @pytest.fixture
 def home(new_home):
-    return new_home()
+    return new_home(TORPOR_AUTOSAVE="off")  # a background save is a folder that no history lists
 
 
 @pytest.fixture
