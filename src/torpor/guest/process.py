@@ -70,9 +70,8 @@ class Process:
         self._input_ends = False
         self._writes: dict[str, bytes] = {}  # by key, a digest of each of the latest
         self._changed = asyncio.Event()
-        # The latest recovery that rewound it, where in the output, and the length of the marker there.
-        self.recovery, self.recovered_at, self.marked_bytes = "", 0, 0
-        self.markers: list[range] = []  # where every such marker is
+        self.recovery = ""  # the latest that rewound it
+        self.markers: list[range] = []  # where each recovery has marked its output
         self.printed = Digest() if agent.config.get("recover") else None  # without the markers
 
     def describe(self) -> dict[str, Any]:
@@ -102,7 +101,7 @@ class Process:
 
     def mark_recovered(self, recovery: str) -> None:
         marker = b"\r\n[torpor: recovered]\r\n" if self.spec.get("pty") else b"[torpor: recovered]\n"
-        self.recovery, self.recovered_at, self.marked_bytes = f".{recovery}", self.output.end, len(marker)
+        self.recovery = f".{recovery}"
         self.markers.append(range(self.output.end, self.output.end + len(marker)))
         self._append(STDOUT if self.spec.get("pty") else STDERR, marker)
 

@@ -222,6 +222,11 @@ def family(mark: int, leader: int | None) -> set[int]:
     """The marked processes, the session of `leader`, and the children of either."""
     everyone = list(living())
     found = {one.pid for one in everyone if one.mark == mark or one.session == leader}
+    return with_descendants(found, everyone)
+
+
+def with_descendants(pids: set[int], everyone: Sequence[Living]) -> set[int]:
+    found = set(pids)
     while children := {one.pid for one in everyone if one.parent in found} - found:
         found |= children
     return found

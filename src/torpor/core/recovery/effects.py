@@ -91,11 +91,9 @@ class Effects:
     async def _answer(self, slot: Slot, request: Request, digest: str, forward: Forward) -> Response:
         host, life = self._host, self._journal.life(slot)
         honours_keys = self._journal.settings.honours_keys(slot.record.spec, request.target)
-        # Keyed, because a URL may hold a secret that is short enough to guess.
-        said = f"{request.method} {request.url} {digest}".encode()
         fresh = self._journal.row(slot.record, new_id := secrets.token_hex(16)) | {
             "host": str(request.target),
-            "fingerprint": hmac.digest(host.operator_key, said, "sha256").hex(),
+            "fingerprint": self._fingerprint(request, digest),
             "keyed": (key := header(request.headers, _KEY)) is not None,
             "key": key.decode("latin-1") if key is not None else new_id if honours_keys else None,
             "ticket": request.ticket,
@@ -103,7 +101,7 @@ class Effects:
         }
         self._under_way[new_id] = asyncio.Event()
         owned, allowance, repeating = new_id, Allowance(host, slot), self._journal.book(slot).repeating
-        place, since = self._place(request), host.use(Unrecorded).refusing_since()
+        place, since = self._fingerprint(request), host.use(Unrecorded).refusing_since()
         try:
             effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating, since))
             if effect.differs:
@@ -130,10 +128,10 @@ class Effects:
         finally:
             self._release(owned)
 
-    def _place(self, request: Request) -> str:
-        return hmac.digest(
-            self._host.operator_key, f"{request.method} {request.url}".encode(), "sha256"
-        ).hex()
+    def _fingerprint(self, request: Request, *more: str) -> str:
+        """A digest of its method, its URL and `more`. It is keyed, since a URL may hold a short secret."""
+        said = " ".join((request.method, request.url, *more))
+        return hmac.digest(self._host.operator_key, said.encode(), "sha256").hex()
 
     async def _stand_in(
         self, slot: Slot, life: Life, effect: _Effect, request: Request, *, answered: bool
@@ -141,7 +139,7 @@ class Effects:
         """Unless it is part of a call that was `answered`, it may be new, and gets no other's response."""
         data = {"call": "request", "method": request.method, "host": str(request.target)}
         self._host.events.note(slot.record.project_id, slot.id, "diverged", data)
-        if answered and (effect.outcome or {}).get("place") == self._place(request):
+        if answered and (effect.outcome or {}).get("place") == self._fingerprint(request):
             return await self._recorded(life, effect)
         self._settle(life, effect)
         raise self._unknown(slot, request)
@@ -189,7 +187,7 @@ class Effects:
         if response.upgraded is not None:
             self._settle(life, effect)
             return response
-        body = self._recording(slot, effect, response, self._place(request))
+        body = self._recording(slot, effect, response, self._fingerprint(request))
         length = header(response.headers, b"content-length") or b""
         if request.origin == "proxy" and not (length.isdigit() and int(length) <= 1 << 20):
             return dataclasses.replace(response, body=self._delivered(life, effect, body))

@@ -88,9 +88,7 @@ def _processes_of(approval_id: str, asker: int) -> set[int]:
         with contextlib.suppress(OSError), open(f"/proc/{one.pid}/environ", "rb") as file:
             if f"TORPOR_APPROVAL={approval_id}".encode() in file.read().split(b"\0"):
                 found.add(one.pid)
-    while children := {one.pid for one in everyone if one.parent in found} - found:
-        found |= children
-    return found - {asker}
+    return spawning.with_descendants(found, everyone) - {asker}
 
 
 async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:

@@ -160,7 +160,7 @@ async def read_output(stream: Stream) -> dict[str, Any]:
     if offset < 0:
         offset = max(process.output.end + offset, process.output.start)
     if process.recovery not in ("", dot + recovery) and (generation or offset > process.output.end):
-        offset = min(offset, process.recovered_at)  # the reader has come from before the recovery
+        offset = min(offset, process.markers[-1].start)  # the reader has come from before the recovery
     reader = Reader(offset, bool(params.get("owner")))
     return await _send_output(stream, process, reader, params.get("follow", True))
 

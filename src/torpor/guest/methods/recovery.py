@@ -53,7 +53,8 @@ async def start(stream: Stream) -> dict[str, Any]:
 async def await_output(stream: Stream) -> dict[str, Any]:
     """Return once a process has printed as much as it had the first time, or has exited."""
     process = processes.find(stream.params["process"])
-    while process.state != "exited" and process.output.end < stream.params["offset"] + process.marked_bytes:
+    marked = len(process.markers[-1]) if process.markers else 0
+    while process.state != "exited" and process.output.end < stream.params["offset"] + marked:
         await process.change()
     return process.describe()
 
