@@ -1,13 +1,20 @@
+import asyncio
 import contextlib
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
+from support.misbehaving import create, eventually, own_host
 from support.waiting import refused, until
 
 from torpor import Sandbox, TorporError
+from torpor.core import resting
+from torpor.records import events
+from torpor.records.mirror import Mirror
 
 
 def at_once(calls):
@@ -115,3 +122,18 @@ def test_twenty_clients_start_one_daemon(new_home):
         client.stdin.flush()
     assert {client.communicate(timeout=120)[0] for client in clients} == {f"{home.pid}\n"}
     assert home.log().count("serving") == 1
+
+
+async def test_a_sandbox_is_never_described_as_older_than_its_events(shared_home, monkeypatch):
+    """Readers see a commit while the mirror is still being flushed, before the slot has the new record."""
+    async with own_host(shared_home) as (_, host):
+        record, flushed, flush = await create(host), threading.Event(), Mirror.committed
+        monkeypatch.setattr(Mirror, "committed", lambda mirror: flushed.wait(30) and flush(mirror))
+        pausing = asyncio.create_task(resting.pause(host, record.id))
+        paused = sa.select(sa.exists().where(events.table.c.kind == "paused"))
+        try:
+            await eventually(lambda: host.records.read(lambda c: c.scalar(paused)))
+            assert (await host.find("default", record.id)).state == "paused"
+        finally:
+            flushed.set()
+            await pausing

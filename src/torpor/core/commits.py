@@ -121,7 +121,13 @@ async def commit(
         receipt(connection, change.after)
         return gone
 
-    gone = await host.records.write(write)
+    for each in changes:
+        each.slot.writing = True
+    try:
+        gone = await host.records.write(write)
+    finally:
+        for each in changes:
+            each.slot.writing = False
     for each in changes:
         each.slot.record = each.after
         if each.sample is not None:

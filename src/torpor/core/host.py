@@ -112,7 +112,7 @@ class Host:
 
     async def find_any(self, project_id: str, reference: str) -> SandboxRecord:
         """Like `find`, whatever the caller's ceiling. It is only for describing the sandbox."""
-        if (slot := self.slots.get(reference)) and slot.record.project_id == project_id:
+        if (slot := self.slots.get(reference)) and not slot.writing and slot.record.project_id == project_id:
             return slot.record
 
         def look(connection: sa.Connection) -> SandboxRecord | None:

@@ -32,6 +32,7 @@ class Slot:
         self.saving = asyncio.Lock()  # taken before `lock` by a save in the background
         self.waits = Waits()
         self.users = 0
+        self.writing = False  # a commit is under way, so readers of the database may be ahead of `known`
         self.used_at = 0.0  # the steady time of the last call that needed the guest
         self._changed = asyncio.Event()
 

@@ -87,7 +87,7 @@ class Inside:
         await (await handler(Visit(self._host, self._memory, record, request)))(scope, receive, send)
 
     async def _find(self, sandbox_id: str) -> SandboxRecord:
-        if slot := self._host.slots.get(sandbox_id):
+        if (slot := self._host.slots.get(sandbox_id)) and not slot.writing:
             return slot.record
         if sandbox_id.isalnum() and (
             found := await self._host.records.read(lambda c: sandboxes.get(c, sandbox_id))
