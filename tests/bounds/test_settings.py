@@ -1,5 +1,6 @@
 """Mistakes in the settings, and what is said about them."""
 
+import importlib
 import os
 import traceback
 
@@ -7,14 +8,14 @@ import pytest
 from pydantic import SecretStr
 from support.waiting import refused
 
-from torpor import InvalidError, Sandbox, config, plugins
+from torpor import InvalidError, Sandbox, config
 from torpor.core.features.serving import ServerSettings
 from torpor.core.limits import LimitSettings
 from torpor.core.recovery.settings import RecoverySettings
 from torpor.sdk.client import connect
 from torpor.settings import Section
 
-plugins.modules("torpor.core.features")
+importlib.import_module("torpor.daemon.server")  # which defines every section
 FIELDS = {
     name: (kind, field) for kind in Section.__subclasses__() for name, field in kind.model_fields.items()
 }

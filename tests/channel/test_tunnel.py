@@ -6,6 +6,7 @@ from support.waiting import refused
 
 from torpor import config
 from torpor.core import calls, creating, processes, resting
+from torpor.core.features import registry
 from torpor.core.startup import open_host
 from torpor.records.sandboxes import Tier
 
@@ -21,7 +22,7 @@ while data := connection.recv(65536):
 
 async def test_a_tunnelled_connection_survives_a_pause_to_disk(shared_home):
     with Home(like=shared_home, TORPOR_POOL_SIZE="0") as home:
-        async with open_host(home.path, config.cache()) as host:
+        async with open_host(home.path, config.cache(), registry.features()) as host:
             record = await creating.create(host, creating.Order("default"))
             with refused("port_closed"):
                 await calls.connect(host, record.id, 7000)

@@ -13,6 +13,7 @@ from support.misbehaving import create, eventually, own_host, run
 
 from torpor import config
 from torpor.core import ending, event_limits, resting, stopping
+from torpor.core.features import registry
 from torpor.core.features.glimpses import Glimpses
 from torpor.core.host import operation
 from torpor.core.principal import Principal, Role
@@ -135,8 +136,8 @@ async def test_no_tree_is_removed_on_the_event_loop(shared_home, monkeypatch):
 
 async def test_a_new_daemon_knows_of_dead_guests_before_it_answers(shared_home):
     with Home(like=shared_home, TORPOR_POOL_SIZE="0") as home:
-        async with open_host(home.path, config.cache()) as host:
+        async with open_host(home.path, config.cache(), registry.features()) as host:
             record = await create(host)
         homes.kill(home.keepers()[record.instance_id])
-        async with open_host(home.path, config.cache()) as host:
+        async with open_host(home.path, config.cache(), registry.features()) as host:
             assert (await host.find("default", record.id)).state is State.FAILED

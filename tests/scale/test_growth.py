@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from torpor import config
 from torpor.bench.crowd import copy_paused
+from torpor.core.features import registry
 from torpor.core.features.keys import Keys
 from torpor.core.startup import open_host
 from torpor.daemon.requests import surround
@@ -39,7 +40,7 @@ CALLS = [
 
 @contextlib.asynccontextmanager
 async def serving(home):
-    async with open_host(home.path, config.cache()) as host:
+    async with open_host(home.path, config.cache(), registry.features()) as host:
         transport = httpx.ASGITransport(surround(build_app(host), host.use(Keys), local=True))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost/v1") as client:
 

@@ -6,6 +6,7 @@ import pytest
 from support.waiting import refused, until
 
 from torpor import Sandbox
+from torpor.core.features import registry
 from torpor.core.features.keys import Keys
 from torpor.core.principal import LOCAL, Role
 from torpor.core.startup import open_host
@@ -112,7 +113,7 @@ def test_a_shared_name_revokes_nothing(server):
 
 async def test_a_session_acts_as_its_key_and_ends_with_it(new_home):
     home = new_home()
-    async with open_host(home.path, home.root) as host:
+    async with open_host(home.path, home.root, registry.features()) as host:
         keys, key = host.use(Keys), "torpor_" + "1" * 40
         record = await keys.create(keys.plan("p", Role.REVIEWER, name="ada"), key)
         session = await keys.open_session(await keys.identify(key), 60)

@@ -75,8 +75,6 @@ def settings():
     from torpor.settings import Section
 
     assert server
-    plugins.modules("torpor.core.features")
-    plugins.modules("torpor.runtime", packages_only=True)
     pages = {
         path.name: path.read_text()
         for path in sorted((ROOT / "docs").glob("*.md"))

@@ -10,6 +10,7 @@ from support.homes import Home, descendants
 from torpor import config
 from torpor.channel import Channel
 from torpor.core import creating, processes
+from torpor.core.features import registry
 from torpor.core.startup import open_host
 
 
@@ -17,7 +18,10 @@ from torpor.core.startup import open_host
 async def own_host(like, clock=None, **env):
     """A test that hangs inside this fails."""
     with Home(like=like, **{"TORPOR_POOL_SIZE": "0", "TORPOR_AUTOSAVE": "1h", **env}) as home:
-        async with open_host(home.path, config.cache(), clock) as host, asyncio.timeout(60):
+        async with (
+            open_host(home.path, config.cache(), registry.features(), clock) as host,
+            asyncio.timeout(60),
+        ):
             yield home, host
 
 

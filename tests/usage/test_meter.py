@@ -15,6 +15,7 @@ from support.waiting import refused, until
 from torpor import Sandbox, TorporError, config, wire
 from torpor.core import creating, ending, resting, usage
 from torpor.core.clock import Clock
+from torpor.core.features import registry
 from torpor.core.startup import open_host
 
 
@@ -88,7 +89,7 @@ class SteppedClock(Clock):
 async def test_a_step_of_the_clock_changes_no_interval(new_home, step):
     home, clock = new_home(), SteppedClock()
     began = time.monotonic()
-    async with open_host(home.path, config.cache(), clock) as host:
+    async with open_host(home.path, config.cache(), registry.features(), clock) as host:
         record = await creating.create(host, creating.Order("default"))
         try:
             clock.step += step

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from torpor import config
 from torpor.core import commits
 from torpor.core.clock import Clock
+from torpor.core.features import registry
 from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.meter import Sample
@@ -24,7 +25,7 @@ from torpor.records.sandboxes import State
 
 async def copy_paused(home: Path, originals: Sequence[str], labels: Sequence[dict[str, str]]) -> list[str]:
     """One new sandbox for each set of labels, from the originals in turn. No daemon may be running."""
-    host = Host(home, config.cache(), Clock())
+    host = Host(home, config.cache(), registry.SINGLE_HOST, Clock())
 
     def write(connection: sa.Connection) -> list[str]:
         return [_copy(host, connection, originals[n % len(originals)], each) for n, each in enumerate(labels)]

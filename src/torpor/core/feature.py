@@ -28,9 +28,6 @@ class Feature:
     run in the database's thread, inside the transaction, and an error undoes the whole move.
     """
 
-    fleet_only = False
-    comes_first = False  # for a guard, so that a caller whom it refuses learns nothing from other hooks
-
     def __init__(self, host: Host) -> None:
         self.host = host
 

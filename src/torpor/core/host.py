@@ -6,13 +6,12 @@ import contextlib
 import errno
 import functools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 
-from torpor import plugins
 from torpor.channel import Stream
 from torpor.checkpoints.artifacts import Artifacts
 from torpor.checkpoints.local import LocalCheckpoints
@@ -32,6 +31,7 @@ from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.records import checkpoints, copies, sandboxes
 from torpor.records.sandboxes import SandboxRecord, Tier
 from torpor.runtime.base import Runtime
+from torpor.runtime.registry import RUNTIMES
 
 if TYPE_CHECKING:
     from torpor.core.fleet.member import Fleet
@@ -46,7 +46,7 @@ GuestMethod = Callable[[SandboxRecord, Stream], Awaitable[dict[str, Any] | None]
 class Host:
     """Open one with `startup.open_host`."""
 
-    def __init__(self, home: Path, cache: Path, clock: Clock) -> None:
+    def __init__(self, home: Path, cache: Path, features: Sequence[type[Feature]], clock: Clock) -> None:
         self.home, self.cache, self.clock = home, cache, clock
         self.settings = settings.HostSettings.load()
         self.name = self.settings.host_name
@@ -65,22 +65,14 @@ class Host:
         self.checkpoints = LocalCheckpoints(home / "checkpoints")
         self.pinned: Counter[str] = Counter()  # checkpoints that are being read, and so may not go
         self.guest_methods: dict[str, GuestMethod] = {}  # what a guest may call
-        plugins.modules("torpor.runtime", packages_only=True)
         self.runtimes: Mapping[str, Runtime] = {
-            kind.name: cast(Any, kind)(home / "instances" / kind.name, cache)
-            for kind in Runtime.__subclasses__()
-            if kind.__module__.startswith("torpor.")
+            kind.name: kind(home / "instances" / kind.name, cache) for kind in RUNTIMES
         }
         self.builds = Builds(self)
         self.booted = Booted(self)
         self.pool = Pool(self)
-        plugins.modules("torpor.core.features")
-        kinds = sorted(Feature.__subclasses__(), key=lambda kind: not kind.comes_first)
-        self.features = [kind(self) for kind in kinds if not kind.fleet_only]
-        if self.settings.database_url is not None:
-            from torpor.core.fleet.member import Fleet
-
-            self.features.insert(0, Fleet(self))
+        self._features = {kind: kind(self) for kind in features}
+        self.features = list(self._features.values())
 
     def owns(self, sandbox_id: sa.ColumnElement[str] | None = None) -> sa.ColumnElement[bool]:
         """A condition: the sandbox of the query's row, or the one with this id, is this host's."""
@@ -96,7 +88,10 @@ class Host:
         return checkpoints.table.c.id.in_(copies.held_by(self.name))
 
     def use(self, kind: type[F]) -> F:
-        return next(feature for feature in self.features if isinstance(feature, kind))
+        """This host's instance of a feature."""
+        if kind not in self._features:
+            raise LookupError(f"this host was opened without the feature {kind.__name__}")
+        return cast(F, self._features[kind])
 
     def runtime(self, name: str) -> Runtime:
         if name not in self.runtimes:

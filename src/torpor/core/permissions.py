@@ -14,7 +14,6 @@ from contextvars import ContextVar
 import sqlalchemy as sa
 
 from torpor.core import principal
-from torpor.core.egress import header_rules
 from torpor.core.ids import is_recovered_name
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
@@ -23,6 +22,7 @@ from torpor.records import approvals, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import Records
 from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import HEADER_RULES
 
 HIDDEN = "[hidden]"  # stands for a value that the caller may not read
 
@@ -70,7 +70,7 @@ def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) ->
         return f"may reach {excess}"
     if secrets := sorted(set(spec.secrets) - set(who.secrets)):
         return f"has the secret {', '.join(secrets)}"
-    if spec.extra.get(header_rules.EXTRA) and subject.agent_id != principal.agent_id():
+    if spec.extra.get(HEADER_RULES) and subject.agent_id != principal.agent_id():
         return "has another key's header rules"  # their values may be tokens
     return ""
 

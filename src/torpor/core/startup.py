@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from torpor.core import attaching, commits, launching, resting
-from torpor.core.backup import snapshot
 from torpor.core.clock import Clock
 from torpor.core.commits import Change, commit
+from torpor.core.feature import Feature
 from torpor.core.guest import RESTING as HOLD
 from torpor.core.guest import Guest
 from torpor.core.host import Host, coded_errors, operation
@@ -28,11 +28,13 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def open_host(home: Path, cache: Path, clock: Clock | None = None) -> AsyncIterator[Host]:
+async def open_host(
+    home: Path, cache: Path, features: Sequence[type[Feature]], clock: Clock | None = None
+) -> AsyncIterator[Host]:
     """The caller must be the only one with this home. Guests go on after the block."""
     async with contextlib.AsyncExitStack() as stack:
         with coded_errors():
-            host = Host(home, cache, clock or Clock())
+            host = Host(home, cache, features, clock or Clock())
             stack.callback(host.records.close)
             stack.callback(_release_guests, host)
             stack.push_async_callback(host.pool.empty)
@@ -76,7 +78,6 @@ async def _sweep(host: Host) -> None:
         commits.collect(host, connection, here)
         return set(connection.scalars(sa.select(checkpoints.table.c.id).where(here)))
 
-    await asyncio.to_thread(snapshot.clear_leftovers, host.home)
     await asyncio.to_thread(host.checkpoints.sweep, await host.records.write(write))
 
 

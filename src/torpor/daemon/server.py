@@ -22,11 +22,12 @@ import uvloop
 from starlette.types import ASGIApp
 
 from torpor import config, plugins, settings, wire
+from torpor.core.features import registry
 from torpor.core.features.keys import Keys
 from torpor.core.features.serving import ServerSettings, Serving
 from torpor.core.host import Host
 from torpor.core.startup import open_host
-from torpor.daemon import logs, systemd, tls
+from torpor.daemon import logs, malloc, systemd, tls
 from torpor.daemon.requests import surround
 from torpor.daemon.signals import Signals
 from torpor.errors import ConflictError, UnavailableError
@@ -135,7 +136,8 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
     app = build_app(None)  # first, since it holds up the loop, which a lease would not forgive
     for module in plugins.modules("torpor.daemon.mounts"):
         module.mount(app)
-    async with open_host(home, config.cache()) as host:
+    malloc.keep_buffers()
+    async with open_host(home, config.cache(), registry.features()) as host:
         app.state.host = host
         signals.watch_guests(host)
         settings.refuse_unknown_keys()

@@ -8,7 +8,6 @@ from ipaddress import ip_network
 from typing import Annotated, Any
 
 from torpor.bounds import AtMost
-from torpor.core.egress import header_rules
 from torpor.core.features.egress import DENIED
 from torpor.core.features.secrets import Secrets
 from torpor.e2b.bodies import Body, Ignored, Word
@@ -16,7 +15,7 @@ from torpor.e2b.errors import unsupported
 from torpor.errors import InvalidError
 from torpor.network.rules import FEW_RULES, MAX_RULES, parse_rules
 from torpor.records.e2b import EXTRA
-from torpor.records.spec import Spec
+from torpor.records.spec import HEADER_RULES, Spec
 from torpor.routes.access import Call
 
 _ALL_TRAFFIC = "0.0.0.0/0"
@@ -88,6 +87,6 @@ async def plan(call: Call, asked: Outward, internet: bool | None) -> Plan:
     sealed, secrets = (
         await call.host.use(Secrets).seal_headers(call.project_id, headers) if headers else (None, [])
     )
-    extra = {DENIED: [] if _ALL_TRAFFIC in denied else denied, header_rules.EXTRA: sealed}
+    extra = {DENIED: [] if _ALL_TRAFFIC in denied else denied, HEADER_RULES: sealed}
     terms = {"allow_out": asked.allow_out, "deny_out": asked.deny_out, "internet": internet}
     return Plan(_egress(asked.allow_out or [], denied, call.who.egress), secrets, extra, terms)

@@ -11,6 +11,7 @@ from torpor.bounds import AtMost, Word
 from torpor.errors import InvalidError
 
 MAX_SECONDS = 10 * 365 * 86400
+HEADER_RULES = "headers"  # a key of `Spec.extra`. They are sealed, since a value may itself be a token.
 _MAX_ENV_BYTES = 64 * 1024
 
 

@@ -33,7 +33,7 @@ def _kernel(trial: Trial) -> str:
 
 
 def _settings(trial: Trial) -> str:
-    for package in ("torpor.daemon", "torpor.core.features", "torpor.routes.v1"):
+    for package in ("torpor.daemon", "torpor.routes.v1"):
         plugins.modules(package)
     for section in settings.Section.__subclasses__():
         section.load()

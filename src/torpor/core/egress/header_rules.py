@@ -13,7 +13,6 @@ from torpor.network.credentials import Credential
 from torpor.network.rules import Rule, parse_rules
 from torpor.records.secrets import SecretRecord
 
-EXTRA = "headers"  # in `Spec.extra`. Sealed, since a value may itself be a token.
 Rules = dict[str, dict[str, str]]  # by host, and then by header
 
 _QUOTE = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")

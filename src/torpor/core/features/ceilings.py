@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from torpor.core import principal, volumes
-from torpor.core.egress import header_rules
 from torpor.core.feature import Feature
 from torpor.core.features import leases
 from torpor.core.features.egress import DENIED
@@ -16,12 +15,10 @@ from torpor.core.principal import Principal
 from torpor.errors import ForbiddenError
 from torpor.network.rules import parse_rules
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Spec
+from torpor.records.spec import HEADER_RULES, Spec
 
 
 class Ceilings(Feature):
-    comes_first = True
-
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         spec = record.spec
         if who := principal.agent():
@@ -60,7 +57,7 @@ class Ceilings(Feature):
 
 def _refuse_header_rules(before: SandboxRecord, after: SandboxRecord) -> None:
     """They would serve the sandbox's maker, and close it to every other agent."""
-    former, rules = (each.spec.extra.get(header_rules.EXTRA) for each in (before, after))
+    former, rules = (each.spec.extra.get(HEADER_RULES) for each in (before, after))
     if rules and rules != former and before.agent_id != principal.agent_id():
         raise ForbiddenError(
             "an agent key may set header rules only in a sandbox that it made; fork it, or create another",

@@ -21,7 +21,7 @@ from torpor.network.credentials import Credential
 from torpor.records import secrets
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.secrets import SecretRecord
-from torpor.records.spec import Spec, check_name
+from torpor.records.spec import HEADER_RULES, Spec, check_name
 
 
 def _not_found(name: str) -> NotFoundError:
@@ -128,7 +128,7 @@ class Secrets(Feature):
         return sealed, list(dict.fromkeys(names))
 
     def headers_of(self, record: SandboxRecord) -> header_rules.Rules:
-        if sealed := record.spec.extra.get(header_rules.EXTRA):
+        if sealed := record.spec.extra.get(HEADER_RULES):
             with contextlib.suppress(DamagedError):  # imported from under another operator key
                 return header_rules.unseal(self._sealer, record.project_id, sealed)
         return {}

@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 
 class Shutdown(Feature):
-    comes_first = True
-
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.guest_signalled = asyncio.Event()  # some guest's host processes have been sent SIGTERM

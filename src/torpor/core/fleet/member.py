@@ -52,7 +52,6 @@ log = logging.getLogger(__name__)
 
 
 class Fleet(Feature):
-    fleet_only = True
     own: HostRecord
 
     def __init__(self, host: Host) -> None:
