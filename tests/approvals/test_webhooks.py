@@ -14,8 +14,8 @@ from standardwebhooks import Webhook
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.core.approvals.messages import sign
-from torpor.core.features.webhooks import WebhookSettings
+from torpor.features.approvals.messages import sign
+from torpor.features.approvals.webhooks import WebhookSettings
 
 KEY = bytes(range(32))
 SECRET = f"whsec_{base64.b64encode(KEY).decode()}"

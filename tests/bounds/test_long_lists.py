@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from torpor.core import permissions, principal
-from torpor.core.egress import sealing
 from torpor.core.principal import Principal, Role
+from torpor.features.secrets import sealing
 from torpor.network.rules import Rule, Target
 from torpor.records.secrets import SecretRecord
 from torpor.records.spec import Spec

@@ -14,11 +14,11 @@ from pydantic.fields import FieldInfo
 
 from torpor import LimitError, bounds, plugins
 from torpor.bounds import AtMost, RequestModel
-from torpor.core.approvals import inside
-from torpor.core.features import idle
+from torpor.features.approvals import guest_asks
+from torpor.features.idle import feature as idle
 from torpor.records.spec import Env
 
-FROM_GUESTS = [inside._Asking, inside._Ended, idle._Sleep]
+FROM_GUESTS = [guest_asks._Asking, guest_asks._Ended, idle._Sleep]
 # Any JSON is taken here, within the bound on a whole body. Add a field only if its use is linear.
 ANY_JSON = {
     "Ask.action",  # its validator bounds it
@@ -29,7 +29,7 @@ ANY_JSON = {
 
 def routed_models():
     """The bodies of all routes. Importing their modules also defines the models that are parsed by hand."""
-    packages = ("routes.v1", "daemon.mounts", "e2b.control", "e2b.inside")
+    packages = ("routes.v1", "daemon.mounts", "e2b.control", "e2b.envd")
     modules = [module for package in packages for module in plugins.modules(f"torpor.{package}")]
     routes = [route for module in modules if hasattr(module, "router") for route in module.router.routes]
     return [param.field_info for route in routes for param in route.dependant.body_params]

@@ -15,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from torpor import AsyncSandbox, RateLimitError, Sandbox, WaitTimeoutError
-from torpor.core.features.rate_limit import BURST_SECONDS, Buckets
+from torpor.features.auth.rate_limit import BURST_SECONDS, Buckets
 from torpor.sdk import transport
 from torpor.sdk.client import Client
 from torpor.sdk.modes import finish

@@ -9,9 +9,9 @@ from pydantic import SecretStr
 from support.waiting import refused
 
 from torpor import InvalidError, Sandbox, config
-from torpor.core.features.serving import ServerSettings
-from torpor.core.limits import LimitSettings
-from torpor.core.recovery.settings import RecoverySettings
+from torpor.features.limits.settings import LimitSettings
+from torpor.features.recovery.settings import RecoverySettings
+from torpor.features.serving import ServerSettings
 from torpor.sdk.client import connect
 from torpor.settings import Section
 

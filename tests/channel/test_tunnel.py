@@ -5,9 +5,10 @@ from support.homes import Home
 from support.waiting import refused
 
 from torpor import config
-from torpor.core import calls, creating, processes, resting
-from torpor.core.features import registry
-from torpor.core.startup import open_host
+from torpor.core.lifecycle import calls, creating, resting
+from torpor.core.lifecycle.startup import open_host
+from torpor.features import registry
+from torpor.features.processes import commands
 from torpor.records.sandboxes import Tier
 
 ECHO = """
@@ -26,7 +27,7 @@ async def test_a_tunnelled_connection_survives_a_pause_to_disk(shared_home):
             record = await creating.create(host, creating.Order("default"))
             with refused("port_closed"):
                 await calls.connect(host, record.id, 7000)
-            output = processes.run(host, record, processes.Command(command=["python3", "-c", ECHO]))
+            output = commands.run(host, record, commands.Command(command=["python3", "-c", ECHO]))
             await anext(output), await anext(output)
             await output.aclose()
             blob = os.urandom(8 << 20)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.waiting import refused
 
-from torpor.core.egress import header_rules
+from torpor.features.secrets import header_rules
 from torpor.network import credentials
 from torpor.network.credentials import Credential
 from torpor.network.redaction.compression import Decompressor

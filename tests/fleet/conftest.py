@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.fleets import ADDRESS, Fleet, private_network
 
-from torpor.daemon.trial.services import PostgreSQL, SeaweedFS
+from torpor.daemon.local_fleet.services import PostgreSQL, SeaweedFS
 
 
 @pytest.fixture(scope="package")

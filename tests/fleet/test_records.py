@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from support.waiting import refused
 
 from torpor import plugins
-from torpor.core.approvals import pruning
 from torpor.core.clock import Clock
 from torpor.core.events import Events
+from torpor.features.approvals import pruning
 from torpor.records import checkpoints, hosts, listing, quotas, sandboxes
 from torpor.records.checkpoints import CheckpointRecord, Kind
 from torpor.records.database import LocalRecords, after_commit, metadata

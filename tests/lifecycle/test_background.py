@@ -12,16 +12,17 @@ from support.homes import Home
 from support.misbehaving import create, eventually, own_host, run
 
 from torpor import config
-from torpor.core import ending, event_limits, resting, stopping
-from torpor.core.features import registry
-from torpor.core.features.glimpses import Glimpses
+from torpor.core import event_limits
 from torpor.core.host import operation
+from torpor.core.lifecycle import ending, resting, stopping
+from torpor.core.lifecycle.startup import open_host
 from torpor.core.principal import Principal, Role
-from torpor.core.recovery.bodies import INLINE_BYTES, Bodies
-from torpor.core.startup import open_host
 from torpor.e2b import tokens
 from torpor.e2b.state import Memory
 from torpor.errors import UnavailableError
+from torpor.features import registry
+from torpor.features.processes.last_seen import Glimpses
+from torpor.features.recovery.bodies import INLINE_BYTES, Bodies
 from torpor.records.sandboxes import State, Tier
 
 

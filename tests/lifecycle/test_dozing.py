@@ -8,7 +8,7 @@ from support.crowds import check_a_crowd
 from support.waiting import until
 
 from torpor import Sandbox
-from torpor.runtime.gvisor.crowd import slack_for
+from torpor.runtime.gvisor.timer_slack import slack_for
 
 
 def is_stopped(keeper):

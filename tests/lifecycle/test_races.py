@@ -12,7 +12,7 @@ from support.misbehaving import create, eventually, own_host
 from support.waiting import refused, until
 
 from torpor import Sandbox, TorporError
-from torpor.core import resting
+from torpor.core.lifecycle import resting
 from torpor.records import events
 from torpor.records.mirror import Mirror
 

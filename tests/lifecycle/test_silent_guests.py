@@ -8,10 +8,13 @@ import pytest
 from support.misbehaving import create, own_host, reaches, run, silence, wedged
 from support.waiting import refused
 
-from torpor.core import ending, files, history, resting, stopping, updating, volumes, waits
+from torpor.core import waits
 from torpor.core.clock import Clock
-from torpor.core.features import leases
-from torpor.core.limits.silence import Silence
+from torpor.core.lifecycle import ending, history, resting, stopping, updating
+from torpor.features.files import guest_files
+from torpor.features.limits.silence import Silence
+from torpor.features.timers import run_timeout
+from torpor.features.volumes import store
 from torpor.records.sandboxes import State, Tier
 
 
@@ -31,7 +34,7 @@ def impatient(monkeypatch):
 
 async def test_an_agent_that_shakes_hands_and_says_no_more(shared_home, impatient):
     async with own_host(shared_home) as (home, host):
-        await volumes.create(host, "default", "data")
+        await store.create(host, "default", "data")
         record = await create(host, volumes={"/data": "data"})
         await run(host, record, "echo kept > notes")
         await resting.pause(host, record.id, tier=Tier.DISK)
@@ -58,7 +61,7 @@ async def test_a_runtime_that_hangs_fails_each_call_and_loses_nothing(shared_hom
         with wedged(home, host, record), impatient():
             for call in (
                 updating.update(host, record.id, {"env": {"A": "b"}}),
-                files.stat(host, record.id, "notes"),
+                guest_files.stat(host, record.id, "notes"),
                 stopping.stop(host, record.id),
                 resting.pause(host, record.id),
             ):
@@ -146,13 +149,13 @@ async def test_a_timeout_that_runs_out_during_a_slow_pause_loses_nothing(shared_
             await save(folder)
 
         monkeypatch.setattr(slot.guest.instance, "save", slow_save)
-        await leases.renew(host, record.id, 1000)
+        await run_timeout.renew(host, record.id, 1000)
         pausing = asyncio.ensure_future(resting.pause(host, record.id, tier=Tier.DISK))
         await saving.wait()
         monkeypatch.setattr(host.clock, "now", lambda: Clock().now() + 2000)
-        host.use(leases.Leases)._meetings.look_by()
+        host.use(run_timeout.Leases)._meetings.look_by()
         await asyncio.sleep(0.5)
-        assert record.id in host.use(leases.Leases)._meetings.busy
+        assert record.id in host.use(run_timeout.Leases)._meetings.busy
         go_on.set()
         assert (await pausing).state is State.PAUSED
         await resting.resume(host, record.id)
@@ -189,7 +192,7 @@ async def test_a_thaw_that_hangs_is_silence(shared_home, impatient):
             with refused("agent_silent"):
                 await guest.release("test")
             with refused("agent_silent"):
-                await files.stat(host, record.id, "/")
+                await guest_files.stat(host, record.id, "/")
         go_on.set()
         assert await run(host, record, "echo thawed") == "thawed\n"
 
@@ -223,7 +226,10 @@ async def test_a_guest_that_is_short_of_cpu_gets_the_deadline_in_cpu_time(shared
 
         with wedged(home, host, record), impatient() as patch:
             patch.setattr(instance, "usage", computing(0.1))
-            calls = files.stat(host, record.id, "/"), updating.update(host, record.id, {"env": {"A": "b"}})
+            calls = (
+                guest_files.stat(host, record.id, "/"),
+                updating.update(host, record.id, {"env": {"A": "b"}}),
+            )
             waiting = [asyncio.ensure_future(call) for call in calls]
             await asyncio.sleep(2.5)
             assert not any(call.done() for call in waiting)

@@ -6,11 +6,11 @@ import dataclasses
 from support import homes
 from support.misbehaving import create, eventually, own_host, reaches, run
 
-from torpor.core import launching, resting
 from torpor.core.clock import Clock
-from torpor.core.commits import Change, commit
-from torpor.core.features.quotas import Quotas
 from torpor.core.ids import new_id
+from torpor.core.lifecycle import launching, resting
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.features.limits.quotas import Quotas
 from torpor.records import sandboxes
 from torpor.records.sandboxes import State, Tier
 

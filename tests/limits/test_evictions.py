@@ -3,10 +3,11 @@
 from support.misbehaving import create, own_host, reaches, run
 from support.waiting import refused
 
-from torpor.core import branching, resting, volumes
-from torpor.core.features.limits import Limits
-from torpor.core.features.quotas import Quotas
-from torpor.core.limits import room
+from torpor.core.lifecycle import branching, resting
+from torpor.features.limits import admission
+from torpor.features.limits.feature import Limits
+from torpor.features.limits.quotas import Quotas
+from torpor.features.volumes import store
 from torpor.records.sandboxes import Tier
 from torpor.units import MIB
 
@@ -14,7 +15,7 @@ from torpor.units import MIB
 async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
     async with own_host(shared_home, TORPOR_MEMORY_TIER_TIME="1h") as (_, host):
         monkeypatch.setattr(host.use(Limits), "_pressure", None)  # which evicts with nobody asking
-        await volumes.create(host, "default", "data")
+        await store.create(host, "default", "data")
         running, damaged, bystander = [await create(host) for _ in range(3)]
         damaged = await resting.pause(host, damaged.id, tier=Tier.DISK)
         with (host.checkpoints.folder(damaged.checkpoint_id) / "pages.img").open("r+b") as file:
@@ -39,7 +40,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
                 await call
             assert is_in_memory(), code
 
-        leave_free(room.FRESH_GUEST - MIB)
+        leave_free(admission.FRESH_GUEST - MIB)
         writable = {"/data": "data"}
         await assert_refused("recover_with_writable_volume", create(host, recover=True, volumes=writable))
         await assert_refused("invalid_volume", create(host, volumes={"/etc/passwd/data": "data"}))
@@ -52,7 +53,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         leave_free(-1024 * MIB)
         await assert_refused("host_full", create(host))
 
-        leave_free(room.FRESH_GUEST - MIB)
+        leave_free(admission.FRESH_GUEST - MIB)
         await create(host)
         assert not is_in_memory()
 
@@ -61,7 +62,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         await resting.pause(host, bystander.id)
 
         def free():
-            size = room.FRESH_GUEST - MIB
+            size = admission.FRESH_GUEST - MIB
             return -MIB if any(slot.record.spec.volumes for slot, _ in host.slots.living()) else size
 
         monkeypatch.setattr(host.use(Limits).room, "free", free)

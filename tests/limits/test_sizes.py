@@ -7,7 +7,7 @@ from support.commands import out
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.core.limits.watch import ceiling
+from torpor.features.limits.enforcer import ceiling
 from torpor.runtime import cgroups
 
 SPIN = """

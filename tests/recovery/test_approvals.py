@@ -9,9 +9,9 @@ from support.counting import EGRESS
 from support.waiting import until
 
 from torpor import Approval, Sandbox, Secret
-from torpor.core import processes
-from torpor.core.approvals import rewinding
 from torpor.errors import ConflictError
+from torpor.features.approvals import rewinding
+from torpor.features.processes import commands
 
 
 @pytest.fixture(params=["own rule", "--allow", "secret"])
@@ -151,8 +151,8 @@ def test_a_command_is_ended_under_an_agent_that_cannot_interrupt(shared_home, mo
         async with misbehaving.own_host(shared_home) as (_, host):
             record = await misbehaving.create(host)
             for name in ("ap1", "ap12"):
-                command = processes.Command(command="sleep 600 & wait", env={"TORPOR_APPROVAL": name})
-                await processes.spawn(host, record, command)
+                command = commands.Command(command="sleep 600 & wait", env={"TORPOR_APPROVAL": name})
+                await commands.spawn(host, record, command)
             guest = host.slots.get(record.id).guest
             with monkeypatch.context() as patch:
                 patch.setattr(type(guest.channel), "call", too_old)

@@ -11,10 +11,10 @@ import sqlalchemy as sa
 
 from torpor import config
 from torpor.bench.crowd import copy_paused
-from torpor.core.features import registry
-from torpor.core.features.keys import Keys
-from torpor.core.startup import open_host
-from torpor.daemon.requests import surround
+from torpor.core.lifecycle.startup import open_host
+from torpor.daemon.middleware import surround
+from torpor.features import registry
+from torpor.features.auth.keys import Keys
 from torpor.routes.app import build_app
 
 FEW, MANY = 30, 600

@@ -6,10 +6,10 @@ import pytest
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.core.features import registry
-from torpor.core.features.keys import Keys
+from torpor.core.lifecycle.startup import open_host
 from torpor.core.principal import LOCAL, Role
-from torpor.core.startup import open_host
+from torpor.features import registry
+from torpor.features.auth.keys import Keys
 
 
 def code_of(reply):

@@ -80,5 +80,5 @@ class ClockedDaemon:
 if __name__ == "__main__":
     from torpor.daemon.server import run
 
-    with mock.patch("torpor.core.startup.Clock", lambda: FileClock(Path(sys.argv[1]))):
+    with mock.patch("torpor.core.lifecycle.startup.Clock", lambda: FileClock(Path(sys.argv[1]))):
         run(log_file=True)

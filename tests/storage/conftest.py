@@ -5,7 +5,7 @@ import pytest
 from support import buckets
 from support.shelves import Depot
 
-from torpor.checkpoints.archive import shelf
+from torpor.checkpoints.archive import chunk_store
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def depot(tmp_path):
 
 @pytest.fixture
 def small_packs(monkeypatch):
-    monkeypatch.setattr(shelf, "PACK_BYTES", 128 << 10)
+    monkeypatch.setattr(chunk_store, "PACK_BYTES", 128 << 10)
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,8 @@ from torpor import Image, Sandbox, Secret, Volume, config, durable
 from torpor.checkpoints import manifest
 from torpor.core.clock import Clock
 from torpor.core.host import Host
-from torpor.core.repair import describing
-from torpor.core.repair.repairing import repair
+from torpor.features.repair import describing
+from torpor.features.repair.repairing import repair
 from torpor.records import files, mirror, stamp
 from torpor.records.database import READERS, HomeRecords
 from torpor.wire import AS_AGENT

@@ -9,9 +9,10 @@ from pathlib import Path
 from support.homes import Home, descendants
 from torpor import config
 from torpor.channel import Channel
-from torpor.core import creating, processes
-from torpor.core.features import registry
-from torpor.core.startup import open_host
+from torpor.core.lifecycle import creating
+from torpor.core.lifecycle.startup import open_host
+from torpor.features import registry
+from torpor.features.processes import commands
 
 
 @contextlib.asynccontextmanager
@@ -31,8 +32,8 @@ async def create(host, ttl=None, **settings):
 
 async def run(host, record, command):
     """The command's output."""
-    items = [item async for item in processes.run(host, record, processes.Command(command=command))]
-    return b"".join(item.data for item in items if isinstance(item, processes.Chunk)).decode()
+    items = [item async for item in commands.run(host, record, commands.Command(command=command))]
+    return b"".join(item.data for item in items if isinstance(item, commands.Chunk)).decode()
 
 
 async def eventually(probe):

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from torpor.core.feature import Feature
-from torpor.core.features import registry
+from torpor.features import registry
 from torpor.runtime.base import Runtime
 from torpor.runtime.registry import RUNTIMES
 
@@ -18,7 +18,7 @@ def defined(base, package):
 def test_every_feature_is_listed_once(monkeypatch):
     monkeypatch.setenv("TORPOR_DATABASE_URL", "postgresql://localhost/unused")
     listed = [kind.__name__ for kind in registry.features()]
-    assert sorted(listed) == defined(Feature, "torpor.core")
+    assert sorted(listed) == defined(Feature, "torpor.features")
     assert listed[:3] == ["Fleet", "Shutdown", "Ceilings"]
 
 

@@ -13,10 +13,11 @@ from pytest import approx
 from support.waiting import refused, until
 
 from torpor import Sandbox, TorporError, config, wire
-from torpor.core import creating, ending, resting, usage
 from torpor.core.clock import Clock
-from torpor.core.features import registry
-from torpor.core.startup import open_host
+from torpor.core.lifecycle import creating, ending, resting
+from torpor.core.lifecycle.startup import open_host
+from torpor.features import registry
+from torpor.features.usage import reports
 
 
 def test_active_and_resting_time_and_all_three_prices(new_home):
@@ -96,7 +97,7 @@ async def test_a_step_of_the_clock_changes_no_interval(new_home, step):
             await resting.pause(host, record.id)
             clock.step += step
             await resting.resume(host, record.id)
-            used = await usage.total(host, usage.Query("default", record.id))
+            used = await reports.total(host, reports.Query("default", record.id))
         finally:
             await ending.terminate(host, record.id)
     assert min(used.active_seconds, used.resting_seconds) > 0

@@ -16,7 +16,7 @@ from pathlib import Path
 from torpor import config, durable, toolchain
 from torpor.bench.measure import timed
 from torpor.errors import TorporError
-from torpor.runtime.gvisor.crowd import crowd
+from torpor.runtime.gvisor.timer_slack import crowd
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS = 300

@@ -13,12 +13,12 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from torpor import config
-from torpor.core import commits
 from torpor.core.clock import Clock
-from torpor.core.features import registry
 from torpor.core.host import Host
 from torpor.core.ids import new_id
+from torpor.core.lifecycle import commits
 from torpor.core.meter import Sample
+from torpor.features import registry
 from torpor.records import checkpoints, sandboxes
 from torpor.records.sandboxes import State
 

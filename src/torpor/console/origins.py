@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from torpor.core.features.serving import Serving
 from torpor.errors import ForbiddenError
+from torpor.features.serving import Serving
 
 ENTRANCE = "torpor.entrance"  # in the scope of a forwarded call: the URLs of the host that it came to
 _PAGES = ("/console", "/a/")

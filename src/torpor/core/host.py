@@ -15,16 +15,15 @@ import sqlalchemy as sa
 from torpor.channel import Stream
 from torpor.checkpoints.artifacts import Artifacts
 from torpor.checkpoints.local import LocalCheckpoints
-from torpor.core import permissions, settings
+from torpor.core import open_records, permissions, settings
 from torpor.core.booted import Booted
 from torpor.core.builds import Builds
 from torpor.core.clock import Clock
 from torpor.core.events import Events
 from torpor.core.feature import Feature
-from torpor.core.fleet import opening
+from torpor.core.idempotency import Receipts
 from torpor.core.meter import Meter
 from torpor.core.pool import Pool
-from torpor.core.receipts import Receipts
 from torpor.core.slots import Slots, not_found
 from torpor.core.tasks import Tasks
 from torpor.errors import InvalidError, TorporError, UnavailableError
@@ -34,7 +33,7 @@ from torpor.runtime.base import Runtime
 from torpor.runtime.registry import RUNTIMES
 
 if TYPE_CHECKING:
-    from torpor.core.fleet.member import Fleet
+    from torpor.features.fleet.feature import Fleet
 
 F = TypeVar("F", bound=Feature)
 P = ParamSpec("P")
@@ -50,12 +49,12 @@ class Host:
         self.home, self.cache, self.clock = home, cache, clock
         self.settings = settings.HostSettings.load()
         self.name = self.settings.host_name
-        opening.check_home(home, self.settings)  # first, since a refusal must change nothing
+        open_records.check_home(home, self.settings)  # first, since a refusal must change nothing
         self.operator_key = settings.operator_key(home, self.settings)
         self.tasks = Tasks(clock)
         for name in ("checkpoints", "booted", "instances"):  # private even in a home that others can enter
             (home / name).mkdir(mode=0o700, exist_ok=True)
-        self.records = opening.open_records(home, self.settings)
+        self.records = open_records.open_records(home, self.settings)
         self.fleet: Fleet | None = None  # set by that feature, which only a fleet's host has
         self.slots = Slots(self.records)
         self.events = Events(self.records, clock)

@@ -18,13 +18,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torpor.bounds import MAX_JSON_BYTES
 from torpor.console.origins import ENTRANCE, own_urls
-from torpor.core.features.serving import Serving
-from torpor.core.fleet import draining, finding, placing
-from torpor.core.fleet.link import Head, Wire
-from torpor.core.fleet.member import Fleet
-from torpor.core.fleet.placing import Detour
 from torpor.daemon import relay
 from torpor.errors import TorporError, UnauthorizedError, UnavailableError
+from torpor.features.fleet import draining, placement, routing
+from torpor.features.fleet.feature import Fleet
+from torpor.features.fleet.link import Head, Wire
+from torpor.features.fleet.placement import Detour
+from torpor.features.serving import Serving
 from torpor.records import hosts
 from torpor.routes.access import LOCAL, authenticate
 
@@ -131,7 +131,7 @@ class _Router:
             begun = True
             await send(message)
 
-        async def served_elsewhere(query: finding.Query, key: object = None, *, wait: bool = True) -> bool:
+        async def served_elsewhere(query: routing.Query, key: object = None, *, wait: bool = True) -> bool:
             async with self._fleet.finding.reach(query, None if hops else key, wait=wait) as wire:
                 if wire is not None and hops >= _MAX_HOPS:
                     raise UnavailableError("it keeps moving between hosts; try again", code="sandbox_moved")
@@ -172,14 +172,14 @@ class _Router:
             if not held_back:
                 await send(message)
 
-        placing.detour.set(detour)
+        placement.detour.set(detour)
         try:
             await self._apps[scope[LOCAL]](scope, tape.receive, sending)
         finally:
-            placing.detour.set(None)
+            placement.detour.set(None)
         return held_back
 
-    async def _follow(self, scope: Scope, detour: Detour) -> finding.Query:
+    async def _follow(self, scope: Scope, detour: Detour) -> routing.Query:
         to, foreign = detour.to or "", detour.foreign
         if detour.ready is not None:
             await asyncio.wait([detour.ready])
@@ -187,27 +187,27 @@ class _Router:
             fork = await self._fleet.host.find(await self._project(scope) or "", found[1])
             if fork.source_id == foreign:  # the two must be under one host's locks
                 await self._fleet.moving.hand_over(fork.id, to)
-        return (lambda: finding.of_sandbox(foreign)) if foreign else (lambda: sa.literal(to))
+        return (lambda: routing.of_sandbox(foreign)) if foreign else (lambda: sa.literal(to))
 
     async def _project(self, scope: Scope) -> str | None:
         with contextlib.suppress(UnauthorizedError):  # the route will say so
             return (await authenticate(self._fleet.host, HTTPConnection(scope))).project_id
         return None
 
-    async def _subject(self, scope: Scope) -> tuple[finding.Query, object] | None:
+    async def _subject(self, scope: Scope) -> tuple[routing.Query, object] | None:
         """What names the host, and a key under which its answer may be remembered."""
         path, method = scope["path"], scope.get("method")
         if reference := _sandbox_named(scope):
             if self._fleet.host.slots.get(reference):
                 return None
             if _SANDBOX_ID.fullmatch(reference):
-                return lambda: finding.of_sandbox(reference), reference
+                return lambda: routing.of_sandbox(reference), reference
             project = await self._project(scope)
-            return (lambda: finding.of_sandbox(reference, project), (project, reference)) if project else None
+            return (lambda: routing.of_sandbox(reference, project), (project, reference)) if project else None
         if approval := _APPROVAL.fullmatch(path):
-            return lambda: finding.of_approval(approval[1]), None
+            return lambda: routing.of_approval(approval[1]), None
         if volume := _E2B_VOLUME.fullmatch(path):
-            return lambda: finding.of_volume_id(volume[1]), None
+            return lambda: routing.of_volume_id(volume[1]), None
         if drain := _DRAIN.fullmatch(path):
             return lambda: sa.literal(drain[1]), None
         if (
@@ -215,7 +215,7 @@ class _Router:
             and (method in ("DELETE", "PATCH") or stored[3])
             and (owner := await self._project(scope))
         ):
-            of: Callable[..., Any] = finding.of_volume if stored[1] == "volumes" else finding.of_checkpoint
+            of: Callable[..., Any] = routing.of_volume if stored[1] == "volumes" else routing.of_checkpoint
             return lambda: of(stored[2], owner), None
         if _ON_THE_LEADER.fullmatch(path) or (method, path) == ("POST", "/v1/images"):
             return lambda: hosts.LEADER, None

@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from torpor.core.fleet.link import Head, Wire
+from torpor.features.fleet.link import Head, Wire
 from torpor.network import pipes
 
 _PLAIN = (

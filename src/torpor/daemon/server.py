@@ -22,15 +22,15 @@ import uvloop
 from starlette.types import ASGIApp
 
 from torpor import config, plugins, settings, wire
-from torpor.core.features import registry
-from torpor.core.features.keys import Keys
-from torpor.core.features.serving import ServerSettings, Serving
 from torpor.core.host import Host
-from torpor.core.startup import open_host
+from torpor.core.lifecycle.startup import open_host
 from torpor.daemon import logs, malloc, systemd, tls
-from torpor.daemon.requests import surround
+from torpor.daemon.middleware import surround
 from torpor.daemon.signals import Signals
 from torpor.errors import ConflictError, UnavailableError
+from torpor.features import registry
+from torpor.features.auth.keys import Keys
+from torpor.features.serving import ServerSettings, Serving
 from torpor.routes.app import build_app
 from torpor.routes.heads import BoundedHttp
 from torpor.routes.ingress import listener_options

@@ -9,9 +9,9 @@ from __future__ import annotations
 import asyncio
 import signal
 
-from torpor.core.features.shutdown import Shutdown
 from torpor.core.host import Host
 from torpor.daemon import systemd
+from torpor.features.shutdown import Shutdown
 
 
 class Signals:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torpor import authorities, durable
-from torpor.core.features.serving import Serving
 from torpor.errors import InvalidError
+from torpor.features.serving import Serving
 from torpor.network import self_signed
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from torpor import plugins
 from torpor.core.host import Host
 from torpor.e2b import addressing, errors
-from torpor.e2b.inside.routing import Inside
+from torpor.e2b.envd.routing import Inside
 from torpor.e2b.state import Memory
 from torpor.errors import TorporError
 

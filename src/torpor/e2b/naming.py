@@ -7,11 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.core import history
 from torpor.core.host import Host
 from torpor.core.ids import looks_like_id
-from torpor.core.images import catalogue
+from torpor.core.lifecycle import history
 from torpor.errors import NotFoundError
+from torpor.features.images import catalogue
 from torpor.records import e2b
 from torpor.records.checkpoints import CheckpointRecord
 

@@ -8,11 +8,11 @@ from ipaddress import ip_network
 from typing import Annotated, Any
 
 from torpor.bounds import AtMost
-from torpor.core.features.egress import DENIED
-from torpor.core.features.secrets import Secrets
 from torpor.e2b.bodies import Body, Ignored, Word
 from torpor.e2b.errors import unsupported
 from torpor.errors import InvalidError
+from torpor.features.egress.feature import DENIED
+from torpor.features.secrets.feature import Secrets
 from torpor.network.rules import FEW_RULES, MAX_RULES, parse_rules
 from torpor.records.e2b import EXTRA
 from torpor.records.spec import HEADER_RULES, Spec

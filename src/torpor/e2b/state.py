@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from torpor.core.files import FileEvent
 from torpor.errors import TorporError
+from torpor.features.files.guest_files import FileEvent
 
 
 @dataclass

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from torpor.core import principal
-from torpor.core.features.keys import Keys
-from torpor.core.features.rate_limit import RateLimit
 from torpor.core.host import Host
 from torpor.core.principal import Principal
 from torpor.e2b.state import Memory
 from torpor.errors import UnauthorizedError
+from torpor.features.auth.keys import Keys
+from torpor.features.auth.rate_limit import RateLimit
 from torpor.records import e2b
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord

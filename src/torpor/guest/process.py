@@ -18,7 +18,7 @@ from . import spawning, startup, users
 from .agent import agent
 from .digest import Digest
 from .output import KEPT_BYTES, SEGMENT, STDERR, STDOUT, Output
-from .standstill import files_lock
+from .quiesce import files_lock
 from .streams import CallError
 from .terminal import Terminal
 

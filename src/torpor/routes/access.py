@@ -14,11 +14,11 @@ from starlette.requests import HTTPConnection, Request
 
 from torpor import wire
 from torpor.core import permissions, principal
-from torpor.core.features.keys import Keys
 from torpor.core.host import Host
+from torpor.core.idempotency import Receipt
 from torpor.core.principal import Principal, Role
-from torpor.core.receipts import Receipt
 from torpor.errors import ForbiddenError
+from torpor.features.auth.keys import Keys
 from torpor.records.sandboxes import SandboxRecord
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any, cast
 
-from torpor.core.features.listeners import Domain, Listeners
 from torpor.core.host import Host
 from torpor.errors import InvalidError
+from torpor.features.listeners.feature import Domain, Listeners
 from torpor.network.ingress.front import host_name
 from torpor.network.messages import MAX_HEAD
 from torpor.routes.heads import BoundedHttp

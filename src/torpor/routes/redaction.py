@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from torpor.core import permissions
-from torpor.core.images.catalogue import Image
 from torpor.core.principal import Role
+from torpor.features.images.catalogue import Image
 from torpor.records.events import EventRecord
 from torpor.routes.access import Call
 

@@ -3,13 +3,13 @@
 from torpor.sdk.approvals import Approval, AsyncApproval
 from torpor.sdk.checkpoints import Checkpoint
 from torpor.sdk.code import CodeError, CodeResult, Context, Execution
+from torpor.sdk.events import Event
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
 from torpor.sdk.images import AsyncImage, Image, ImageInfo
 from torpor.sdk.listeners import Listener
 from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox, Sandbox
 from torpor.sdk.secrets import AsyncSecret, Secret
-from torpor.sdk.trail import Event
 from torpor.sdk.usage import Usage, UsageReport
 from torpor.sdk.values import SandboxInfo
 from torpor.sdk.volumes import AsyncVolume, Volume

@@ -11,6 +11,7 @@ from torpor.sdk.approvals import Asking
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.code import Code
 from torpor.sdk.egress import Outbound
+from torpor.sdk.events import Trail
 from torpor.sdk.exports import Exports
 from torpor.sdk.files import HasFiles
 from torpor.sdk.images import BaseImage
@@ -20,7 +21,6 @@ from torpor.sdk.modes import Async, M, Sync, call, class_call
 from torpor.sdk.processes import Commands
 from torpor.sdk.recovery import Recovering
 from torpor.sdk.services import check_ports, start_service
-from torpor.sdk.trail import Trail
 from torpor.sdk.values import UNSET, Duration, Unset, given, seconds, segment
 
 S = TypeVar("S")  # the class itself

@@ -48,5 +48,5 @@ ulimit -n 65536
 exec /.torpor/python/bin/python3 -IS -c '
 import sys
 sys.path.insert(0, "/.torpor/agent")
-from guest.machine.steward import main
+from guest.machine.vm_init import main
 main()'

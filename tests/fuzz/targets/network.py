@@ -10,7 +10,7 @@ from torpor.errors import TorporError, UnauthorizedError
 from torpor.network import proxy, tls
 from torpor.network.dialer import Link
 from torpor.network.flows import Hooks
-from torpor.network.ingress.passes import Gate
+from torpor.network.ingress.auth import Gate
 from torpor.network.messages import Request
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Rewindable

@@ -11,8 +11,8 @@ from fuzz.targets import CUT, target
 
 from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import codec, export, manifests, packs
-from torpor.core.storage import importing, parcel
 from torpor.errors import LimitError
+from torpor.features.storage import importing, metadata
 from torpor.records.spec import Build, Spec
 
 PLAIN = codec.Codec(None, "project")
@@ -111,7 +111,7 @@ def _parcel():
     about = {"sandbox_id": "sb1", "name": None, "labels": {"a": "b"}, "manifest": MANIFEST}
     about |= {"spec": Spec().model_dump(), "build": BUILD.model_dump()}
     files = [["", "folder", 0, ""], ["pages", "file", 5, ""], [manifest.NAME, "file", len(MANIFEST), ""]]
-    trees = {parcel.CHECKPOINT: files, "a" * 64: [["", "file", 1, ""]]}
+    trees = {metadata.CHECKPOINT: files, "a" * 64: [["", "file", 1, ""]]}
     return json.dumps({"about": about, "trees": trees}).encode()
 
 

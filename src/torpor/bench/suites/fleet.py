@@ -22,7 +22,7 @@ from torpor.bench.measure import Bench, Row, timed
 from torpor.errors import SetupError
 
 if TYPE_CHECKING:
-    from torpor.daemon.trial.services import PostgreSQL, SeaweedFS
+    from torpor.daemon.local_fleet.services import PostgreSQL, SeaweedFS
 
 _LEASE = 15
 _PIECE = 8 << 20
@@ -37,7 +37,7 @@ CREATE TRIGGER counted AFTER UPDATE ON fences EXECUTE FUNCTION count_write();
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    from torpor.daemon.trial.services import PostgreSQL, SeaweedFS, program
+    from torpor.daemon.local_fleet.services import PostgreSQL, SeaweedFS, program
 
     try:
         program("initdb"), program("weed")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from torpor import faults
 from torpor.checkpoints.archive import codec, listing, manifests
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.manifests import Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
-from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError
 
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.

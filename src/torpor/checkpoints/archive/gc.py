@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from torpor import faults
 from torpor.checkpoints.archive import codec, manifests, packs
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.manifests import Tree
 from torpor.checkpoints.archive.parallel import each
-from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError
 
 # A pack is copied to be rid of its dead chunks only if they are at least this share of it.

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torpor.checkpoints.archive import codec, listing
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.chunker import MAX_CHUNK
-from torpor.checkpoints.archive.shelf import Shelf
 
 VERSION = 1
 ZEROS = bytes(32)

@@ -12,9 +12,9 @@ from blake3 import blake3
 
 from torpor import durable, faults
 from torpor.checkpoints.archive import chunker, listing, manifests
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
-from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError, UnavailableError
 
 _ATTEMPTS = 5

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torpor.checkpoints.archive import codec
 from torpor.checkpoints.archive.bucket import Bucket, Folder
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.location import Location
-from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError, InvalidError
 
 MARKER = "torpor-archive.json"

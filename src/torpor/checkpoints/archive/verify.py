@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from blake3 import blake3
 
 from torpor.checkpoints.archive import manifests, packs
+from torpor.checkpoints.archive.chunk_store import Shelf
 from torpor.checkpoints.archive.manifests import Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, each, unwatched
-from torpor.checkpoints.archive.shelf import Shelf
 from torpor.errors import DamagedError
 
 

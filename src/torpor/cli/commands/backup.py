@@ -55,7 +55,7 @@ def _list(heading: str, lines: list[str]) -> None:
 def repair(as_json: Json = False) -> None:
     """Rebuild records that are lost, damaged or out of date. Deletes nothing, and guests go on."""
     home = _own_home("repair it")
-    from torpor.core.repair import repairing
+    from torpor.features.repair import repairing
 
     with _without_daemon(home, stop=True):
         done = repairing.repair(home, config.cache())
@@ -119,7 +119,7 @@ def backup(
 ) -> None:
     """Copy the whole host, with its operator key, while it runs. Exits with 1 if anything is left out."""
     home = _own_home("back it up")
-    from torpor.core.backup import target, writing
+    from torpor.features.backup import target, writing
 
     url = target.url_of(place)
     done = writing.back_up(home, url, _Daemon(), encrypt=encrypt, keep=keep, read_back=verify)
@@ -141,7 +141,7 @@ def restore(
 ) -> None:
     """Fill an empty home from a backup."""
     home = _own_home("restore it")
-    from torpor.core.backup import restoring, target
+    from torpor.features.backup import restoring, target
 
     url = target.url_of(place)
     restoring.refuse_unless_empty(home)

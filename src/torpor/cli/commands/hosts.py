@@ -138,7 +138,7 @@ def up(
     from torpor.sdk.local import require_linux
 
     require_linux()
-    from torpor.daemon.trial import fleet as trial
+    from torpor.daemon.local_fleet import fleet as trial
 
     def ready(variables: dict[str, str]) -> None:
         exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
@@ -150,6 +150,6 @@ def up(
 @fleet.command()
 def job() -> None:
     """Print the Nomad job specification."""
-    from torpor.daemon.trial import JOB
+    from torpor.daemon.local_fleet import JOB
 
     print(JOB.read_text(), end="")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fastapi import FastAPI, Request, Response
 
 from torpor import authorities
-from torpor.core.features.serving import Serving
 from torpor.errors import NotFoundError
+from torpor.features.serving import Serving
 
 
 def mount(app: FastAPI) -> None:

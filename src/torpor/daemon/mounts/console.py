@@ -11,13 +11,13 @@ from pydantic import Field
 from torpor.console import pages
 from torpor.console.origins import SameSiteOnly
 from torpor.core import principal
-from torpor.core.approvals import links, views
-from torpor.core.approvals.asks import bounded_text
-from torpor.core.approvals.deciding import Decisions
-from torpor.core.features.sign_ins import SignIns
 from torpor.core.host import Host
 from torpor.core.principal import Principal, Role
 from torpor.errors import TorporError
+from torpor.features.approvals import links, views
+from torpor.features.approvals.asks import bounded_text
+from torpor.features.approvals.deciding import Decisions
+from torpor.features.auth.sign_ins import SignIns
 from torpor.records.approvals import Status
 from torpor.routes.common import Body, make_router
 from torpor.routes.v1.approvals import Approve

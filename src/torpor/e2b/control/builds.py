@@ -11,16 +11,16 @@ from fastapi import Path, Query, Request
 from pydantic import Field
 
 from torpor.core import principal
-from torpor.core.features.images import Images
-from torpor.core.features.serving import Serving
 from torpor.core.host import Host
-from torpor.core.images import catalogue
 from torpor.core.principal import Principal
 from torpor.e2b import naming, recipes, tokens
 from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
 from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Build, Memory, Remembered
 from torpor.errors import ConflictError, LimitError, NotFoundError, UnauthorizedError
+from torpor.features.images import catalogue
+from torpor.features.images.feature import Images
+from torpor.features.serving import Serving
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.records.spec import Cpus, MemoryMb, Spec

@@ -9,16 +9,16 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from torpor.bounds import AtMost
-from torpor.core import branching, creating
 from torpor.core.builds import BASE
-from torpor.core.features import leases
-from torpor.core.features.leases import Lease
-from torpor.core.receipts import Receipt
-from torpor.e2b import naming, network, terms, tokens
+from torpor.core.idempotency import Receipt
+from torpor.core.lifecycle import branching, creating
+from torpor.e2b import naming, network, tokens, views
 from torpor.e2b.bodies import Body, Ignored, Timeout, Word, make_router
 from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Remembered
 from torpor.errors import InvalidError, UnavailableError
+from torpor.features.timers import run_timeout
+from torpor.features.timers.run_timeout import Lease
 from torpor.records import e2b
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
@@ -107,7 +107,7 @@ async def _order(call: Call, body: NewSandbox) -> creating.Order:
     outward = body.network.model_dump(include=set(network.Outward.model_fields))
     if snapshot is None or any(outward.values()) or body.allow_internet_access is False:
         spec = plan.applied_to(spec)
-    own = terms.Terms.model_validate(spec.extra.get(e2b.EXTRA, {}))
+    own = views.Terms.model_validate(spec.extra.get(e2b.EXTRA, {}))
     own.template, own.public = body.template, body.network.allow_public_traffic
     own.mask_host = body.network.mask_request_host
     settings |= {
@@ -115,7 +115,7 @@ async def _order(call: Call, body: NewSandbox) -> creating.Order:
         "idle_timeout": None,
         "egress": spec.egress,
         "secrets": spec.secrets,
-        "extra": spec.extra | {e2b.EXTRA: own.model_dump(), leases.EXTRA: lease.model_dump()},
+        "extra": spec.extra | {e2b.EXTRA: own.model_dump(), run_timeout.EXTRA: lease.model_dump()},
     }
     if body.volume_mounts:
         settings["volumes"] = {mount.path: mount.name for mount in body.volume_mounts}
@@ -137,15 +137,15 @@ async def create(call: Run, memory: Remembered, body: NewSandbox) -> dict[str, A
         return await creating.create(call.host, await _order(call, body), written)
 
     await call.require_usable(record := await call.once(SandboxRecord, work))
-    return terms.with_tokens(call.host, record, call.who)
+    return views.with_tokens(call.host, record, call.who)
 
 
 @router.post("/sandboxes/{sandbox}/fork", status_code=201)
 async def fork(call: Run, memory: Remembered, sandbox: str, body: Fork | None = None) -> list[dict[str, Any]]:
-    source, asked = await terms.existing(call, sandbox), body or Fork()
-    former = leases.lease_of(source)
+    source, asked = await views.existing(call, sandbox), body or Fork()
+    former = run_timeout.lease_of(source)
     lease = Lease(seconds=asked.timeout, then=former.then if former else "terminate")
-    settings = {"extra": source.spec.extra | {leases.EXTRA: lease.model_dump()}}
+    settings = {"extra": source.spec.extra | {run_timeout.EXTRA: lease.model_dump()}}
 
     async def work(receipt: Receipt[list[SandboxRecord]]) -> list[SandboxRecord]:
         def written(connection: sa.Connection, records: list[SandboxRecord]) -> None:
@@ -158,4 +158,4 @@ async def fork(call: Run, memory: Remembered, sandbox: str, body: Fork | None = 
         )
 
     forks = await call.once(list[SandboxRecord], work)
-    return [{"sandbox": terms.with_tokens(call.host, record, call.who)} for record in forks]
+    return [{"sandbox": views.with_tokens(call.host, record, call.who)} for record in forks]

@@ -6,14 +6,15 @@ from typing import Any
 
 from fastapi import Response
 
-from torpor.core import calls, ending, principal, resting, stopping
-from torpor.core.features import leases
-from torpor.core.features.egress import Egress
+from torpor.core import principal
+from torpor.core.lifecycle import calls, ending, resting, stopping
 from torpor.core.slots import not_found
-from torpor.e2b import network, terms, tokens
+from torpor.e2b import network, tokens, views
 from torpor.e2b.bodies import Body, Timeout, make_router
 from torpor.e2b.state import Remembered
 from torpor.errors import ConflictError, InvalidError, NotFoundError
+from torpor.features.egress.feature import Egress
+from torpor.features.timers import run_timeout
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.routes.access import Call, Run
 
@@ -40,12 +41,12 @@ class NewNetwork(network.Outward):
 
 async def _settled(call: Call, reference: str) -> SandboxRecord:
     """One that is between two hosts would pass for a paused one."""
-    record = await terms.existing(call, reference)
+    record = await views.existing(call, reference)
     return await resting.wake(call.host, record.id, "move") if record.in_transit else record
 
 
 async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:
-    host, lease = call.host, leases.lease_of(record)
+    host, lease = call.host, run_timeout.lease_of(record)
     # The SDKs always send a timeout, and an agent may not shorten an admin's.
     keeps_longer = principal.agent() and record.agent_id is None
     if (
@@ -53,7 +54,7 @@ async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxR
         and lease.seconds != asked.timeout
         and not (keeps_longer and lease.seconds > asked.timeout)
     ):
-        await leases.renew(host, record.id, asked.timeout, extend_only=True)
+        await run_timeout.renew(host, record.id, asked.timeout, extend_only=True)
     if not asked.memory:
         record = await stopping.stop(host, record.id)
     return await (stopping.start if record.state is State.STOPPED else resting.resume)(host, record.id)
@@ -67,17 +68,17 @@ async def connect(
     """A sandbox with no timeout, as a native one, is given none."""
     record, asked = await _settled(call, sandbox), body or Connect()
     await tokens.ensure_holder(call.host, memory, record, call.who)
-    if (end := leases.end_of(record)) and end < call.host.clock.now() + asked.timeout:
-        record = await leases.renew(call.host, record.id, asked.timeout, extend_only=True)
+    if (end := run_timeout.end_of(record)) and end < call.host.clock.now() + asked.timeout:
+        record = await run_timeout.renew(call.host, record.id, asked.timeout, extend_only=True)
     if record.state is not State.RUNNING:  # as it may have just become
         record, response.status_code = await _resume(call, record, asked), 201
-    return terms.with_tokens(call.host, record, call.who)
+    return views.with_tokens(call.host, record, call.who)
 
 
 @router.post("/sandboxes/{sandbox}/pause", status_code=204)
 async def pause(call: Run, sandbox: str, body: Pause | None = None) -> None:
     record, asked = await _settled(call, sandbox), body or Pause()
-    sleeps = terms.resumes_itself(record)
+    sleeps = views.resumes_itself(record)
 
     async def work(_: object) -> SandboxRecord:
         if record.state is not State.RUNNING and (sleeps or record.state is not State.SLEEPING):
@@ -115,12 +116,12 @@ async def set_timeout(call: Run, sandbox: str, body: NewTimeout) -> None:
     if record.state is not State.RUNNING:
         message = "it is paused, and has no timeout; connect to it with the timeout that it should have"
         raise NotFoundError(message, code="sandbox_paused", sandbox_id=record.id)
-    await call.once(SandboxRecord, lambda _: leases.renew(call.host, record.id, body.timeout))
+    await call.once(SandboxRecord, lambda _: run_timeout.renew(call.host, record.id, body.timeout))
 
 
 @router.put("/sandboxes/{sandbox}/network", status_code=204)
 async def set_network(call: Run, sandbox: str, body: NewNetwork) -> None:
-    record = await terms.existing(call, sandbox)
+    record = await views.existing(call, sandbox)
     plan = await network.plan(call, body, body.allow_internet_access)
     egress = call.host.use(Egress)
     await call.once(

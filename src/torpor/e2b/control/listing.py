@@ -12,15 +12,15 @@ from urllib.parse import parse_qsl, unquote
 
 from fastapi import Query, Response
 
-from torpor.core.features.secrets import Secrets
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.permissions import HIDDEN
 from torpor.core.principal import Role
-from torpor.e2b import terms
+from torpor.e2b import views
 from torpor.e2b.bodies import NextToken, PageSize, Word, make_router, moment, paged
 from torpor.e2b.state import Remembered
 from torpor.errors import InvalidError, TorporError
+from torpor.features.secrets.feature import Secrets
 from torpor.records import e2b
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import is_text
@@ -55,15 +55,15 @@ async def list_sandboxes(
     limit: PageSize = 100,
     cursor: NextToken = None,
 ) -> list[dict[str, Any]]:
-    names = {name for given in state or () for name in given.split(",") if name} or set(terms.STATES)
-    if unknown := names - terms.STATES.keys():
+    names = {name for given in state or () for name in given.split(",") if name} or set(views.STATES)
+    if unknown := names - views.STATES.keys():
         raise InvalidError(f"there is no state {min(unknown)[:40]!r}; choose running or paused")
     labels = _labels(metadata)
     found = await call.host.records.read(
         lambda connection: e2b.page(
             connection,
             call.project_id,
-            states=[each for name in names for each in terms.STATES[name]],
+            states=[each for name in names for each in views.STATES[name]],
             labels=labels,
             template=template,
             since=started_after.timestamp() - 1e-5 if started_after else None,  # it was rounded when shown
@@ -72,12 +72,12 @@ async def list_sandboxes(
             limit=limit + 1,
         )
     )
-    return paged(response, [(record.number, terms.detail(record)) for record in found], limit)
+    return paged(response, [(record.number, views.detail(record)) for record in found], limit)
 
 
 @router.get("/sandboxes/{sandbox}")
 async def get_sandbox(call: Read, sandbox: str) -> dict[str, Any]:
-    shown = terms.detail(record := await terms.existing(call, sandbox))
+    shown = views.detail(record := await views.existing(call, sandbox))
     if rules := call.host.use(Secrets).headers_of(record):
         hidden = call.who.role is not Role.ADMIN  # a value may be a token
         shown["network"]["rules"] = {
@@ -113,7 +113,7 @@ async def get_metrics(
     call: Read, memory: Remembered, sandbox: str, start: float = 0, end: float = math.inf
 ) -> list[dict[str, Any]]:
     """A sample is taken when somebody asks, so that a sandbox which nobody watches costs nothing."""
-    host, record = call.host, await terms.existing(call, sandbox)
+    host, record = call.host, await views.existing(call, sandbox)
     samples = memory.samples[record.id] = memory.samples.pop(record.id, deque(maxlen=_SAMPLES_KEPT))
     if len(memory.samples) > _SANDBOXES_KEPT:
         del memory.samples[next(iter(memory.samples))]

@@ -8,10 +8,10 @@ from typing import Any
 import sqlalchemy as sa
 from fastapi import Response
 
-from torpor.core.features.secrets import Secrets
-from torpor.core.receipts import Receipt
+from torpor.core.idempotency import Receipt
 from torpor.e2b.bodies import Body, NextToken, PageSize, Word, make_router, moment, paged
 from torpor.errors import ConflictError, NotFoundError
+from torpor.features.secrets.feature import Secrets
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.records.secrets import SecretRecord

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 from fastapi import Query, Response
 
-from torpor.core import history
 from torpor.core.ids import new_id
-from torpor.e2b import naming, terms
+from torpor.core.lifecycle import history
+from torpor.e2b import naming, views
 from torpor.e2b.bodies import Body, NextToken, PageSize, Word, make_router, paged
 from torpor.errors import ConflictError
 from torpor.records import checkpoints
@@ -31,7 +31,7 @@ def _view(checkpoint: CheckpointRecord) -> dict[str, Any]:
 
 @router.post("/sandboxes/{sandbox}/snapshots", status_code=201)
 async def take(call: Run, sandbox: str, body: NewSnapshot | None = None) -> dict[str, Any]:
-    host, record, asked = call.host, await terms.existing(call, sandbox), body or NewSnapshot()
+    host, record, asked = call.host, await views.existing(call, sandbox), body or NewSnapshot()
     name = check_name(naming.checkpoint_name(asked.name), "snapshot name") if asked.name else None
     if name and await naming.find_image(host, call.project_id, asked.name or ""):
         raise ConflictError(f"the name {name!r} belongs to a template; choose another", code="name_taken")

@@ -7,12 +7,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.core import history
-from torpor.core.images import catalogue
-from torpor.core.images.catalogue import Image
+from torpor.core.lifecycle import history
 from torpor.e2b import naming
 from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
 from torpor.errors import ConflictError
+from torpor.features.images import catalogue
+from torpor.features.images.catalogue import Image
 from torpor.records import e2b
 from torpor.records.e2b import Kind
 from torpor.routes.access import Call, Read, Run

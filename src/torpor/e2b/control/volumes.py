@@ -10,14 +10,15 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request, Response
 from pydantic import Field
 
-from torpor.core import principal, volume_sizes, volumes
+from torpor.core import principal
 from torpor.core.host import Host
 from torpor.core.principal import Role
-from torpor.core.volume_files import Entry, Given, VolumeFiles
 from torpor.e2b import tokens
 from torpor.e2b.bodies import Body, Word, make_router, moment
-from torpor.e2b.inside.transfers import DOWNLOAD
+from torpor.e2b.envd.transfers import DOWNLOAD
 from torpor.errors import NotFoundError
+from torpor.features.volumes import sizes, store
+from torpor.features.volumes.files import Entry, Given, VolumeFiles
 from torpor.records import volumes as rows
 from torpor.records.volumes import VolumeRecord
 from torpor.routes.access import Call, Read, Run
@@ -59,7 +60,7 @@ async def _find(host: Host, project_id: str, volume_id: str) -> VolumeRecord:
 @router.post("/volumes", status_code=201)
 async def create_volume(call: Run, body: NewVolume) -> dict[str, str]:
     made = await call.once(
-        VolumeRecord, lambda r: volumes.create(call.host, call.project_id, body.name, receipt=r)
+        VolumeRecord, lambda r: store.create(call.host, call.project_id, body.name, receipt=r)
     )
     return _with_token(call, made)
 
@@ -78,19 +79,19 @@ async def get_volume(call: Read, volume_id: str) -> dict[str, str]:
 @router.delete("/volumes/{volume_id}", status_code=204)
 async def delete_volume(call: Run, volume_id: str) -> None:
     volume = await _find(call.host, call.project_id, volume_id)
-    await volumes.delete(call.host, call.project_id, volume.name, only=volume.id)
+    await store.delete(call.host, call.project_id, volume.name, only=volume.id)
 
 
 async def _open(request: Request, volume_id: str) -> VolumeFiles:
     host: Host = request.app.state.host
     who = await tokens.bearer(host, volume_id, request.headers.get("authorization", "").partition(" ")[2])
-    volumes.require_here(host, volume := await _find(host, who.project_id, volume_id))
+    store.require_here(host, volume := await _find(host, who.project_id, volume_id))
     principal.require_known_project(volume.name, "volume")
     if request.method != "GET":
         principal.require_agent_made(volume.agent_id, f"the volume {volume.name}", "write to")
     if request.method in ("POST", "PUT"):  # reading and removing must work on a full disk too
-        await volume_sizes.ledger(host, volume.id)
-    return VolumeFiles(volumes.root(host) / volume.id, functools.partial(volume_sizes.charge, host, volume))
+        await sizes.ledger(host, volume.id)
+    return VolumeFiles(store.root(host) / volume.id, functools.partial(sizes.charge, host, volume))
 
 
 Files = Annotated[VolumeFiles, Depends(_open)]

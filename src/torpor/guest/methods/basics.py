@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import startup
 from ..agent import Caller, agent
-from ..standstill import send_as_init
+from ..quiesce import send_as_init
 from ..streams import CallError, Stream
 from ..tunnel import splice
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import paths, steps, users
 from ..agent import agent
-from ..standstill import files_lock
+from ..quiesce import files_lock
 from ..streams import CallError, Stream
 from ..trees import host_disk, place, walk
 from ..trees.errors import explained

@@ -12,7 +12,7 @@ from typing import Any
 from .. import steps, users
 from ..agent import LAYER, agent
 from ..paths import locate, mounts
-from ..standstill import kill_all, standstill
+from ..quiesce import kill_all, standstill
 from ..streams import CallError, Stream
 from ..trees import host_disk, layer, tar
 from . import etc, login

@@ -11,7 +11,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from .. import presets
+from .. import proxy_env
 from ..agent import agent
 from ..names import NameTable
 from ..streams import CallError, Stream
@@ -45,15 +45,17 @@ async def keep_buffers() -> None:
 
 @agent.on_boot
 async def start() -> None:
-    os.makedirs(presets.FOLDER, exist_ok=True)
-    with open(presets.APT_CONFIG, "w") as file:
-        file.write(f'Acquire::https::CAInfo "{presets.BUNDLE}";\n')
-    with open(presets.BUNDLE, "wb") as bundle:
+    os.makedirs(proxy_env.FOLDER, exist_ok=True)
+    with open(proxy_env.APT_CONFIG, "w") as file:
+        file.write(f'Acquire::https::CAInfo "{proxy_env.BUNDLE}";\n')
+    with open(proxy_env.BUNDLE, "wb") as bundle:
         for path in _IMAGE_BUNDLES:
             with contextlib.suppress(OSError), open(path, "rb") as source:
                 _roots.image_bytes = bundle.write(source.read().rstrip() + b"\n")
                 break
-    server = await asyncio.start_server(_tunnel, "127.0.0.1", presets.PROXY_PORT, limit=1 << 18, backlog=512)
+    server = await asyncio.start_server(
+        _tunnel, "127.0.0.1", proxy_env.PROXY_PORT, limit=1 << 18, backlog=512
+    )
     agent.background(server.serve_forever())
 
 
@@ -84,7 +86,7 @@ def trust(former: dict[str, Any]) -> None:
 
 def _write_bundles() -> None:
     added = f"{agent.config['trust']['authorities']}{_roots.host}".encode()
-    for path, kept in ((presets.BUNDLE, _roots.image_bytes), (presets.ADDED, 0)):
+    for path, kept in ((proxy_env.BUNDLE, _roots.image_bytes), (proxy_env.ADDED, 0)):
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
             file.seek(kept)
             file.write(added)

@@ -12,7 +12,7 @@ import h11
 
 from torpor.errors import InvalidError, NotFoundError, TorporError
 from torpor.network.http_server import Server, refusal
-from torpor.network.ingress import passes
+from torpor.network.ingress import auth
 from torpor.network.ingress.clients import Client, Clients
 from torpor.network.ingress.upstream import Port, Upstream
 from torpor.network.messages import FORWARDED, Headers, Response, end_to_end, header, without
@@ -108,10 +108,10 @@ class _Conversation:
             raise NotFoundError(message, code="listener_not_found")
         if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
             raise InvalidError("a listener is not a proxy; ask it for a path", code="invalid_request")
-        gate = passes.Gate(site.token, self._front.now(), secure=self._front.secure)
+        gate = auth.Gate(site.token, self._front.now(), secure=self._front.secure)
         admitted = gate.admit(request.target, headers, public=site.public)
         self._client.listener_id = site.id
-        if admitted.cookie and request.method == b"GET" and passes.is_navigation(headers):
+        if admitted.cookie and request.method == b"GET" and auth.is_navigation(headers):
             async for _ in self._body():
                 pass
             await self._server.respond(_to_clean_url(admitted.target, admitted.cookie))
@@ -123,16 +123,12 @@ class _Conversation:
         with site.port.visit():
             await self._forward(self._upstream, request.method, admitted, site)
 
-    async def _forward(
-        self, upstream: Upstream, method: bytes, admitted: passes.Admitted, site: Site
-    ) -> None:
+    async def _forward(self, upstream: Upstream, method: bytes, admitted: auth.Admitted, site: Site) -> None:
         headers = self._for_guest(admitted.headers, site.host_header)
         async with self._while_client_stays():
             response = await upstream.send(method, admitted.target, headers, self._body())
             cookies = [(b"Set-Cookie", admitted.cookie)] if admitted.cookie else []
-            response = dataclasses.replace(
-                response, headers=passes.confine_cookies(response.headers) + cookies
-            )
+            response = dataclasses.replace(response, headers=auth.confine_cookies(response.headers) + cookies)
             if response.upgraded is None:
                 await self._server.respond(response)
         if response.upgraded is None:

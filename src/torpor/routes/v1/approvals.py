@@ -8,14 +8,14 @@ from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
 from torpor.core import permissions
-from torpor.core.approvals import opening, views
-from torpor.core.approvals.asks import Ask, Comment
-from torpor.core.approvals.deciding import Decisions
-from torpor.core.approvals.desk import Desk
-from torpor.core.approvals.views import ApprovalView, Exhibits
-from torpor.core.features.glimpses import Glimpse, Glimpses
 from torpor.core.principal import Role
 from torpor.errors import NotFoundError
+from torpor.features.approvals import opening, views
+from torpor.features.approvals.asks import Ask, Comment
+from torpor.features.approvals.deciding import Decisions
+from torpor.features.approvals.store import Desk
+from torpor.features.approvals.views import ApprovalView, Exhibits
+from torpor.features.processes.last_seen import Glimpse, Glimpses
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Status, table
 from torpor.routes.access import Call, Decide, Read, Run

@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator
 
 from pydantic import BaseModel, Field
 
-from torpor.core.backup import preparing
-from torpor.core.features.storage import Storage
 from torpor.errors import ConflictError, ForbiddenError
+from torpor.features.backup import preparing
+from torpor.features.storage.feature import Storage
 from torpor.records.spec import Name
 from torpor.routes.access import LOCAL, Call, Operator
 from torpor.routes.common import Body, Streamed, make_router
@@ -48,7 +48,7 @@ def _require_owner(call: Call) -> None:
 @router.get("/backup")
 async def get_backup_source(call: Operator) -> BackupSource:
     """What a backup must know of the daemon's settings."""
-    from torpor.core.backup.target import key_check
+    from torpor.features.backup.target import key_check
 
     _require_single_host(call)
     url = call.host.use(Storage).transfers.location.url

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from torpor.core import history
+from torpor.core.lifecycle import history
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.spec import Name

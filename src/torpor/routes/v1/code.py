@@ -10,10 +10,10 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
-from torpor.core import code
-from torpor.core.code import Cell, ContextInfo, Event, Language
-from torpor.core.processes import Text
 from torpor.errors import TorporError
+from torpor.features.processes import code
+from torpor.features.processes.code import Cell, ContextInfo, Event, Language
+from torpor.features.processes.commands import Text
 from torpor.records.spec import Name
 from torpor.routes.access import Run
 from torpor.routes.common import Body, Cursor, Streamed, make_router

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from torpor.core.features.keys import Keys
-from torpor.core.features.serving import Serving
-from torpor.core.features.sign_ins import CODE_SECONDS, SignIns
+from torpor.features.auth.keys import Keys
+from torpor.features.auth.sign_ins import CODE_SECONDS, SignIns
+from torpor.features.serving import Serving
 from torpor.records import approvals, checkpoints, events, sandboxes
 from torpor.records.events import EventRecord
 from torpor.records.sandboxes import State

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 
 import torpor
 from torpor import wire
-from torpor.core.features.serving import Serving
 from torpor.core.host import Host
 from torpor.core.pool import PoolStatus
 from torpor.errors import UnavailableError
+from torpor.features.serving import Serving
 from torpor.records.keys import table
 from torpor.routes.access import Admin, Operator
 from torpor.routes.common import make_router

@@ -10,8 +10,9 @@ from fastapi import Request as Incoming
 from pydantic import Base64Bytes, BaseModel, Field
 
 from torpor.bounds import MAX_JSON_BYTES, AtMost
-from torpor.core.features.egress import Egress
-from torpor.core.features.requests import (
+from torpor.errors import UnavailableError
+from torpor.features.egress.feature import Egress
+from torpor.features.egress.requests import (
     DEFAULT_SECONDS,
     MAX_HEADERS,
     MAX_METHOD,
@@ -19,9 +20,8 @@ from torpor.core.features.requests import (
     MAX_URL,
     Requests,
 )
-from torpor.core.recovery import effects
-from torpor.core.recovery.journal import Journal
-from torpor.errors import UnavailableError
+from torpor.features.recovery import effects
+from torpor.features.recovery.journal import Journal
 from torpor.network.messages import Request
 from torpor.network.rules import FEW_RULES
 from torpor.records.sandboxes import SandboxRecord

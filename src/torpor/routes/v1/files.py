@@ -13,10 +13,10 @@ from blake3 import blake3
 from fastapi import Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from torpor.core import diffing, files
-from torpor.core.files import Entry, PathText
-from torpor.core.processes import Text
 from torpor.errors import ConflictError
+from torpor.features.files import diff, guest_files
+from torpor.features.files.guest_files import Entry, PathText
+from torpor.features.processes.commands import Text
 from torpor.routes.access import Call, Run
 from torpor.routes.common import Body, Streamed, make_router
 from torpor.routes.streaming import BYTES, LINES, json_lines, streamed_body
@@ -124,7 +124,7 @@ async def read_file(
     call: Run, sandbox: str, path: Path, offset: Count = 0, length: Count | None = None, user: User = None
 ) -> Response:
     found = await call.sandbox(sandbox)
-    items = files.read(call.host, found.id, path, offset=offset, length=length, user=user)
+    items = guest_files.read(call.host, found.id, path, offset=offset, length=length, user=user)
     return _contents(items, "application/octet-stream")
 
 
@@ -143,7 +143,7 @@ async def write_file(
     return await _received(
         call,
         request,
-        lambda body: files.write(call.host, found, path, body, mode=mode, mtime_ns=mtime_ns, user=user),
+        lambda body: guest_files.write(call.host, found, path, body, mode=mode, mtime_ns=mtime_ns, user=user),
     )
 
 
@@ -154,13 +154,17 @@ async def remove_file(
     found = await call.sandbox(sandbox)
     await _once(
         call,
-        lambda: files.remove(call.host, found, path, recursive=recursive, missing_ok=missing_ok, user=user),
+        lambda: guest_files.remove(
+            call.host, found, path, recursive=recursive, missing_ok=missing_ok, user=user
+        ),
     )
 
 
 @router.get(f"{_FILES}/stat", response_model=Entry)
 async def stat_file(call: Run, sandbox: str, path: Path, user: User = None) -> Response:
-    return _reply(_dumped(await files.stat(call.host, (await call.sandbox(sandbox)).id, path, user=user)))
+    return _reply(
+        _dumped(await guest_files.stat(call.host, (await call.sandbox(sandbox)).id, path, user=user))
+    )
 
 
 @router.get(f"{_FILES}/list", response_class=Response, responses=LINES)
@@ -168,37 +172,41 @@ async def list_files(
     call: Run,
     sandbox: str,
     path: Path,
-    depth: Annotated[int, Query(ge=1, le=files.MAX_DEPTH)] = 1,
+    depth: Annotated[int, Query(ge=1, le=guest_files.MAX_DEPTH)] = 1,
     user: User = None,
 ) -> Response:
     """A line for each entry, sorted by path."""
-    return json_lines(files.listed(call.host, (await call.sandbox(sandbox)).id, path, depth=depth, user=user))
+    return json_lines(
+        guest_files.listed(call.host, (await call.sandbox(sandbox)).id, path, depth=depth, user=user)
+    )
 
 
 @router.get(f"{_FILES}/tar", response_class=Response, responses={200: {"content": {_TAR: {}}}})
 async def download_folder(call: Run, sandbox: str, path: Path, user: User = None) -> Response:
     """The tar is written by the guest. Unpack it as you would a stranger's."""
     found = await call.sandbox(sandbox)
-    return _contents(files.pack(call.host, found.id, path, user=user), _TAR)
+    return _contents(guest_files.pack(call.host, found.id, path, user=user), _TAR)
 
 
 @router.put(f"{_FILES}/tar", response_model=Entry, openapi_extra=_TAKES_BYTES)
 async def upload_folder(call: Run, sandbox: str, path: Path, request: Request, user: User = None) -> Response:
     """The body is an uncompressed tar, which is merged into the folder once all of it has come."""
     found = await call.sandbox(sandbox)
-    return await _received(call, request, lambda body: files.unpack(call.host, found, path, body, user=user))
+    return await _received(
+        call, request, lambda body: guest_files.unpack(call.host, found, path, body, user=user)
+    )
 
 
 @router.post(f"{_FILES}/mkdir", response_model=Entry)
 async def make_folder(call: Run, sandbox: str, body: NewFolder) -> Response:
     found = await call.sandbox(sandbox)
-    return await _once(call, lambda: files.mkdir(call.host, found, **body.model_dump()))
+    return await _once(call, lambda: guest_files.mkdir(call.host, found, **body.model_dump()))
 
 
 @router.post(f"{_FILES}/move", response_model=Entry)
 async def move_file(call: Run, sandbox: str, body: Move) -> Response:
     found = await call.sandbox(sandbox)
-    return await _once(call, lambda: files.move(call.host, found, **body.model_dump()))
+    return await _once(call, lambda: guest_files.move(call.host, found, **body.model_dump()))
 
 
 @router.get(f"{_FILES}/watch", response_class=Response, responses=LINES)
@@ -214,7 +222,7 @@ async def watch_folder(
     found = await call.sandbox(sandbox)
 
     async def events() -> AsyncGenerator[BaseModel, None]:
-        watch = files.watch(call.host, found.id, path, recursive=recursive, user=user)
+        watch = guest_files.watch(call.host, found.id, path, recursive=recursive, user=user)
         async with contextlib.aclosing(watch):
             yield await anext(watch)
             end = None if timeout is None else asyncio.get_running_loop().time() + timeout
@@ -236,4 +244,4 @@ async def diff_files(
     under: str = "/",
 ) -> Response:
     """A line for each path that was `added`, `modified` or `removed`, sorted."""
-    return json_lines(diffing.diff(call.host, await call.sandbox(sandbox), checkpoint, to=to, under=under))
+    return json_lines(diff.diff(call.host, await call.sandbox(sandbox), checkpoint, to=to, under=under))

@@ -9,12 +9,12 @@ from fastapi import Query
 from pydantic import BaseModel, Field
 
 import torpor
-from torpor.core.features import quotas
-from torpor.core.features.limits import Limits
-from torpor.core.features.quotas import Amounts, Quotas
-from torpor.core.features.serving import Serving
 from torpor.core.principal import DEFAULT_PROJECT, Role
 from torpor.errors import ConflictError, ForbiddenError, NotFoundError
+from torpor.features.limits import quotas
+from torpor.features.limits.feature import Limits
+from torpor.features.limits.quotas import Amounts, Quotas
+from torpor.features.serving import Serving
 from torpor.records import hosts, sandboxes
 from torpor.records.hosts import HostState
 from torpor.records.spec import Name
@@ -22,7 +22,7 @@ from torpor.routes.access import Call, Operator, Read
 from torpor.routes.common import Body, make_router
 
 if TYPE_CHECKING:
-    from torpor.core.fleet.member import Fleet
+    from torpor.features.fleet.feature import Fleet
 
 router = make_router("hosts")
 
@@ -113,7 +113,7 @@ async def _this(call: Call, name: str) -> Fleet:
 async def drain_host(call: Operator, host: str) -> Drained:
     """Move its sandboxes to other hosts. It takes no more until it is undrained or restarted."""
     fleet = await _this(call, host)
-    from torpor.core.fleet import draining
+    from torpor.features.fleet import draining
 
     went, stay = await call.host.tasks.whole(draining.drain(fleet))
     return Drained(

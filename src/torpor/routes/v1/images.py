@@ -10,10 +10,10 @@ from fastapi import Path, Request, Response
 from pydantic import BaseModel
 
 from torpor.bounds import Word
-from torpor.core.features.images import Images
 from torpor.core.host import coded_errors
-from torpor.core.images import catalogue
-from torpor.core.images.catalogue import Image
+from torpor.features.images import catalogue
+from torpor.features.images.catalogue import Image
+from torpor.features.images.feature import Images
 from torpor.images.recipe import Recipe
 from torpor.routes.access import Operator, Read, Run
 from torpor.routes.common import Body, make_router

@@ -11,10 +11,10 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from torpor.bounds import AtMost
-from torpor.core.features.keys import Keys, spell
+from torpor.core.idempotency import Receipt
 from torpor.core.principal import Role
-from torpor.core.receipts import Receipt
 from torpor.errors import ForbiddenError
+from torpor.features.auth.keys import Keys, spell
 from torpor.network.rules import RuleList
 from torpor.records.keys import KeyRecord
 from torpor.records.spec import Name, Seconds

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from pydantic import Field
 
-from torpor.core import branching, resting, stopping
+from torpor.core.lifecycle import branching, resting, stopping
 from torpor.records.sandboxes import SandboxRecord, Tier
 from torpor.records.spec import Labels, Mounts, Seconds
 from torpor.routes.access import Call, Run

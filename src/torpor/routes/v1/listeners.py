@@ -8,10 +8,10 @@ from fastapi import Path
 from pydantic import AfterValidator, BaseModel, Field
 
 from torpor.bounds import Word
-from torpor.core import calls
-from torpor.core.features.listeners import Listeners
+from torpor.core.lifecycle import calls
 from torpor.core.principal import Role
 from torpor.errors import InvalidError, UnavailableError
+from torpor.features.listeners.feature import Listeners
 from torpor.records.listeners import ListenerRecord
 from torpor.records.spec import Seconds
 from torpor.routes.access import LOCAL, Call, Read, Run

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 from fastapi import Response
 
-from torpor.core import usage
 from torpor.core.event_limits import DROPPED
-from torpor.core.features.listeners import Listeners
 from torpor.core.host import Host
 from torpor.core.principal import DEFAULT_PROJECT, Role
+from torpor.features.listeners.feature import Listeners
+from torpor.features.usage import reports
 from torpor.records import events, hosts, listeners, sandboxes
 from torpor.records.sandboxes import State, Tier
 from torpor.routes.access import Read
@@ -79,7 +79,7 @@ def _of_sandboxes(connection: sa.Connection, host: Host, project_id: str, leads:
     yield GaugeMetricFamily("torpor_listeners", "Open listeners.", opened)
 
 
-def _of_project(connection: sa.Connection, project_id: str, used: usage.Usage) -> Iterator[Metric]:
+def _of_project(connection: sa.Connection, project_id: str, used: reports.Usage) -> Iterator[Metric]:
     """These are not shared out: a counter would fall on a host that a sandbox has left."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -120,7 +120,7 @@ async def get_metrics(call: Read) -> Response:
     leads = host.fleet is None or await host.records.read(lambda c: c.scalar(_LEADER)) == host.name
     families = await host.records.read(lambda c: list(_of_sandboxes(c, host, project_id, leads)))
     if leads:
-        used = await usage.total(host, usage.Query(project_id))
+        used = await reports.total(host, reports.Query(project_id))
         families += await host.records.read(lambda c: list(_of_project(c, project_id, used)))
     operator = call.who.role is Role.ADMIN and project_id == DEFAULT_PROJECT
     collected: Any = _Collected(itertools.chain(families, _of_daemon(host) if operator else ()))

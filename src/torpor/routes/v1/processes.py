@@ -15,9 +15,9 @@ from pydantic import BaseModel, Field
 
 from torpor import wire
 from torpor.bounds import AtMost
-from torpor.core import processes
-from torpor.core.processes import Chunk, Command, Output, ProcessInfo
 from torpor.errors import InvalidError, TorporError
+from torpor.features.processes import commands
+from torpor.features.processes.commands import Chunk, Command, Output, ProcessInfo
 from torpor.routes.access import Run
 from torpor.routes.common import Body, Streamed, make_router, read_body, while_connected
 from torpor.routes.streaming import BYTES
@@ -36,7 +36,7 @@ _RECORDS: dict[int | str, dict[str, Any]] = {
 
 class Start(Command):
     stdin_base64: Annotated[
-        str, AtMost(2 * processes.MAX_WRITE, "input_too_large", "write it to the process")
+        str, AtMost(2 * commands.MAX_WRITE, "input_too_large", "write it to the process")
     ] = ""
 
     def split(self) -> tuple[Command, bytes]:
@@ -88,7 +88,7 @@ async def _records(output: Output) -> AsyncGenerator[bytes, None]:
 @router.post("/sandboxes/{sandbox}/exec", response_model=ExecResult)
 async def exec_command(call: Run, sandbox: str, body: Start, request: Request) -> ExecResult | Response:
     """Run a command to its end. The reply has the last 4 MiB of each stream, as text."""
-    output = processes.run(call.host, await call.sandbox(sandbox), *body.split(), call.key)
+    output = commands.run(call.host, await call.sandbox(sandbox), *body.split(), call.key)
 
     async def collect() -> ExecResult:
         kept = {wire.STDOUT: bytearray(), wire.STDERR: bytearray()}
@@ -111,22 +111,22 @@ async def exec_command(call: Run, sandbox: str, body: Start, request: Request) -
 
 @router.post("/sandboxes/{sandbox}/exec/stream", response_class=Response, responses=_RECORDS)
 async def exec_streaming(call: Run, sandbox: str, body: Start) -> Response:
-    return Streamed(_records(processes.run(call.host, await call.sandbox(sandbox), *body.split(), call.key)))
+    return Streamed(_records(commands.run(call.host, await call.sandbox(sandbox), *body.split(), call.key)))
 
 
 @router.post("/sandboxes/{sandbox}/processes")
 async def spawn_process(call: Run, sandbox: str, body: Start) -> ProcessInfo:
-    return await processes.spawn(call.host, await call.sandbox(sandbox), *body.split(), call.key)
+    return await commands.spawn(call.host, await call.sandbox(sandbox), *body.split(), call.key)
 
 
 @router.get("/sandboxes/{sandbox}/processes")
 async def list_processes(call: Run, sandbox: str) -> list[ProcessInfo]:
-    return await processes.listed(call.host, (await call.sandbox(sandbox)).id)
+    return await commands.listed(call.host, (await call.sandbox(sandbox)).id)
 
 
 @router.get("/sandboxes/{sandbox}/processes/{process}")
 async def get_process(call: Run, sandbox: str, process: str) -> ProcessInfo:
-    return await processes.get(call.host, (await call.sandbox(sandbox)).id, process)
+    return await commands.get(call.host, (await call.sandbox(sandbox)).id, process)
 
 
 @router.get("/sandboxes/{sandbox}/processes/{process}/output", response_class=Response, responses=_RECORDS)
@@ -140,7 +140,7 @@ async def read_output(
     generation: Annotated[str | None, Query(description="To go on after a broken connection.")] = None,
 ) -> Response:
     found = await call.sandbox(sandbox)
-    output = processes.output(
+    output = commands.output(
         call.host, found.id, process, offset=offset, follow=follow, owner=owner, generation=generation
     )
     return Streamed(_records(output))
@@ -152,9 +152,9 @@ async def read_output(
     openapi_extra={"requestBody": {"content": BYTES}},
 )
 async def write_input(call: Run, sandbox: str, process: str, request: Request, close: bool = False) -> None:
-    found, data = await call.sandbox(sandbox), await read_body(request, processes.MAX_WRITE)
+    found, data = await call.sandbox(sandbox), await read_body(request, commands.MAX_WRITE)
     await while_connected(
-        request.receive, processes.write(call.host, found.id, process, data, close=close, key=call.key)
+        request.receive, commands.write(call.host, found.id, process, data, close=close, key=call.key)
     )
 
 
@@ -162,11 +162,11 @@ async def write_input(call: Run, sandbox: str, process: str, request: Request, c
 async def signal_process(call: Run, sandbox: str, process: str, body: Signal) -> ProcessInfo:
     found = await call.sandbox(sandbox)
     return await call.once(
-        ProcessInfo, lambda _: processes.send_signal(call.host, found.id, process, body.signal)
+        ProcessInfo, lambda _: commands.send_signal(call.host, found.id, process, body.signal)
     )
 
 
 @router.post("/sandboxes/{sandbox}/processes/{process}/resize", status_code=204)
 async def resize_terminal(call: Run, sandbox: str, process: str, body: Size) -> None:
     found = await call.sandbox(sandbox)
-    await call.once(NoneType, lambda _: processes.resize(call.host, found.id, process, body.rows, body.cols))
+    await call.once(NoneType, lambda _: commands.resize(call.host, found.id, process, body.rows, body.cols))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from torpor.core import updating
-from torpor.core.recovery.settings import EXTRA, spelt
+from torpor.core.lifecycle import updating
 from torpor.errors import ConflictError
+from torpor.features.recovery.settings import EXTRA, spelt
 from torpor.network.rules import RuleList
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Spec

@@ -11,8 +11,9 @@ from fastapi import Query
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from torpor.bounds import AtMost, Word
-from torpor.core import creating, ending, permissions, updating
-from torpor.core.receipts import Receipt
+from torpor.core import permissions
+from torpor.core.idempotency import Receipt
+from torpor.core.lifecycle import creating, ending, updating
 from torpor.errors import InvalidError
 from torpor.network.rules import RuleList
 from torpor.records import listing, sandboxes

@@ -7,9 +7,9 @@ from typing import Annotated
 from pydantic import BaseModel, Field, SecretStr
 
 from torpor.bounds import AtMost, Word
-from torpor.core.egress.sealing import MAX_VALUE_BYTES
-from torpor.core.features.secrets import Secrets
 from torpor.errors import InvalidError
+from torpor.features.secrets.feature import Secrets
+from torpor.features.secrets.sealing import MAX_VALUE_BYTES
 from torpor.network.rules import RuleList
 from torpor.records.secrets import SecretRecord
 from torpor.routes.access import Admin, Read

@@ -9,12 +9,12 @@ from fastapi import Query, Request
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
-from torpor.core.features.storage import Storage
-from torpor.core.storage import collecting, exporting, verifying
-from torpor.core.storage.collecting import Collection
-from torpor.core.storage.transfers import Transfer
-from torpor.core.storage.verifying import Verification
 from torpor.errors import ForbiddenError
+from torpor.features.storage import collecting, exporting, verifying
+from torpor.features.storage.collecting import Collection
+from torpor.features.storage.feature import Storage
+from torpor.features.storage.transfers import Transfer
+from torpor.features.storage.verifying import Verification
 from torpor.records.spec import Name
 from torpor.routes.access import LOCAL, Admin, Read, Run
 from torpor.routes.common import Body, Streamed, make_router
@@ -76,7 +76,7 @@ async def import_sandbox(
     trust_runtime: Annotated[bool, Query(description="Run the file's own runtime on this host.")] = False,
 ) -> SandboxView:
     """A new, running sandbox from an export, which is the body."""
-    from torpor.core.storage import importing
+    from torpor.features.storage import importing
 
     if trust_runtime and not request.scope.get(LOCAL):
         raise ForbiddenError("only the host's owner may trust a runtime; run the import on the host itself")

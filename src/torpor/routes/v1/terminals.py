@@ -15,10 +15,10 @@ from typing import Annotated, Literal
 from fastapi import Query, WebSocket, WebSocketDisconnect
 from pydantic import Field, TypeAdapter, ValidationError
 
-from torpor.core import processes
 from torpor.core.host import Host
-from torpor.core.processes import Chunk, Output, ProcessInfo
 from torpor.errors import InvalidError, TorporError
+from torpor.features.processes import commands
+from torpor.features.processes.commands import Chunk, Output, ProcessInfo
 from torpor.routes.access import Run
 from torpor.routes.common import Body, make_router
 from torpor.routes.v1.processes import Size
@@ -55,7 +55,7 @@ async def attach_terminal(
     with contextlib.suppress(WebSocketDisconnect):
         try:
             host, found = call.host, await call.sandbox(sandbox)
-            output = processes.output(
+            output = commands.output(
                 host, found.id, process, offset=offset, owner=owner, generation=generation
             )
             attached = asyncio.get_running_loop().create_future()
@@ -96,11 +96,11 @@ async def _type(socket: WebSocket, host: Host, sandbox_id: str, attached: asynci
     while (message := await socket.receive())["type"] == "websocket.receive":
         try:
             if message.get("bytes") is not None:
-                await processes.write(host, sandbox_id, process, message["bytes"])
+                await commands.write(host, sandbox_id, process, message["bytes"])
             elif isinstance(control := _control(message["text"]), Resize):
-                await processes.resize(host, sandbox_id, process, control.rows, control.cols)
+                await commands.resize(host, sandbox_id, process, control.rows, control.cols)
             else:
-                await processes.write(host, sandbox_id, process, b"", close=True)
+                await commands.write(host, sandbox_id, process, b"", close=True)
         except TorporError as error:
             await socket.send_json({"type": "refused", "error": error.to_json()})
     raise WebSocketDisconnect

@@ -8,9 +8,9 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import BaseModel
 
-from torpor.core import usage
-from torpor.core.usage import Interval, Row, Usage
 from torpor.errors import InvalidError
+from torpor.features.usage import reports
+from torpor.features.usage.reports import Interval, Row, Usage
 from torpor.records.spec import is_text
 from torpor.routes.access import Call, Read
 from torpor.routes.common import PageSize, make_router
@@ -32,14 +32,14 @@ def _query(
     since: float | None,
     until: float | None,
     labels: dict[str, str] | None = None,
-) -> usage.Query:
+) -> reports.Query:
     period = -math.inf if since is None else since, math.inf if until is None else until
-    return usage.Query(call.project_id, sandbox_id, labels or {}, *period)
+    return reports.Query(call.project_id, sandbox_id, labels or {}, *period)
 
 
 @router.get("/sandboxes/{sandbox}/usage")
 async def get_usage(call: Read, sandbox: str, since: Moment = None, until: Moment = None) -> Usage:
-    return await usage.total(call.host, _query(call, (await call.sandbox(sandbox)).id, since, until))
+    return await reports.total(call.host, _query(call, (await call.sandbox(sandbox)).id, since, until))
 
 
 @router.get("/sandboxes/{sandbox}/timeline")
@@ -48,7 +48,7 @@ async def get_timeline(
 ) -> list[Interval]:
     """The last `limit` stretches that it spent in one state, oldest first."""
     found = await call.sandbox(sandbox)
-    return await usage.timeline(call.host, found, _query(call, found.id, since, until), limit)
+    return await reports.timeline(call.host, found, _query(call, found.id, since, until), limit)
 
 
 @router.get("/usage")
@@ -68,7 +68,7 @@ async def report_usage(
             raise InvalidError(f"a label is KEY=VALUE, not {entry[:80]!r}", code="invalid_label")
     labels = dict(entry.split("=", 1) for entry in label or ())
     sandbox_id = None if sandbox is None else (await call.sandbox(sandbox)).id
-    query, grouping = _query(call, sandbox_id, since, until, labels), usage.Grouping.parse(by or ())
-    rows = await usage.report(call.host, query, grouping)
+    query, grouping = _query(call, sandbox_id, since, until, labels), reports.Grouping.parse(by or ())
+    rows = await reports.report(call.host, query, grouping)
     prices = {name.removeprefix("price_"): price for name, price in call.host.meter.prices}
-    return UsageReport(rows=rows, total=usage.summed(rows), prices=prices)
+    return UsageReport(rows=rows, total=reports.summed(rows), prices=prices)

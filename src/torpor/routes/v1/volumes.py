@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Query
 from pydantic import BaseModel, Field
 
-from torpor.core import volume_sizes, volumes
+from torpor.features.volumes import sizes, store
 from torpor.records import volumes as rows
 from torpor.records.spec import Name
 from torpor.records.volumes import Access, VolumeRecord
@@ -23,7 +23,7 @@ Only = Annotated[str | None, Query(alias="id", description="Only if it has this 
 
 class CreateVolume(Body):
     name: Name
-    size_mb: SizeMb = volumes.DEFAULT_SIZE_MB
+    size_mb: SizeMb = store.DEFAULT_SIZE_MB
     if_exists: Literal["error", "get"] = "error"
 
 
@@ -58,7 +58,7 @@ async def create_volume(call: Run, body: CreateVolume) -> VolumeView:
     return _view(
         await call.once(
             VolumeRecord,
-            lambda r: volumes.create(
+            lambda r: store.create(
                 call.host, call.project_id, body.name, size_mb=body.size_mb, or_get=or_get, receipt=r
             ),
         )
@@ -73,14 +73,14 @@ async def list_volumes(call: Read) -> list[VolumeView]:
 
 @router.get("/volumes/{volume}")
 async def get_volume(call: Read, volume: str) -> VolumeView:
-    return _view(await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume)))
+    return _view(await call.host.records.read(lambda c: store.require(c, call.project_id, volume)))
 
 
 @router.get("/volumes/{volume}/usage")
 async def get_volume_usage(call: Read, volume: str, only: Only = None) -> VolumeUsage:
     """It visits every file."""
-    found = await call.host.records.read(lambda c: volumes.require(c, call.project_id, volume, only=only))
-    return VolumeUsage(used_bytes=await volume_sizes.used_bytes(call.host, found))
+    found = await call.host.records.read(lambda c: store.require(c, call.project_id, volume, only=only))
+    return VolumeUsage(used_bytes=await sizes.used_bytes(call.host, found))
 
 
 @router.patch("/volumes/{volume}")
@@ -89,7 +89,7 @@ async def update_volume(call: Run, volume: str, body: UpdateVolume, only: Only =
     return _view(
         await call.once(
             VolumeRecord,
-            lambda r: volume_sizes.resize(call.host, call.project_id, volume, body.size_mb, r, only=only),
+            lambda r: sizes.resize(call.host, call.project_id, volume, body.size_mb, r, only=only),
         )
     )
 
@@ -99,6 +99,6 @@ async def delete_volume(call: Run, volume: str, only: Only = None) -> VolumeView
     """Its files go for good. Refused while a sandbox that is not terminated has it."""
     return _view(
         await call.once(
-            VolumeRecord, lambda r: volumes.delete(call.host, call.project_id, volume, r, only=only)
+            VolumeRecord, lambda r: store.delete(call.host, call.project_id, volume, r, only=only)
         )
     )

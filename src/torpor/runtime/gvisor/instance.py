@@ -18,7 +18,7 @@ from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle, control, direct
 from torpor.runtime.gvisor.commands import Commands, Release, release_of
-from torpor.runtime.gvisor.doze import Doze
+from torpor.runtime.gvisor.idle_stop import Doze
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 

@@ -18,7 +18,7 @@ from torpor.errors import ConflictError, DamagedError
 from torpor.runtime import quota, supervisor
 from torpor.runtime.base import Mount
 from torpor.runtime.enclosure import Enclosure
-from torpor.runtime.gvisor import standins
+from torpor.runtime.gvisor import placeholders
 from torpor.units import MIB
 
 SHARED = "shared"  # in the instance's folder: what the guest has as /.torpor/volumes
@@ -79,7 +79,7 @@ class Volumes:
                 argv = [
                     sys.executable,
                     "-IS",
-                    standins.__file__,
+                    placeholders.__file__,
                     self._plan_file,
                     made,
                     self._folder / SHARED,
@@ -163,7 +163,7 @@ def _read(path: Path, default: Any) -> Any:
 def _remove_stand_ins(made: Path) -> None:
     """One that the volume's writer has begun to use meanwhile is its own now, and stays."""
     for held in reversed([json.loads(line) for line in made.read_text().splitlines()]):
-        with contextlib.suppress(OSError), standins.entry(held["root"], held["path"]) as (folder, name):
+        with contextlib.suppress(OSError), placeholders.entry(held["root"], held["path"]) as (folder, name):
             status = os.lstat(name, dir_fd=folder)
             if not held["mounted"] or status.st_ino != held["inode"]:
                 continue

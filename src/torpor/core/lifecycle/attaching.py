@@ -1,0 +1,157 @@
+"""Making a guest a sandbox's own, taking it away again, and what follows when it dies."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from torpor import durable, faults
+from torpor.channel import Stream
+from torpor.core import moves, principal
+from torpor.core.guest import Guest
+from torpor.core.host import Host, operation
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.moves import Move
+from torpor.core.principal import Principal, Role
+from torpor.core.slots import Slot
+from torpor.errors import NotFoundError, TorporError, UnavailableError
+from torpor.records.sandboxes import RESTING, State, Tier
+
+NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
+RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
+
+_DURING_A_REPLAY = (Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
+
+
+@contextlib.asynccontextmanager
+async def committing(*guests: Guest) -> AsyncIterator[None]:
+    """Around the commit that names these guests. After a crash inside, the next daemon ends the unnamed."""
+    try:
+        for guest in guests:
+            guest.instance.keep()
+        faults.point("guest-kept")
+        yield
+    except BaseException:
+        for guest in guests:
+            await guest.kill()
+        raise
+    faults.point("guest-recorded")
+
+
+def _guest_of(project_id: str) -> Principal:
+    return Principal(project_id, Role.AGENT, "guest")
+
+
+def attach(host: Host, slot: Slot, guest: Guest) -> None:
+    async def serve(stream: Stream) -> dict[str, Any] | None:
+        if stream.method not in host.guest_methods:
+            raise NotFoundError(f"the daemon has no method {stream.method[:80]!r}", code="unknown_method")
+        record = (host.slots.get(slot.id) or slot).record
+        principal.current.set(_guest_of(record.project_id))
+        return await host.guest_methods[stream.method](record, stream)
+
+    def died(why: str) -> None:
+        host.tasks.spawn(bury(host, slot.id, guest, why))
+
+    slot.guest, slot.parked = guest, None
+    guest.on_death, guest.waits = died, slot.waits
+    guest.admit(serve)
+    for feature in host.features:
+        feature.attached(slot, guest)
+    if guest.death is not None:
+        died(guest.death)
+
+
+async def detach(host: Host, slot: Slot, ending: TorporError | None) -> None:
+    """Kill the sandbox's guest, if it has one. Its streams end with `ending`, or without one they wait."""
+    guest, slot.guest = slot.guest, None
+    if guest is not None:
+        slot.parked = guest.channel
+        for feature in host.features:
+            feature.detached(slot, guest)
+    if ending is not None and slot.parked is not None:
+        slot.parked.close(ending)
+        slot.parked = None
+    if guest is not None:
+        await guest.kill()
+        for feature in host.features:
+            feature.killed(guest)
+
+
+@operation
+async def bury(host: Host, sandbox_id: str, guest: Guest, why: str) -> None:
+    async with host.slots.locked(sandbox_id) as slot:
+        if slot.guest is guest:
+            await notice_death(host, slot)
+
+
+async def notice_death(host: Host, slot: Slot) -> None:
+    """Under the lock: if the record names a guest that is dead, make the record say so."""
+    guest, record = slot.guest, slot.record
+    if record.instance_id is None or (guest is not None and guest.death is None):
+        return
+    words = guest.instance.last_words() if guest else ""
+    unseen = (
+        f"its host {slot.lost_with} was lost" if slot.lost_with else "its process ended while no daemon ran"
+    )
+    why = f"{guest.death if guest else unseen}{words and f': {words}'}"
+    if guest is not None and not durable.has_room(host.home):
+        why = f"the host's disk is full, and {why}"
+    if record.state in RESTING and record.saved:
+        await commit(
+            host, Change(slot, "sank", {"tier": Tier.DISK}, tier=Tier.DISK, instance_id=None, sink_at=None)
+        )
+        await detach(host, slot, None)
+        return
+    for feature in host.features:
+        if await feature.recover(slot, why):
+            return
+    await fail(host, slot, why)
+
+
+async def fail(host: Host, slot: Slot, why: str) -> None:
+    values: dict[str, Any] = {
+        "state": State.FAILED,
+        "tier": None,
+        "saved": False,
+        "instance_id": None,
+        **NO_TIMERS,
+    }
+    unseen = slot.guest is None and slot.record.state is State.RUNNING
+    change = Change(slot, "failed", {"reason": why}, unseen=unseen, reason=why, **values)
+    try:
+        await commit(host, change)
+    finally:
+        await detach(host, slot, moves.refusal(change.after, Move.USE))
+
+
+async def replayed(slot: Slot) -> None:
+    """Not under the lock: wait until a recovered guest has caught up with its journal."""
+    while (replay := slot.replay) is not None:
+        if replay.done():
+            raise UnavailableError("the daemon stopped in the middle of its recovery", code="daemon_stopping")
+        await asyncio.wait([replay])
+
+
+@contextlib.asynccontextmanager
+async def moving(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]:
+    """Lock a sandbox whose true state allows the move.
+
+    A caller waits out a replay. The guest and the daemon do not, since the replay may need their moves.
+    """
+    who = principal.current.get()
+    waits = who is not None and who != _guest_of(who.project_id) and move not in _DURING_A_REPLAY
+    with host.slots.kept(sandbox_id):
+        while True:
+            async with host.slots.locked(sandbox_id) as slot:
+                if move is not Move.TERMINATE:
+                    await notice_death(host, slot)
+                moves.require(slot.record, move)
+                # A replay that rests needs its resume. One that runs may end in a pause, which would undo it.
+                rouses = move is Move.RESUME and slot.record.state in RESTING
+                if rouses or not (waits and slot.replay):
+                    yield slot
+                    return
+            await replayed(slot)

@@ -1,0 +1,183 @@
+"""Moves along the tree of checkpoints: fork, rollback and promote."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor import faults
+from torpor.core import moves
+from torpor.core.guest import Guest
+from torpor.core.host import Host, operation
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.lifecycle import attaching, creating, ending, history, launching, resting, saving
+from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.moves import Move
+from torpor.core.slots import Slot
+from torpor.errors import ConflictError
+from torpor.records import checkpoints
+from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.sandboxes import SandboxRecord, State
+
+
+@operation
+async def fork(
+    host: Host,
+    sandbox_id: str,
+    *,
+    count: int = 1,
+    labels: Mapping[str, str] | None = None,
+    ttl: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+    receipt: Receipt[list[SandboxRecord]] = no_receipt,
+) -> list[SandboxRecord]:
+    """All of the forks, or none. They have the source's labels as well as `labels`."""
+
+    async def start(point: CheckpointRecord) -> list[tuple[SandboxRecord, Guest]]:
+        order = creating.Order(source.project_id, labels={**source.labels, **(labels or {})})
+        spec, origin = source.spec.changed(**settings or {}), dataclasses.replace(point, spec=source.spec)
+        planned = [
+            await creating.new_record(host, order, spec, point.build, origin, source.id) for _ in range(count)
+        ]
+        return await creating.start_many(host, planned, point)
+
+    async def register(
+        started: list[tuple[SandboxRecord, Guest]], point: CheckpointRecord
+    ) -> list[SandboxRecord]:
+        def also(connection: sa.Connection) -> None:
+            _keep(connection, point.id, Kind.FORK)
+            data = {"checkpoint": point.id, "forks": [record.id for record, _ in started]}
+            host.events.add(connection, source.project_id, source.id, "forked", data)
+
+        return await creating.register(host, started, ttl, receipt, also)
+
+    async with contextlib.AsyncExitStack() as pins:
+        if host.fleet is not None and (lent := await host.fleet.placing.lent(sandbox_id)):
+            source, point = lent[0], await pins.enter_async_context(launching.pinned(host, lent[1]))
+            await launching.verify(host, point)
+            return await register(await start(point), point)
+        async with moving(host, sandbox_id, Move.FORK) as slot:
+            await resting.ensure_saved(host, slot)
+            source = slot.record
+            if slot.guest is None or source.saved:
+                point = await pins.enter_async_context(launching.pinned(host, source.checkpoint_id or ""))
+                await launching.verify(host, point)
+                starting = asyncio.ensure_future(start(point))
+            else:
+                async with saving.draft(host, source, Kind.AUTO) as point:
+                    await saving.write_memory(host, slot, slot.guest, point)
+                    starting = asyncio.ensure_future(start(point))  # while the disk flushes
+                    async with _or_kill(starting):
+                        await commit(
+                            host,
+                            Change(slot, None, adds=[await saving.seal(host, point)], checkpoint_id=point.id),
+                        )
+                        await pins.enter_async_context(launching.pinned(host, point.id))
+        faults.point("fork-checkpointed")
+        return await register(await starting, point)
+
+
+@contextlib.asynccontextmanager
+async def _or_kill(starting: asyncio.Future[list[tuple[SandboxRecord, Guest]]]) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(Exception):
+            await asyncio.gather(*(guest.kill() for _, guest in await starting))
+        raise
+
+
+def _keep(connection: sa.Connection, checkpoint_id: str, kind: Kind) -> None:
+    """Make a checkpoint that would go once superseded last as long as its sandbox."""
+    found = checkpoints.get(connection, checkpoint_id)
+    if found and found.kind in (*checkpoints.PASSING, Kind.AUTOSAVE):
+        checkpoints.update(connection, checkpoint_id, kind=kind)
+
+
+@operation
+async def rollback(
+    host: Host, sandbox_id: str, reference: str, *, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
+    async with moving(host, sandbox_id, Move.ROLLBACK) as slot:
+        found = await history.find_own(host, slot.record, reference)
+        async with launching.pinned(host, found.id) as target:
+            await launching.verify(host, target)
+            return await _replace(host, slot, target, "rolled_back", {}, receipt)
+
+
+@operation
+async def promote(
+    host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
+    """The source takes this fork's state, and the fork ends. Returns the source."""
+    async with host.slots.locked(sandbox_id) as slot:
+        moves.require(slot.record, Move.PROMOTE)
+        if (source_id := slot.record.source_id) is None:
+            raise ConflictError("it is not a fork, so there is no source to promote it to", code="not_a_fork")
+    # A source is always locked before its forks.
+    async with (
+        moving(host, source_id, Move.ROLLBACK) as source,
+        moving(host, sandbox_id, Move.PROMOTE) as slot,
+        slot.guest.held() if slot.guest else contextlib.nullcontext(),
+        saving.draft(host, slot.record, Kind.PROMOTE) as new,
+    ):
+        made = await saving.capture(host, slot, new)
+        owner = source.record
+        made = dataclasses.replace(made, sandbox_id=source_id, spec=owner.spec, agent_id=owner.agent_id)
+        return await _replace(
+            host, source, made, "promoted", {"fork": sandbox_id}, receipt, adds=[made], ends=slot
+        )
+
+
+async def _replace(
+    host: Host,
+    slot: Slot,
+    target: CheckpointRecord,
+    event: str,
+    data: Mapping[str, Any],
+    receipt: Receipt[SandboxRecord],
+    *,
+    adds: Sequence[CheckpointRecord] = (),
+    ends: Slot | None = None,
+) -> SandboxRecord:
+    """Give the sandbox the target's state and let it run. What it had until now becomes a checkpoint."""
+    record, undo_id = slot.record, None
+    for feature in host.features:
+        feature.replacing(record)
+    build = await host.builds.to_restore(record.spec, target)
+    planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
+    async with (
+        slot.guest.held() if slot.guest else contextlib.nullcontext(),
+        saving.draft(host, record, Kind.UNDO) as new,
+    ):
+        if record.saved or record.state is State.FAILED:
+            undo_id = record.autosave_id or record.checkpoint_id
+        else:
+            adds, undo_id = [*adds, await saving.capture(host, slot, new)], new.id
+        guest = await launching.start_guest(host, planned, target, verified=True)
+        async with attaching.committing(guest):
+            values: dict[str, Any] = {
+                "build": build,
+                "generation": planned.generation,
+                "checkpoint_id": target.id,
+            }
+            values |= {"instance_id": guest.instance.id, **attaching.RUNNING}
+            data = {"checkpoint": target.id, "undo": undo_id, **data}
+            changes = [Change(slot, event, data, adds=adds, guest=guest, **values)]
+            if ends is not None:
+                changes.append(ending.change(ends, f"promoted to {record.id}"))
+            await commit(host, *changes, receipt=receipt, first=lambda c: _keep(c, undo_id or "", Kind.UNDO))
+        lost = ConflictError(
+            f"its processes were replaced by those of checkpoint {target.id}", code="process_lost"
+        )
+        await attaching.detach(host, slot, lost)
+        attaching.attach(host, slot, guest)
+        if ends is not None:
+            await attaching.detach(host, ends, moves.refusal(ends.record, Move.USE))
+    return slot.record

@@ -1,0 +1,188 @@
+"""New sandboxes, from an image or a checkpoint. The record comes last, so a crash leaves no half of one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor.core import principal
+from torpor.core.guest import Guest
+from torpor.core.host import Host, coded_errors
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.ids import new_id
+from torpor.core.lifecycle import attaching, history, launching
+from torpor.errors import ConflictError, InvalidError
+from torpor.records import sandboxes
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Build, Spec
+
+_FIXED_BY_A_CHECKPOINT = ("image", "runtime", "disk_mb")
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    project_id: str
+    settings: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # the fields of `Spec` that were given
+    name: str | None = None
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    ttl: float | None = None
+    checkpoint: str | None = None  # an id or a name
+    or_get: bool = False  # whether a sandbox that has the name will do
+
+
+async def create(host: Host, order: Order, receipt: Receipt[SandboxRecord] = no_receipt) -> SandboxRecord:
+    """`receipt` is called for a sandbox that this makes, and not for one that `or_get` finds."""
+    with coded_errors():
+        return await host.tasks.whole(_create_or_get(host, order, receipt))
+
+
+async def _create_or_get(host: Host, order: Order, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+    if (name := order.name) is None:
+        return await _create(host, order, receipt)
+    # The transaction is what keeps names unique. This spares the losers of a race their guests.
+    with host.slots.kept(f"{order.project_id}/{name}") as turn:
+        async with turn.lock:
+            try:
+                await host.records.read(lambda c: sandboxes.refuse_taken_name(c, order.project_id, name, ""))
+                return await _create(host, order, receipt)
+            except ConflictError as error:
+                if error.code != "name_taken" or not order.or_get:
+                    raise
+                return await host.find(order.project_id, error.sandbox_id or name)
+
+
+async def _create(host: Host, order: Order, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+    async with contextlib.AsyncExitStack() as stack:
+        checkpoint = None
+        if order.checkpoint is None:
+            spec = Spec(**order.settings)
+            host.runtime(spec.runtime)
+            if host.fleet is not None:
+                await host.fleet.placing.new(order.project_id, spec, None)
+            build = await host.builds.fresh(spec, await host.builds.image(order.project_id, spec.image))
+        else:
+            found = await history.find(host, order.project_id, order.checkpoint)
+            checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
+            spec = _inherit(checkpoint, order.settings)
+            if host.fleet is not None:
+                await host.fleet.placing.new(order.project_id, spec, checkpoint)
+            build = await host.builds.to_restore(spec, checkpoint)
+        record = await new_record(host, order, spec, build, checkpoint)
+        guest = await launching.start_guest(host, record, checkpoint)
+        (record,) = await register(host, [(record, guest)], order.ttl, lambda c, made: receipt(c, made[0]))
+        return record
+
+
+def _inherit(checkpoint: CheckpointRecord, settings: Mapping[str, Any]) -> Spec:
+    for field in _FIXED_BY_A_CHECKPOINT if checkpoint.memory else ("image",):
+        if settings.get(field, had := getattr(checkpoint.spec, field)) != had:
+            raise InvalidError(f"checkpoint {checkpoint.id} has {field}={had!r}; leave {field} out")
+    return checkpoint.spec.changed(**{**settings, "env": checkpoint.spec.env | settings.get("env", {})})
+
+
+async def new_record(
+    host: Host,
+    order: Order,
+    spec: Spec,
+    build: Build,
+    checkpoint: CheckpointRecord | None,
+    source_id: str | None = None,
+) -> SandboxRecord:
+    build.require_room(spec)
+    now = host.clock.now()
+    record = SandboxRecord(
+        id=new_id("sb"),
+        project_id=order.project_id,
+        host=host.name,
+        spec=spec,
+        build=build,
+        created_at=now,
+        changed_at=now,
+        name=order.name,
+        labels=dict(order.labels),
+        checkpoint_id=checkpoint.id if checkpoint else None,
+        source_id=source_id,
+        agent_id=principal.agent_id(),
+    )
+    for feature in host.features:
+        record = dataclasses.replace(
+            record, spec=await feature.admit(record, checkpoint.spec if checkpoint else None)
+        )
+    return record
+
+
+async def start_many(
+    host: Host, records: Sequence[SandboxRecord], checkpoint: CheckpointRecord
+) -> list[tuple[SandboxRecord, Guest]]:
+    """A guest for each, from a checkpoint that is known to be whole. All of them, or none."""
+    await launching.check_start(host, records[0], checkpoint, len(records))
+    turns, started = asyncio.Semaphore(2 * (os.cpu_count() or 1)), {}
+    errors: list[Exception] = []
+
+    async def start(record: SandboxRecord) -> None:
+        async with turns:
+            try:
+                if not errors:
+                    started[record.id] = await launching.start_guest(host, record, checkpoint, verified=True)
+            except Exception as error:
+                errors.append(error)
+
+    await asyncio.gather(*map(start, records))
+    if errors:
+        await asyncio.gather(*(guest.kill() for guest in started.values()))
+        raise errors[0]
+    return [(record, started[record.id]) for record in records]
+
+
+async def register(
+    host: Host,
+    started: Sequence[tuple[SandboxRecord, Guest]],
+    ttl: float | None,
+    receipt: Receipt[list[SandboxRecord]],
+    also: Callable[[sa.Connection], object] | None = None,
+) -> list[SandboxRecord]:
+    """Put new sandboxes on record, in one transaction. If that fails, their guests are killed."""
+    if host.fleet is not None:
+        async with attaching.committing(*(guest for _, guest in started)):
+            await host.fleet.shelf.share_build(started[0][0])
+    at, expires_at = host.clock.steady(), None if ttl is None else host.clock.now() + ttl
+
+    def write(connection: sa.Connection) -> list[SandboxRecord]:
+        made = []
+        for planned, guest in started:
+            planned = dataclasses.replace(planned, instance_id=guest.instance.id, expires_at=expires_at)
+            planned = dataclasses.replace(planned, changed_at=host.clock.now())  # it runs from now
+            made.append(record := sandboxes.insert(connection, planned))
+            host.meter.begin(connection, record, guest, at)
+            origin = {
+                "image": record.spec.image,
+                "checkpoint": record.checkpoint_id,
+                "source": record.source_id,
+            }
+            host.events.add(connection, record.project_id, record.id, "created", origin)
+            for feature in host.features:
+                feature.created(connection, record)
+        if also is not None:
+            also(connection)
+        receipt(connection, made)
+        return made
+
+    async with contextlib.AsyncExitStack() as stack:
+        slots = [await stack.enter_async_context(host.slots.locked(each.id, each)) for each, _ in started]
+        async with attaching.committing(*(guest for _, guest in started)):
+            records = await host.records.write(write)
+        for slot, record, (_, guest) in zip(slots, records, started, strict=True):
+            slot.record = record
+            attaching.attach(host, slot, guest)
+            for feature in host.features:
+                feature.changed(None, record)
+    return records

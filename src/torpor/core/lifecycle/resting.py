@@ -1,0 +1,246 @@
+"""Pausing and sleeping, sinking from memory to disk, and waking."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor import faults
+from torpor.core.guest import RESTING as HOLD
+from torpor.core.host import Host, coded_errors, operation
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.lifecycle import attaching, launching, saving
+from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.moves import Move
+from torpor.core.slots import OvertakenError, Slot
+from torpor.errors import TorporError
+from torpor.records.checkpoints import Kind
+from torpor.records.sandboxes import RESTING, SandboxRecord, State, Tier
+
+_EVENTS = {State.PAUSED: "paused", State.SLEEPING: "slept"}
+_RETRY_SECONDS = 30
+
+
+@operation
+async def pause(
+    host: Host,
+    sandbox_id: str,
+    *,
+    tier: Tier = Tier.MEMORY,
+    wait: bool = True,
+    receipt: Receipt[SandboxRecord] = no_receipt,
+) -> SandboxRecord:
+    async with moving(host, sandbox_id, Move.PAUSE) as slot:
+        return await rest(host, slot, State.PAUSED, tier=tier, wait=wait, receipt=receipt)
+
+
+@operation
+async def sleep(
+    host: Host,
+    sandbox_id: str,
+    *,
+    tier: Tier = Tier.MEMORY,
+    wait: bool = True,
+    wake_after: float | None = None,
+    why: str | None = None,
+    receipt: Receipt[SandboxRecord] = no_receipt,
+) -> SandboxRecord:
+    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+        wake_at = slot.record.wake_at if wake_after is None else host.clock.now() + wake_after
+        data = {"why": why} if why else {}
+        return await rest(
+            host, slot, State.SLEEPING, tier=tier, wait=wait, wake_at=wake_at, data=data, receipt=receipt
+        )
+
+
+async def rest(
+    host: Host,
+    slot: Slot,
+    state: State,
+    *,
+    tier: Tier = Tier.MEMORY,
+    wait: bool = True,
+    wake_at: float | None = None,
+    data: Mapping[str, Any] | None = None,
+    kind: Kind = Kind.PAUSE,
+    receipt: Receipt[SandboxRecord] = no_receipt,
+    first: Callable[[sa.Connection], object] | None = None,
+) -> SandboxRecord:
+    """Under the lock: pause or sleep. `first` joins the transaction. A failure leaves the state as it was."""
+    if wait and tier is not Tier.MEMORY:
+        await _doubt_save(host, slot)
+    record, guest = slot.record, slot.guest
+    was_running = record.state is State.RUNNING
+    values: dict[str, Any] = {"state": state, "wake_at": wake_at}
+    if was_running:
+        values |= {"tier": Tier.MEMORY, "sink_at": host.clock.now() + host.settings.memory_tier_time}
+    if guest is not None and tier is not Tier.MEMORY:
+        values |= {"tier": Tier.DISK, "instance_id": None, "sink_at": None} if wait else {"sink_at": 0}
+    event = _EVENTS[state] if state is not record.state else None
+    try:
+        async with saving.draft(host, record, kind) as new:
+            adds = []
+            if guest is not None:
+                for feature in host.features if was_running else ():
+                    await feature.before_rest(slot, guest)
+                await guest.hold(HOLD)
+                faults.point("guest-frozen")
+                if wait and not record.saved:
+                    adds.append(await saving.capture(host, slot, new))
+                    values |= {"saved": True, "checkpoint_id": new.id, "reason": None}
+            change = Change(slot, event, {"tier": tier, **(data or {})}, adds=adds, **values)
+            await commit(host, change, receipt=no_receipt if tier is Tier.ARCHIVE else receipt, first=first)
+    except Exception:
+        if was_running and guest is not None:
+            with contextlib.suppress(TorporError):
+                await guest.release(HOLD)
+        raise
+    faults.point("rest-recorded")
+    if slot.record.instance_id is None:
+        await attaching.detach(host, slot, None)
+    if wait and tier is Tier.ARCHIVE:
+        await _archive(host, slot)
+    elif not slot.record.saved or tier is Tier.ARCHIVE:
+        host.tasks.spawn(_finish_later(host, slot.id, tier))
+    return slot.record
+
+
+async def _archive(host: Host, slot: Slot) -> None:
+    for feature in host.features:
+        if slot.record.tier is Tier.DISK:
+            await feature.archive(slot)
+
+
+@operation
+async def _finish_later(host: Host, sandbox_id: str, tier: Tier) -> None:
+    async with host.slots.locked_to_save(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        if slot.record.state in RESTING:
+            await _settle(host, slot, evict=tier is not Tier.MEMORY)
+            if tier is Tier.ARCHIVE:
+                await _archive(host, slot)
+
+
+def save_later(host: Host, sandbox_id: str) -> None:
+    host.tasks.spawn(_finish_later(host, sandbox_id, Tier.MEMORY))
+
+
+async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> None:
+    """Under the lock: finish the save of a sandbox that was put to rest without waiting."""
+    if slot.record.state in RESTING and not slot.record.saved:
+        async with saving.draft(host, slot.record, Kind.PAUSE) as new:
+            made = await saving.capture(host, slot, new)
+            if background and host.fleet is not None:
+                await host.fleet.shelf.share_aside(slot, made)
+            values: dict[str, Any] = {"saved": True, "checkpoint_id": made.id, "reason": None}
+            await commit(host, Change(slot, "saved", {"checkpoint": made.id}, adds=[made], **values))
+
+
+@operation
+async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> SandboxRecord:
+    """Move a sandbox from the `memory` tier to `disk`. One in any other place stays where it is."""
+    async with host.slots.locked_to_save(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        sink_at = slot.record.sink_at
+        if slot.record.tier is Tier.MEMORY and not (
+            due_only and (sink_at is None or sink_at > host.clock.now())
+        ):
+            await _settle(host, slot, evict=True)
+        return slot.record
+
+
+@operation
+async def put_away(host: Host, sandbox_id: str) -> None:
+    """Move a sandbox to disk because its host is stopping. One that ran wakes as soon as a daemon lets it."""
+    async with host.slots.locked_to_save(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        if slot.record.state is State.RUNNING:
+            await rest(host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"})
+        elif slot.record.tier is Tier.MEMORY:
+            await _settle(host, slot, evict=True)
+
+
+async def _doubt_save(host: Host, slot: Slot) -> None:
+    """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
+    if slot.guest is not None and slot.record.saved:
+        try:
+            await launching.verify(host, await saving.head(host, slot.record), to_restore=False)
+        except TorporError:
+            await commit(host, Change(slot, None, saved=False))
+
+
+async def _settle(host: Host, slot: Slot, *, evict: bool) -> None:
+    """Save, and perhaps evict. A sandbox that cannot be saved stays in memory, and its record says why."""
+    try:
+        with coded_errors():
+            if evict:
+                await _doubt_save(host, slot)
+            await ensure_saved(host, slot, background=True)
+    except OvertakenError:
+        return
+    except TorporError as error:
+        reason, again = f"not saved: {error.message}", host.clock.now() + _RETRY_SECONDS
+        event = "save_failed" if reason != slot.record.reason else None
+        await commit(
+            host, Change(slot, event, {"code": error.code, "reason": reason}, reason=reason, sink_at=again)
+        )
+        return
+    if evict and slot.guest is not None:
+        await commit(
+            host, Change(slot, "sank", {"tier": Tier.DISK}, tier=Tier.DISK, instance_id=None, sink_at=None)
+        )
+        faults.point("rest-recorded")
+        await attaching.detach(host, slot, None)
+
+
+@operation
+async def resume(
+    host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
+    async with moving(host, sandbox_id, Move.RESUME) as slot:
+        if slot.record.state is not State.RUNNING:
+            await rouse(host, slot, "resumed", receipt=receipt)
+        return slot.record
+
+
+@operation
+async def wake(host: Host, sandbox_id: str, why: str) -> SandboxRecord:
+    """Wake a sandbox if it is sleeping. In any other state it stays as it is."""
+    async with host.slots.locked(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        if slot.record.state is State.SLEEPING:
+            await rouse(host, slot, "woke", {"why": why})
+        return slot.record
+
+
+async def rouse(
+    host: Host,
+    slot: Slot,
+    event: str,
+    data: Mapping[str, Any] | None = None,
+    *,
+    receipt: Receipt[SandboxRecord] = no_receipt,
+) -> None:
+    """Under the lock: make a resting sandbox run. A failure leaves it resting."""
+    record, guest = slot.record, slot.guest
+    data = {"tier": record.tier, **(data or {})}
+    if guest is not None:
+        config = await launching.config_of(host, record)
+        # The record first: once the guest has run, its checkpoint no longer holds its state.
+        await commit(host, Change(slot, event, data, **attaching.RUNNING), receipt=receipt)
+        faults.point("wake-recorded")
+        await guest.release(HOLD)
+        with launching.ending_with(guest):
+            await guest.tell(config)
+            # A save unmaps the agent's program. It can fault that in while this answer is on its way.
+            guest.channel.open("ping").reset()
+        return
+    guest = await launching.start_guest(host, record, await saving.head(host, record), channel=slot.parked)
+    async with attaching.committing(guest):
+        change = Change(slot, event, data, guest=guest, instance_id=guest.instance.id, **attaching.RUNNING)
+        await commit(host, change, receipt=receipt)
+    attaching.attach(host, slot, guest)

@@ -1,0 +1,142 @@
+"""Writing a checkpoint's files. It counts only once a commit has added its record."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from torpor import faults
+from torpor.channel import Stream
+from torpor.checkpoints.local import LAYER
+from torpor.checkpoints.manifest import File
+from torpor.core import principal, waits
+from torpor.core.guest import Guest
+from torpor.core.host import Host
+from torpor.core.ids import new_id
+from torpor.core.lifecycle import launching
+from torpor.core.slots import Slot
+from torpor.errors import DamagedError
+from torpor.records import checkpoints
+from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.sandboxes import SandboxRecord
+from torpor.units import MIB
+
+_TAR_OVERHEAD = 1024 * MIB
+
+
+@contextlib.asynccontextmanager
+async def draft(
+    host: Host, record: SandboxRecord, kind: Kind, name: str | None = None, *, memory: bool = True
+) -> AsyncIterator[CheckpointRecord]:
+    """A checkpoint to be. Its files are removed if the block fails before it is on record."""
+    new = CheckpointRecord(
+        id=new_id("cp"),
+        project_id=record.project_id,
+        sandbox_id=record.id,
+        parent_id=record.checkpoint_id,
+        name=name,
+        kind=kind,
+        memory=memory,
+        size_bytes=0,
+        digest="",
+        spec=record.spec,
+        build=record.build,
+        created_at=host.clock.now(),
+        agent_id=principal.agent_id() if kind is Kind.MANUAL else record.agent_id,
+    )
+    try:
+        yield new
+    except Exception:
+        if await host.records.read(lambda connection: checkpoints.get(connection, new.id)) is None:
+            await asyncio.to_thread(host.checkpoints.remove, new.id)
+        raise
+
+
+async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
+    """The checkpoint that a sandbox stands on. Under its lock, nothing collects it."""
+    found = await host.records.look_up(
+        lambda connection: checkpoints.get(connection, record.checkpoint_id or "")
+    )
+    if found is None:
+        raise DamagedError(
+            "its checkpoint has no record; roll it back or terminate it", code="checkpoint_damaged"
+        )
+    return found
+
+
+async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointRecord) -> None:
+    """`seal` comes next, and the guest may run meanwhile."""
+    async with guest.held():
+        await guest.save(host.checkpoints.begin(new.id))
+        for feature in host.features:
+            await feature.memory_saved(slot, guest, new)
+    faults.point("checkpoint-written")
+
+
+async def seal(
+    host: Host, new: CheckpointRecord, known: Mapping[str, File] | None = None
+) -> CheckpointRecord:
+    """`known` are files that another checkpoint has already made durable."""
+    made, digest = await asyncio.to_thread(
+        host.checkpoints.seal,
+        host.checkpoints.folder(new.id),
+        runtime=new.build.runtime,
+        memory=new.memory,
+        artifacts=new.build.digests,
+        known=known or {},
+    )
+    if new.kind is not Kind.AUTOSAVE:  # which has points of its own, and may come at any time
+        faults.point("checkpoint-sealed")
+    return dataclasses.replace(new, size_bytes=made.size, digest=digest)
+
+
+async def capture(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRecord:
+    """Fill a draft with the sandbox's present state, whichever tier it is in, and make it durable."""
+    record, guest = slot.record, slot.guest
+    if guest is not None and not record.saved and new.memory:
+        await write_memory(host, slot, guest, new)
+        return await seal(host, new)
+    if guest is not None and not record.saved and record.tier is None:
+        await write_files(host, guest, new)
+        return await seal(host, new)
+    former = await head(host, record)
+    if former.memory and not new.memory:
+        async with launching.scratch(host, record, former) as reader:
+            await write_files(host, reader, new)
+        return await seal(host, new)
+    return await duplicate(host, former, new)
+
+
+async def duplicate(host: Host, former: CheckpointRecord, new: CheckpointRecord) -> CheckpointRecord:
+    """Fill a draft with the state that another checkpoint holds."""
+    await launching.verify(host, former)
+    await asyncio.to_thread(host.checkpoints.duplicate, former.id, new.id)
+    return dataclasses.replace(new, memory=former.memory, size_bytes=former.size_bytes, digest=former.digest)
+
+
+async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
+    path: Path = host.checkpoints.begin(new.id) / LAYER
+    room = 2 * new.build.disk_mb * MIB + _TAR_OVERHEAD
+    with guest.channel.open("layer.export") as stream, path.open("wb") as file, launching.ending_with(guest):
+        stream.widen()
+        async with guest.waits.interruptible(path.parent):
+            while data := await _next_piece(guest, stream):
+                if (room := room - len(data)) < 0:
+                    raise DamagedError("its agent sent more files than its disk can hold", code="save_failed")
+                await asyncio.to_thread(file.write, data)
+    faults.point("checkpoint-written")
+
+
+async def _next_piece(guest: Guest, stream: Stream) -> bytes:
+    """An agent sends nothing while it looks for the holes of a sparse file, but it answers pings."""
+    async with guest.deadline("send more of its files", waits.PACKING_SECONDS):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(waits.ANSWER_SECONDS / 10):
+                    if not (data := await stream.receive()):
+                        await stream.result()
+                    return data
+            await guest.call("ping")

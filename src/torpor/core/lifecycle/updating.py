@@ -1,0 +1,54 @@
+"""Changing a sandbox's name, labels and settings. It wakes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torpor.core.host import Host, operation
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.lifecycle import attaching, launching
+from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.moves import Move
+from torpor.core.slots import Slot
+from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.spec import Spec
+
+
+@operation
+async def update(
+    host: Host,
+    sandbox_id: str,
+    fields: Mapping[str, Any],
+    *,
+    amend: Callable[[Spec], Spec] = lambda spec: spec,
+    event: str = "updated",
+    receipt: Receipt[SandboxRecord] = no_receipt,
+) -> SandboxRecord:
+    """`fields` holds `name`, `labels`, `ttl` and fields of `Spec`. `amend` changes the spec further."""
+    async with moving(host, sandbox_id, Move.UPDATE) as slot:
+        values = {key: fields[key] for key in ("name", "labels") if key in fields}
+        if "ttl" in fields:
+            values["expires_at"] = None if fields["ttl"] is None else host.clock.now() + fields["ttl"]
+        spec = amend(slot.record.spec.changed(**{k: v for k, v in fields.items() if k in Spec.model_fields}))
+        if "memory_mb" in fields and slot.record.state is not State.STOPPED:
+            slot.record.build.require_room(spec)
+        told = {key: sorted(value) if key == "env" else value for key, value in fields.items()}
+        await commit(host, Change(slot, event, told, spec=spec, **values), receipt=receipt)
+        await _tell(host, slot)
+        return slot.record
+
+
+@operation
+async def reconfigure(host: Host, sandbox_id: str) -> None:
+    """Something that `Feature.configure` reads has changed. A resting sandbox hears of it when it wakes."""
+    async with host.slots.locked(sandbox_id) as slot:
+        await attaching.notice_death(host, slot)
+        await _tell(host, slot)
+
+
+async def _tell(host: Host, slot: Slot) -> None:
+    if slot.guest is not None and slot.record.state is State.RUNNING:
+        with launching.ending_with(slot.guest):
+            await slot.guest.tell(await launching.config_of(host, slot.record))

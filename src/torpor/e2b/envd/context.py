@@ -1,0 +1,98 @@
+"""One request to a sandbox's own services."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from torpor.core import moves
+from torpor.core.host import Host
+from torpor.core.moves import Move
+from torpor.e2b import views
+from torpor.e2b.state import Memory
+from torpor.errors import ConflictError, UnauthorizedError, WaitTimeoutError
+from torpor.network.pipes import stop
+from torpor.records.sandboxes import SandboxRecord, State
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Visit:
+    host: Host
+    memory: Memory
+    record: SandboxRecord
+    request: Request
+
+    @property
+    def user(self) -> str | None:
+        scheme, _, login = self.request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "basic":
+            return self.request.query_params.get("username") or None
+        try:
+            return base64.b64decode(login).decode().partition(":")[0] or None
+        except ValueError:
+            raise UnauthorizedError("the user's name is not base64 of UTF-8") from None
+
+    def seconds(self, header: str, unit: float = 1) -> float | None:
+        text = self.request.headers.get(header, "")
+        return int(text) * unit or None if text.isascii() and text.isdigit() and len(text) <= 10 else None
+
+    async def following(
+        self, items: AsyncGenerator[T, None], *, timeout: float | None = None, quiet: float | None = None
+    ) -> AsyncGenerator[T | None, None]:
+        """The items, and None after each `quiet` seconds without one. As in E2B, a pause ends them."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + (timeout or float("inf"))
+        pausing = asyncio.ensure_future(self._until_paused())
+        coming: asyncio.Future[T | None] = asyncio.ensure_future(anext(items, None))
+        try:
+            while True:
+                wait = min(deadline - loop.time(), quiet or 3600)
+                either: list[asyncio.Future[Any]] = [coming, pausing]
+                await asyncio.wait(either, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+                if loop.time() >= deadline:
+                    raise WaitTimeoutError("the timeout ran out; pass a longer one, or 0 for none")
+                if coming.done():
+                    if (item := coming.result()) is None:
+                        return
+                    yield item
+                    coming = asyncio.ensure_future(anext(items, None))
+                elif pausing.done():
+                    raise pausing.result()
+                elif quiet:
+                    yield None
+        finally:
+            await stop(coming, pausing)
+            await items.aclose()
+
+    async def _until_paused(self) -> ConflictError:
+        with self.host.slots.kept(self.record.id) as slot:
+            while True:
+                await slot.next_change().wait()
+                if (record := slot.record).changed_at == self.record.changed_at:
+                    continue  # such as the rest that this call is about to end
+                if record.state is State.PAUSED:
+                    return moves.refusal(record, Move.USE)
+                if record.state is State.SLEEPING and views.resumes_itself(record):
+                    return ConflictError("it was paused", code="sandbox_paused", sandbox_id=record.id)
+
+
+def from_home(path: str) -> str:
+    """In E2B a relative path starts at the user's home, and an empty one is the working directory."""
+    if not path:
+        return "."
+    return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
+
+
+def clean(text: str) -> str:
+    """Protobuf takes only valid Unicode, and a file's name need not be."""
+    with contextlib.suppress(UnicodeError):
+        return text.encode(errors="surrogateescape").decode(errors="replace")
+    return text.encode(errors="replace").decode()

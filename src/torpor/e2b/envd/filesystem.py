@@ -1,0 +1,122 @@
+"""The service `filesystem.Filesystem`, but for watching."""
+
+from __future__ import annotations
+
+import contextlib
+import stat
+
+from pydantic import Field
+
+from torpor.e2b.bodies import Body, moment
+from torpor.e2b.envd import rpc
+from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.rpc import Message
+from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
+from torpor.features.files import guest_files
+from torpor.features.files.guest_files import Entry, PathText
+
+METADATA = "user.e2b."  # extended attributes
+MAX_ENTRIES = 100_000
+_FORMATS = {
+    "file": stat.S_IFREG,
+    "folder": stat.S_IFDIR,
+    "symlink": stat.S_IFLNK,
+    "fifo": stat.S_IFIFO,
+    "socket": stat.S_IFSOCK,
+    "device": stat.S_IFCHR,
+}
+
+
+class At(Body):
+    path: PathText = ""
+
+
+class ListDir(At):
+    depth: int = Field(default=0, ge=0)
+
+
+class Move(Body):
+    source: PathText
+    destination: PathText
+
+
+def metadata(entry: Entry) -> dict[str, str]:
+    own = {name: value for name, value in entry.xattrs.items() if name.startswith(METADATA)}
+    return {clean(name.removeprefix(METADATA)): clean(value) for name, value in own.items()}
+
+
+def view(entry: Entry) -> Message:
+    """A link has the type of what it leads to, if that exists."""
+    kind = {"folder": "DIRECTORY", "symlink": "SYMLINK"}.get(entry.target_type or entry.type, "FILE")
+    mode = entry.mode & 0o777
+    return {
+        "name": clean(entry.name),
+        "type": f"FILE_TYPE_{kind}",
+        "path": clean(entry.path),
+        "size": str(entry.size),
+        "mode": mode,
+        "permissions": stat.filemode(_FORMATS[entry.type] | mode),
+        "owner": clean(entry.owner),
+        "group": clean(entry.group),
+        "modifiedTime": moment(max(0, min(entry.mtime_ns, 1 << 70)) / 1e9),
+        "metadata": metadata(entry),
+    } | ({"symlinkTarget": clean(entry.target)} if entry.target else {})
+
+
+async def get(visit: Visit, asked: At) -> Message:
+    return {
+        "entry": view(
+            await guest_files.stat(visit.host, visit.record.id, from_home(asked.path), user=visit.user)
+        )
+    }
+
+
+async def list_folder(visit: Visit, asked: ListDir) -> Message:
+    depth, found = min(asked.depth or 1, guest_files.MAX_DEPTH), list[Message]()
+    entries = guest_files.listed(
+        visit.host, visit.record.id, from_home(asked.path), depth=depth, user=visit.user
+    )
+    async with contextlib.aclosing(entries):
+        async for entry in entries:
+            if len(found) == MAX_ENTRIES:
+                message = f"it holds over {MAX_ENTRIES} entries; list it with a smaller depth"
+                raise LimitError(message, code="too_many_files")
+            found.append(view(entry))
+    return {"entries": sorted(found, key=lambda each: each["path"].split("/"))}
+
+
+async def make_folder(visit: Visit, asked: At) -> Message:
+    path = from_home(asked.path)
+    try:
+        return {
+            "entry": view(
+                await guest_files.mkdir(visit.host, visit.record, path, exist_ok=False, user=visit.user)
+            )
+        }
+    except TorporError as error:
+        if error.code != "file_exists":
+            raise
+        entry = await guest_files.stat(visit.host, visit.record.id, path, user=visit.user)
+        if (entry.target_type or entry.type) != "folder":  # the SDKs take already_exists for success
+            raise InvalidError(f"{entry.path!r} exists, and is not a folder", code="not_a_folder") from None
+        raise ConflictError(error.message, code=error.code) from None
+
+
+async def move(visit: Visit, asked: Move) -> Message:
+    source, target = from_home(asked.source), from_home(asked.destination)
+    return {"entry": view(await guest_files.move(visit.host, visit.record, source, target, user=visit.user))}
+
+
+async def remove(visit: Visit, asked: At) -> Message:
+    path = from_home(guest_files.check_path(asked.path))  # an empty path must not stand for the home
+    await guest_files.remove(visit.host, visit.record, path, missing_ok=True, user=visit.user)
+    return {}
+
+
+METHODS = {
+    "Stat": rpc.unary(At, get),
+    "ListDir": rpc.unary(ListDir, list_folder),
+    "MakeDir": rpc.unary(At, make_folder),
+    "Move": rpc.unary(Move, move),
+    "Remove": rpc.unary(At, remove),
+}

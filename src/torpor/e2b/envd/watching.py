@@ -1,0 +1,137 @@
+"""Watching a folder: as a stream, and as a watcher that its client polls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from torpor.bounds import Word
+from torpor.core.ids import new_id
+from torpor.core.lifecycle import calls
+from torpor.e2b.bodies import Body
+from torpor.e2b.envd import filesystem, rpc
+from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.rpc import Message
+from torpor.e2b.state import Watcher
+from torpor.errors import LimitError, NotFoundError, TorporError
+from torpor.features.files import guest_files
+from torpor.features.files.guest_files import Entry, FileEvent
+from torpor.records.sandboxes import State
+
+MAX_WATCHERS, MAX_UNREAD = 64, 10_000
+
+Events = AsyncGenerator[Entry | FileEvent, None]
+
+
+class Watch(filesystem.At):
+    recursive: bool = False
+    include_entry: bool = False
+    allow_network_mounts: bool = False  # volumes can always be watched
+
+
+class About(Body):
+    watcher_id: Word
+
+
+def _overflow() -> LimitError:
+    return LimitError("events came faster than they were read, and some are lost", code="watch_overflow")
+
+
+def _open(visit: Visit, asked: Watch) -> Events:
+    path = from_home(asked.path)
+    return guest_files.watch(visit.host, visit.record.id, path, recursive=asked.recursive, user=visit.user)
+
+
+async def _views(visit: Visit, event: FileEvent, user: str | None, with_entry: bool) -> list[Message]:
+    if event.type == "overflow":
+        raise _overflow()
+    shown: Message = {"name": clean(event.name) or "."}
+    if with_entry and event.type not in ("remove", "rename"):
+        with contextlib.suppress(NotFoundError):
+            shown["entry"] = filesystem.view(
+                await guest_files.stat(visit.host, visit.record.id, event.path, user=user)
+            )
+    # An upload hands its new file to the user, which E2B reports and we do before the file is seen.
+    kinds = ("create", "chmod") if event.uploaded and event.type == "create" else (event.type,)
+    return [shown | {"type": f"EVENT_TYPE_{kind.upper()}"} for kind in kinds]
+
+
+async def stream(visit: Visit, asked: Watch) -> AsyncGenerator[Message, None]:
+    async with contextlib.aclosing(_open(visit, asked)) as events:
+        async for event in events:
+            if isinstance(event, Entry):
+                yield {"start": {}}
+            else:
+                for shown in await _views(visit, event, visit.user, asked.include_entry):
+                    yield {"filesystem": shown}
+
+
+async def _collect(watcher: Watcher, events: Events) -> None:
+    try:
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if len(watcher.events) >= MAX_UNREAD:
+                    raise _overflow()
+                if isinstance(event, FileEvent):
+                    watcher.events.append(event)
+    except TorporError as error:
+        watcher.failure = error
+
+
+def _forget_ended(visit: Visit) -> None:
+    """A client need not remove its watchers before it kills the sandbox."""
+    for sandbox_id, watchers in list(visit.memory.watchers.items()):
+        slot = visit.host.slots.get(sandbox_id)
+        gone = slot is None or slot.record.state is State.TERMINATED
+        if gone and all(each.task and each.task.done() for each in watchers.values()):
+            del visit.memory.watchers[sandbox_id]
+
+
+async def create(visit: Visit, asked: Watch) -> Message:
+    _forget_ended(visit)
+    if len(visit.memory.watchers.get(visit.record.id, ())) >= MAX_WATCHERS:
+        raise LimitError(f"it has {MAX_WATCHERS} watchers; stop one first", code="too_many_watchers")
+    await anext(events := _open(visit, asked))
+    watcher, watcher_id = Watcher(visit.user, asked.include_entry), new_id("w")
+    watcher.task = visit.host.tasks.spawn(_collect(watcher, events))
+    visit.memory.watchers.setdefault(visit.record.id, {})[watcher_id] = watcher
+    return {"watcherId": watcher_id}
+
+
+def _find(visit: Visit, watcher_id: str) -> Watcher:
+    if watcher := visit.memory.watchers.get(visit.record.id, {}).get(watcher_id):
+        return watcher
+    message = "there is no such watcher; it was stopped, or the daemon has restarted since it was made"
+    raise NotFoundError(message, code="watcher_not_found")
+
+
+async def poll(visit: Visit, asked: About) -> Message:
+    watcher, channel = (
+        _find(visit, asked.watcher_id),
+        await calls.channel(visit.host, visit.record.id, "files"),
+    )
+    for _ in range(2):  # the first gives the agent its turn to read events, and the second follows them here
+        await channel.call("ping")
+    if watcher.failure is not None and not watcher.events:
+        raise watcher.failure
+    events, watcher.events = watcher.events, []
+    return {
+        "events": [
+            each for e in events for each in await _views(visit, e, watcher.user, watcher.with_entries)
+        ]
+    }
+
+
+async def remove(visit: Visit, asked: About) -> Message:
+    if task := _find(visit, asked.watcher_id).task:
+        task.cancel()
+    del visit.memory.watchers[visit.record.id][asked.watcher_id]
+    return {}
+
+
+METHODS = {
+    "WatchDir": rpc.server_stream(Watch, stream, {"keepalive": {}}),
+    "CreateWatcher": rpc.unary(Watch, create),
+    "GetWatcherEvents": rpc.unary(About, poll),
+    "RemoveWatcher": rpc.unary(About, remove),
+}

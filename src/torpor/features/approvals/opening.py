@@ -1,0 +1,123 @@
+"""Putting a question on record, in the transaction that puts its sandbox to sleep."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import sqlalchemy as sa
+
+from torpor import faults
+from torpor.core import principal
+from torpor.core.host import Host, operation
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.ids import new_id
+from torpor.core.lifecycle import calls, commits, resting
+from torpor.core.lifecycle.attaching import moving
+from torpor.core.moves import Move
+from torpor.core.slots import Slot
+from torpor.features.approvals import guards
+from torpor.features.approvals.asks import Ask
+from torpor.features.approvals.store import Desk
+from torpor.records import approvals, checkpoints
+from torpor.records.approvals import ApprovalRecord, Kind
+from torpor.records.database import after_commit
+from torpor.records.sandboxes import SandboxRecord, State
+from torpor.units import MIB
+
+KEPT_CHECKPOINTS = 5  # an agent may ask hundreds of times, and each holds all of its memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    approval: ApprovalRecord
+    exhibits: dict[int, bytes]
+
+
+async def draft(
+    host: Host, record: SandboxRecord, kind: Kind, ask: Ask, output: str = "", **fields: Any
+) -> Draft:
+    """Gather what the reviewer will see, beside the asker's output. Only guarded files wake the sandbox."""
+    desk, who = host.use(Desk), principal.current.get()
+    await host.records.read(lambda connection: desk.refuse_too_many(connection, record.id))
+    copies = await guards.copy(await calls.channel(host, record.id, "ask"), ask.guard) if ask.guard else []
+    now, expires_in = host.clock.now(), ask.expires_in or desk.settings.approval_expiry
+    expires_at = None if expires_in is None else now + expires_in
+    approval = ApprovalRecord(
+        id=new_id("ap"),
+        project_id=record.project_id,
+        sandbox_id=record.id,
+        kind=kind,
+        question=ask.question,
+        action=ask.action,
+        binding=ask.binding(),
+        guards=[guard for guard, _ in copies],
+        asked_by=who.name if who else "guest",
+        created_at=now,
+        expires_at=expires_at,
+        due_at=expires_at,
+        **fields,
+    )
+    exhibits = {position: content for position, (_, content) in enumerate(copies)}
+    return Draft(approval, exhibits | {approvals.OUTPUT: output.encode()})
+
+
+async def put(host: Host, new: Draft) -> ApprovalRecord:
+    """Under the lock: ask, and leave the sandbox as it is."""
+    return await host.records.write(lambda c: host.use(Desk).add(c, new.approval, new.exhibits))
+
+
+async def sleep_on(
+    host: Host, slot: Slot, what: Draft | ApprovalRecord, receipt: Receipt[str] = no_receipt
+) -> None:
+    """Under the lock: take a checkpoint and sleep. If that fails, a draft leaves no trace."""
+    approval = what.approval if isinstance(what, Draft) else what
+
+    def first(connection: sa.Connection) -> None:
+        if isinstance(what, Draft):
+            host.use(Desk).add(connection, what.approval, what.exhibits)
+
+    def last(connection: sa.Connection, record: SandboxRecord) -> None:
+        point = {"checkpoint_id": record.checkpoint_id}
+        connection.execute(approvals.table.update().where(approvals.table.c.id == approval.id), point)
+        _keep_checkpoint(host, connection, record)
+        receipt(connection, approval.id)
+
+    data = {"why": "approval", "approval": approval.id}
+    await resting.rest(
+        host, slot, State.SLEEPING, wake_at=slot.record.wake_at, data=data, first=first, receipt=last
+    )
+    faults.point("approval-asked")
+
+
+def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecord) -> None:
+    table = checkpoints.table
+    head = table.c.id == record.checkpoint_id, table.c.kind == checkpoints.Kind.PAUSE
+    connection.execute(table.update().where(*head), {"kind": checkpoints.Kind.ASK})
+    mine = checkpoints.where(
+        connection, table.c.sandbox_id == record.id, table.c.kind == checkpoints.Kind.ASK
+    )
+    # The newest stays whatever its size, and those before it while together they fit in `disk_mb`.
+    sizes = itertools.accumulate(each.size_bytes for each in reversed(mine[-KEPT_CHECKPOINTS:-1]))
+    kept = 1 + sum(size <= record.spec.disk_mb * MIB for size in sizes)
+    if len(mine) > kept:
+        old = table.c.id.in_([each.id for each in mine[:-kept]])
+        connection.execute(table.update().where(old), {"kind": checkpoints.Kind.AUTO})
+        gone = commits.collect(host, connection, old)
+
+        def remove() -> None:
+            host.tasks.spawn(commits.remove_files(host, gone))
+
+        after_commit(connection, remove)
+
+
+@operation
+async def ask(host: Host, sandbox_id: str, question: Ask, *, receipt: Receipt[str] = no_receipt) -> str:
+    """Ask from outside. Returns the approval's id."""
+    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+        record = slot.record
+    new = await draft(host, record, Kind.OUTSIDE, question)
+    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+        await sleep_on(host, slot, new, receipt)
+    return new.approval.id

@@ -1,0 +1,204 @@
+"""Each sandbox's way out: its gateway, its proxy and its rules."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+from typing import Any
+
+from torpor.channel import Stream
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.host import Host
+from torpor.core.idempotency import Receipt, no_receipt
+from torpor.core.lifecycle import updating
+from torpor.core.slots import Slot
+from torpor.errors import NotFoundError
+from torpor.features.egress import wiring
+from torpor.features.egress.denials import Denials
+from torpor.features.egress.uplink import EgressSettings, Uplink
+from torpor.features.egress.waking import Waker
+from torpor.network.flows import Flow, Hooks, Observer
+from torpor.network.gateway import Gateway
+from torpor.network.outbound import Outbound
+from torpor.network.rules import Policy, Target, Unlisted, parse_rules
+from torpor.records.events import Filter
+from torpor.records.sandboxes import RESTING, SandboxRecord, State
+from torpor.records.spec import Spec
+
+DENIED = "denied"  # in `Spec.extra`: ranges of addresses that `egress` does not open by name
+_DENIALS_TOLD = 20
+
+
+@dataclass
+class Way:
+    """Exists while the sandbox has a guest, or a connection or request that has outlived its guest."""
+
+    record: SandboxRecord
+    outbound: Outbound
+    gateway: Gateway | None = None
+    users: int = 0
+    last_traffic: float | None = None
+    denials: Denials = field(default_factory=Denials)
+
+
+def _policy(spec: Spec) -> Policy:
+    denied = tuple(map(ip_network, spec.extra.get(DENIED, ())))
+    return Policy(None if spec.egress is None else parse_rules(spec.egress), spec.unlisted, denied)
+
+
+def _terms(spec: Spec) -> object:
+    return spec.egress, spec.unlisted, spec.extra.get(DENIED)
+
+
+def _spelt(rules: Sequence[str] | None) -> list[str] | None:
+    return None if rules is None else [str(rule) for rule in parse_rules(rules)]
+
+
+class Egress(Feature, Observer):
+    uplink: Uplink
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.settings = EgressSettings.load()
+        self.hooks = Hooks(observers=[self, Waker(host)], denied=self._denied)
+        self.ways: dict[str, Way] = {}
+
+    async def start(self) -> None:
+        self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
+        if self.host.fleet is not None:
+            self.host.fleet.guard(self.uplink.dialer)
+        self.host.guest_methods["proxy"] = self._proxy
+        self.host.guest_methods["denials"] = self._denials
+        self.host.guest_methods["trust"] = lambda _, stream: wiring.send_trust(self.uplink, stream)
+
+    async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
+        return record.spec.changed(egress=_spelt(record.spec.egress))
+
+    async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
+        self.uplink.configure(config)
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        way = self._take(slot.record)
+        way.gateway = wiring.open_gateway(self.uplink, way.outbound, guest)
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        if (way := self.ways.get(slot.id)) and way.gateway:
+            way.gateway.cancel()
+            way.gateway = None
+            self._leave(way)
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if (way := self.ways.get(after.id)) is None:
+            return
+        former, way.record = way.record.spec, after
+        if _terms(former) != _terms(after.spec):
+            way.outbound.policy = _policy(after.spec)
+            self.host.tasks.spawn(way.outbound.apply())
+        if way.gateway and after.state in RESTING and after.saved:
+            way.gateway.reset_connections()  # the save has ended them in the guest
+        if after.state is State.TERMINATED:
+            way.outbound.cut_all()
+
+    def moved(self, flow: Flow, count: int, outward: bool) -> None:
+        if way := self.ways.get(flow.sandbox_id):
+            way.last_traffic = self.host.clock.steady()
+
+    def last_traffic(self, sandbox_id: str) -> float | None:
+        """When a byte last passed, either way, on a connection that the guest made. By `Clock.steady`."""
+        way = self.ways.get(sandbox_id)
+        return way.last_traffic if way else None
+
+    async def set_rules(
+        self,
+        sandbox_id: str,
+        rules: Sequence[str] | None,
+        unlisted: Unlisted = "deny",
+        receipt: Receipt[SandboxRecord] = no_receipt,
+        amend: Callable[[Spec], Spec] = lambda spec: spec,
+    ) -> SandboxRecord:
+        """None opens the internet again. Connections that are now forbidden have been cut on return."""
+        fields = {"egress": _spelt(rules), "unlisted": unlisted}
+        record = await updating.update(
+            self.host, sandbox_id, fields, amend=amend, event="egress_changed", receipt=receipt
+        )
+        await self.refresh(sandbox_id)
+        return record
+
+    async def refresh(self, sandbox_id: str) -> None:
+        """End the connections that are no longer allowed. Call it when one of `hooks.grants` has lapsed."""
+        if way := self.ways.get(sandbox_id):
+            await way.outbound.apply()
+
+    @contextlib.contextmanager
+    def using(self, record: SandboxRecord) -> Iterator[Outbound]:
+        """The sandbox's way out, whether or not it has a guest. `record` must be current."""
+        way = self._take(record)
+        try:
+            yield way.outbound
+        finally:
+            self._leave(way)
+
+    @contextlib.asynccontextmanager
+    async def lend(self, guest: Guest, rules: Sequence[str] | None = None) -> AsyncIterator[None]:
+        """Give a greeted guest that is no sandbox the network, with its variables and without secrets."""
+        policy = Policy(None if rules is None else parse_rules(rules))
+        outbound = Outbound(guest.instance.id, policy, self.uplink.dialer, Hooks())
+
+        async def serve(stream: Stream) -> None:
+            if stream.method == "proxy":
+                return await wiring.serve_stream(self.uplink, outbound, stream)
+            if stream.method == "trust":
+                return await wiring.send_trust(self.uplink, stream)
+            raise NotFoundError("this guest belongs to no sandbox", code="no_sandbox")
+
+        config = dict(guest.config)
+        self.uplink.configure(config)
+        gateway = wiring.open_gateway(self.uplink, outbound, guest)
+        guest.admit(serve)
+        try:
+            await guest.tell(config)
+            yield
+        finally:
+            guest.admit(None)
+            outbound.cut_all()
+            await gateway.close()
+
+    async def _proxy(self, record: SandboxRecord, stream: Stream) -> None:
+        with self.using(record) as outbound, self.host.slots.kept(record.id) as slot:
+            await wiring.serve_stream(self.uplink, outbound, stream)
+            stream.end()
+            # The channel of a sandbox on disk, with the reply in it, is kept only while a stream is open.
+            while slot.lock.locked() or slot.record.state in RESTING:
+                async with slot.lock:
+                    change, rests = slot.next_change(), slot.record.state in RESTING
+                if not rests:
+                    break
+                await change.wait()
+
+    def _take(self, record: SandboxRecord) -> Way:
+        if record.id not in self.ways:
+            outbound = Outbound(record.id, _policy(record.spec), self.uplink.dialer, self.hooks)
+            self.ways[record.id] = Way(record, outbound)
+        self.ways[record.id].users += 1
+        return self.ways[record.id]
+
+    def _leave(self, way: Way) -> None:
+        way.users -= 1
+        if not way.users:
+            del self.ways[way.record.id]
+
+    async def _denials(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
+        only = Filter(kinds=("egress_denied",))
+        found = await self.host.events.page(record.project_id, record.id, 0, _DENIALS_TOLD, only, last=True)
+        return {"denials": [{"at": each.at, **each.data} for each in found]}
+
+    def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
+        way = self.ways.get(sandbox_id)
+        if way and (dropped := way.denials.admit(target, self.host.clock.steady())) is not None:
+            data = {"host": target.host, "port": target.port, "reason": message}
+            data |= {"left_out": dropped} if dropped else {}
+            self.host.events.note(way.record.project_id, sandbox_id, "egress_denied", data)

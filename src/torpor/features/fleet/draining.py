@@ -1,0 +1,84 @@
+"""Moving every sandbox off this host, with its processes alive."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections import Counter
+
+import sqlalchemy as sa
+
+from torpor.core.lifecycle import resting
+from torpor.errors import ConflictError, TorporError, UnavailableError
+from torpor.features.fleet import placement
+from torpor.features.fleet.feature import Fleet
+from torpor.features.fleet.placement import Needs
+from torpor.records import hosts, sandboxes
+from torpor.records.hosts import HostState
+from torpor.records.sandboxes import SandboxRecord, State
+
+_AT_ONCE = 4
+
+log = logging.getLogger(__name__)
+
+
+async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, str], dict[str, TorporError]]:
+    """Where each sandbox went, and why each of the others stays."""
+    host, turns, spent = fleet.host, asyncio.Semaphore(_AT_ONCE), Counter[str]()
+    went: dict[str, str] = {}
+    stay: dict[str, TorporError] = {}
+
+    def plan(connection: sa.Connection, record: SandboxRecord) -> tuple[Needs, list[hosts.HostRecord]]:
+        needs = Needs.to_run(connection, record)
+        if needs.volume_host == host.name:
+            raise ConflictError("it has a volume on this host", code="volume_here")
+        if record.state is not State.RUNNING:
+            needs = dataclasses.replace(needs, memory=0, volume_host=None)
+        return needs, placement.candidates(connection, needs, [host.name])
+
+    async def move(record: SandboxRecord) -> None:
+        try:
+            async with turns:
+                needs, others = await host.records.read(lambda connection: plan(connection, record))
+                if (target := needs.best(others, spent)) is None:
+                    message = "no other host has room for it, its runtime and a processor that fits"
+                    raise UnavailableError(message, code="no_capacity")
+                spent[target.name] += needs.memory or 1 << 20
+                await fleet.moving.hand_over(record.id, target.name, wake=True)
+                went[record.id] = target.name
+        except TorporError as error:
+            if error.code not in ("sandbox_terminated", "sandbox_moved"):
+                stay[record.id] = error
+
+    await fleet.set_state(HostState.DRAINING)
+    here = host.owns(), hosts.UNENDED
+    living = sandboxes.table.c.instance_id.is_not(None)
+    while fleet.lease.state is HostState.DRAINING:
+        # Again and again, since a create or a move may have been on its way here.
+        found = await host.records.read(
+            lambda c: sandboxes.where(c, *here, living if living_only else sa.true())
+        )
+        if left := [record for record in found if record.id not in stay]:
+            await asyncio.gather(*map(move, sorted(left, key=lambda record: record.instance_id is None)))
+        elif host.pool.starting:
+            await asyncio.sleep(0.2)
+        else:
+            break
+    await host.pool.empty()
+    return went, stay
+
+
+async def leave(fleet: Fleet) -> None:
+    """Before the daemon stops. What cannot move is saved, and goes on when a host can run it.
+
+    Those that rest on disk are in shared storage already, and are shared out once the lease is released.
+    """
+    fleet.leaving = True
+    with contextlib.suppress(TimeoutError, TorporError):
+        async with asyncio.timeout(fleet.settings.drain_time):
+            for sandbox_id, error in (await drain(fleet, living_only=True))[1].items():
+                log.warning("sandbox %s cannot move, and is put to sleep: %s", sandbox_id, error.message)
+                with contextlib.suppress(TorporError):
+                    await resting.put_away(fleet.host, sandbox_id)

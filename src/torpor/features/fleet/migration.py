@@ -1,0 +1,172 @@
+"""Changing a sandbox's owner: handing it over, taking it in, and sharing out those of a host that is gone."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from torpor import faults
+from torpor.core.host import Host, operation
+from torpor.core.lifecycle import attaching, resting
+from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.moves import Move
+from torpor.core.slots import Slot
+from torpor.features.egress.feature import Egress
+from torpor.features.fleet import placement
+from torpor.features.fleet.placement import Needs
+from torpor.records import copies, hosts, sandboxes
+from torpor.records.hosts import HostState, arrivals
+from torpor.records.sandboxes import SandboxRecord, State, Tier
+
+if TYPE_CHECKING:
+    from torpor.features.fleet.feature import Fleet
+
+_BATCH = 50
+_AT_ONCE = 8
+
+log = logging.getLogger(__name__)
+
+
+def _new_place(connection: sa.Connection, record: SandboxRecord, to: str) -> dict[str, Any]:
+    if record.tier is Tier.DISK and to not in copies.holders(connection, record.checkpoint_id):
+        return {"host": to, "tier": Tier.ARCHIVE}
+    return {"host": to}
+
+
+class Moving:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._host = fleet, fleet.host
+        self._arriving: set[str] = set()
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def load(self, slot: Slot) -> None:
+        """Under the lock: read a record that must be this host's, and take its sandbox in if it is new."""
+        host, this = self._host, arrivals.c.sandbox_id == slot.id
+        record, origin = await host.records.read(
+            lambda c: (sandboxes.get(c, slot.id), c.scalar(sa.select(arrivals.c.origin).where(this)))
+        )
+        if record is not None and record.host != host.name and record.state is not State.TERMINATED:
+            if (call := placement.detour.get()) is not None:
+                call.foreign = slot.id
+            raise placement.moved(record.host, slot.id)
+        if record is not None and origin is not None:
+            for feature in host.features:
+                await feature.arrived(record)
+        slot.known, slot.foreign = record, False
+        if origin is not None:
+            self._tick_off(slot.id)
+            slot.lost_with = origin
+            try:
+                await attaching.notice_death(host, slot)
+            finally:
+                slot.lost_with = None
+
+    def _tick_off(self, sandbox_id: str) -> None:
+        done = arrivals.delete().where(
+            arrivals.c.sandbox_id == sandbox_id, arrivals.c.host == self._host.name
+        )
+        self._host.records.write_later(lambda connection: connection.execute(done).close())
+
+    async def take_in(self, sandbox_id: str) -> SandboxRecord:
+        return await _take_in(self._host, sandbox_id)
+
+    async def take_in_all(self) -> None:
+        """Those whose guests were lost come first."""
+        box = sandboxes.table.c
+        query = sa.select(box.id).join(arrivals, arrivals.c.sandbox_id == box.id)
+        query = query.where(arrivals.c.host == self._host.name).order_by(box.instance_id.is_(None))
+        for sandbox_id in await self._host.records.read(lambda c: c.scalars(query.limit(1000)).all()):
+            if sandbox_id not in self._arriving:
+                self._arriving.add(sandbox_id)
+                self._host.tasks.spawn(self._take_in_turn(sandbox_id))
+
+    async def _take_in_turn(self, sandbox_id: str) -> None:
+        try:
+            async with self._turns:
+                await self.take_in(sandbox_id)
+        finally:
+            self._arriving.discard(sandbox_id)
+
+    async def hand_over(self, sandbox_id: str, to: str, *, wake: bool = False) -> None:
+        """One that runs goes as a sleeping one. With `wake`, it runs again before this returns."""
+        if slot := self._host.slots.get(sandbox_id):
+            await attaching.replayed(slot)
+        await _hand_over(self._host, sandbox_id, to, wake)
+        await self._fleet.link.nudge(to, sandbox_id)
+
+    async def bury_lapsed(self) -> None:
+        lease, name = self._fleet.lease, self._host.name
+
+        def write(connection: sa.Connection) -> list[str]:
+            others = hosts.table.c.name != name, hosts.lapsed(lease.seconds)
+            return hosts.end(connection, HostState.LOST, *others) if lease.may_judge else []
+
+        for lost in await self._host.records.write(write):
+            log.warning("host %s has not renewed its lease, and is given up", lost)
+            faults.point("host-given-up")
+            await self.share_out()
+
+    async def share_out(self) -> None:
+        """Give the sandboxes of gone hosts to the others. Any number of hosts may do this at once."""
+        spent: Counter[str] = Counter()
+
+        def write(connection: sa.Connection) -> Counter[str]:
+            return self._share_some(connection, spent.copy())
+
+        while given := await self._host.records.write(write):
+            spent |= given
+            await asyncio.gather(*(self._fleet.link.nudge(name) for name in given))
+
+    def _share_some(self, connection: sa.Connection, spent: Counter[str]) -> Counter[str]:
+        # Locked, so that a host which comes back either keeps a sandbox or sees that it has gone.
+        gone = connection.scalar(hosts.stranded().limit(1).with_for_update(of=hosts.table))
+        taking = hosts.where(connection, hosts.TAKING) if gone else []
+        if not taking:
+            return Counter()
+        theirs = sandboxes.table.c.host == gone, hosts.UNENDED
+        ran = sandboxes.where(connection, *theirs, sandboxes.table.c.instance_id.is_not(None), limit=_BATCH)
+        for record in ran or sandboxes.where(connection, *theirs, limit=_BATCH):
+            needs = Needs.to_run(connection, record)
+            # One that fits nowhere still needs an owner, to answer for it. It moves on when it can run.
+            target = needs.best(taking, spent) or dataclasses.replace(needs, memory=0).best(taking, spent)
+            to = (target or taking[0]).name
+            spent[to] += needs.memory if record.spec.recover and record.instance_id else 1 << 20
+            after = sandboxes.update(connection, record, **_new_place(connection, record, to))
+            hosts.expect(connection, after, record.host)
+            data = {"from": record.host, "to": to, "why": "its host is gone"}
+            self._host.events.add(connection, record.project_id, record.id, "moved", data)
+        return spent
+
+
+@operation
+async def _take_in(host: Host, sandbox_id: str) -> SandboxRecord:
+    async with host.slots.locked(sandbox_id) as slot:
+        return slot.record
+
+
+@operation
+async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
+    async with attaching.moving(host, sandbox_id, Move.UPDATE) as slot:
+        if slot.guest is not None:
+            runs = slot.record.state is State.RUNNING
+            state = State.SLEEPING if runs else slot.record.state
+            wake_at = 0 if runs and wake else slot.record.wake_at
+            await resting.rest(host, slot, state, tier=Tier.DISK, wake_at=wake_at, data={"why": "move"})
+        faults.point("move-saved")
+        values = await host.records.read(lambda connection: _new_place(connection, slot.record, to))
+        change, after = Change(slot, "moved", {"from": host.name, "to": to}, **values), slot.record
+        await commit(
+            host, change, first=lambda c: hosts.expect(c, dataclasses.replace(after, host=to), host.name)
+        )
+        slot.foreign = True
+        if way := host.use(Egress).ways.get(sandbox_id):
+            way.outbound.cut_all(f"the sandbox has moved to host {to}")
+        for feature in host.features:
+            feature.departed(slot.record)
+        await attaching.detach(host, slot, placement.moved(to, sandbox_id))
+        faults.point("move-recorded")

@@ -1,0 +1,204 @@
+"""Choosing the host for a guest: by volumes, runtime, processor and free memory.
+
+A call is served where it lands until it needs something elsewhere. It then fails as `sandbox_moved`,
+having noted in its `Detour` which host should have it, and the daemon makes the same call there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from collections import Counter
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from torpor.errors import ConflictError, UnavailableError
+from torpor.features.limits.admission import needed
+from torpor.features.limits.feature import Limits
+from torpor.features.volumes.store import Use, check_uses
+from torpor.records import checkpoints, copies, hosts, sandboxes, volumes
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.hosts import HostRecord, HostState
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Spec
+
+if TYPE_CHECKING:
+    from torpor.features.fleet.feature import Fleet
+
+_CLOSE_ENOUGH = 0.75  # a host with this share of the roomiest one's free memory keeps a new sandbox
+_CANDIDATES = 64
+
+
+@dataclasses.dataclass
+class Detour:
+    tried: list[str] = dataclasses.field(default_factory=list)  # the hosts that had no room for this call
+    placed: bool = False  # a host has compared all, so the next need not
+    lent: str | None = None  # the checkpoint to fork from, when the source stays on its own host
+    to: str | None = None
+    ready: asyncio.Task[None] | None = None  # the call goes on once this is done
+    foreign: str | None = None  # a sandbox of `to`'s that the call needs
+
+
+detour: ContextVar[Detour | None] = ContextVar("detour", default=None)
+
+
+def moved(to: str, sandbox_id: str | None = None) -> UnavailableError:
+    if (call := detour.get()) is not None:
+        call.to = to
+    return UnavailableError(
+        f"host {to} has it now; repeat the call", code="sandbox_moved", sandbox_id=sandbox_id
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    runtime: str
+    memory: int
+    cpu: frozenset[str]
+    holders: set[str]  # the hosts that have its checkpoint
+    volume_host: str | None
+
+    @classmethod
+    def of(
+        cls, connection: sa.Connection, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None
+    ) -> Needs:
+        found = (volumes.named(connection, project_id, Use.parse(use).name) for use in spec.volumes.values())
+        if len(places := {volume.host for volume in found if volume}) > 1:
+            message = f"its volumes are on different hosts ({', '.join(sorted(places))}); use those of one"
+            raise ConflictError(message, code="volume_unavailable")
+        cpu, holders = None, set()
+        if checkpoint is not None:
+            cpu = connection.scalar(
+                sa.select(copies.needs.c.cpu).where(copies.needs.c.checkpoint_id == checkpoint.id)
+            )
+            holders = copies.holders(connection, checkpoint.id)
+        return cls(
+            spec.runtime, needed(spec, checkpoint), frozenset(cpu or ()), holders, min(places, default=None)
+        )
+
+    @classmethod
+    def to_run(cls, connection: sa.Connection, record: SandboxRecord) -> Needs:
+        head = checkpoints.get(connection, record.checkpoint_id) if record.checkpoint_id else None
+        return cls.of(connection, record.project_id, record.spec, head)
+
+    def suits(self, host: HostRecord) -> bool:
+        return (
+            self.volume_host in (None, host.name)
+            and self.runtime in host.runtimes
+            and self.cpu <= {*host.cpu}
+        )
+
+    def best(self, among: list[HostRecord], spent: Counter[str]) -> HostRecord | None:
+        """`spent` is memory that has been given away since the hosts last told theirs."""
+        fit = [
+            each for each in among if self.suits(each) and each.free_bytes - spent[each.name] >= self.memory
+        ]
+        return max(
+            fit,
+            key=lambda each: (each.name in self.holders, each.free_bytes - spent[each.name]),
+            default=None,
+        )
+
+
+def candidates(connection: sa.Connection, needs: Needs, without: list[str]) -> list[HostRecord]:
+    taking = hosts.TAKING, hosts.table.c.name.not_in(without)
+    found = hosts.where(connection, *taking, limit=_CANDIDATES)
+    if len(found) < _CANDIDATES:
+        return found
+    if not any(map(needs.suits, found)):
+        return hosts.where(connection, *taking)
+    return found + hosts.where(connection, *taking, hosts.table.c.name.in_(needs.holders))
+
+
+class Placing:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._host = fleet, fleet.host
+
+    def free_bytes(self) -> int:
+        """Guests that rest in memory make way, and so does the pool."""
+        room = self._host.use(Limits).room
+        resting = sum(slot.guest.instance.usage().memory_bytes for slot in room.resting() if slot.guest)
+        return max(0, room.free() + resting + self._host.pool.status().memory_bytes)
+
+    async def _survey(
+        self,
+        project_id: str,
+        spec: Spec,
+        checkpoint: CheckpointRecord | None,
+        *,
+        compare: bool,
+        count: int = 1,
+    ) -> tuple[Needs, bool, HostRecord | None]:
+        """What the guests need, whether this host has that, and the best of the others if it matters."""
+        call, own = detour.get() or Detour(), self._fleet.own
+        taking, free = self._fleet.lease.state is not HostState.DRAINING, self.free_bytes()
+
+        def look(connection: sa.Connection) -> tuple[Needs, bool, HostRecord | None]:
+            needs = Needs.of(connection, project_id, spec, checkpoint)
+            needs = dataclasses.replace(needs, memory=count * needs.memory)
+            fits = taking and needs.suits(own) and free >= needs.memory
+            if fits and not compare:
+                return needs, fits, None
+            return needs, fits, needs.best(candidates(connection, needs, [own.name, *call.tried]), Counter())
+
+        return await self._host.records.read(look)
+
+    async def new(self, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None) -> None:
+        """Return if this host should make the sandbox."""
+        call = detour.get()
+        check_uses(spec.volumes)
+        needs, fits, other = await self._survey(
+            project_id, spec, checkpoint, compare=not (call and call.placed)
+        )
+        if call is not None and other is not None:
+            has, other_has = (name in needs.holders for name in (self._host.name, other.name))
+            roomier = self.free_bytes() < _CLOSE_ENOUGH * other.free_bytes
+            if not fits or (other_has and not has) or (roomier and other_has == has):
+                call.tried += [] if fits else [self._host.name]
+                call.placed = True
+                raise moved(other.name)
+        if not fits:
+            self._refuse(needs, new=True)
+
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        """A fork goes to another host if it must. So does a sandbox that has no guest here."""
+        slot, call = self._host.slots.get(record.id), detour.get()
+        if record.source_id is None if slot is None else slot.record.instance_id is not None:
+            return
+        needs, fits, other = await self._survey(
+            record.project_id, record.spec, checkpoint, compare=False, count=max(1, count)
+        )
+        if fits:
+            return
+        if other is None or (slot is None and call is None):
+            return self._refuse(needs, new=slot is None)
+        # The caller holds the sandbox's lock, so the move follows the caller's failure.
+        ready = self._host.tasks.spawn(self._fleet.moving.hand_over(record.id, other.name)) if slot else None
+        if call is not None:
+            call.tried.append(self._host.name)
+            call.ready, call.lent = ready, checkpoint.id if checkpoint and slot is None else None
+        raise moved(other.name, slot.id if slot else record.source_id)
+
+    def _refuse(self, needs: Needs, *, new: bool) -> None:
+        """No other host will do. If this one lacks only memory, its own admission has the last word."""
+        if needs.volume_host not in (None, self._host.name):
+            message = (
+                f"its volume is on host {needs.volume_host}, which is down, draining or full; try again later"
+            )
+            raise UnavailableError(message, code="no_capacity")
+        if not needs.suits(self._fleet.own):
+            message = f"no host with room has the runtime {needs.runtime} and a fitting CPU; try later"
+            raise UnavailableError(message, code="no_capacity")
+        if self._fleet.leaving or (new and self._fleet.lease.state is HostState.DRAINING):
+            raise UnavailableError("every host is full or draining; try again later", code="no_capacity")
+
+    async def lent(self, source_id: str) -> tuple[SandboxRecord, str] | None:
+        """The source and the checkpoint of a fork that its own host had no room for."""
+        if (call := detour.get()) is None or call.lent is None:
+            return None
+        source = await self._host.records.read(lambda connection: sandboxes.get(connection, source_id))
+        return (source, call.lent) if source else None

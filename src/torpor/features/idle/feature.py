@@ -1,0 +1,248 @@
+"""Idle sleep, what holds it off, and `torpor sleep` as the guest calls it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from torpor.channel import Stream
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.host import Host, operation
+from torpor.core.idempotency import KEPT_SECONDS, Receipt
+from torpor.core.lifecycle import resting
+from torpor.core.slots import Slot
+from torpor.core.tasks import Job
+from torpor.errors import InvalidError, TorporError
+from torpor.features.approvals.guest_asks import GuestAsks
+from torpor.features.egress.feature import Egress
+from torpor.features.egress.freezing import Freezing
+from torpor.features.idle import guest_sleep
+from torpor.features.processes import commands
+from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.spec import Seconds
+
+BUSY_SHARE = 0.01  # of one CPU
+_BURST_SECONDS = 0.05  # CPU time comes in ticks of 10 ms, so less than this in one sample proves nothing
+_SHORTEST_GAP, _LONGEST_GAP = 0.25, 10.0  # between samples
+_WINDOW_SECONDS = 60  # the longest time that CPU use is averaged over
+_ASKING_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Cpu(BaseModel):
+    seconds: float = Field(ge=0, allow_inf_nan=False)  # since the guest was last asked
+    pid: int | None = Field(ge=0, lt=1 << 31)
+    command: str = Field(max_length=200)
+
+
+class _Sleep(BaseModel):
+    key: str = Field(max_length=64, pattern=r"^[a-z0-9]+$")
+    asked_at: float = Field(allow_inf_nan=False)
+    tier: Tier
+    wake_after: Seconds | None
+
+
+@dataclass
+class _Watch:
+    """One running sandbox. Times are steady."""
+
+    slot: Slot
+    guest: Guest
+    active_at: float
+    sampled_at: float
+    due: float = 0
+    checking: bool = False
+    recent: dict[str, float] = field(default_factory=dict)  # when each kind of activity was last seen
+    host_cpu: float | None = None
+    samples: deque[tuple[float, float]] = field(default_factory=deque)  # when each began, and its CPU time
+    computing: str | None = None
+
+
+class Idle(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._watches: dict[str, _Watch] = {}
+        self._busy: dict[str, list[str]] = {}
+        self._job: Job | None = None
+
+    async def start(self) -> None:
+        self.host.guest_methods["sleep"] = self._sleep_from_inside
+
+    async def started(self) -> None:
+        self._job = self.host.tasks.job(self._begin_due)
+
+    def touch(self, sandbox_id: str, why: str | None = None) -> None:
+        """Something has just happened, so the sandbox's idle time begins again."""
+        if watch := self._watches.get(sandbox_id):
+            watch.active_at = self.host.clock.steady()
+            if why is not None:
+                watch.recent[why] = watch.active_at
+
+    @contextlib.contextmanager
+    def busy(self, sandbox_id: str, why: str) -> Iterator[None]:
+        """No idle sleep inside this block."""
+        reasons = self._busy.setdefault(sandbox_id, [])
+        reasons.append(why)
+        try:
+            yield
+        finally:
+            reasons.remove(why)
+            if not reasons:
+                del self._busy[sandbox_id]
+            self.touch(sandbox_id)
+
+    def awake_because(self, slot: Slot) -> list[str]:
+        reasons = list(dict.fromkeys(self._busy.get(slot.id, ())))
+        if commands.pending(self.host, slot.id) > self.host.use(GuestAsks).execs_waiting(slot.id):
+            reasons.append("a pending exec")
+        if watch := self._watches.get(slot.id):
+            self._catch_up(watch)
+            since = self.host.clock.steady() - (slot.record.spec.idle_timeout or 0)
+            reasons += [watch.computing] if watch.computing else []
+            reasons += [why for why, at in watch.recent.items() if at > since]
+        return reasons
+
+    def _catch_up(self, watch: _Watch) -> None:
+        """Take in the times that other parts keep."""
+        host, sandbox_id = self.host, watch.slot.id
+        to_steady = host.clock.steady() - host.clock.now()
+        if typed := commands.last_input(host, sandbox_id):
+            watch.recent["terminal input"] = min(typed + to_steady, watch.slot.used_at)
+        if sent := host.use(Egress).last_traffic(sandbox_id):
+            watch.recent["outbound traffic"] = sent
+        ran = min((commands.last_exec(host, sandbox_id) or 0) + to_steady, host.clock.steady())
+        watch.active_at = max(watch.active_at, watch.slot.used_at, ran, *watch.recent.values())
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        self._watches.pop(slot.id, None)
+        self._follow(slot)
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        self._watches.pop(slot.id, None)
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        same = before and (before.state, before.spec.idle_timeout) == (after.state, after.spec.idle_timeout)
+        if not same and (slot := self.host.slots.get(after.id)):
+            self._follow(slot)
+
+    def _follow(self, slot: Slot) -> None:
+        if slot.guest is None or slot.record.state is not State.RUNNING:
+            self._watches.pop(slot.id, None)
+            return
+        now = self.host.clock.steady()
+        watch = self._watches.setdefault(slot.id, _Watch(slot, slot.guest, now, now))
+        if slot.record.spec.idle_timeout:
+            self._plan(watch, now + _SHORTEST_GAP)
+        else:
+            watch.due, watch.computing, watch.host_cpu = math.inf, None, None
+
+    def _plan(self, watch: _Watch, due: float) -> None:
+        watch.due = due
+        if self._job is not None:
+            self._job.run_by(self.host.clock.now() + due - self.host.clock.steady())
+
+    async def _begin_due(self) -> float | None:
+        now = self.host.clock.steady()
+        for watch in self._watches.values():
+            if watch.due <= now and not watch.checking:
+                watch.checking = True
+                self.host.tasks.spawn(self._check(watch))
+        due = min((watch.due for watch in self._watches.values() if not watch.checking), default=math.inf)
+        return self.host.clock.now() + due - now
+
+    async def _check(self, watch: _Watch) -> None:
+        planned, gap = watch.due, _LONGEST_GAP
+        try:
+            if timeout := watch.slot.record.spec.idle_timeout:
+                if await self._sample(watch, timeout) and self.is_idle(watch):
+                    await _sleep_unless_used(self.host, watch.slot.id, watch)
+                left = watch.active_at + timeout - self.host.clock.steady()
+                gap = max(_SHORTEST_GAP, min(timeout / 4, _LONGEST_GAP, left if left > 0 else math.inf))
+        except TorporError as error:
+            log.warning("sandbox %s is idle, and was not put to sleep: %s", watch.slot.id, error)
+        finally:
+            watch.checking = False
+            self._plan(watch, self.host.clock.steady() + gap if watch.due == planned else watch.due)
+
+    async def _sample(self, watch: _Watch, timeout: float) -> bool:
+        """Measure CPU use. False if this is the first reading, which says nothing yet."""
+        before, began = watch.host_cpu, watch.sampled_at
+        watch.host_cpu, now = watch.guest.instance.usage().cpu_seconds, self.host.clock.steady()
+        watch.sampled_at = now
+        if before is None:
+            return False
+        used, name = max(0.0, watch.host_cpu - before), None
+        if self.host.use(Freezing).waits(watch.slot.id):
+            used = 0  # what it costs to freeze and thaw is not the guest's
+        elif used >= BUSY_SHARE * (now - began) / 2:
+            used, name = await _ask_guest(watch, used)
+        watch.samples.append((began, used))
+        window = min(timeout, _WINDOW_SECONDS)
+        while len(watch.samples) > 1 and watch.samples[1][0] <= now - window:
+            watch.samples.popleft()
+        total = sum(seconds for _, seconds in watch.samples)
+        burst = used >= max(_BURST_SECONDS, BUSY_SHARE * (now - began))
+        steady = total >= max(_BURST_SECONDS, BUSY_SHARE * (now - watch.samples[0][0]))
+        if burst:
+            watch.active_at = now
+        if burst or (steady and used):
+            watch.computing = f"{name or 'a computation'} uses {used / (now - began):.0%} of a CPU"
+        elif not steady:
+            watch.computing = None
+        return True
+
+    def is_idle(self, watch: _Watch) -> bool:
+        slot, timeout = watch.slot, watch.slot.record.spec.idle_timeout
+        if self._watches.get(slot.id) is not watch or not timeout:
+            return False
+        # Another feature's reason may have lasted until just now. This one's own have set the time.
+        if any(feature.awake_because(slot) for feature in self.host.features if feature is not self):
+            watch.active_at = self.host.clock.steady()
+        return not self.awake_because(slot) and self.host.clock.steady() - watch.active_at >= timeout
+
+    async def _sleep_from_inside(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
+        try:
+            asked = _Sleep.model_validate(stream.params)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidError(f"bad value for {first['loc'][0]}: {first['msg']}") from None
+
+        async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+            return await guest_sleep.sleep(self.host, record, asked.tier, asked.wake_after, receipt)
+
+        # The command repeats its call when it wakes from disk, and by then the receipt may have expired.
+        if self.host.clock.now() - asked.asked_at < KEPT_SECONDS / 2:
+            await self.host.receipts.once(
+                record.project_id, f"guest:{asked.key}", "sleep", SandboxRecord, work
+            )
+        return {}
+
+
+async def _ask_guest(watch: _Watch, on_host: float) -> tuple[float, str | None]:
+    """The host's figure includes the runtime's own work. The guest can only lower it, and name a process."""
+    if watch.guest.holds or watch.slot.lock.locked():
+        return 0, None
+    try:
+        async with asyncio.timeout(_ASKING_SECONDS):
+            said = _Cpu.model_validate(await watch.guest.channel.call("cpu"))
+    except (TimeoutError, TorporError, ValidationError):
+        return on_host, None
+    command = "".join(char if char.isprintable() else " " for char in said.command)
+    return min(on_host, said.seconds), None if said.pid is None else f"{command} (pid {said.pid})"
+
+
+@operation
+async def _sleep_unless_used(host: Host, sandbox_id: str, watch: _Watch) -> None:
+    async with host.slots.locked(sandbox_id) as slot:
+        if host.use(Idle).is_idle(watch) and watch.guest.death is None:
+            await resting.rest(host, slot, State.SLEEPING, wait=False, data={"why": "idle"})

@@ -1,0 +1,90 @@
+"""Watches every running guest's limits, and admits guests by the host's free memory."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from torpor.channel import Stream
+from torpor.core.feature import Feature
+from torpor.core.guest import Guest
+from torpor.core.host import Host
+from torpor.core.slots import Slot
+from torpor.core.tasks import Job
+from torpor.features.limits.admission import FRESH_GUEST, Room, needed
+from torpor.features.limits.enforcer import Watch
+from torpor.features.limits.settings import LimitSettings
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.runtime import host_disk
+from torpor.runtime.cgroups import CgroupSettings
+
+_PRESSURE_SECONDS = 2
+
+
+class Limits(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        CgroupSettings.load()  # a bad value stops the daemon now, and not each create
+        self.settings = LimitSettings.load()
+        self.room = Room(host, self.settings)
+        self._watches: dict[Guest, asyncio.Task[None]] = {}
+        self._watchers: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
+        host.guest_methods["out_of_memory"] = self._out_of_memory
+        self._pressure: Job | None = None
+        host.pool.has_room = lambda: self.room.free() > 2 * FRESH_GUEST
+
+    async def started(self) -> None:
+        self._pressure = self.host.tasks.job(self._ease_pressure)
+
+    async def before_start(
+        self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
+    ) -> None:
+        # Each fork is admitted by itself, so the first ones could evict others for a fork that then fails.
+        if count > 1 and self.room.resting():
+            self.room.require_possible(count * needed(record.spec, checkpoint))
+
+    async def make_room(
+        self,
+        record: SandboxRecord,
+        checkpoint: CheckpointRecord | None,
+        verify: Callable[[], Awaitable[None]],
+    ) -> None:
+        await self.room.admit(record, checkpoint, verify)
+
+    async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
+        config.update(max_processes=self.settings.max_processes, memory_mb=record.spec.memory_mb)
+        config["host_disk"] = {"in_memory": host_disk.in_memory(self.host.home), "root": not os.geteuid()}
+
+    def attached(self, slot: Slot, guest: Guest) -> None:
+        self.room.arrived(slot.id)
+        self._watch(slot, guest)
+
+    def detached(self, slot: Slot, guest: Guest) -> None:
+        if task := self._watches.pop(guest, None):
+            task.cancel()
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if (slot := self.host.slots.get(after.id)) and slot.guest:
+            self._watch(slot, slot.guest)
+        if after.tier is Tier.MEMORY and self._pressure is not None:
+            self._pressure.run_by(self.host.clock.now() + _PRESSURE_SECONDS)
+
+    def _watch(self, slot: Slot, guest: Guest) -> None:
+        if slot.record.state is State.RUNNING and (guest not in self._watches or self._watches[guest].done()):
+            watch = self._watchers[slot.id] = Watch(self.host, slot, guest, self.settings.max_processes)
+            self._watches[guest] = self.host.tasks.spawn(watch.run())
+
+    async def _out_of_memory(self, record: SandboxRecord, stream: Stream) -> None:
+        if watch := self._watchers.get(record.id):
+            watch.killed(stream.params)
+
+    async def _ease_pressure(self) -> float | None:
+        """Running guests grow, so there can be pressure with nobody asking for room."""
+        if not self.room.resting():
+            return None
+        await self.room.clear(0)
+        return self.host.clock.now() + _PRESSURE_SECONDS

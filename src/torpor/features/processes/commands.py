@@ -1,0 +1,334 @@
+"""Commands in a guest. The agent owns them and their output; this checks all that it says of them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from torpor import wire
+from torpor.bounds import MAX_VALUES, AtMost, RequestModel
+from torpor.channel import Channel, Stream
+from torpor.core.host import Host
+from torpor.core.ids import new_id
+from torpor.core.lifecycle import calls
+from torpor.errors import InvalidError, LimitError, TorporError
+from torpor.features.activity import CommandActivity
+from torpor.features.recovery import journaled
+from torpor.guest.frames import MAX_PAYLOAD, dump
+from torpor.guest.output import DIGEST
+from torpor.records.sandboxes import SandboxRecord
+from torpor.records.spec import Env, Name, Seconds, is_text
+
+MAX_WRITE = 1 << 20
+_MAX_LISTED = 8192
+
+
+def _check_text(text: str) -> str:
+    if not is_text(text):
+        raise InvalidError("a command, a folder or a user cannot hold NUL or half of a surrogate pair")
+    return text
+
+
+_BULK = "pass the bulk as stdin or in a file"
+Text = Annotated[str, AtMost(MAX_PAYLOAD, "command_too_large", _BULK), AfterValidator(_check_text)]
+
+
+class Command(RequestModel):
+    command: Text | Annotated[list[Text], Field(min_length=1), AtMost(MAX_VALUES)] | None = Field(
+        default=None, description="Text for a shell, or an argv. With none, the user's login shell."
+    )
+    cwd: Text | None = None
+    env: Env = {}
+    user: Text | None = None
+    timeout: Seconds | None = None
+    name: Name | None = None
+    pty: bool = False
+    rows: int = Field(default=24, ge=1, le=10000)
+    cols: int = Field(default=80, ge=1, le=10000)
+    service: bool = False
+    keep_stdin: bool = Field(default=False, description="Leave the input open for later writes.")
+
+
+class ProcessInfo(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    id: str
+    name: str | None
+    pid: int
+    command: str | list[str]
+    user: str
+    cwd: str
+    pty: bool
+    service: bool
+    background: bool
+    state: Literal["running", "restarting", "exited"]
+    exit_code: int | None
+    timed_out: bool
+    restarts: int
+    started_at: float
+    ended_at: float | None
+    output_start: int
+    output_end: int
+    generation: str
+    joined: bool = Field(default=False, exclude=True)  # a repeated key found it already started
+    signal: int | None = Field(default=None, exclude=True)  # the one that ended it
+    env: dict[str, str] = Field(default={}, exclude=True)  # what its call added; only in `listed`
+    printed: str | None = Field(default=None, exclude=True)  # a digest of its output, with `recover`
+
+
+@dataclass(frozen=True)
+class Chunk:
+    kind: int  # wire.STDOUT or wire.STDERR
+    offset: int
+    data: bytes
+    printed: str | None = None  # a digest of the process's output up to here or further
+
+
+# The process as it was found, its output, and the process as it was left.
+Output = AsyncGenerator[ProcessInfo | Chunk, None]
+
+
+def pending(host: Host, sandbox_id: str) -> int:
+    """How many callers wait for an `exec` or a `run_code`. Readers of spawned processes do not count."""
+    return host.use(CommandActivity).pending[sandbox_id]
+
+
+def last_exec(host: Host, sandbox_id: str) -> float | None:
+    """When a caller last stopped waiting for one, by `clock.now()`, since the guest was attached."""
+    return host.use(CommandActivity).ended_at.get(sandbox_id)
+
+
+def last_input(host: Host, sandbox_id: str) -> float | None:
+    """When a terminal or a process was last given input, likewise."""
+    return host.use(CommandActivity).input_at.get(sandbox_id)
+
+
+def id_for(prefix: str, key: str | None) -> str:
+    """The agent joins a start to whatever has its id, so a key works across daemons."""
+    return new_id(prefix) if key is None else prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
+
+
+def _nonsense(sandbox_id: str) -> TorporError:
+    return TorporError(
+        "its agent sent nonsense about a process", code="protocol_error", sandbox_id=sandbox_id
+    )
+
+
+def _info(sandbox_id: str, said: dict[str, Any] | bytes) -> ProcessInfo:
+    try:
+        return ProcessInfo.model_validate_json(said if isinstance(said, bytes) else json.dumps(said))
+    except ValidationError as error:
+        raise _nonsense(sandbox_id) from error
+
+
+def _start_params(command: Command, stdin: bytes, key: str | None, *, background: bool) -> dict[str, Any]:
+    if len(stdin) > MAX_WRITE:
+        raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
+    spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
+    if stdin:  # so that the agent, which compares the two, refuses the same key with other input
+        spec["stdin_sha256"] = hashlib.sha256(stdin).hexdigest()
+    if len(dump(spec)) > MAX_PAYLOAD - 1024:
+        message = f"the command and its environment are over 255 KiB; {_BULK}"
+        raise LimitError(message, code="command_too_large")
+    return {"spec": spec, "stdin_bytes": len(stdin)}
+
+
+def _note(host: Host, record: SandboxRecord, kind: str, info: ProcessInfo, command: Command) -> None:
+    if info.joined:
+        return
+    text = command.command if isinstance(command.command, str) else json.dumps(command.command)
+    data = {"process": info.id[:64], "command": text[:4096], "user": command.user, "name": command.name}
+    host.events.note(record.project_id, record.id, kind, data)
+
+
+def _note_end(host: Host, sandbox_id: str, info: ProcessInfo) -> None:
+    if info.state == "exited" and (slot := host.slots.get(sandbox_id)):
+        ending = {"process": info.id[:64], "exit_code": info.exit_code, "timed_out": info.timed_out}
+        host.events.note(slot.record.project_id, sandbox_id, "exited", ending)
+
+
+async def spawn(
+    host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
+) -> ProcessInfo:
+    params = _start_params(command, stdin, key, background=True)
+    said = await journaled.change(
+        host, record.id, journaled.START, params, journaled.once(stdin), why="spawn"
+    )
+    info = _info(record.id, said)
+    _note(host, record, "spawn", info, command)
+    return info
+
+
+async def run(
+    host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
+) -> Output:
+    """Start a command and follow it to its end. Closing this early leaves the command running."""
+    params = _start_params(command, stdin, key, background=False)
+    with host.use(CommandActivity).waiting(record.id):
+        begin = _begin_journalled if record.spec.recover else _begin
+        async with contextlib.aclosing(begin(host, record.id, params, stdin)) as items:
+            first = None
+            async for item in items:
+                if isinstance(item, ProcessInfo) and first is None:
+                    _note(host, record, "exec", first := item, command)
+                elif (
+                    isinstance(item, ProcessInfo) and first and not (first.joined and first.state == "exited")
+                ):
+                    _note_end(host, record.id, item)
+                yield item
+
+
+async def _begin(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+    channel = await calls.channel(host, sandbox_id, "exec")
+    with channel.open(journaled.START, params | {"follow": True}) as stream:
+        await stream.send(stdin)
+        async for item in _read(sandbox_id, stream):
+            yield item
+
+
+async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
+    """Like `run`, in a guest that is no sandbox."""
+    with channel.open("process.start", {"spec": spec, "follow": True}) as stream:
+        async for item in _read(channel.sandbox_id, stream):
+            yield item
+
+
+async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+    said = await journaled.change(
+        host, sandbox_id, journaled.START, params, journaled.once(stdin), why="exec"
+    )
+    yield (info := _info(sandbox_id, said))
+    reading = {"process": params["spec"]["id"], "offset": 0, "owner": True, "generation": info.generation}
+    async with contextlib.aclosing(_follow(host, sandbox_id, reading)) as items:
+        await anext(items)
+        async for item in items:
+            yield item
+
+
+async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output:
+    """Output that goes on after a recovery: an exec's where it was, a background process's at the marker."""
+    began, params = False, dict(params)
+    with host.slots.kept(sandbox_id) as slot:
+        while True:
+            channel = await journaled.caught_up(host, sandbox_id, wake=params["generation"] is None)
+            watch, found = journaled.Watch(host, slot), None
+            try:
+                with channel.open("process.output", params | {"digests": True}) as stream:
+                    async for item in _read(sandbox_id, stream):
+                        if isinstance(item, Chunk):
+                            params["offset"] = item.offset + len(item.data)
+                            watch.read(params["process"], params["offset"])
+                            watch.printed(params["process"], item.printed)
+                        elif found is None:
+                            found = item
+                            params |= {"process": item.id, "generation": item.generation}
+                            if began:
+                                continue
+                        elif item.state == "exited":
+                            await watch.ended(item.id, item.pid, item.exit_code, item.printed)
+                        began = True
+                        yield item
+                return
+            except TorporError as error:
+                if not watch.interrupted(error):
+                    raise
+
+
+async def output(
+    host: Host,
+    sandbox_id: str,
+    process: str,
+    *,
+    offset: int = 0,
+    follow: bool = True,
+    owner: bool = False,
+    generation: str | None = None,
+) -> Output:
+    """With `generation`, the caller is going on where a connection broke, and wakes nothing.
+
+    An `owner` holds the process back as a pipe would. A negative offset counts from the end.
+    """
+    params = {
+        "process": process,
+        "offset": offset,
+        "follow": follow,
+        "owner": owner,
+        "generation": generation,
+    }
+    with host.use(CommandActivity).waiting(sandbox_id) if owner else contextlib.nullcontext():
+        async with contextlib.aclosing(_follow(host, sandbox_id, params)) as items:
+            began = False
+            async for item in items:
+                if owner and began and isinstance(item, ProcessInfo):
+                    _note_end(host, sandbox_id, item)
+                began = True
+                yield item
+
+
+async def _read(sandbox_id: str, stream: Stream) -> Output:
+    stream.widen()
+    began, printed = False, None
+    while first := await stream.receive(wire.RECORD.size):
+        kind, offset, length = wire.RECORD.unpack(
+            first + await stream.receive_exactly(wire.RECORD.size - len(first))
+        )
+        if (
+            kind not in (wire.INFO, wire.STDOUT, wire.STDERR, DIGEST)
+            or length > MAX_PAYLOAD
+            or began == (kind == wire.INFO)
+        ):
+            raise _nonsense(sandbox_id)
+        began = True
+        data = await stream.receive_exactly(length)
+        if kind == DIGEST:
+            printed = data.decode("latin-1")
+        else:
+            yield _info(sandbox_id, data) if kind == wire.INFO else Chunk(kind, offset, data, printed)
+            printed = None
+    yield _info(sandbox_id, await stream.result())
+
+
+async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
+    with host.slots.kept(sandbox_id) as slot:
+        channel, watch = await journaled.caught_up(host, sandbox_id), journaled.Watch(host, slot)
+        info = _info(sandbox_id, await channel.call("process.get", {"process": process}))
+        if info.state == "exited":
+            await watch.ended(info.id, info.pid, info.exit_code, info.printed)
+    return info
+
+
+async def listed(host: Host, sandbox_id: str) -> list[ProcessInfo]:
+    found: list[ProcessInfo] = []
+    with (await calls.channel(host, sandbox_id)).open("process.list") as stream:
+        while len(found) < _MAX_LISTED and (said := await stream.receive_message(limit=1 << 19)):
+            found.append(_info(sandbox_id, said))
+    return found
+
+
+async def write(
+    host: Host, sandbox_id: str, process: str, data: bytes, *, close: bool = False, key: str | None = None
+) -> None:
+    if len(data) > MAX_WRITE:
+        raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
+    # Always with a key, by which the agent knows a write that a replay repeats.
+    params = {"process": process, "bytes": len(data), "close": close, "key": key or new_id("w")}
+    await journaled.change(host, sandbox_id, "process.write", params, journaled.once(data), why="input")
+    activity = host.use(CommandActivity)
+    activity.stamp(activity.input_at, sandbox_id)
+
+
+async def send_signal(host: Host, sandbox_id: str, process: str, number: int) -> ProcessInfo:
+    params = {"process": process, "signal": number}
+    return _info(sandbox_id, await journaled.change(host, sandbox_id, "process.signal", params))
+
+
+async def resize(host: Host, sandbox_id: str, process: str, rows: int, cols: int) -> None:
+    await journaled.change(
+        host, sandbox_id, "process.resize", {"process": process, "rows": rows, "cols": cols}
+    )

@@ -1,0 +1,232 @@
+"""The way that every changing call takes to the agent. Without `recover` it adds nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterator
+from typing import Any
+
+from torpor import faults
+from torpor.channel import Channel
+from torpor.core.host import Host, coded_errors
+from torpor.core.lifecycle import attaching, calls
+from torpor.core.slots import Slot
+from torpor.errors import LimitError, TorporError, UnavailableError
+from torpor.features.recovery import printed
+from torpor.features.recovery.bodies import Body
+from torpor.features.recovery.journal import ENTRY_BYTES, Book, Journal, perform
+from torpor.features.recovery.unrecorded import Unrecorded
+from torpor.records.journal import Step
+from torpor.units import MIB
+
+START, RUN_CODE = "process.start", "code.run"
+CUT_OFF = ("stream_reset", "sandbox_died")  # what a call gets when its guest dies
+
+
+def made_as(method: str) -> str:
+    return "recovery.start" if method == START else method
+
+
+async def once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
+
+
+async def caught_up(host: Host, sandbox_id: str, why: str = "call", *, wake: bool = True) -> Channel:
+    """The channel, once any recovery is over. Nothing is awaited after that is known."""
+    with host.slots.kept(sandbox_id) as slot:
+        while True:
+            guest = slot.guest
+            try:
+                reaching = (
+                    calls.channel(host, sandbox_id, why)
+                    if wake
+                    else calls.channel_once_awake(host, sandbox_id)
+                )
+                channel = await reaching
+            except TorporError as error:
+                if error.code in CUT_OFF and guest and guest.death and slot.record.spec.recover:
+                    continue
+                raise
+            if slot.replay is not None:
+                await attaching.replayed(slot)
+            elif not slot.record.spec.recover or (slot.guest and slot.guest.channel is channel):
+                return channel
+
+
+async def change(
+    host: Host,
+    sandbox_id: str,
+    method: str,
+    params: dict[str, Any],
+    body: AsyncIterable[bytes] | None = None,
+    *,
+    why: str = "call",
+) -> dict[str, Any]:
+    """Make a call that changes the guest, and return its result. If `body` raises, nothing changes."""
+    with host.slots.kept(sandbox_id) as slot, coded_errors(sandbox_id):
+        channel = await caught_up(host, sandbox_id, why)
+        if not slot.record.spec.recover:
+            return await perform(channel, method, params, body)
+        journal, kept, size = host.use(Journal), Body(), 0
+        if body is not None:
+            async with journal.bodies.spool() as spool:
+                async for data in body:
+                    await spool.add(data)
+                    if spool.size > 2 * slot.record.build.disk_mb * MIB:
+                        raise LimitError("that is more than the sandbox's disk can hold", code="disk_full")
+                kept, size = await journal.share(slot, await spool.finish()), spool.size
+        try:
+            channel = await caught_up(host, sandbox_id, why)
+        except BaseException:
+            host.tasks.spawn(asyncio.to_thread(journal.bodies.remove, [kept.body_file]))
+            raise
+        with _unanswered(journal.book(slot)) as entry_id:
+            await _intend(journal, slot, entry_id, method, params, kept, size)
+            sent = None if body is None else journal.bodies.read(kept)
+            outcome = await _outcome(host, slot, entry_id, perform(channel, made_as(method), params, sent))
+        return await _answer(journal, slot, entry_id, method, params, outcome)
+
+
+@contextlib.contextmanager
+def _unanswered(book: Book) -> Iterator[str]:
+    book.unanswered.add(entry_id := secrets.token_hex(8))
+    try:
+        yield entry_id
+    finally:
+        book.unanswered.discard(entry_id)
+        book.replayed.pop(entry_id, None)
+
+
+async def _intend(
+    journal: Journal, slot: Slot, entry_id: str, method: str, params: dict[str, Any], body: Body, size: int
+) -> None:
+    book = journal.book(slot)
+    read_to, book.read_to = book.read_to, {}
+    await journal.add(
+        slot, entry_id, Step.CALL, {"method": method, "params": params, "read_to": read_to}, body
+    )
+    faults.point("call-journalled")
+    journal.grew(slot, ENTRY_BYTES + size)
+
+
+async def _outcome(
+    host: Host, slot: Slot, entry_id: str, attempt: Awaitable[dict[str, Any]]
+) -> dict[str, Any] | TorporError:
+    """If the guest dies first, the replay makes the call again, and its result is the caller's."""
+    book, again = host.use(Journal).book(slot), None
+    while True:
+        try:
+            return await attempt
+        except TorporError as error:
+            if error.code == "daemon_stopping":
+                raise
+            if error.code not in CUT_OFF:
+                return error
+            await caught_up(host, slot.id, wake=False)
+            if book.replayed.get(entry_id, again) is again:
+                raise
+        attempt = asyncio.shield(again := book.replayed[entry_id])
+
+
+async def _answer(
+    journal: Journal,
+    slot: Slot,
+    entry_id: str,
+    method: str,
+    params: dict[str, Any],
+    outcome: dict[str, Any] | TorporError,
+) -> dict[str, Any]:
+    if isinstance(outcome, TorporError):
+        await journal.add(slot, entry_id, Step.DONE, {"error": outcome.code})
+        raise outcome
+    book = journal.book(slot)
+    if method == START and not params["spec"].get("background"):
+        return outcome  # an exec is complete when it has exited
+    if method in (START, "process.write"):
+        book.driven.add(params["spec"]["id"] if method == START else params["process"])
+    done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
+    if method == RUN_CODE and (digest := printed.checked(outcome.get("printed"))):
+        done["printed"] = digest
+    await journal.add(slot, entry_id, Step.DONE, done)
+    faults.point("completion-journalled")
+    book.progressed()
+    return outcome
+
+
+@contextlib.asynccontextmanager
+async def joinable(
+    host: Host, sandbox_id: str, method: str, params: dict[str, Any], body: bytes, *, why: str
+) -> AsyncIterator[dict[str, Any]]:
+    """Around a call that streams its answer, and that the agent joins to the first if it is made again.
+
+    The block fills the dict with the call's result.
+    """
+    result: dict[str, Any] = {}
+    with host.slots.kept(sandbox_id) as slot:
+        await caught_up(host, sandbox_id, why, wake=params.get("generation") is None)
+        if not slot.record.spec.recover:
+            yield result
+            return
+        journal = host.use(Journal)
+        params = params | {"generation": None}
+        with _unanswered(journal.book(slot)) as entry_id:
+            await _intend(journal, slot, entry_id, method, params, Body(body), len(body))
+            yield result
+        await _answer(journal, slot, entry_id, method, params, result)
+
+
+def _number(said: object) -> int | None:
+    return said if type(said) is int and abs(said) < 1 << 31 else None
+
+
+class Watch:
+    """One look at a sandbox's processes. What a caller learns by it, the calls that follow may depend on."""
+
+    def __init__(self, host: Host, slot: Slot) -> None:
+        self._journal, self._slot = host.use(Journal), slot
+        self._book: Book | None = self._journal.book(slot) if slot.record.spec.recover else None
+        self._life = self._journal.life(slot) if self._book else None
+
+    def interrupted(self, error: TorporError) -> bool:
+        """Whether the look is worth repeating, because the sandbox is coming back."""
+        return self._life is not None and self._life.is_over and error.code in CUT_OFF
+
+    def require_current(self) -> None:
+        """What a dead guest had finished, the next may still be doing."""
+        if self._life is not None and self._life.is_over:
+            raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
+
+    def read(self, process_id: str, offset: int) -> None:
+        if self._book and process_id in self._book.driven:
+            self._book.read_to[process_id] = offset
+
+    def printed(self, process_id: str, digest: object) -> None:
+        if self._book and (checked := printed.checked(digest)):
+            printed.note(self._journal, self._slot, process_id[:64], checked)
+
+    async def finishing(self) -> None:
+        """Before a caller hears that a command or a cell has ended."""
+        self.require_current()
+        await self._journal.host.use(Unrecorded).make_safe(self._slot)
+        self.require_current()
+
+    async def ended(self, process_id: str, pid: int, exit_code: int | None, digest: str | None) -> None:
+        """Before a caller hears that a process has exited."""
+        if (book := self._book) is None:
+            return
+        if process_id not in book.ended:
+            await self.finishing()
+        self.require_current()
+        if process_id in book.ended:
+            await self._journal.host.records.write(lambda connection: None)  # the entry may be on its way
+            return
+        book.ended.add(process_id)
+        data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
+        data |= {"printed": printed.checked(digest)}
+        book.printed.pop(process_id[:64], None)
+        await self._journal.add(self._slot, "", Step.ENDED, data)
+        faults.point("completion-journalled")
+        self._journal.grew(self._slot, 1)
+        book.progressed()

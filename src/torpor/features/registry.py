@@ -1,0 +1,91 @@
+"""The ordered list of features. Hooks run in this order, and `close` in the reverse."""
+
+from __future__ import annotations
+
+from torpor.core.feature import Feature
+from torpor.core.settings import HostSettings
+from torpor.features.activity import CommandActivity
+from torpor.features.approvals.connections import Connections
+from torpor.features.approvals.deciding import Decisions
+from torpor.features.approvals.guest_asks import GuestAsks
+from torpor.features.approvals.rewinding import ApprovalRewinds
+from torpor.features.approvals.store import Desk
+from torpor.features.approvals.webhooks import Webhooks
+from torpor.features.auth.agent_calls import AgentCalls
+from torpor.features.auth.key_policy import Ceilings
+from torpor.features.auth.keys import Keys
+from torpor.features.auth.rate_limit import RateLimit
+from torpor.features.auth.sign_ins import SignIns
+from torpor.features.autosave.feature import Autosave
+from torpor.features.backup.feature import Backups
+from torpor.features.egress.feature import Egress
+from torpor.features.egress.freezing import Freezing
+from torpor.features.egress.requests import Requests
+from torpor.features.guest_checkpoint import Inside
+from torpor.features.idle.feature import Idle
+from torpor.features.images.feature import Images
+from torpor.features.limits.feature import Limits
+from torpor.features.limits.quotas import Quotas
+from torpor.features.listeners.feature import Listeners
+from torpor.features.processes.last_seen import Glimpses
+from torpor.features.recovery.feature import Recovery
+from torpor.features.recovery.journal import Journal
+from torpor.features.recovery.unrecorded import Unrecorded
+from torpor.features.secrets.feature import Secrets
+from torpor.features.serving import Serving
+from torpor.features.shutdown import Shutdown
+from torpor.features.storage.feature import Storage
+from torpor.features.timers.deadlines import Deadlines
+from torpor.features.timers.run_timeout import Leases
+from torpor.features.usage.storage_meter import Stored
+from torpor.features.volumes.feature import Volumes
+
+SINGLE_HOST: tuple[type[Feature], ...] = (
+    # The two guards come first, so that a caller whom they refuse learns nothing from the other hooks.
+    Shutdown,
+    Ceilings,
+    RateLimit,
+    Keys,
+    Serving,
+    AgentCalls,
+    Autosave,
+    Storage,
+    CommandActivity,
+    Journal,
+    Egress,
+    Unrecorded,
+    Desk,
+    Decisions,
+    Connections,
+    Glimpses,
+    GuestAsks,
+    Freezing,
+    Idle,
+    Listeners,
+    SignIns,
+    Requests,
+    Quotas,
+    Limits,
+    Images,
+    Secrets,
+    ApprovalRewinds,
+    Leases,
+    Deadlines,
+    Inside,
+    Recovery,
+    Stored,
+    Volumes,
+    Webhooks,
+    Backups,
+)
+
+
+def features() -> tuple[type[Feature], ...]:
+    """The features that this daemon's settings call for."""
+    if HostSettings.load().database_url is None:
+        return SINGLE_HOST
+    from torpor.features.fleet.feature import Fleet  # a single host need not load PostgreSQL's driver
+
+    # Before Storage, whose `start` relies on this one's check of the archive, and whose `fetch_checkpoint`
+    # would download all of a checkpoint that this one can mostly copy from its neighbours on this host.
+    return (Fleet, *SINGLE_HOST)

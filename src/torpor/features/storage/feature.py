@@ -1,0 +1,99 @@
+"""Joins the archive to the lifecycle."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+
+import sqlalchemy as sa
+
+from torpor.core.feature import Feature
+from torpor.core.host import Host
+from torpor.core.slots import Slot
+from torpor.core.tasks import Job
+from torpor.errors import TorporError
+from torpor.features.storage import collecting, pressure, retention
+from torpor.features.storage.archiving import Sinking
+from torpor.features.storage.transfers import Transfers
+from torpor.records import archived
+from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.database import after_commit
+from torpor.records.sandboxes import SandboxRecord
+
+_SOON_SECONDS = 1  # a burst of changes shares one look
+_GC_RETRY_SECONDS = 900
+
+log = logging.getLogger(__name__)
+
+
+class Storage(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.transfers = Transfers(host)
+        self.sinking = Sinking(self.transfers)
+        self._sinker: Job | None = None
+        self._collector: Job | None = None
+
+    async def start(self) -> None:
+        if self.host.fleet is None:  # which has done so before it joined
+            await self.transfers.check()
+
+    async def started(self) -> None:
+        self._sinker = self.host.tasks.job(self.sinking.step)
+        self._collector = self.host.tasks.job(self._collect)
+        self.host.tasks.job(self._retain)
+        if self.host.fleet is not None:
+            self.host.tasks.spawn(self._tidy())
+
+    async def _tidy(self) -> None:
+        """Only one host collects the archive, but each has artifacts of its own."""
+        while True:
+            await asyncio.sleep(max(_GC_RETRY_SECONDS, self.transfers.settings.gc_delay))
+            with contextlib.suppress(TorporError):
+                await collecting.tidy_home(self.transfers)
+
+    async def close(self) -> None:
+        await self.transfers.workers.close()
+
+    async def _retain(self) -> float | None:
+        return await retention.step(self.host, self.transfers.settings)
+
+    def look_again(self) -> None:
+        """Other hosts have changed the records."""
+        for job in filter(None, (self._sinker, self._collector)):
+            job.run_by()
+
+    async def _collect(self) -> float | None:
+        if self.host.fleet is not None and not self.host.fleet.leads:
+            return None
+        try:
+            return await collecting.step(self.transfers)
+        except TorporError as error:
+            log.warning("the archive was not collected: %s", error)
+            return self.host.clock.now() + _GC_RETRY_SECONDS
+
+    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if before is not None:
+            self._look_soon()
+
+    def _look_soon(self) -> None:
+        if self._sinker is not None:
+            self._sinker.run_by(self.host.clock.now() + _SOON_SECONDS)
+
+    async def archive(self, slot: Slot) -> None:
+        await self.sinking.sink(slot.record.checkpoint_id or "", why="asked", locked=slot)
+
+    async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
+        await self.transfers.fetch(checkpoint)
+        self._look_soon()
+
+    async def fetch_artifact(self, project_id: str, digest: str) -> None:
+        await self.transfers.fetch_artifact(project_id, digest)
+
+    def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
+        now = self.host.clock.now()
+        archived.disown(connection, checkpoint.id, now)
+        if (collector := self._collector) is not None:
+            due = pressure.next_look(self.transfers, now + pressure.gc_delay(self.transfers))
+            after_commit(connection, lambda: collector.run_by(due))

@@ -1,0 +1,31 @@
+"""How long the archive keeps what has been deleted, given the room on the home's disk."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from torpor.features.storage.transfers import Transfers
+
+_LOOK_SECONDS = 60
+
+
+def _shares_disk(transfers: Transfers) -> bool:
+    scheme, _, path = transfers.location.url.partition("://")
+    with contextlib.suppress(OSError):
+        if scheme == "file" and transfers.host.fleet is None:
+            return Path(path).stat().st_dev == transfers.host.home.stat().st_dev
+    return False
+
+
+def gc_delay(transfers: Transfers) -> float:
+    """Zero on a disk that is nearly full: checkpoints then sink early, and would fill the rest."""
+    settings, home = transfers.settings, transfers.host.home
+    pressed = _shares_disk(transfers) and shutil.disk_usage(home).free < settings.disk_tier_min_free
+    return 0 if pressed else settings.gc_delay
+
+
+def next_look(transfers: Transfers, due: float) -> float:
+    """The disk may fill before a collection is due."""
+    return min(due, transfers.host.clock.now() + _LOOK_SECONDS) if _shares_disk(transfers) else due
