@@ -13,12 +13,12 @@ from torpor import TorporError
 from torpor.channel import MAX_GUEST_CALLS, Channel
 from torpor.guest import frames
 from torpor.guest.agent import Agent
-from torpor.guest.frames import Decoder, Frame, Kind, ProtocolError
-from torpor.guest.link import Link
+from torpor.guest.frames import Decoder, Frame, FrameKind, ProtocolError
+from torpor.guest.link import HostPipe
 from torpor.guest.streams import WINDOW
 
 U32 = st.integers(0, 2**32 - 1)
-FRAMES = st.builds(Frame, st.sampled_from(Kind), U32, U32, st.binary(max_size=200))
+FRAMES = st.builds(Frame, st.sampled_from(FrameKind), U32, U32, st.binary(max_size=200))
 JSON = st.recursive(
     st.none() | st.integers() | st.text(max_size=5),
     lambda inner: st.dictionaries(
@@ -28,7 +28,7 @@ JSON = st.recursive(
 )
 PLAUSIBLE = st.builds(
     frames.encode,
-    st.sampled_from(Kind),
+    st.sampled_from(FrameKind),
     st.integers(0, 4),
     st.integers(0, 3) | U32,
     st.binary(max_size=8) | JSON.map(frames.dump),
@@ -61,7 +61,7 @@ def test_garbage_gives_bounded_frames_or_a_protocol_error(pieces):
 
 def test_an_oversized_frame_is_refused_by_its_header():
     with pytest.raises(ProtocolError):
-        list(Decoder().feed(frames.encode(Kind.DATA, 1, 0, bytes(frames.MAX_PAYLOAD + 1))[:13]))
+        list(Decoder().feed(frames.encode(FrameKind.DATA, 1, 0, bytes(frames.MAX_PAYLOAD + 1))[:13]))
 
 
 class Pair:
@@ -87,7 +87,7 @@ class Pair:
         down, up = os.pipe2(os.O_NONBLOCK), os.pipe2(os.O_NONBLOCK)
         self.descriptors += [*down, *up]
         if self.link is None:
-            self.link = Link(self.agent, down[0], up[1])
+            self.link = HostPipe(self.agent, down[0], up[1])
         else:
             self.link.pipe.close()
             self.link.pipe = type(self.link.pipe)(down[0], up[1], self.link._received)

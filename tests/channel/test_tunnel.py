@@ -24,7 +24,7 @@ while data := connection.recv(65536):
 async def test_a_tunnelled_connection_survives_a_pause_to_disk(shared_home):
     with Home(like=shared_home, TORPOR_POOL_SIZE="0") as home:
         async with open_host(home.path, config.cache(), registry.features()) as host:
-            record = await creating.create(host, creating.Order("default"))
+            record = await creating.create(host, creating.CreateRequest("default"))
             with refused("port_closed"):
                 await calls.connect(host, record.id, 7000)
             output = commands.run(host, record, commands.Command(command=["python3", "-c", ECHO]))

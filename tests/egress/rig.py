@@ -18,7 +18,7 @@ from torpor.network.pipes import SocketPipe, readable, stop
 from torpor.network.proxy import serve_direct, serve_proxy
 from torpor.network.rules import Policy, parse_rules
 from torpor.network.trust import Trust
-from torpor.network.upstream import Upstream
+from torpor.network.upstream import HostProxy
 
 TORPOR_CA = Authority(b"k" * 32)
 VALUE = "s3cr3t-value-0123456789"
@@ -32,7 +32,7 @@ class Rig:
             credentials=self._credentials, denied=lambda _, to, why: self.denied.append(str(to))
         )
         trust = Trust("", WEB_CA.certificate.decode())
-        dialer = Dialer(upstream or Upstream(), trust, (), self._look_up, self.daemon_ports.__contains__)
+        dialer = Dialer(upstream or HostProxy(), trust, (), self._look_up, self.daemon_ports.__contains__)
         self.outbound = Outbound(
             "sb", Policy(parse_rules(["api.test", "other.test", "127.0.0.1"])), dialer, self.hooks
         )

@@ -13,7 +13,7 @@ from torpor.network import http_server
 from torpor.network.flows import Observer
 from torpor.network.messages import Request, Response, read
 from torpor.network.rules import Policy, Target, parse_rules
-from torpor.network.upstream import Upstream
+from torpor.network.upstream import HostProxy
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -60,7 +60,7 @@ async def test_no_rule_opens_the_daemon(rig, web, scheme):
 
 
 async def test_a_mirror_is_exempt_from_the_ban_but_not_from_the_rules(web):
-    async with Rig(Upstream(mirrors=frozenset({Target("api.test", web.port)}))) as rig:
+    async with Rig(HostProxy(mirrors=frozenset({Target("api.test", web.port)}))) as rig:
         await rig.outbound.apply(Policy())
         assert (await rig.get(web.url())).text == "hello"
         assert (await rig.get(web.url(host="other.test", scheme="http"))).status_code == 403

@@ -10,7 +10,7 @@ from egress.servers import WEB_CA, CompanyProxy
 from torpor.errors import InvalidError
 from torpor.network.rules import Policy, Target
 from torpor.network.trust import Trust
-from torpor.network.upstream import Upstream
+from torpor.network.upstream import HostProxy
 from torpor.toolchain.mirror import Mirror
 
 
@@ -22,7 +22,7 @@ def company():
 
 def behind(company, etc, login="me:p%40ss"):
     url = f"http://{login}@127.0.0.1:{company.port}"
-    return Rig(Upstream.of_host({"HTTP_PROXY": url, "https_proxy": url}, None, [], etc))
+    return Rig(HostProxy.of_host({"HTTP_PROXY": url, "https_proxy": url}, None, [], etc))
 
 
 async def test_the_hosts_proxy_is_used_under_the_rules(company, web, tmp_path):
@@ -51,14 +51,14 @@ async def test_the_proxys_refusal_is_passed_on(company, web, tmp_path):
 
 def test_no_proxy_and_unusable_proxies(tmp_path):
     environ = {"ALL_PROXY": "proxy.test:3128", "NO_PROXY": ".a.test, b.test:80,10.0.0.0/8,<junk>"}
-    upstream = Upstream.of_host(environ, None, [], tmp_path)
+    upstream = HostProxy.of_host(environ, None, [], tmp_path)
     hosts = ["a.test:1", "x.a.test:1", "b.test:80", "10.0.0.1:1", "localhost:1", "b.test:81", "xa.test:1"]
     assert [host for host in hosts if upstream.proxy_for(Target.parse(host), plain_http=False)] == hosts[-2:]
     socks = {"ALL_PROXY": "socks5://me:hunter2@proxy.test"}
     with pytest.raises(InvalidError, match="ALL_PROXY") as caught:
-        Upstream.of_host(socks, None, [], tmp_path)
+        HostProxy.of_host(socks, None, [], tmp_path)
     assert "hunter2" not in caught.value.message
-    assert Upstream.of_host(socks, "none", [], tmp_path).https_proxy is None
+    assert HostProxy.of_host(socks, "none", [], tmp_path).https_proxy is None
 
 
 @pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
@@ -74,8 +74,8 @@ def test_mirrors_are_read_from_the_hosts_files(tmp_path, saved):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(saved(text))
-    upstream = Upstream.of_host({"HOME": str(tmp_path)}, None, ["https://more.test"], tmp_path)
-    defaults = Upstream.of_host({}, None, [], tmp_path / "empty").mirrors
+    upstream = HostProxy.of_host({"HOME": str(tmp_path)}, None, ["https://more.test"], tmp_path)
+    defaults = HostProxy.of_host({}, None, [], tmp_path / "empty").mirrors
     assert {Target("pypi.org", 443), Target("deb.debian.org", 80)} <= defaults
     assert set(map(str, upstream.mirrors - defaults)) == {
         *("localhost:3141", "host.torpor.internal:3141", "b.test:443", "npm.test:443"),
@@ -102,7 +102,7 @@ def test_only_whole_certificates_are_taken_from_the_hosts_bundle(tmp_path):
 
 async def test_the_hosts_debian_mirror_stands_in_for_the_archive(web):
     mirror = Mirror(web.url("/main"), web.url("/fixes", scheme="http"))
-    async with Rig(Upstream(debian_mirror=lambda: mirror)) as rig:
+    async with Rig(HostProxy(debian_mirror=lambda: mirror)) as rig:
         assert (await rig.get("http://deb.debian.org/debian/dists/x")).status_code == 403
         await rig.allow("deb.debian.org")
         await rig.get("http://deb.debian.org/debian/dists/x")

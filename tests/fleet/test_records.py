@@ -16,16 +16,16 @@ from torpor.core.clock import Clock
 from torpor.core.events import Events
 from torpor.features.approvals import pruning
 from torpor.records import checkpoints, hosts, listing, quotas, sandboxes
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.database import LocalRecords, after_commit, metadata
 from torpor.records.events import Filter
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.postgres import SharedRecords
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
 DIGESTS = dict.fromkeys(("program", "image", "interpreter", "agent"), "0" * 64)
-BUILD = Build(runtime="gvisor", cores=1, disk_mb=16, image_config={}, **DIGESTS)
+BUILD = GuestBuild(runtime="gvisor", cores=1, disk_mb=16, image_config={}, **DIGESTS)
 
 
 def sandbox(sandbox_id, **values):
@@ -90,12 +90,16 @@ async def test_a_row_comes_back_as_written_and_a_stale_epoch_is_refused(pair):
 
 async def test_the_tree_of_checkpoints_closes_over_a_removed_one(pair):
     root = CheckpointRecord(
-        "p", "default", "one", None, None, Kind.MANUAL, True, 1 << 40, "", Spec(), BUILD, 1
+        "p", "default", "one", None, None, CheckpointKind.MANUAL, True, 1 << 40, "", Spec(), BUILD, 1
     )
 
     def write(connection):
         record = sandboxes.insert(connection, sandbox("one", checkpoint_id="r"))
-        for name, parent, kind in (("p", None, Kind.MANUAL), ("q", "p", Kind.PAUSE), ("r", "q", Kind.PAUSE)):
+        for name, parent, kind in (
+            ("p", None, CheckpointKind.MANUAL),
+            ("q", "p", CheckpointKind.PAUSE),
+            ("r", "q", CheckpointKind.PAUSE),
+        ):
             checkpoints.insert(connection, dataclasses.replace(root, id=name, parent_id=parent, kind=kind))
         assert [each.id for each in checkpoints.unneeded(connection, sa.true())] == ["q"]
         checkpoints.remove(connection, "q")

@@ -21,7 +21,7 @@ from torpor.e2b import tokens
 from torpor.e2b.state import Memory
 from torpor.errors import UnavailableError
 from torpor.features import registry
-from torpor.features.processes.last_seen import Glimpses
+from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.bodies import INLINE_BYTES, Bodies
 from torpor.records.sandboxes import State, Tier
 
@@ -65,7 +65,7 @@ async def test_a_transaction_that_is_run_again_writes_the_same(shared_home, monk
         record = await create(host)
         await run(host, record, "echo seen")
         record = await resting.pause(host, record.id)
-        assert (await host.use(Glimpses).of(record)).at is not None
+        assert (await host.use(LastSeen).of(record)).at is not None
         kinds = [event.kind for event in await host.events.page("default", record.id, 0, 100)]
         assert (kinds.count("created"), kinds.count("paused")) == (1, 1)
 

@@ -34,7 +34,7 @@ async def overdue_copies(host, record, count, project="default"):
     copies = [dataclasses.replace(record, id=new_id("sb"), **values) for _ in range(count)]
     for copy in await host.records.write(lambda c: [sandboxes.insert(c, each) for each in copies]):
         for feature in host.features:
-            feature.changed(None, copy)
+            feature.after_commit(None, copy)
     return copies
 
 

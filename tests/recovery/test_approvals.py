@@ -15,7 +15,7 @@ from torpor.features.processes import commands
 
 
 @pytest.fixture(params=["own rule", "--allow", "secret"])
-def way(request, home, server):
+def egress_state(request, home, server):
     """A sandbox, and the start of a `torpor ask` whose command can reach the server."""
     options, allow = {"egress": EGRESS}, ""
     if request.param == "--allow":
@@ -27,8 +27,8 @@ def way(request, home, server):
         yield sandbox, f"torpor ask Migrate? {allow} --"
 
 
-def test_a_finished_command_stays_finished(home, way, server, meanwhile):
-    sandbox, ask = way
+def test_a_finished_command_stays_finished(home, egress_state, server, meanwhile):
+    sandbox, ask = egress_state
     script = f"{ask} curl -sf -d $(date +%N) {server.url} >> log; touch done; sleep 600"
     sandbox.spawn(script)
     pending(sandbox).approve()
@@ -40,9 +40,9 @@ def test_a_finished_command_stays_finished(home, way, server, meanwhile):
 
 
 @pytest.mark.parametrize("held", [False, True], ids=["before the yes", "in mid-command"])
-def test_a_command_that_is_cut_off_needs_a_second_yes(home, way, server, meanwhile, held):
+def test_a_command_that_is_cut_off_needs_a_second_yes(home, egress_state, server, meanwhile, held):
     """The checkpoint holds either the question, or the command just before it sends."""
-    sandbox, ask = way
+    sandbox, ask = egress_state
     command = f"touch began; until [ -e go ]; do sleep 0.05; done; curl -sf -d $(date +%N) {server.url}/hold"
     running = meanwhile(sandbox.exec, f"{ask} sh -c '{command}'")
     (first := pending(sandbox)).approve()

@@ -14,22 +14,22 @@ from pathlib import Path
 import pytest
 from support.counter import PROGRAM
 
-from torpor import TorporError, config, durable, plugins, toolchain, wire
+from torpor import TorporError, config, durable, toolchain, wire
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
 from torpor.errors import DamagedError
 from torpor.runtime import quota
-from torpor.runtime.base import Launch, Mount, Runtime
+from torpor.runtime.base import Launch, Mount
 from torpor.runtime.gvisor import Gvisor
+from torpor.runtime.registry import RUNTIMES
 from torpor.toolchain.agent import write_agent
 
-plugins.modules("torpor.runtime", packages_only=True)
 CONFIG = {"id": "contract", "generation": 1, "env": {}, "user": "user"}
 _EMULATED = [pytest.mark.slow, pytest.mark.timeout(900)]
 KINDS = [
     *(
         pytest.param((kind, False), id=kind.name, marks=_EMULATED if kind.name == "microvm" else [])
-        for kind in Runtime.__subclasses__()
+        for kind in RUNTIMES
     ),
     pytest.param((Gvisor, True), id="gvisor-of-another-release"),
 ]

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from torpor import config
 from torpor.bench.crowd import copy_paused
 from torpor.core.lifecycle.startup import open_host
-from torpor.daemon.middleware import surround
+from torpor.daemon.middleware import wrap
 from torpor.features import registry
 from torpor.features.auth.keys import Keys
 from torpor.routes.app import build_app
@@ -41,7 +41,7 @@ CALLS = [
 @contextlib.asynccontextmanager
 async def serving(home):
     async with open_host(home.path, config.cache(), registry.features()) as host:
-        transport = httpx.ASGITransport(surround(build_app(host), host.use(Keys), local=True))
+        transport = httpx.ASGITransport(wrap(build_app(host), host.use(Keys), local=True))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost/v1") as client:
 
             async def call(method, path, body=None):

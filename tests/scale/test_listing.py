@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from torpor.records import listing, migrations, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
-BUILD = Build(runtime="r", program="p", image="i", interpreter="n", agent="a", cores=1, disk_mb=1)
+BUILD = GuestBuild(runtime="r", program="p", image="i", interpreter="n", agent="a", cores=1, disk_mb=1)
 STATES = st.sampled_from([State.RUNNING, State.PAUSED, State.TERMINATED])
 LABELS = st.dictionaries(st.sampled_from("ab"), st.sampled_from("xy"))
 

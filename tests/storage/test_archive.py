@@ -54,13 +54,13 @@ def test_a_shared_folder_keeps_its_digest_and_is_stored_once(depot):
     (top / "link").symlink_to("bin")
     digest, target = durable.digest(top), depot.scratch()
     for name in ("a", "b"):
-        with depot.shelf() as shelf:
-            save.save(shelf, name, [save.Source(digest, str(top), shared=True)], {"name": name})
+        with depot.chunk_store() as chunk_store:
+            save.save(chunk_store, name, [save.Source(digest, str(top), shared=True)], {"name": name})
         # The second save must not need to read it.
         shutil.rmtree(top, ignore_errors=True)
-    with depot.shelf() as shelf:
-        manifest = fetch.find(shelf, "b")
-        fetch.fetch(shelf, manifest, {digest: target})
+    with depot.chunk_store() as chunk_store:
+        manifest = fetch.find(chunk_store, "b")
+        fetch.fetch(chunk_store, manifest, {digest: target})
     assert (manifest.about, durable.digest(target)) == ({"name": "b"}, digest)
     assert (target / "bin/pythön \udcff").stat().st_mode & 0o100
     assert len(depot.files("packs")) == 1
@@ -70,8 +70,11 @@ def test_a_damaged_local_copy_never_replaces_a_good_one(depot):
     depot.save("a", pages(1, 50))
     source = depot.source("a", pages(1, 50))
     flip(depot.folder / source.path / "pages.img")
-    with depot.shelf() as shelf, pytest.raises(DamagedError, match=r"pages\.img is not what was written"):
-        save.save(shelf, "a", [source], {})
+    with (
+        depot.chunk_store() as chunk_store,
+        pytest.raises(DamagedError, match=r"pages\.img is not what was written"),
+    ):
+        save.save(chunk_store, "a", [source], {})
     assert depot.fetch("a") == pages(1, 50)
 
 
@@ -143,8 +146,8 @@ def test_a_save_does_not_rely_on_a_rotten_chunk_and_heals_those_that_did(depot):
 def test_encryption_hides_content_names_and_descriptions(tmp_path):
     depot = Depot(tmp_path, key=KEY)
     content = pages(1, 1)
-    with depot.shelf() as shelf:
-        save.save(shelf, "a", [depot.source("a", content)], {"name": "payroll"})
+    with depot.chunk_store() as chunk_store:
+        save.save(chunk_store, "a", [depot.source("a", content)], {"name": "payroll"})
     stored = b"".join(path.read_bytes() for path in depot.root.rglob("*") if path.is_file())
     for telltale in (content[:32], codec.Codec(None, "main").name(content), b"payroll", b"pages.img"):
         assert telltale not in stored
@@ -193,15 +196,15 @@ def test_a_fetch_downloads_only_what_its_seed_lacks_or_has_damaged(depot, monkey
     depot.save("old", pages(1, 2000))
     depot.save("new", content := pages(2, 50) + pages(1, 2000) + pages(3, 2) * 500)
     seed, target, sizes = depot.scratch(), depot.scratch(), []
-    with depot.shelf() as shelf:
-        fetch.fetch(shelf, fetch.find(shelf, "old"), {"checkpoint": seed})
+    with depot.chunk_store() as chunk_store:
+        fetch.fetch(chunk_store, fetch.find(chunk_store, "old"), {"checkpoint": seed})
         flip(seed / "pages.img")
-        get = shelf.bucket.get
+        get = chunk_store.bucket.get
         monkeypatch.setattr(
-            shelf.bucket, "get", lambda *asked: sizes.append(len(data := get(*asked))) or data
+            chunk_store.bucket, "get", lambda *asked: sizes.append(len(data := get(*asked))) or data
         )
         seeds = [("old", "checkpoint", str(seed))]
-        fetch.fetch(shelf, fetch.find(shelf, "new"), {"checkpoint": target}, seeds=seeds)
+        fetch.fetch(chunk_store, fetch.find(chunk_store, "new"), {"checkpoint": target}, seeds=seeds)
     assert (target / "pages.img").read_bytes() == content
     assert 50 * PAGE < sum(sizes) < 300 * PAGE
 

@@ -160,17 +160,19 @@ def test_two_collections_a_save_and_a_fetch_may_interleave_in_any_way(no_flushin
         depot.forget("dead")
         source, target = depot.source("new", pages(1, 40) + pages(3, 10)), depot.scratch()
         parties = [
-            lambda shelf: save.save(shelf, "new", [source], {}, read_back=read_back),
-            lambda shelf: fetch.fetch(shelf, fetch.find(shelf, "kept"), {"checkpoint": target}),
-            *[lambda shelf: gc.collect(shelf, spare_since=math.inf)] * 2,
+            lambda chunk_store: save.save(chunk_store, "new", [source], {}, read_back=read_back),
+            lambda chunk_store: fetch.fetch(
+                chunk_store, fetch.find(chunk_store, "kept"), {"checkpoint": target}
+            ),
+            *[lambda chunk_store: gc.collect(chunk_store, spare_since=math.inf)] * 2,
         ]
         turns = Turns(len(parties), random)
 
         def play(party):
             bucket = TakingTurns(depot.root, partial(turns.take, party))
             try:
-                with Archive(depot.location, bucket).shelf("main") as shelf:
-                    parties[party](shelf)
+                with Archive(depot.location, bucket).chunk_store("main") as chunk_store:
+                    parties[party](chunk_store)
             finally:
                 turns.leave(party)
 

@@ -34,9 +34,9 @@ def test_save_fetch_collect_and_verify(depot):
 @pytest.mark.parametrize("length", [0, 5000])
 def test_a_pack_that_is_cut_short_is_damage_not_an_outage(depot, length):
     depot.save("a", pages(1, 10))
-    with depot.shelf() as shelf:
-        (key,) = (shelf.key("packs", name) for name in shelf.names("packs"))
-        shelf.bucket.put(key, shelf.bucket.get(key)[:length])
+    with depot.chunk_store() as chunk_store:
+        (key,) = (chunk_store.key("packs", name) for name in chunk_store.names("packs"))
+        chunk_store.bucket.put(key, chunk_store.bucket.get(key)[:length])
     assert [(each.object, each.checkpoints) for each in depot.verify()] == [(key, ["a"])]
 
 
@@ -76,8 +76,8 @@ def test_transfers_carry_on_after_an_outage(depot, proxy, fault):
     content, target = pages(1, 600), depot.scratch()
 
     def get():
-        with depot.shelf() as shelf:
-            fetch.fetch(shelf, fetch.find(shelf, "a"), {"checkpoint": target})
+        with depot.chunk_store() as chunk_store:
+            fetch.fetch(chunk_store, fetch.find(chunk_store, "a"), {"checkpoint": target})
 
     for transfer in (lambda: depot.save("a", content, read_back=False), get):
         proxy.passed.clear()

@@ -90,9 +90,9 @@ def test_retention_deletes_only_what_has_rested_or_been_named_for_too_long(new_h
 def test_a_crash_between_any_two_steps_loses_nothing(new_home):
     home = new_home()
     sandbox, is_alive_in = counting()
-    sinking = ["archive-begun", "archive-saved", "archive-recorded", "archive-folder-dropped"]
+    archiver = ["archive-begun", "archive-saved", "archive-recorded", "archive-folder-dropped"]
     waking = ["fetch-arrived", "fetch-recorded", "fetch-published", "gc-forgotten"]
-    for down, up in zip(sinking, waking, strict=True):
+    for down, up in zip(archiver, waking, strict=True):
         home.crash_at(down)
         assert sandbox.sleep("archive").tier == "archive"
         assert home.has_crashed()
@@ -112,9 +112,9 @@ def test_damage_is_named_with_whom_it_affects_and_never_runs(new_home):
     on_disk = Sandbox.create()
     archived.pause("archive")
     on_disk.pause("disk")
-    shelf = home.path / "archive" / "projects" / "default"
-    newest_pack = max((shelf / "packs").iterdir(), key=lambda path: path.stat().st_mtime)
-    (manifest,) = (shelf / "manifests").iterdir()
+    chunk_store = home.path / "archive" / "projects" / "default"
+    newest_pack = max((chunk_store / "packs").iterdir(), key=lambda path: path.stat().st_mtime)
+    (manifest,) = (chunk_store / "manifests").iterdir()
     folder = home.path / "checkpoints" / on_disk.info().checkpoint_id
     largest = max(files_in(folder), key=files_in(folder).get)
     cases = [(manifest, manifest, archived), (newest_pack, newest_pack, archived), (largest, folder, on_disk)]

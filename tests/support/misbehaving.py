@@ -27,7 +27,7 @@ async def own_host(like, clock=None, **env):
 
 
 async def create(host, ttl=None, **settings):
-    return await creating.create(host, creating.Order("default", settings, ttl=ttl))
+    return await creating.create(host, creating.CreateRequest("default", settings, ttl=ttl))
 
 
 async def run(host, record, command):

@@ -35,8 +35,8 @@ class Depot:
     def scratch(self):
         return self.folder / secrets.token_hex(6)
 
-    def shelf(self, project="main"):
-        return Archive(self.location).shelf(project)
+    def chunk_store(self, project="main"):
+        return Archive(self.location).chunk_store(project)
 
     def source(self, name, content):
         folder = self.scratch()
@@ -47,35 +47,35 @@ class Depot:
 
     def save(self, name, content, project="main", **options):
         """Returns the bytes that it added."""
-        with self.shelf(project) as shelf:
-            save.save(shelf, name, [self.source(name, content)], {}, **options)
-            return shelf.written_bytes
+        with self.chunk_store(project) as chunk_store:
+            save.save(chunk_store, name, [self.source(name, content)], {}, **options)
+            return chunk_store.written_bytes
 
     def fetch(self, name, project="main"):
         target = self.scratch()
-        with self.shelf(project) as shelf:
-            fetch.fetch(shelf, fetch.find(shelf, name), {"checkpoint": target})
+        with self.chunk_store(project) as chunk_store:
+            fetch.fetch(chunk_store, fetch.find(chunk_store, name), {"checkpoint": target})
         return (target / "pages.img").read_bytes()
 
     def forget(self, name):
         del self.contents[name]
-        with self.shelf() as shelf:
-            shelf.bucket.delete(shelf.key("manifests", name))
+        with self.chunk_store() as chunk_store:
+            chunk_store.bucket.delete(chunk_store.key("manifests", name))
 
     def collect(self, spare_since=math.inf, **options):
-        with self.shelf() as shelf:
-            return gc.collect(shelf, spare_since=spare_since, **options)
+        with self.chunk_store() as chunk_store:
+            return gc.collect(chunk_store, spare_since=spare_since, **options)
 
     def verify(self):
-        with self.shelf() as shelf:
-            return verify.verify(shelf, self.contents).damage
+        with self.chunk_store() as chunk_store:
+            return verify.verify(chunk_store, self.contents).damage
 
     def files(self, kind):
         return sorted((self.root / "projects/main" / kind).glob("[!.]*"))
 
     def stored(self):
-        with self.shelf() as shelf:
-            return sum(shelf.names("packs").values())
+        with self.chunk_store() as chunk_store:
+            return sum(chunk_store.names("packs").values())
 
     def assert_whole(self):
         for name, content in self.contents.items():

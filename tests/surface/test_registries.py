@@ -19,7 +19,7 @@ def test_every_feature_is_listed_once(monkeypatch):
     monkeypatch.setenv("TORPOR_DATABASE_URL", "postgresql://localhost/unused")
     listed = [kind.__name__ for kind in registry.features()]
     assert sorted(listed) == defined(Feature, "torpor.features")
-    assert listed[:3] == ["Fleet", "Shutdown", "Ceilings"]
+    assert listed[:3] == ["Fleet", "Shutdown", "KeyPolicy"]
 
 
 def test_every_runtime_is_listed_once():

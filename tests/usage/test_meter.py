@@ -91,7 +91,7 @@ async def test_a_step_of_the_clock_changes_no_interval(new_home, step):
     home, clock = new_home(), SteppedClock()
     began = time.monotonic()
     async with open_host(home.path, config.cache(), registry.features(), clock) as host:
-        record = await creating.create(host, creating.Order("default"))
+        record = await creating.create(host, creating.CreateRequest("default"))
         try:
             clock.step += step
             await resting.pause(host, record.id)

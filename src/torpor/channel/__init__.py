@@ -19,7 +19,7 @@ from torpor.guest.frames import (
     VERSION,
     Decoder,
     Frame,
-    Kind,
+    FrameKind,
     ProtocolError,
     dump,
     encode,
@@ -112,7 +112,7 @@ class Channel:
         payload = dump(hello | {"received": self._session.received, "config": config})
         self._greeted = asyncio.get_running_loop().create_future()
         self._pipe.discard()
-        self._pipe.write(FILLER + encode(Kind.HELLO, 0, 0, payload))
+        self._pipe.write(FILLER + encode(FrameKind.HELLO, 0, 0, payload))
         await self._greeted
 
     @contextlib.asynccontextmanager
@@ -207,7 +207,7 @@ class Channel:
         return data
 
     def _answered(self, frame: Frame) -> None:
-        answer = load(frame.payload) if frame.kind is Kind.HELLO else {}
+        answer = load(frame.payload) if frame.kind is FrameKind.HELLO else {}
         received = answer.get("received")
         if not isinstance(received, int) or answer.get("version") not in range(1, VERSION + 1):
             raise ProtocolError(f"its handshake is not of a version up to {VERSION}")

@@ -19,7 +19,7 @@ from torpor.core.builds import BASE, image_of
 from torpor.core.guest import Guest
 from torpor.errors import DamagedError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
-from torpor.records.spec import Build
+from torpor.records.spec import GuestBuild
 from torpor.runtime.base import Launch
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ async def start_again(guest: Guest, image: ImageInfo) -> None:
             await guest.call("process.start", {"spec": start_spec(image)})
 
 
-def key_of(project_id: str, build: Build, *, warm: bool) -> str:
+def key_of(project_id: str, build: GuestBuild, *, warm: bool) -> str:
     """`OWNER-HASH`. A guest's memory holds its image's settings, so projects share only that of `base`."""
     image = image_of(build)
     owner = "all" if image.name == BASE and not image.start else _hash(project_id)
@@ -71,7 +71,7 @@ class Booted:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._trim()
 
-    async def folder(self, project_id: str, build: Build, launch: Launch, *, warm: bool) -> Path:
+    async def folder(self, project_id: str, build: GuestBuild, launch: Launch, *, warm: bool) -> Path:
         """A checked checkpoint of this build, just booted. With `warm`, its `start` command has run."""
         key = key_of(project_id, build, warm=warm)
         lock = self._locks.setdefault(key, asyncio.Lock())
@@ -86,7 +86,7 @@ class Booted:
                 await self._make(key, build, dataclasses.replace(launch, mounts=()), warm)
         return self._store.folder(key)
 
-    async def _make(self, key: str, build: Build, launch: Launch, warm: bool) -> None:
+    async def _make(self, key: str, build: GuestBuild, launch: Launch, warm: bool) -> None:
         image, staged = image_of(build), self._store.stage()
         try:
             guest = Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)

@@ -14,7 +14,7 @@ from torpor import durable, toolchain
 from torpor.errors import DamagedError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 from torpor.runtime.base import Launch, Mount
 from torpor.toolchain import Artifact
 from torpor.toolchain.agent import write_agent
@@ -58,10 +58,10 @@ class Builds:
         )
         raise NotFoundError(message, code="image_not_found")
 
-    async def fresh(self, spec: Spec, image: ImageInfo) -> Build:
+    async def fresh(self, spec: Spec, image: ImageInfo) -> GuestBuild:
         """The image with today's runtime and agent."""
         runtime = self._host.runtime(spec.runtime)
-        return Build(
+        return GuestBuild(
             runtime=runtime.name,
             variant=runtime.variant(),
             memory_mb=spec.memory_mb if runtime.fixed_memory else None,
@@ -78,10 +78,10 @@ class Builds:
             image_config=image.model_dump(),
         )
 
-    async def to_restore(self, spec: Spec, checkpoint: CheckpointRecord) -> Build:
+    async def to_restore(self, spec: Spec, checkpoint: CheckpointRecord) -> GuestBuild:
         return checkpoint.build if checkpoint.memory else await self.fresh(spec, image_of(checkpoint.build))
 
-    async def launch(self, project_id: str, build: Build, memory_mb: int, mounts: list[Mount]) -> Launch:
+    async def launch(self, project_id: str, build: GuestBuild, memory_mb: int, mounts: list[Mount]) -> Launch:
         artifacts = self._host.artifacts
         for part, digest in build.digests.items():
             if not artifacts.known_whole(digest):
@@ -171,5 +171,5 @@ class Builds:
         return artifact.digest
 
 
-def image_of(build: Build) -> ImageInfo:
+def image_of(build: GuestBuild) -> ImageInfo:
     return ImageInfo.model_validate(build.image_config)

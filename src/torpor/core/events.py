@@ -74,7 +74,7 @@ class Events:
         *,
         last: bool = False,
     ) -> list[EventRecord]:
-        await self._records.caught_up()
+        await self._records.flush()
         return await self._records.read(
             lambda c: events.page(c, project_id, sandbox_id, after, limit, only, last=last)
         )
@@ -91,7 +91,7 @@ class Events:
 
         while True:
             news = self._news.setdefault((project_id, sandbox_id), asyncio.Event())
-            await self._records.caught_up()
+            await self._records.flush()
             found, ended = await self._records.read(read)
             if found:
                 yield found

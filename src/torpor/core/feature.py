@@ -69,7 +69,7 @@ class Feature:
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         """Add to what the agent is told. Runs on every create and wake, so it must be quick."""
 
-    async def greeted(self, record: SandboxRecord, guest: Guest) -> None:
+    async def after_handshake(self, record: SandboxRecord, guest: Guest) -> None:
         """A new guest has taken its config. Raise if it is not fit to be the sandbox's."""
 
     async def find_image(self, project_id: str, name: str) -> tuple[ImageInfo, Path] | None:
@@ -82,14 +82,14 @@ class Feature:
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
         """A new sandbox's row has been inserted."""
 
-    def entering(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
+    def before_transition(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
         """Amend the settings of a sandbox whose state is about to change, in the same transaction."""
         return after.spec
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         """A sandbox's row has been changed."""
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         """A new or changed row is durable. Must not raise."""
 
     async def before_rest(self, slot: Slot, guest: Guest) -> None:

@@ -17,7 +17,7 @@ from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.guest.streams import Handler
 from torpor.runtime.base import Instance
 
-RESTING = "resting"  # the hold on a guest in the `memory` tier
+REST_HOLD = "resting"  # the hold on a guest in the `memory` tier
 _NO_CEILING = 1 << 60
 
 

@@ -21,7 +21,7 @@ from torpor.core.builds import Builds
 from torpor.core.clock import Clock
 from torpor.core.events import Events
 from torpor.core.feature import Feature
-from torpor.core.idempotency import Receipts
+from torpor.core.idempotency import IdempotencyKeys
 from torpor.core.meter import Meter
 from torpor.core.pool import Pool
 from torpor.core.slots import Slots, not_found
@@ -58,7 +58,7 @@ class Host:
         self.fleet: Fleet | None = None  # set by that feature, which only a fleet's host has
         self.slots = Slots(self.records)
         self.events = Events(self.records, clock)
-        self.receipts = Receipts(self.records, clock, self.tasks)
+        self.receipts = IdempotencyKeys(self.records, clock, self.tasks)
         self.meter = Meter(self.records, clock, self.slots)
         self.artifacts = Artifacts(home / "artifacts")
         self.checkpoints = LocalCheckpoints(home / "checkpoints")
@@ -115,7 +115,11 @@ class Host:
                 return found
             return sandboxes.named(connection, project_id, reference)
 
-        if reference.isascii() and reference.isprintable() and (record := await self.records.look_up(look)):
+        if (
+            reference.isascii()
+            and reference.isprintable()
+            and (record := await self.records.read_inline(look))
+        ):
             return record
         raise not_found(reference)
 
@@ -144,6 +148,6 @@ def operation(
     async def run(host: Host, sandbox_id: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with coded_errors(sandbox_id):
             name = f"{body.__name__} of sandbox {sandbox_id}"
-            return await host.tasks.whole(body(host, sandbox_id, *args, **kwargs), name)
+            return await host.tasks.shielded(body(host, sandbox_id, *args, **kwargs), name)
 
     return run

@@ -42,7 +42,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-class Receipts:
+class IdempotencyKeys:
     def __init__(self, records: Records, clock: Clock, tasks: Tasks) -> None:
         self._records, self._clock, self._tasks = records, clock, tasks
         self._running: dict[tuple[str, str], asyncio.Event] = {}
@@ -63,9 +63,9 @@ class Receipts:
         if key is None:
             return await work(no_receipt)
         try:
-            return await self._tasks.whole(self._alone(project_id, key, fingerprint, kind, work))
+            return await self._tasks.shielded(self._alone(project_id, key, fingerprint, kind, work))
         except _AnsweredElsewhereError:
-            return await self._tasks.whole(self._alone(project_id, key, fingerprint, kind, work))
+            return await self._tasks.shielded(self._alone(project_id, key, fingerprint, kind, work))
 
     async def expire(self) -> float:
         old = table.delete().where(table.c.created_at < self._clock.now() - KEPT_SECONDS)
@@ -96,7 +96,7 @@ class Receipts:
             after_commit(connection, written.set)
 
         try:
-            found = await self._records.look_up(
+            found = await self._records.read_inline(
                 lambda c: c.execute(_FIND, {"project": project_id, "key": key}).first()
             )
             if found and found.fingerprint != fingerprint:

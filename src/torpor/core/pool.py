@@ -16,7 +16,7 @@ from torpor.core import booted
 from torpor.core.builds import image_of
 from torpor.core.guest import Guest
 from torpor.errors import TorporError
-from torpor.records.spec import Build
+from torpor.records.spec import GuestBuild
 from torpor.runtime.base import Launch
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _PoolKey:
     runtime: str
     launch: Launch
     booted_key: str | None  # None for a prepared one
@@ -48,22 +48,24 @@ class Pool:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._size = host.settings.pool_size
-        self._guests: list[tuple[_Kind, Guest]] = []
-        self._wanted: dict[bool, tuple[_Kind, Build]] = {}  # the latest of each sort, by whether it is ready
+        self._guests: list[tuple[_PoolKey, Guest]] = []
+        self._wanted: dict[
+            bool, tuple[_PoolKey, GuestBuild]
+        ] = {}  # the latest of each sort, by whether it is ready
         self._filler: asyncio.Task[None] | None = None
         self._quiet_at = 0.0
         self.starting = 0  # guests that callers are waiting for
         self.has_room: Callable[[], bool] = lambda: True  # whether the host can spare the memory for one more
 
-    async def prepared(self, build: Build, launch: Launch) -> Guest:
+    async def prepared(self, build: GuestBuild, launch: Launch) -> Guest:
         """A guest that has yet to boot or restore."""
-        return self._claim(_Kind(build.runtime, launch, None), build) or await self._prepare(build, launch)
+        return self._claim(_PoolKey(build.runtime, launch, None), build) or await self._prepare(build, launch)
 
-    async def booted(self, project_id: str, build: Build, launch: Launch, *, warm: bool) -> Guest:
+    async def booted(self, project_id: str, build: GuestBuild, launch: Launch, *, warm: bool) -> Guest:
         """A running guest, as its image boots. It has no identity until it is greeted."""
-        kind = _Kind(build.runtime, launch, booted.key_of(project_id, build, warm=warm), project_id)
+        kind = _PoolKey(build.runtime, launch, booted.key_of(project_id, build, warm=warm), project_id)
         if warm or not image_of(build).start:
-            self._want(_Kind(build.runtime, launch, None), build)
+            self._want(_PoolKey(build.runtime, launch, None), build)
             while guest := self._claim(kind, build):
                 try:
                     await guest.release(_POOLED)
@@ -94,7 +96,7 @@ class Pool:
         guests, self._guests = self._guests, []
         await asyncio.gather(*(guest.kill() for _, guest in guests))
 
-    def _claim(self, kind: _Kind, build: Build) -> Guest | None:
+    def _claim(self, kind: _PoolKey, build: GuestBuild) -> Guest | None:
         self._want(kind, build)
         for entry in self._guests:
             if entry[0] == kind and entry[1].death is None:
@@ -102,18 +104,18 @@ class Pool:
                 return entry[1]
         return None
 
-    def _want(self, kind: _Kind, build: Build) -> None:
+    def _want(self, kind: _PoolKey, build: GuestBuild) -> None:
         if self._size and not kind.launch.mounts:
             self._wanted[kind.booted_key is not None] = kind, build
             self._quiet_at = asyncio.get_running_loop().time() + _QUIET_SECONDS
             if self._filler is None or self._filler.done():
                 self._filler = self._host.tasks.spawn(self._fill())
 
-    async def _prepare(self, build: Build, launch: Launch) -> Guest:
+    async def _prepare(self, build: GuestBuild, launch: Launch) -> Guest:
         return Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)
 
-    def _most_lacking(self) -> tuple[_Kind, Build] | None:
-        def count(wanted: tuple[_Kind, Build]) -> int:
+    def _most_lacking(self) -> tuple[_PoolKey, GuestBuild] | None:
+        def count(wanted: tuple[_PoolKey, GuestBuild]) -> int:
             return sum(kind == wanted[0] and guest.death is None for kind, guest in self._guests)
 
         wanted = min(self._wanted.values(), key=count, default=None)
@@ -133,7 +135,7 @@ class Pool:
             self._guests.append((kind, await self._make(kind, build)))
             await self._drop_surplus()
 
-    async def _make(self, kind: _Kind, build: Build) -> Guest:
+    async def _make(self, kind: _PoolKey, build: GuestBuild) -> Guest:
         guest = await self._prepare(build, kind.launch)
         try:
             if kind.booted_key is not None:

@@ -48,7 +48,7 @@ class Slot:
         self._changed = asyncio.Event()
 
     def next_change(self) -> asyncio.Event:
-        """Set when the record is next written. Stay inside `Slots.kept` while waiting for it."""
+        """Set when the record is next written. Stay inside `Slots.pinned` while waiting for it."""
         return self._changed
 
 
@@ -64,7 +64,7 @@ class Slots:
         self.load: Callable[[Slot], Awaitable[None]] = self._read
 
     async def _read(self, slot: Slot) -> None:
-        slot.known = await self._records.look_up(lambda connection: sandboxes.get(connection, slot.id))
+        slot.known = await self._records.read_inline(lambda connection: sandboxes.get(connection, slot.id))
 
     def get(self, sandbox_id: str) -> Slot | None:
         slot = self._slots.get(sandbox_id)
@@ -78,7 +78,7 @@ class Slots:
         return [(slot, slot.guest) for slot in self._slots.values() if slot.guest]
 
     @contextlib.contextmanager
-    def kept(self, sandbox_id: str) -> Iterator[Slot]:
+    def pinned(self, sandbox_id: str) -> Iterator[Slot]:
         slot = self._slots.setdefault(sandbox_id, Slot(sandbox_id))
         slot.users += 1
         try:
@@ -91,14 +91,14 @@ class Slots:
     @contextlib.asynccontextmanager
     async def locked_to_save(self, sandbox_id: str) -> AsyncIterator[Slot]:
         """Like `locked`, for a save that may let go of the lock. Two of those never overlap."""
-        with self.kept(sandbox_id) as slot:
+        with self.pinned(sandbox_id) as slot:
             async with slot.saving, self.locked(sandbox_id):
                 yield slot
 
     @contextlib.asynccontextmanager
     async def locked(self, sandbox_id: str, new: SandboxRecord | None = None) -> AsyncIterator[Slot]:
         """Operations on a sandbox run one at a time. `new` is the record of one that is being created."""
-        with self.kept(sandbox_id) as slot:
+        with self.pinned(sandbox_id) as slot:
             async with slot.lock:
                 if slot.foreign or (slot.known is None and new is None):
                     await self.load(slot)

@@ -69,7 +69,7 @@ class Tasks:
         self.spawn(job.run())
         return job
 
-    async def whole(self, work: Coroutine[Any, Any, T], name: str | None = None) -> T:
+    async def shielded(self, work: Coroutine[Any, Any, T], name: str | None = None) -> T:
         """Run to the end even if the caller goes away, and then log a failure. Shutting down waits."""
         task = asyncio.create_task(work, name=name or getattr(work, "__qualname__", None))
         self._whole.add(task)

@@ -132,7 +132,7 @@ class _Router:
             await send(message)
 
         async def served_elsewhere(query: routing.Query, key: object = None, *, wait: bool = True) -> bool:
-            async with self._fleet.finding.reach(query, None if hops else key, wait=wait) as wire:
+            async with self._fleet.routing.reach(query, None if hops else key, wait=wait) as wire:
                 if wire is not None and hops >= _MAX_HOPS:
                     raise UnavailableError("it keeps moving between hosts; try again", code="sandbox_moved")
                 if wire is not None:
@@ -186,7 +186,7 @@ class _Router:
         if foreign and scope["path"].endswith("/promote") and (found := _SANDBOX.fullmatch(scope["path"])):
             fork = await self._fleet.host.find(await self._project(scope) or "", found[1])
             if fork.source_id == foreign:  # the two must be under one host's locks
-                await self._fleet.moving.hand_over(fork.id, to)
+                await self._fleet.migration.hand_over(fork.id, to)
         return (lambda: routing.of_sandbox(foreign)) if foreign else (lambda: sa.literal(to))
 
     async def _project(self, scope: Scope) -> str | None:

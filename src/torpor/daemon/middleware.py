@@ -21,7 +21,7 @@ _POLICY_VIOLATION = 1008
 log = logging.getLogger(__name__)
 
 
-def surround(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
+def wrap(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
     limit, agents = keys.host.use(RateLimit), keys.host.use(AgentCalls)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:

@@ -25,7 +25,7 @@ from torpor import config, plugins, settings, wire
 from torpor.core.host import Host
 from torpor.core.lifecycle.startup import open_host
 from torpor.daemon import logs, malloc, systemd, tls
-from torpor.daemon.middleware import surround
+from torpor.daemon.middleware import wrap
 from torpor.daemon.signals import Signals
 from torpor.errors import ConflictError, UnavailableError
 from torpor.features import registry
@@ -142,7 +142,7 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
         signals.watch_guests(host)
         settings.refuse_unknown_keys()
         serving = host.use(Serving)
-        local, remote = (surround(app, host.use(Keys), local=each) for each in (True, False))
+        local, remote = (wrap(app, host.use(Keys), local=each) for each in (True, False))
         if host.fleet is not None:
             from torpor.daemon import forwarding
 

@@ -60,7 +60,7 @@ async def give_names(
 ) -> None:
     def write(connection: sa.Connection) -> None:
         for name in names:
-            e2b.put(connection, project_id, e2b.Kind.TEMPLATE, name, noted)
+            e2b.put(connection, project_id, e2b.E2bKind.TEMPLATE, name, noted)
 
     await catalogue.put(host, project_id, image, names)
     await host.records.write(write)

@@ -46,7 +46,7 @@ def template_of(record: SandboxRecord) -> str:
 
 
 def resumes_itself(record: SandboxRecord) -> bool:
-    return (lease := run_timeout.lease_of(record)) is not None and lease.then == "sleep"
+    return (lease := run_timeout.timeout_of(record)) is not None and lease.then == "sleep"
 
 
 def variables(record: SandboxRecord) -> dict[str, str]:
@@ -84,7 +84,7 @@ def _end(record: SandboxRecord) -> float:
 
 
 def detail(record: SandboxRecord) -> dict[str, Any]:
-    spec, terms, lease = record.spec, terms_of(record), run_timeout.lease_of(record)
+    spec, terms, lease = record.spec, terms_of(record), run_timeout.timeout_of(record)
     network = {
         "allowPublicTraffic": terms.public,
         "allowOut": terms.allow_out,

@@ -9,7 +9,7 @@ from torpor.core.feature import Feature
 from torpor.core.idempotency import Receipt
 from torpor.core.lifecycle import history
 from torpor.errors import InvalidError, LimitError
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import check_name
 from torpor.units import MIB, format_size
@@ -19,7 +19,7 @@ MAX_CHECKPOINTS = 100
 
 def _refuse_too_many(record: SandboxRecord, line: list[CheckpointRecord]) -> None:
     """So a guest's own checkpoints take at most its `disk_mb`, and the size of the last one."""
-    own = [each for each in line if each.sandbox_id == record.id and each.kind is Kind.GUEST]
+    own = [each for each in line if each.sandbox_id == record.id and each.kind is CheckpointKind.GUEST]
     size, limit = sum(each.size_bytes for each in own), record.spec.disk_mb * MIB
     if len(own) >= MAX_CHECKPOINTS:
         what = f"it has taken {MAX_CHECKPOINTS} checkpoints"
@@ -30,7 +30,7 @@ def _refuse_too_many(record: SandboxRecord, line: list[CheckpointRecord]) -> Non
     raise LimitError(f"{what}; delete some from outside the sandbox", code="too_many_checkpoints")
 
 
-class Inside(Feature):
+class GuestCheckpoints(Feature):
     async def start(self) -> None:
         self.host.guest_methods["checkpoint"] = self._checkpoint
 
@@ -40,12 +40,12 @@ class Inside(Feature):
             raise InvalidError("a checkpoint takes a key and, if you like, a name")
 
         async def work(receipt: Receipt[CheckpointRecord]) -> CheckpointRecord:
-            with self.host.slots.kept(f"checkpoint/{record.id}") as turn:
+            with self.host.slots.pinned(f"checkpoint/{record.id}") as turn:
                 async with turn.lock:
                     _refuse_too_many(record, await history.of(self.host, record))
                     checked = None if name is None else check_name(name)
                     return await history.checkpoint(
-                        self.host, record.id, name=checked, kind=Kind.GUEST, receipt=receipt
+                        self.host, record.id, name=checked, kind=CheckpointKind.GUEST, receipt=receipt
                     )
 
         made = await self.host.receipts.once(

@@ -9,10 +9,10 @@ from torpor.features.approvals.connections import Connections
 from torpor.features.approvals.deciding import Decisions
 from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.approvals.rewinding import ApprovalRewinds
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.features.approvals.webhooks import Webhooks
 from torpor.features.auth.agent_calls import AgentCalls
-from torpor.features.auth.key_policy import Ceilings
+from torpor.features.auth.key_policy import KeyPolicy
 from torpor.features.auth.keys import Keys
 from torpor.features.auth.rate_limit import RateLimit
 from torpor.features.auth.sign_ins import SignIns
@@ -21,13 +21,13 @@ from torpor.features.backup.feature import Backups
 from torpor.features.egress.feature import Egress
 from torpor.features.egress.freezing import Freezing
 from torpor.features.egress.requests import Requests
-from torpor.features.guest_checkpoint import Inside
+from torpor.features.guest_checkpoint import GuestCheckpoints
 from torpor.features.idle.feature import Idle
 from torpor.features.images.feature import Images
 from torpor.features.limits.feature import Limits
 from torpor.features.limits.quotas import Quotas
 from torpor.features.listeners.feature import Listeners
-from torpor.features.processes.last_seen import Glimpses
+from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.feature import Recovery
 from torpor.features.recovery.journal import Journal
 from torpor.features.recovery.unrecorded import Unrecorded
@@ -36,14 +36,14 @@ from torpor.features.serving import Serving
 from torpor.features.shutdown import Shutdown
 from torpor.features.storage.feature import Storage
 from torpor.features.timers.deadlines import Deadlines
-from torpor.features.timers.run_timeout import Leases
-from torpor.features.usage.storage_meter import Stored
+from torpor.features.timers.run_timeout import RunTimeouts
+from torpor.features.usage.storage_meter import StorageMeter
 from torpor.features.volumes.feature import Volumes
 
 SINGLE_HOST: tuple[type[Feature], ...] = (
     # The two guards come first, so that a caller whom they refuse learns nothing from the other hooks.
     Shutdown,
-    Ceilings,
+    KeyPolicy,
     RateLimit,
     Keys,
     Serving,
@@ -54,10 +54,10 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     Journal,
     Egress,
     Unrecorded,
-    Desk,
+    ApprovalStore,
     Decisions,
     Connections,
-    Glimpses,
+    LastSeen,
     GuestAsks,
     Freezing,
     Idle,
@@ -69,11 +69,11 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     Images,
     Secrets,
     ApprovalRewinds,
-    Leases,
+    RunTimeouts,
     Deadlines,
-    Inside,
+    GuestCheckpoints,
     Recovery,
-    Stored,
+    StorageMeter,
     Volumes,
     Webhooks,
     Backups,

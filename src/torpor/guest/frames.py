@@ -28,7 +28,7 @@ _NOT_ZERO = re.compile(rb"[^\0]")
 FILLER = bytes(_HEADER.size + MAX_PAYLOAD + len(_TRAILER))
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     HELLO = 1  # the handshake, in both directions
     OPEN = 2  # JSON: method and params
     DATA = 3
@@ -39,7 +39,7 @@ class Kind(enum.IntEnum):
 
 
 class Frame(NamedTuple):
-    kind: Kind
+    kind: FrameKind
     stream: int
     received: int
     payload: bytes
@@ -49,7 +49,7 @@ class ProtocolError(Exception):
     """The peer sent something that no agent or daemon would."""
 
 
-def encode(kind: Kind, stream: int, received: int, payload: bytes | memoryview = b"") -> bytes:
+def encode(kind: FrameKind, stream: int, received: int, payload: bytes | memoryview = b"") -> bytes:
     return b"".join((_HEADER.pack(kind, stream, received & 0xFFFFFFFF, len(payload)), payload, _TRAILER))
 
 
@@ -93,7 +93,7 @@ class Decoder:
                 if len(data) - start < _HEADER.size:
                     break
                 kind, stream, received, length = _HEADER.unpack_from(data, start)
-                if kind > Kind.ACK or length > MAX_PAYLOAD:
+                if kind > FrameKind.ACK or length > MAX_PAYLOAD:
                     start = len(data)
                     raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
                 end = start + _HEADER.size + length
@@ -101,7 +101,7 @@ class Decoder:
                     break
                 payload, start = data[start + _HEADER.size : end], end + 1
                 if data[end] == _TRAILER[0]:
-                    yield Frame(Kind(kind), stream, received, payload)
+                    yield Frame(FrameKind(kind), stream, received, payload)
                 elif data[end]:
                     start = len(data)
                     raise ProtocolError("a frame has a wrong last byte")

@@ -9,7 +9,7 @@ import signal
 
 from . import methods, server, system
 from .agent import agent
-from .link import Link
+from .link import HostPipe
 from .spawner_client import spawner
 
 
@@ -32,7 +32,7 @@ async def _run(reader: int, writer: int) -> None:
         await hook()
     spawner.wait_until_ready()  # or each guest that is restored from this boot would finish starting it
     system.trim_memory()
-    Link(agent, reader, writer)
+    HostPipe(agent, reader, writer)
     await loop.create_future()
 
 

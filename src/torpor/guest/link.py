@@ -11,7 +11,7 @@ import logging
 from typing import Any
 
 from .agent import Agent
-from .frames import VERSION, Decoder, Kind, ProtocolError, dump, encode, load
+from .frames import VERSION, Decoder, FrameKind, ProtocolError, dump, encode, load
 from .pipe import Pipe
 from .streams import Session, reset_error
 
@@ -20,7 +20,7 @@ _MAX_CALLS = 4096
 log = logging.getLogger(__name__)
 
 
-class Link:
+class HostPipe:
     def __init__(self, agent: Agent, reader: int, writer: int) -> None:
         self._agent = agent
         self._decoder = Decoder()
@@ -30,7 +30,7 @@ class Link:
     def _received(self, data: bytes) -> None:
         try:
             for frame in self._decoder.feed(data):
-                if frame.kind is Kind.HELLO:
+                if frame.kind is FrameKind.HELLO:
                     self._greet(load(frame.payload))
                 elif self._agent.session is not None:
                     self._agent.session.accept(frame)
@@ -53,5 +53,5 @@ class Link:
         self.pipe.discard()
         self._agent.configure(hello["config"])
         answer = {"version": VERSION, "continued": continued, "received": session.received}
-        self.pipe.write(hello["nonce"].encode() + encode(Kind.HELLO, 0, 0, dump(answer)))
+        self.pipe.write(hello["nonce"].encode() + encode(FrameKind.HELLO, 0, 0, dump(answer)))
         session.connect(self.pipe.write, hello["received"] if continued else 0)

@@ -49,7 +49,7 @@ async def kill_all() -> None:
 
 
 @contextlib.asynccontextmanager
-async def standstill() -> AsyncIterator[None]:
+async def quiesced() -> AsyncIterator[None]:
     """Parents stop first and go on last, so that no shell ever sees its job as stopped."""
     stopped: dict[int, float] = {}
     async with files_lock:

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from .frames import MAX_PAYLOAD, Frame, Kind, ProtocolError, dump, encode, load
+from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError, dump, encode, load
 
 WINDOW = 256 * 1024  # bytes that a new stream may send before it needs credit
 BULK_WINDOW = 4 << 20
@@ -96,14 +96,14 @@ class Stream:
                     continue
                 count = min(len(view), self._credit, MAX_PAYLOAD)
                 self._credit -= count
-                self._session.emit(Kind.DATA, self.number, view[:count])
+                self._session.emit(FrameKind.DATA, self.number, view[:count])
                 view = view[count:]
 
     def end(self) -> None:
         """Send no more. The other direction stays open."""
         if self._outcome is None and not self._ended_here:
             self._ended_here = True
-            self._session.emit(Kind.END, self.number)
+            self._session.emit(FrameKind.END, self.number)
 
     async def receive(self, limit: int = MAX_PAYLOAD) -> bytes:
         """The next bytes, or b"" at the end. An error is raised after the bytes that came before it."""
@@ -171,7 +171,7 @@ class Stream:
             payload = dump({"error": error})
         elif len(payload := dump({"result": outcome})) > MAX_PAYLOAD:
             return self._close(CallError("reply_too_large", "the reply is over 256 KiB", "LimitError"))
-        self._session.emit(Kind.CLOSE, self.number, payload)
+        self._session.emit(FrameKind.CLOSE, self.number, payload)
         self._settle(outcome)
 
     def _settle(self, outcome: dict[str, Any] | CallError) -> None:
@@ -184,14 +184,14 @@ class Stream:
     def _grant(self, count: int) -> None:
         if self._outcome is None and not self._ended_there:
             self._granted += count
-            self._session.emit(Kind.CREDIT, self.number, _U32.pack(count))
+            self._session.emit(FrameKind.CREDIT, self.number, _U32.pack(count))
 
     async def _change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
-    def _accept(self, kind: Kind, payload: bytes) -> None:
-        if kind is Kind.DATA:
+    def _accept(self, kind: FrameKind, payload: bytes) -> None:
+        if kind is FrameKind.DATA:
             self._granted -= len(payload)
             if self._granted < 0 or self._ended_there or not payload:
                 raise ProtocolError("data without credit")
@@ -201,11 +201,11 @@ class Stream:
                 last += payload  # so that a flood of tiny frames costs no more memory than its bytes
             else:
                 self._chunks.append(bytearray(payload))
-        elif kind is Kind.END:
+        elif kind is FrameKind.END:
             self._ended_there = True
-        elif kind is Kind.CREDIT and len(payload) == _U32.size:
+        elif kind is FrameKind.CREDIT and len(payload) == _U32.size:
             self._credit = min(self._credit + _U32.unpack(payload)[0], 1 << 30)
-        elif kind is Kind.CLOSE:
+        elif kind is FrameKind.CLOSE:
             self._settle(_outcome(load(payload)))
         else:
             raise ProtocolError(f"a malformed {kind.name} frame")
@@ -256,7 +256,7 @@ class Session:
             raise self.translate(CallError("call_too_large", "the arguments are over 256 KiB", "LimitError"))
         stream = self.streams[self._next] = Stream(self, self._next, method, params or {})
         self._next = (self._next + 2) & 0xFFFFFFFF
-        self.emit(Kind.OPEN, stream.number, payload)
+        self.emit(FrameKind.OPEN, stream.number, payload)
         return stream
 
     async def call(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -283,7 +283,7 @@ class Session:
         for stream in list(self.streams.values()):
             stream._settle(error)
 
-    def emit(self, kind: Kind, number: int, payload: bytes | memoryview = b"") -> None:
+    def emit(self, kind: FrameKind, number: int, payload: bytes | memoryview = b"") -> None:
         frame = encode(kind, number, self.received, payload)
         self._owed_frames = self._owed_bytes = 0
         self._uncounted.append(frame)
@@ -300,14 +300,14 @@ class Session:
         self.received += 1
         self._owed_frames += 1
         self._owed_bytes += len(frame.payload)
-        if frame.kind is Kind.OPEN:
+        if frame.kind is FrameKind.OPEN:
             self._opened(frame)
-        elif frame.kind is Kind.HELLO:
+        elif frame.kind is FrameKind.HELLO:
             raise ProtocolError("a handshake that nobody asked for")
-        elif frame.kind is not Kind.ACK and (stream := self.streams.get(frame.stream)):
+        elif frame.kind is not FrameKind.ACK and (stream := self.streams.get(frame.stream)):
             stream._accept(frame.kind, frame.payload)
         if self._owed_frames >= _ACK_FRAMES or self._owed_bytes >= _ACK_BYTES:
-            self.emit(Kind.ACK, 0)
+            self.emit(FrameKind.ACK, 0)
 
     def _forget(self, peer_received: int) -> None:
         was_congested = self.congested

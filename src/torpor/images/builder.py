@@ -57,7 +57,7 @@ class Command:
     workdir: str
 
 
-class Host(Protocol):
+class BuildHost(Protocol):
     """What a build needs from the rest of the daemon."""
 
     @property
@@ -107,7 +107,7 @@ def _blamed(where: str) -> Iterator[None]:
 
 class Builder:
     def __init__(
-        self, recipe: Recipe, host: Host, cache: StepCache, workspace: Path, limit: int, log: Log
+        self, recipe: Recipe, host: BuildHost, cache: StepCache, workspace: Path, limit: int, log: Log
     ) -> None:
         self._recipe, self._host, self._cache = recipe, host, cache
         self._workspace, self._limit, self._log = workspace, limit, log

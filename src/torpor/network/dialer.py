@@ -22,7 +22,7 @@ from torpor.network.pipes import Pipe, Rewindable, SocketPipe
 from torpor.network.rules import Rule, Target, parse_host
 from torpor.network.tls import TlsPipe
 from torpor.network.trust import Trust
-from torpor.network.upstream import Endpoint, Upstream
+from torpor.network.upstream import Endpoint, HostProxy
 
 _CONNECT_SECONDS = 10.0  # for each address
 _HANDSHAKE_SECONDS = 30.0
@@ -78,7 +78,7 @@ def _look_up(name: str) -> tuple[Address, ...]:
 class Dialer:
     def __init__(
         self,
-        upstream: Upstream,
+        upstream: HostProxy,
         trust: Trust,
         static_names: Sequence[tuple[Rule, Address]] = (),
         look_up: Callable[[str], tuple[Address, ...]] = _look_up,

@@ -71,7 +71,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Upstream:
+class HostProxy:
     http_proxy: Endpoint | None = None
     https_proxy: Endpoint | None = None
     apt_proxy: Endpoint | None = None
@@ -84,7 +84,7 @@ class Upstream:
     @classmethod
     def of_host(
         cls, environ: Mapping[str, str], proxy: str | None, mirrors: Iterable[str], etc: Path = Path("/etc")
-    ) -> Upstream:
+    ) -> HostProxy:
         """It blocks. `proxy` and `mirrors` are Torpor's own settings."""
         pip, npm = _pip_settings(environ, etc), _npm_registry(environ, etc)
         index, extra = (

@@ -20,7 +20,7 @@ class Status(enum.StrEnum):
     CANCELLED = "cancelled"
 
 
-class Kind(enum.StrEnum):
+class ApprovalKind(enum.StrEnum):
     OUTSIDE = "outside"  # sb.ask()
     INSIDE = "inside"  # torpor ask
     CONNECTION = "connection"  # unlisted="ask"
@@ -83,7 +83,7 @@ class ApprovalRecord:
     id: str
     project_id: str
     sandbox_id: str
-    kind: Kind
+    kind: ApprovalKind
     question: str
     created_at: float
     asked_by: str
@@ -131,7 +131,9 @@ def where(
 
 def _from_row(row: sa.Row[Any]) -> ApprovalRecord:
     values = row._asdict()
-    values.update(kind=Kind(row.kind), status=Status(row.status), guards=[Guard(**g) for g in row.guards])
+    values.update(
+        kind=ApprovalKind(row.kind), status=Status(row.status), guards=[Guard(**g) for g in row.guards]
+    )
     return ApprovalRecord(**values)
 
 
@@ -141,7 +143,7 @@ def latest(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Ap
 
 def unbound_yes_at(connection: sa.Connection, sandbox_id: str) -> float | None:
     """When a sandbox last had a yes, if any of them named no command, so that any call may act on it."""
-    asked = table.c.sandbox_id == sandbox_id, table.c.kind != Kind.CONNECTION
+    asked = table.c.sandbox_id == sandbox_id, table.c.kind != ApprovalKind.CONNECTION
     query = sa.select(table.c.command, table.c.decided_at).where(*asked, table.c.status == Status.APPROVED)
     rows = connection.execute(query).all()
     return None if all(row.command for row in rows) else float(max(row.decided_at for row in rows))

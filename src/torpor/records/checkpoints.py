@@ -12,10 +12,10 @@ from torpor.errors import ConflictError
 from torpor.records import sandboxes
 from torpor.records.database import Serial, metadata
 from torpor.records.sandboxes import State, Tier
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
 
-class Kind(enum.StrEnum):
+class CheckpointKind(enum.StrEnum):
     MANUAL = "manual"
     GUEST = "guest"  # a manual one that the guest took itself; it ends with its sandbox, named or not
     FORK = "fork"
@@ -30,8 +30,8 @@ class Kind(enum.StrEnum):
     AUTOSAVE = "autosave"  # a sandbox's files, saved in the background; it is in no history
 
 
-PASSING = (Kind.PAUSE, Kind.STOP, Kind.AUTO, Kind.DELETED)
-UNLISTED = (Kind.DELETED, Kind.AUTOSAVE)
+PASSING = (CheckpointKind.PAUSE, CheckpointKind.STOP, CheckpointKind.AUTO, CheckpointKind.DELETED)
+UNLISTED = (CheckpointKind.DELETED, CheckpointKind.AUTOSAVE)
 
 table = sa.Table(
     "checkpoints",
@@ -54,7 +54,7 @@ table = sa.Table(
     sa.Index("ix_checkpoints_name", "project_id", "name"),
 )
 # Those that the whole project finds by name. A guest's names count in its own sandbox alone.
-SHARED_NAME = table.c.name.is_not(None) & (table.c.kind != Kind.GUEST)
+SHARED_NAME = table.c.name.is_not(None) & (table.c.kind != CheckpointKind.GUEST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +64,12 @@ class CheckpointRecord:
     sandbox_id: str
     parent_id: str | None
     name: str | None
-    kind: Kind
+    kind: CheckpointKind
     memory: bool  # False for files alone
     size_bytes: int
     digest: str  # of its manifest, which holds the digest of each file
     spec: Spec
-    build: Build
+    build: GuestBuild
     created_at: float
     tier: Tier = Tier.DISK
     agent_id: str | None = None  # the agent key that took it by hand, or else that made its sandbox
@@ -77,8 +77,8 @@ class CheckpointRecord:
 
 
 def _from_row(row: sa.Row[Any]) -> CheckpointRecord:
-    values: dict[str, Any] = row._asdict() | {"kind": Kind(row.kind), "tier": Tier(row.tier)}
-    values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
+    values: dict[str, Any] = row._asdict() | {"kind": CheckpointKind(row.kind), "tier": Tier(row.tier)}
+    values.update(spec=Spec.model_validate(row.spec), build=GuestBuild.model_validate(row.build))
     return CheckpointRecord(**values)
 
 
@@ -126,7 +126,7 @@ def history(connection: sa.Connection, sandbox: sandboxes.SandboxRecord) -> list
 
 def autosaves(connection: sa.Connection, sandbox_id: str) -> list[CheckpointRecord]:
     """The newest comes last. There is another only while that is being read."""
-    return where(connection, table.c.sandbox_id == sandbox_id, table.c.kind == Kind.AUTOSAVE)
+    return where(connection, table.c.sandbox_id == sandbox_id, table.c.kind == CheckpointKind.AUTOSAVE)
 
 
 def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
@@ -138,11 +138,15 @@ def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[C
     stood_on = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
     owned = living.where(sandboxes.table.c.id == table.c.sandbox_id).exists()
     box, other = sandboxes.table.c, table.alias().c
-    later = other.sandbox_id == table.c.sandbox_id, other.kind == Kind.AUTOSAVE, other.number > table.c.number
+    later = (
+        other.sandbox_id == table.c.sandbox_id,
+        other.kind == CheckpointKind.AUTOSAVE,
+        other.number > table.c.number,
+    )
     archived = sa.exists().where(box.id == table.c.sandbox_id, box.tier == Tier.ARCHIVE)
-    spent = (table.c.kind == Kind.AUTOSAVE) & (sa.exists().where(*later) | archived)
+    spent = (table.c.kind == CheckpointKind.AUTOSAVE) & (sa.exists().where(*later) | archived)
     passing = sa.or_(table.c.kind.in_(PASSING), ~owned, spent)
-    unnamed = table.c.name.is_(None) | (table.c.kind == Kind.GUEST)
+    unnamed = table.c.name.is_(None) | (table.c.kind == CheckpointKind.GUEST)
     return where(connection, among, unnamed, ~stood_on, passing)
 
 

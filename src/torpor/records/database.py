@@ -122,7 +122,7 @@ class Records(ABC):
         """Run `work` on one consistent view. It must not write."""
         return await asyncio.get_running_loop().run_in_executor(self._reading, self._view, work)
 
-    async def look_up(self, work: Callable[[sa.Connection], T]) -> T:
+    async def read_inline(self, work: Callable[[sa.Connection], T]) -> T:
         """`read`, for work that fetches a row or two by their keys."""
         return await self.read(work)
 
@@ -147,7 +147,7 @@ class Records(ABC):
         if batch := [self._later.popleft() for _ in range(len(self._later))]:
             self._write(loop, lambda connection: [work(connection) for work in batch])
 
-    async def caught_up(self) -> None:
+    async def flush(self) -> None:
         """Wait for what `write_later` has been given so far."""
         if self._latest is not None and not self._latest.done():
             await asyncio.wait([self._latest])
@@ -191,7 +191,7 @@ class LocalRecords(Records):
                 f"cannot open the records in {path}: {error.orig}", code="records_damaged"
             ) from error
 
-    async def look_up(self, work: Callable[[sa.Connection], T]) -> T:
+    async def read_inline(self, work: Callable[[sa.Connection], T]) -> T:
         return self._view(
             work
         )  # a reader never waits for the writer, and a thread's turn costs more than this

@@ -16,7 +16,7 @@ EXTRA = "e2b"  # in `Spec.extra`
 _VERSION = 1
 
 
-class Kind(enum.StrEnum):
+class E2bKind(enum.StrEnum):
     TEMPLATE = "template"  # by image: its build's id and variables, and its sandboxes' size
     UPLOAD = "upload"  # by key and the client's hash: the digest in the cache
     SECRET = "secret"  # by name: its version and metadata
@@ -40,22 +40,24 @@ holders = sa.Table(
 )
 
 
-def _of(project_id: str, kind: Kind) -> sa.ColumnElement[bool]:
+def _of(project_id: str, kind: E2bKind) -> sa.ColumnElement[bool]:
     return (notes.c.project_id == project_id) & (notes.c.kind == kind)
 
 
-def get(connection: sa.Connection, project_id: str, kind: Kind, name: str) -> dict[str, Any]:
+def get(connection: sa.Connection, project_id: str, kind: E2bKind, name: str) -> dict[str, Any]:
     query = sa.select(notes.c.data).where(_of(project_id, kind), notes.c.name == name)
     return connection.scalar(query) or {}
 
 
-def put(connection: sa.Connection, project_id: str, kind: Kind, name: str, data: Mapping[str, Any]) -> None:
+def put(
+    connection: sa.Connection, project_id: str, kind: E2bKind, name: str, data: Mapping[str, Any]
+) -> None:
     remove(connection, project_id, kind, name)
     row = {"project_id": project_id, "kind": kind, "name": name, "data": {**data, "version": _VERSION}}
     connection.execute(notes.insert(), row)
 
 
-def remove(connection: sa.Connection, project_id: str, kind: Kind, name: str) -> None:
+def remove(connection: sa.Connection, project_id: str, kind: E2bKind, name: str) -> None:
     connection.execute(notes.delete().where(_of(project_id, kind), notes.c.name == name))
 
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from torpor.errors import ConflictError
 from torpor.records.database import Serial, metadata
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
 
 class State(enum.StrEnum):
@@ -82,7 +82,7 @@ class SandboxRecord:
     project_id: str
     host: str
     spec: Spec
-    build: Build
+    build: GuestBuild
     created_at: float
     changed_at: float  # when it entered its state
     name: str | None = None
@@ -114,13 +114,14 @@ class SandboxRecord:
 def _from_row(row: sa.Row[Any]) -> SandboxRecord:
     values = row._asdict()
     values.update(state=State(row.state), tier=row.tier and Tier(row.tier))
-    values.update(spec=Spec.model_validate(row.spec), build=Build.model_validate(row.build))
+    values.update(spec=Spec.model_validate(row.spec), build=GuestBuild.model_validate(row.build))
     return SandboxRecord(**values)
 
 
 def _to_row(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: value.model_dump() if isinstance(value, Spec | Build) else value for key, value in values.items()
+        key: value.model_dump() if isinstance(value, Spec | GuestBuild) else value
+        for key, value in values.items()
     }
 
 

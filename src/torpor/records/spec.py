@@ -97,7 +97,7 @@ class Spec(BaseModel):
         return self.model_copy(update=fields)
 
 
-class Build(BaseModel):
+class GuestBuild(BaseModel):
     """What a guest was booted from. A checkpoint of its memory restores only on exactly this."""
 
     model_config = ConfigDict(frozen=True)

@@ -15,6 +15,7 @@ import torpor
 from torpor import plugins
 from torpor.core.host import Host, coded_errors
 from torpor.errors import InvalidError, NotFoundError, RateLimitError, TorporError
+from torpor.routes import schema_names
 
 _SIZES = ("cpus", "memory_mb", "disk_mb", "size_mb")
 _DURATIONS = ("ttl", "timeout", "idle_timeout", "wake_after", "expires_in")
@@ -29,9 +30,14 @@ Terminals are WebSockets, which this document cannot describe: see the manual's 
 log = logging.getLogger(__name__)
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        return schema_names.publish(super().openapi())
+
+
 def build_app(host: Host | None) -> FastAPI:
     """With no host, the application can only describe itself."""
-    app = FastAPI(
+    app = _App(
         title="Torpor",
         version=torpor.__version__,
         description=_DESCRIPTION,

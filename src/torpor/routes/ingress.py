@@ -32,7 +32,7 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
     listeners.domain = Domain(scheme, name, port)
     front = dataclasses.replace(listeners.front, secure=scheme == "https")
     if host.fleet is not None:
-        front = host.fleet.visits.share(front)
+        front = host.fleet.ingress_relay.share(front)
     ours = re.compile(rf"\d+-[a-z0-9]+\.{re.escape(name)}")
 
     def protocol(**options: Any) -> asyncio.Protocol:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from torpor.core import permissions
 from torpor.core.host import Host
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
 ByAgent = Annotated[bool, Field(description="An agent key made it, so agent keys may replace or delete it.")]
@@ -67,7 +67,7 @@ class CheckpointView(BaseModel):
     sandbox_id: str
     parent_id: str | None
     name: str | None
-    kind: Kind
+    kind: CheckpointKind
     by_guest: bool = Field(description="The guest took it itself, so it ends with its sandbox.")
     by_agent: ByAgent
     memory: bool
@@ -77,6 +77,6 @@ class CheckpointView(BaseModel):
 
 
 def checkpoint_view(record: CheckpointRecord) -> CheckpointView:
-    by_guest = record.kind is Kind.GUEST
-    shown = {"kind": Kind.MANUAL if by_guest else record.kind, "by_guest": by_guest}
+    by_guest = record.kind is CheckpointKind.GUEST
+    shown = {"kind": CheckpointKind.MANUAL if by_guest else record.kind, "by_guest": by_guest}
     return CheckpointView.model_validate(vars(record) | shown | {"by_agent": record.agent_id is not None})

@@ -35,7 +35,7 @@ def _period(since: Moment, until: Moment) -> dict[str, float | None]:
     return {"since": timestamp(since), "until": timestamp(until)}
 
 
-class Trail(SandboxHandle[M]):
+class EventCalls(SandboxHandle[M]):
     def events(self, after: int | Event | None = None, follow: bool = False, **only: Any) -> Any:
         """A list of its events after the given one. With `follow`, an iterator that waits for more.
 

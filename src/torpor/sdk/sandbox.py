@@ -11,7 +11,7 @@ from torpor.sdk.approvals import Asking
 from torpor.sdk.checkpoints import Checkpoint, Checkpoints
 from torpor.sdk.code import Code
 from torpor.sdk.egress import Outbound
-from torpor.sdk.events import Trail
+from torpor.sdk.events import EventCalls
 from torpor.sdk.exports import Exports
 from torpor.sdk.files import HasFiles
 from torpor.sdk.images import BaseImage
@@ -42,7 +42,7 @@ class BaseSandbox(
     Listening[M],
     Outbound[M],
     Recovering[M],
-    Trail[M],
+    EventCalls[M],
     Generic[M, S],
 ):
     @class_call

@@ -6,18 +6,18 @@ import contextlib
 from fuzz.targets import target
 
 from torpor.guest import frames, streams
-from torpor.guest.frames import Decoder, Kind, ProtocolError, dump, encode
+from torpor.guest.frames import Decoder, FrameKind, ProtocolError, dump, encode
 
 CONVERSATION = b"".join(
     [
-        encode(Kind.OPEN, 2, 0, dump({"method": "read", "params": {"a": 1}})),
-        encode(Kind.DATA, 2, 1, b'\x07\0\0\0{"a":1}'),
-        encode(Kind.CREDIT, 1, 1, b"\x10\0\0\0"),
+        encode(FrameKind.OPEN, 2, 0, dump({"method": "read", "params": {"a": 1}})),
+        encode(FrameKind.DATA, 2, 1, b'\x07\0\0\0{"a":1}'),
+        encode(FrameKind.CREDIT, 1, 1, b"\x10\0\0\0"),
         bytes(5),
-        encode(Kind.END, 2, 1),
-        encode(Kind.ACK, 0, 2),
-        encode(Kind.CLOSE, 1, 2, dump({"result": {}})),
-        encode(Kind.CLOSE, 3, 2, dump({"error": {"code": "c", "message": "m", "kind": "k"}})),
+        encode(FrameKind.END, 2, 1),
+        encode(FrameKind.ACK, 0, 2),
+        encode(FrameKind.CLOSE, 1, 2, dump({"result": {}})),
+        encode(FrameKind.CLOSE, 3, 2, dump({"error": {"code": "c", "message": "m", "kind": "k"}})),
     ]
 )
 

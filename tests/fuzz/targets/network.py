@@ -15,7 +15,7 @@ from torpor.network.messages import Request
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Rewindable
 from torpor.network.rules import Policy, Rule, parse_rules
-from torpor.network.upstream import Upstream
+from torpor.network.upstream import HostProxy
 
 POLICY = Policy(parse_rules(["*.allowed.test", "192.0.2.1"]))
 REPLY = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nA: b\r\n\r\n"
@@ -48,7 +48,7 @@ class Script:
 class Servers:
     """In place of the dialer."""
 
-    upstream = Upstream()
+    upstream = HostProxy()
 
     def __init__(self, reply):
         self._reply = reply

@@ -13,11 +13,11 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import codec, export, manifests, packs
 from torpor.errors import LimitError
 from torpor.features.storage import importing, metadata
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
 PLAIN = codec.Codec(None, "project")
 NAME = "0" * 36
-BUILD = Build(
+BUILD = GuestBuild(
     runtime="gvisor",
     image_config={"name": "base", "digest": "a" * 64},
     cores=1,
@@ -46,8 +46,10 @@ def checkpoint_manifest(data):
 @target(json.dumps({"name": "cp", "roots": {"a": "00" * 32}, "packs": [NAME], "about": {}}).encode())
 def archive_manifest(data):
     framed = codec.frame("manifest", 1, data)
-    shelf = SimpleNamespace(key=lambda *_: "key", codec=PLAIN, bucket=SimpleNamespace(get=lambda _: framed))
-    found = manifests.read(shelf, "cp")
+    chunk_store = SimpleNamespace(
+        key=lambda *_: "key", codec=PLAIN, bucket=SimpleNamespace(get=lambda _: framed)
+    )
+    found = manifests.read(chunk_store, "cp")
     assert isinstance(found.about, dict) and isinstance(found.packs, list)
     assert all(isinstance(name, str) for name in found.packs)
 
@@ -58,8 +60,8 @@ def archive_manifest(data):
     + b"".join(manifests.PIECE.pack(b"n" * 32, n) for n in (2, 3, 3))
 )
 def archive_tree(data):
-    shelf = SimpleNamespace(read=lambda names, take: take({names[0]: data}))
-    if not isinstance(tree := manifests.read_tree(shelf, bytes(32)), manifests.Tree):
+    chunk_store = SimpleNamespace(read=lambda names, take: take({names[0]: data}))
+    if not isinstance(tree := manifests.read_tree(chunk_store, bytes(32)), manifests.Tree):
         raise codec.damaged("the tree", "it is lost")
     sizes = {entry.path: entry.size for entry in tree.entries}
     assert all(offset + length <= sizes[path] for _, path, offset, length in tree.layout())

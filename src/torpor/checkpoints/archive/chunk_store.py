@@ -34,7 +34,7 @@ def _safe(name: str) -> str:
     return name
 
 
-class Shelf:
+class ChunkStore:
     """Its methods are for one thread; they start the others."""
 
     def __init__(

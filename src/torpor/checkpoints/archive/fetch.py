@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torpor import faults
 from torpor.checkpoints.archive import codec, listing, manifests
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
 from torpor.errors import DamagedError
@@ -22,14 +22,14 @@ _FLUSH_BYTES = 64 << 20
 _MAX_RUN = 64  # chunks in one write; a file may repeat one chunk without end
 
 
-def find(shelf: Shelf, name: str) -> Manifest:
-    if (manifest := manifests.read(shelf, name)) is None:
-        raise DamagedError(f"the archive has no {shelf.key('manifests', name)}", code="archive_missing")
+def find(chunk_store: ChunkStore, name: str) -> Manifest:
+    if (manifest := manifests.read(chunk_store, name)) is None:
+        raise DamagedError(f"the archive has no {chunk_store.key('manifests', name)}", code="archive_missing")
     return manifest
 
 
 def fetch(
-    shelf: Shelf,
+    chunk_store: ChunkStore,
     manifest: Manifest,
     targets: Mapping[str, Path],
     progress: Progress = unwatched,
@@ -42,18 +42,20 @@ def fetch(
     """
 
     def lost(names: set[bytes]) -> DamagedError:
-        return codec.damaged(f"checkpoint {manifest.name}", f"{shelf.blame(names)}; run `torpor verify`")
+        return codec.damaged(
+            f"checkpoint {manifest.name}", f"{chunk_store.blame(names)}; run `torpor verify`"
+        )
 
-    shelf.refresh()
+    chunk_store.refresh()
     trees = {}
     for label, top in targets.items():
-        tree = manifests.read_tree(shelf, manifest.roots.get(label, manifests.ZEROS))
+        tree = manifests.read_tree(chunk_store, manifest.roots.get(label, manifests.ZEROS))
         if not isinstance(tree, Tree):
             raise lost(tree)
         trees[top] = tree
     total, done = sum(piece[3] for tree in trees.values() for piece in tree.layout()), 0
 
-    at_hand = dict(_chunks_of(shelf, seeds))
+    at_hand = dict(_chunks_of(chunk_store, seeds))
 
     def report(filled: int) -> None:
         progress(done + filled, total)
@@ -61,18 +63,18 @@ def fetch(
     for top, tree in trees.items():
         with ThreadPoolExecutor(1) as flusher:
             filling = _Filling(top, tree, flusher, report)
-            if missing := filling.run(shelf, at_hand):
+            if missing := filling.run(chunk_store, at_hand):
                 raise lost(missing)
         done += filling.done
     progress(total, total)
 
 
 def _chunks_of(
-    shelf: Shelf, seeds: Sequence[tuple[str, str, str]]
+    chunk_store: ChunkStore, seeds: Sequence[tuple[str, str, str]]
 ) -> Iterator[tuple[bytes, tuple[str, int]]]:
     for name, label, top in seeds:
         with contextlib.suppress(DamagedError):
-            tree = manifests.read_tree(shelf, find(shelf, name).roots.get(label, manifests.ZEROS))
+            tree = manifests.read_tree(chunk_store, find(chunk_store, name).roots.get(label, manifests.ZEROS))
             for chunk, path, offset, _ in tree.layout() if isinstance(tree, Tree) else ():
                 yield chunk, (os.path.join(top, path), offset)
 
@@ -94,7 +96,7 @@ class _Filling:
         self._flushes: list[Future[None]] = []
         self.done = 0
 
-    def run(self, shelf: Shelf, at_hand: Mapping[bytes, tuple[str, int]]) -> set[bytes]:
+    def run(self, chunk_store: ChunkStore, at_hand: Mapping[bytes, tuple[str, int]]) -> set[bytes]:
         """Returns the chunks that are lost."""
         resuming = self._top.exists()
         listing.lay_out(self._top, self._tree.entries)
@@ -102,16 +104,17 @@ class _Filling:
         for window in batches(self._tree.layout(), WINDOW_CHUNKS):
             self._wanted.clear()
             for name, path, offset, length in window:
-                if resuming and shelf.codec.name(_read_at(paths[path], offset, length)) == name:
+                if resuming and chunk_store.codec.name(_read_at(paths[path], offset, length)) == name:
                     self.done += length
                 elif (
-                    name in at_hand and shelf.codec.name(chunk := _read_seed(*at_hand[name], length)) == name
+                    name in at_hand
+                    and chunk_store.codec.name(chunk := _read_seed(*at_hand[name], length)) == name
                 ):
                     write_at(paths[path], offset, chunk)
                     self.done += length
                 else:
                     self._wanted[name].append((paths[path], offset))
-            if missing := shelf.read(self._wanted, self._take, self._note_arrivals):
+            if missing := chunk_store.read(self._wanted, self._take, self._note_arrivals):
                 return missing
         for flush in self._flushes:
             flush.result()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torpor import faults
 from torpor.checkpoints.archive import codec, manifests, packs
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Tree
 from torpor.checkpoints.archive.parallel import each
 from torpor.errors import DamagedError
@@ -25,7 +25,7 @@ class Collected:
 
 
 def collect(
-    shelf: Shelf, *, spare_since: float, dry_run: bool = False, without: Collection[str] = ()
+    chunk_store: ChunkStore, *, spare_since: float, dry_run: bool = False, without: Collection[str] = ()
 ) -> Collected:
     """Packs written from `spare_since` on are left, as a save may be about to name them.
 
@@ -34,97 +34,104 @@ def collect(
     """
     marked: set[bytes] = set()
     try:
-        _mark(shelf, marked, without if dry_run else ())
-        victims = _victims(shelf, spare_since)
+        _mark(chunk_store, marked, without if dry_run else ())
+        victims = _victims(chunk_store, spare_since)
         if dry_run:
-            freed = sum(shelf.packs[pack] - live for pack, live in victims.items())
-            return Collected(len(victims), freed, sum(shelf.packs.values()) - freed)
-        shelf.condemn(victims)
+            freed = sum(chunk_store.packs[pack] - live for pack, live in victims.items())
+            return Collected(len(victims), freed, sum(chunk_store.packs.values()) - freed)
+        chunk_store.condemn(victims)
         faults.point("gc.condemned")
         # Only a pack condemned before the manifests are read may be deleted on the strength of them.
-        doomed = set(shelf.condemned)
-        _mark(shelf, marked, ())
+        doomed = set(chunk_store.condemned)
+        _mark(chunk_store, marked, ())
     except DamagedError as error:
         if error.code == "format_too_new":
             raise
         # Nobody knows what a damaged checkpoint needs, and it may yet be put right from a backup.
-        problem = f"nothing was collected in project {shelf.project}, because {error}; run `torpor verify`"
-        return Collected(kept_bytes=sum(shelf.names("packs").values()), problems=[problem])
-    result = _remove(shelf, doomed)
+        problem = (
+            f"nothing was collected in project {chunk_store.project}, because {error}; run `torpor verify`"
+        )
+        return Collected(kept_bytes=sum(chunk_store.names("packs").values()), problems=[problem])
+    result = _remove(chunk_store, doomed)
     for kind in ("packs", "manifests", "condemned"):
-        shelf.bucket.tidy(shelf.key(kind))
+        chunk_store.bucket.tidy(chunk_store.key(kind))
     return result
 
 
-def _mark(shelf: Shelf, marked: set[bytes], without: Collection[str]) -> None:
-    names = shelf.names("manifests").keys() - set(without)
-    found = list(filter(None, each(lambda name: manifests.read(shelf, name), names, shelf.width)))
-    shelf.refresh()
+def _mark(chunk_store: ChunkStore, marked: set[bytes], without: Collection[str]) -> None:
+    names = chunk_store.names("manifests").keys() - set(without)
+    found = list(filter(None, each(lambda name: manifests.read(chunk_store, name), names, chunk_store.width)))
+    chunk_store.refresh()
     for manifest in found:
         for root in set(manifest.roots.values()) - marked:
-            tree = manifests.read_tree(shelf, root)
+            tree = manifests.read_tree(chunk_store, root)
             if not isinstance(tree, Tree):
-                if manifests.read(shelf, manifest.name) is None:
+                if manifests.read(chunk_store, manifest.name) is None:
                     break  # Deleted and collected meanwhile.
-                raise codec.damaged(f"checkpoint {manifest.name}", shelf.blame(tree))
-            shelf.index.mark_live(manifests.names_in(root))
-            shelf.index.mark_live(tree.chunks())
+                raise codec.damaged(f"checkpoint {manifest.name}", chunk_store.blame(tree))
+            chunk_store.index.mark_live(manifests.names_in(root))
+            chunk_store.index.mark_live(tree.chunks())
             marked.add(root)
 
 
-def _victims(shelf: Shelf, spare_since: float) -> dict[str, int]:
+def _victims(chunk_store: ChunkStore, spare_since: float) -> dict[str, int]:
     """The packs to be rid of, and the bytes of each that must be copied first."""
     victims = {}
-    for pack, size in shelf.packs.items():
-        if shelf.is_sound(pack) and packs.written_at(pack) >= spare_since:
+    for pack, size in chunk_store.packs.items():
+        if chunk_store.is_sound(pack) and packs.written_at(pack) >= spare_since:
             continue
         # Of a chunk that is stored twice, one copy counts.
-        rows = [length for name, length in shelf.index.live_in(pack) if shelf.home(name) in (pack, None)]
+        rows = [
+            length
+            for name, length in chunk_store.index.live_in(pack)
+            if chunk_store.home(name) in (pack, None)
+        ]
         live = sum(rows) + packs.overhead(len(rows)) if rows else 0
-        if not shelf.is_sound(pack) or live <= size * (1 - _WORTH_COPYING):
+        if not chunk_store.is_sound(pack) or live <= size * (1 - _WORTH_COPYING):
             victims[pack] = min(live, size)
-    if shelf.unreadable and not all(map(shelf.places, shelf.index.live_names())):
-        for pack in shelf.unreadable:
+    if chunk_store.unreadable and not all(map(chunk_store.places, chunk_store.index.live_names())):
+        for pack in chunk_store.unreadable:
             victims.pop(pack, None)
     return victims
 
 
-def _remove(shelf: Shelf, doomed: set[str]) -> Collected:
+def _remove(chunk_store: ChunkStore, doomed: set[str]) -> Collected:
     def homeless(pack: str) -> list[bytes]:
-        return [name for name, _ in shelf.index.live_in(pack) if not shelf.home(name)]
+        return [name for name, _ in chunk_store.index.live_in(pack) if not chunk_store.home(name)]
 
     def rescued() -> Iterator[tuple[bytes, bytes]]:
         for pack in sorted(doomed):
             names = homeless(pack)
             chunks: dict[bytes, bytes] = {}
-            shelf.read(names, chunks.update)
+            chunk_store.read(names, chunks.update)
             yield from ((name, chunks[name]) for name in names if name in chunks)
 
     # A copy elsewhere is about to become the only one, so it must be good.
     for pack in doomed:
-        shelf.read(name for name, _ in shelf.index.live_in(pack) if shelf.home(name))
-    shelf.write(rescued())
+        chunk_store.read(name for name, _ in chunk_store.index.live_in(pack) if chunk_store.home(name))
+    chunk_store.write(rescued())
     faults.point("gc.copied")
     # Another collection may have condemned the new packs by now.
-    shelf.refresh()
+    chunk_store.refresh()
     needed = {pack for pack in doomed if homeless(pack)}
-    if doomed & shelf.unreadable and not all(map(shelf.places, shelf.index.live_names())):
-        needed |= doomed & shelf.unreadable
+    if doomed & chunk_store.unreadable and not all(map(chunk_store.places, chunk_store.index.live_names())):
+        needed |= doomed & chunk_store.unreadable
 
     def delete(pack: str) -> None:
-        shelf.bucket.delete(shelf.key("packs", pack))
+        chunk_store.bucket.delete(chunk_store.key("packs", pack))
         faults.point("gc.pack_deleted")
-        shelf.bucket.delete(shelf.key("condemned", pack))
+        chunk_store.bucket.delete(chunk_store.key("condemned", pack))
 
-    list(each(delete, doomed - needed, shelf.width))
-    shelf.index.drop(doomed - needed)
-    sizes = [shelf.packs[pack] for pack in doomed - needed if pack in shelf.packs]
+    list(each(delete, doomed - needed, chunk_store.width))
+    chunk_store.index.drop(doomed - needed)
+    sizes = [chunk_store.packs[pack] for pack in doomed - needed if pack in chunk_store.packs]
     return Collected(
         removed_packs=len(sizes),
-        freed_bytes=max(0, sum(sizes) - shelf.written_bytes),
-        kept_bytes=sum(shelf.packs.values()) - sum(sizes),
+        freed_bytes=max(0, sum(sizes) - chunk_store.written_bytes),
+        kept_bytes=sum(chunk_store.packs.values()) - sum(sizes),
         problems=[
-            f"{shelf.key('packs', pack)} is damaged and still needed, so it was kept; run `torpor verify`"
-            for pack in sorted(needed & (shelf.suspect | shelf.unreadable))
+            f"{chunk_store.key('packs', pack)} is damaged and still needed, so it was kept; "
+            "run `torpor verify`"
+            for pack in sorted(needed & (chunk_store.suspect | chunk_store.unreadable))
         ],
     )

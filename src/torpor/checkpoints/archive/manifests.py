@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torpor.checkpoints.archive import codec, listing
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.chunker import MAX_CHUNK
 
 VERSION = 1
@@ -59,10 +59,10 @@ class Tree:
                 offset += length
 
 
-def read_tree(shelf: Shelf, root: bytes) -> Tree | set[bytes]:
+def read_tree(chunk_store: ChunkStore, root: bytes) -> Tree | set[bytes]:
     """The tree, or the names of its own chunks that are lost."""
     parts: dict[bytes, bytes] = {}
-    if lost := shelf.read(names_in(root), parts.update):
+    if lost := chunk_store.read(names_in(root), parts.update):
         return lost
     rows, _, pieces = b"".join(parts[name] for name in names_in(root)).partition(b"\n")
     try:
@@ -85,20 +85,20 @@ class Manifest:
     about: dict[str, Any]
 
 
-def write(shelf: Shelf, manifest: Manifest) -> None:
-    key = shelf.key("manifests", manifest.name)
+def write(chunk_store: ChunkStore, manifest: Manifest) -> None:
+    key = chunk_store.key("manifests", manifest.name)
     roots = {label: root.hex() for label, root in manifest.roots.items()}
     body = json.dumps({**vars(manifest), "roots": roots}).encode()
-    data = codec.frame("manifest", VERSION, shelf.codec.seal(body, key.encode()))
-    shelf.bucket.put(key, data)
-    shelf.written_bytes += len(data)
+    data = codec.frame("manifest", VERSION, chunk_store.codec.seal(body, key.encode()))
+    chunk_store.bucket.put(key, data)
+    chunk_store.written_bytes += len(data)
 
 
-def read(shelf: Shelf, name: str) -> Manifest | None:
-    key = shelf.key("manifests", name)
-    if (data := shelf.bucket.get(key)) is None:
+def read(chunk_store: ChunkStore, name: str) -> Manifest | None:
+    key = chunk_store.key("manifests", name)
+    if (data := chunk_store.bucket.get(key)) is None:
         return None
-    body = shelf.codec.unseal(codec.unframe("manifest", VERSION, data, key), key.encode())
+    body = chunk_store.codec.unseal(codec.unframe("manifest", VERSION, data, key), key.encode())
     try:
         fields = json.loads(body or b"")
         roots = {label: bytes.fromhex(root) for label, root in fields["roots"].items()}

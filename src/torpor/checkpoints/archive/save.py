@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from torpor import durable, faults
 from torpor.checkpoints.archive import chunker, listing, manifests
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
 from torpor.errors import DamagedError, UnavailableError
@@ -37,7 +37,7 @@ class Source:
 
 
 def save(
-    shelf: Shelf,
+    chunk_store: ChunkStore,
     name: str,
     sources: Sequence[Source],
     about: dict[str, Any],
@@ -49,18 +49,18 @@ def save(
 
     With `read_back`, chunks that were already stored are read and checked before they are relied on.
     """
-    shelf.refresh()
+    chunk_store.refresh()
     for _ in range(_ATTEMPTS):
-        trees = store(shelf, sources, progress)
-        if read_back and not _reads_back(shelf, [trees[s.label] for s in sources if not s.shared]):
+        trees = store(chunk_store, sources, progress)
+        if read_back and not _reads_back(chunk_store, [trees[s.label] for s in sources if not s.shared]):
             continue
         faults.point("archive.chunks_stored")
-        if None not in (homes := _homes(shelf, trees)):
+        if None not in (homes := _homes(chunk_store, trees)):
             roots = {label: root for label, (root, _) in trees.items()}
-            manifests.write(shelf, Manifest(name, roots, sorted(filter(None, homes)), about))
+            manifests.write(chunk_store, Manifest(name, roots, sorted(filter(None, homes)), about))
             faults.point("archive.manifest_written")
-            shelf.refresh()
-            if None not in _homes(shelf, trees):
+            chunk_store.refresh()
+            if None not in _homes(chunk_store, trees):
                 return
     raise UnavailableError(
         f"the archive kept losing the chunks of {name} while they were being stored; run `torpor verify`",
@@ -73,45 +73,52 @@ def _needs(root: bytes, tree: Tree) -> Iterator[bytes]:
     yield from tree.chunks()
 
 
-def _homes(shelf: Shelf, trees: dict[str, tuple[bytes, Tree]]) -> set[str | None]:
-    return {shelf.home(name) for root, tree in trees.values() for name in _needs(root, tree)}
+def _homes(chunk_store: ChunkStore, trees: dict[str, tuple[bytes, Tree]]) -> set[str | None]:
+    return {chunk_store.home(name) for root, tree in trees.values() for name in _needs(root, tree)}
 
 
-def _reads_back(shelf: Shelf, trees: list[tuple[bytes, Tree]]) -> bool:
+def _reads_back(chunk_store: ChunkStore, trees: list[tuple[bytes, Tree]]) -> bool:
     old = (
-        name for root, tree in trees for name in _needs(root, tree) if shelf.home(name) not in shelf.written
+        name
+        for root, tree in trees
+        for name in _needs(root, tree)
+        if chunk_store.home(name) not in chunk_store.written
     )
-    lost = [shelf.read(batch) for batch in batches(old, _READ_BACK_CHUNKS)]
-    shelf.condemn(shelf.suspect & shelf.packs.keys())
+    lost = [chunk_store.read(batch) for batch in batches(old, _READ_BACK_CHUNKS)]
+    chunk_store.condemn(chunk_store.suspect & chunk_store.packs.keys())
     return not any(lost)
 
 
-def is_stored(shelf: Shelf, root: bytes) -> bool:
+def is_stored(chunk_store: ChunkStore, root: bytes) -> bool:
     """Whether every chunk of a tree is in a pack that can be relied on."""
-    return _stored_tree(shelf, root) is not None
+    return _stored_tree(chunk_store, root) is not None
 
 
-def _stored_tree(shelf: Shelf, root: bytes) -> Tree | None:
-    tree = manifests.read_tree(shelf, root)
-    return tree if isinstance(tree, Tree) and all(map(shelf.home, _needs(root, tree))) else None
+def _stored_tree(chunk_store: ChunkStore, root: bytes) -> Tree | None:
+    tree = manifests.read_tree(chunk_store, root)
+    return tree if isinstance(tree, Tree) and all(map(chunk_store.home, _needs(root, tree))) else None
 
 
-def _already_stored(shelf: Shelf, source: Source) -> tuple[bytes, Tree] | None:
-    root = shelf.index.known_root(source.label) if source.shared else None
-    return (root, tree) if root and (tree := _stored_tree(shelf, root)) else None
+def _already_stored(chunk_store: ChunkStore, source: Source) -> tuple[bytes, Tree] | None:
+    root = chunk_store.index.known_root(source.label) if source.shared else None
+    return (root, tree) if root and (tree := _stored_tree(chunk_store, root)) else None
 
 
-def _reusable(shelf: Shelf, source: Source) -> dict[str, bytes]:
+def _reusable(chunk_store: ChunkStore, source: Source) -> dict[str, bytes]:
     """The pieces of those unchanged files whose chunks can all be relied on, by path."""
     try:
-        former = manifests.read(shelf, source.former) if source.former else None
+        former = manifests.read(chunk_store, source.former) if source.former else None
     except DamagedError:
         return {}
-    tree = former and source.label in former.roots and manifests.read_tree(shelf, former.roots[source.label])
+    tree = (
+        former
+        and source.label in former.roots
+        and manifests.read_tree(chunk_store, former.roots[source.label])
+    )
     return {
         entry.path: pieces
         for entry, pieces in (tree.files() if isinstance(tree, Tree) else ())
-        if entry.path in source.unchanged and all(map(shelf.home, Tree([entry], pieces).chunks()))
+        if entry.path in source.unchanged and all(map(chunk_store.home, Tree([entry], pieces).chunks()))
     }
 
 
@@ -123,10 +130,10 @@ def _damaged(path: Path) -> DamagedError:
 
 
 def store(
-    shelf: Shelf, sources: Sequence[Source], progress: Progress = unwatched
+    chunk_store: ChunkStore, sources: Sequence[Source], progress: Progress = unwatched
 ) -> dict[str, tuple[bytes, Tree]]:
     """Store their chunks, and return each one's root and tree. Only a manifest makes them last."""
-    trees = {source.label: found for source in sources if (found := _already_stored(shelf, source))}
+    trees = {source.label: found for source in sources if (found := _already_stored(chunk_store, source))}
     todo = [(source, listing.scan(Path(source.path))) for source in sources if source.label not in trees]
     total, done = sum(entry.size for _, entries in todo for entry in entries), 0
 
@@ -150,7 +157,7 @@ def store(
             raise _damaged(top / min(absent))
         if source.shared and durable.digest(top) != source.label:
             raise _damaged(top)
-        reusable = _reusable(shelf, source)
+        reusable = _reusable(chunk_store, source)
         for entry in filter(lambda entry: entry.has_content, entries):
             if entry.path in reusable:
                 pieces += reusable[entry.path]
@@ -160,20 +167,20 @@ def store(
                     if isinstance(piece, int):
                         pieces += PIECE.pack(ZEROS, piece)
                     else:
-                        name = shelf.codec.name(piece)
+                        name = chunk_store.codec.name(piece)
                         pieces += PIECE.pack(name, len(piece))
                         yield name, piece
         tree = Tree(entries, bytes(pieces))
-        parts = [(shelf.codec.name(part), part) for part in tree.parts()]
+        parts = [(chunk_store.codec.name(part), part) for part in tree.parts()]
         trees[source.label] = b"".join(name for name, _ in parts), tree
         yield from parts
 
     # Shared files outlive a checkpoint. In packs of their own, they are not copied when it is collected.
     for shared in (True, False):
-        shelf.write(
+        chunk_store.write(
             chunk for source, entries in todo if source.shared == shared for chunk in chunks(source, entries)
         )
     for source, _ in todo:
         if source.shared:
-            shelf.index.remember_root(source.label, trees[source.label][0])
+            chunk_store.index.remember_root(source.label, trees[source.label][0])
     return trees

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torpor.checkpoints.archive import codec
 from torpor.checkpoints.archive.bucket import Bucket, Folder
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.location import Location
 from torpor.errors import DamagedError, InvalidError
 
@@ -72,7 +72,9 @@ class Archive:
         raise InvalidError(f"{where} {problem}", code="archive_key_mismatch")
 
     @contextmanager
-    def shelf(self, project: str) -> Iterator[Shelf]:
+    def chunk_store(self, project: str) -> Iterator[ChunkStore]:
         index_folder = Path(self.location.index_folder)
-        with closing(Shelf(self.bucket, project, self._key, index_folder, self.location.transfers)) as shelf:
-            yield shelf
+        with closing(
+            ChunkStore(self.bucket, project, self._key, index_folder, self.location.transfers)
+        ) as chunk_store:
+            yield chunk_store

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from blake3 import blake3
 
 from torpor.checkpoints.archive import manifests, packs
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
 from torpor.checkpoints.archive.parallel import Progress, each, unwatched
 from torpor.errors import DamagedError
@@ -34,17 +34,19 @@ def _problem(error: DamagedError) -> str:
     return error.message.partition(" is damaged: ")[2] or error.message
 
 
-def _check_pack(shelf: Shelf, pack: str) -> tuple[str, str | None, set[bytes] | None]:
+def _check_pack(chunk_store: ChunkStore, pack: str) -> tuple[str, str | None, set[bytes] | None]:
     """The pack, its problem, and its bad chunks: None if that is all of them."""
-    key = shelf.key("packs", pack)
-    if (data := shelf.bucket.get(key)) is None:
+    key = chunk_store.key("packs", pack)
+    if (data := chunk_store.bucket.get(key)) is None:
         return pack, None, None
     try:
-        table = packs.read_table(pack, data, shelf.codec, key)
+        table = packs.read_table(pack, data, chunk_store.codec, key)
     except DamagedError as error:
         return pack, _problem(error), None
     bad = {
-        name for name, at, length in table.rows if shelf.codec.decode(name, data[at : at + length]) is None
+        name
+        for name, at, length in table.rows
+        if chunk_store.codec.decode(name, data[at : at + length]) is None
     }
     if len(data) != table.size:
         return pack, f"it has {len(data)} bytes and should have {table.size}", bad
@@ -53,63 +55,67 @@ def _check_pack(shelf: Shelf, pack: str) -> tuple[str, str | None, set[bytes] | 
     return pack, None, bad
 
 
-def verify(shelf: Shelf, expected: Collection[str] = (), progress: Progress = unwatched) -> Verified:
+def verify(
+    chunk_store: ChunkStore, expected: Collection[str] = (), progress: Progress = unwatched
+) -> Verified:
     """`expected` names the checkpoints that must be there. Damaged packs are condemned."""
     damage: dict[str, Damage] = {}
-    listed = shelf.names("manifests")
+    listed = chunk_store.names("manifests")
     found: list[Manifest] = []
     for name in sorted({*listed, *expected}):
-        key = shelf.key("manifests", name)
+        key = chunk_store.key("manifests", name)
         try:
-            if manifest := manifests.read(shelf, name):
+            if manifest := manifests.read(chunk_store, name):
                 found.append(manifest)
             elif name in expected:
                 damage[key] = Damage(key, "it is missing", [name])
         except DamagedError as error:
             damage[key] = Damage(key, _problem(error), [name])
 
-    shelf.refresh()
-    sizes, done = dict(shelf.packs), 0
+    chunk_store.refresh()
+    sizes, done = dict(chunk_store.packs), 0
     total = sum(sizes.values())
     bad: dict[str, set[bytes] | None] = {}
-    for pack, problem, chunks in each(lambda pack: _check_pack(shelf, pack), sizes, shelf.width):
+    for pack, problem, chunks in each(lambda pack: _check_pack(chunk_store, pack), sizes, chunk_store.width):
         if problem:
             bad[pack] = chunks
-            damage[shelf.key("packs", pack)] = Damage(shelf.key("packs", pack), problem)
+            damage[chunk_store.key("packs", pack)] = Damage(chunk_store.key("packs", pack), problem)
         done += sizes[pack]
         progress(done, total)
-    shelf.condemn(bad)
+    chunk_store.condemn(bad)
 
-    shelf.refresh()
+    chunk_store.refresh()
     culprits: dict[bytes, set[str | None]] = {}
     for manifest in found:
         for root in set(manifest.roots.values()) - culprits.keys():
-            culprits[root] = _culprits(shelf, root, bad)
+            culprits[root] = _culprits(chunk_store, root, bad)
         blamed = set[str | None]().union(*(culprits[root] for root in manifest.roots.values()))
         # What was deleted and collected meanwhile is not damaged.
-        if blamed and shelf.bucket.get(shelf.key("manifests", manifest.name)) is not None:
-            for key in _keys(shelf, manifest, blamed):
+        if blamed and chunk_store.bucket.get(chunk_store.key("manifests", manifest.name)) is not None:
+            for key in _keys(chunk_store, manifest, blamed):
                 problem = "it is missing" if "/packs/" in key else "some of its chunks are in no pack"
                 damage.setdefault(key, Damage(key, problem)).checkpoints.append(manifest.name)
     return Verified(len(sizes) + len(listed), total + sum(listed.values()), list(damage.values()))
 
 
-def _culprits(shelf: Shelf, root: bytes, bad: dict[str, set[bytes] | None]) -> set[str | None]:
+def _culprits(chunk_store: ChunkStore, root: bytes, bad: dict[str, set[bytes] | None]) -> set[str | None]:
     """The packs that fail this tree. None stands for a chunk that is in no known pack."""
-    tree = manifests.read_tree(shelf, root)
+    tree = manifests.read_tree(chunk_store, root)
     culprits: set[str | None] = set()
     for name in (*manifests.names_in(root), *tree.chunks()) if isinstance(tree, Tree) else tree:
-        holders = [place.pack for place in shelf.places(name)]
+        holders = [place.pack for place in chunk_store.places(name)]
         if all(pack in bad and ((chunks := bad[pack]) is None or name in chunks) for pack in holders):
             culprits.update(holders or [None])
     return culprits or (set() if isinstance(tree, Tree) else {None})
 
 
-def _keys(shelf: Shelf, manifest: Manifest, blamed: set[str | None]) -> list[str]:
+def _keys(chunk_store: ChunkStore, manifest: Manifest, blamed: set[str | None]) -> list[str]:
     names = set(filter(None, blamed))
     if None in blamed:
         gone = {
             pack for pack in manifest.packs if re.fullmatch(packs.NAME_PATTERN, pack)
-        } - shelf.packs.keys()
-        names |= shelf.unreadable & set(manifest.packs) or shelf.unreadable or gone
-    return [shelf.key("packs", name) for name in sorted(names)] or [shelf.key("manifests", manifest.name)]
+        } - chunk_store.packs.keys()
+        names |= chunk_store.unreadable & set(manifest.packs) or chunk_store.unreadable or gone
+    return [chunk_store.key("packs", name) for name in sorted(names)] or [
+        chunk_store.key("manifests", manifest.name)
+    ]

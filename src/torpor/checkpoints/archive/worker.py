@@ -46,16 +46,16 @@ def _save(
     read_back: bool,
 ) -> dict[str, int]:
     archive.check(writing=True)
-    with archive.shelf(project) as shelf:
+    with archive.chunk_store(project) as chunk_store:
         parts = [save.Source(**source) for source in sources]
-        save.save(shelf, name, parts, about, read_back=read_back, progress=progress)
-        return {"new_bytes": shelf.written_bytes}
+        save.save(chunk_store, name, parts, about, read_back=read_back, progress=progress)
+        return {"new_bytes": chunk_store.written_bytes}
 
 
 def _describe(archive: Archive, progress: Progress, project: str, name: str) -> dict[str, Any]:
     archive.check(writing=False)
-    with archive.shelf(project) as shelf:
-        return fetch.find(shelf, name).about
+    with archive.chunk_store(project) as chunk_store:
+        return fetch.find(chunk_store, name).about
 
 
 def _fetch(
@@ -67,28 +67,28 @@ def _fetch(
     seeds: Sequence[tuple[str, str, str]] = (),
 ) -> None:
     archive.check(writing=False)
-    with archive.shelf(project) as shelf:
+    with archive.chunk_store(project) as chunk_store:
         paths = {label: Path(path) for label, path in targets.items()}
-        fetch.fetch(shelf, fetch.find(shelf, name), paths, progress, seeds)
+        fetch.fetch(chunk_store, fetch.find(chunk_store, name), paths, progress, seeds)
 
 
 def _forget(archive: Archive, progress: Progress, project: str, names: list[str]) -> None:
-    with archive.shelf(project) as shelf:
+    with archive.chunk_store(project) as chunk_store:
         for name in names:
-            archive.bucket.delete(shelf.key("manifests", name))
+            archive.bucket.delete(chunk_store.key("manifests", name))
             faults.point("gc.manifest_deleted")
 
 
 def _collect(archive: Archive, progress: Progress, project: str, **options: Any) -> dict[str, Any]:
     archive.check(writing=False)
-    with archive.shelf(project) as shelf:
-        return asdict(gc.collect(shelf, **options))
+    with archive.chunk_store(project) as chunk_store:
+        return asdict(gc.collect(chunk_store, **options))
 
 
 def _verify(archive: Archive, progress: Progress, project: str, expected: list[str]) -> dict[str, Any]:
     archive.check(writing=False)
-    with archive.shelf(project) as shelf:
-        report = verify.verify(shelf, set(expected), progress)
+    with archive.chunk_store(project) as chunk_store:
+        report = verify.verify(chunk_store, set(expected), progress)
     try:
         archive.read_marker()
     except DamagedError:

@@ -53,7 +53,7 @@ def attach(host: Host, slot: Slot, guest: Guest) -> None:
         return await host.guest_methods[stream.method](record, stream)
 
     def died(why: str) -> None:
-        host.tasks.spawn(bury(host, slot.id, guest, why))
+        host.tasks.spawn(on_guest_exit(host, slot.id, guest, why))
 
     slot.guest, slot.parked = guest, None
     guest.on_death, guest.waits = died, slot.waits
@@ -81,13 +81,13 @@ async def detach(host: Host, slot: Slot, ending: TorporError | None) -> None:
 
 
 @operation
-async def bury(host: Host, sandbox_id: str, guest: Guest, why: str) -> None:
+async def on_guest_exit(host: Host, sandbox_id: str, guest: Guest, why: str) -> None:
     async with host.slots.locked(sandbox_id) as slot:
         if slot.guest is guest:
-            await notice_death(host, slot)
+            await reconcile(host, slot)
 
 
-async def notice_death(host: Host, slot: Slot) -> None:
+async def reconcile(host: Host, slot: Slot) -> None:
     """Under the lock: if the record names a guest that is dead, make the record say so."""
     guest, record = slot.guest, slot.record
     if record.instance_id is None or (guest is not None and guest.death is None):
@@ -136,18 +136,18 @@ async def replayed(slot: Slot) -> None:
 
 
 @contextlib.asynccontextmanager
-async def moving(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]:
+async def locked_for(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]:
     """Lock a sandbox whose true state allows the move.
 
     A caller waits out a replay. The guest and the daemon do not, since the replay may need their moves.
     """
     who = principal.current.get()
     waits = who is not None and who != _guest_of(who.project_id) and move not in _DURING_A_REPLAY
-    with host.slots.kept(sandbox_id):
+    with host.slots.pinned(sandbox_id):
         while True:
             async with host.slots.locked(sandbox_id) as slot:
                 if move is not Move.TERMINATE:
-                    await notice_death(host, slot)
+                    await reconcile(host, slot)
                 moves.require(slot.record, move)
                 # A replay that rests needs its resume. One that runs may end in a pause, which would undo it.
                 rouses = move is Move.RESUME and slot.record.state in RESTING

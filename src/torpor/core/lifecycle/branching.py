@@ -16,13 +16,13 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching, creating, ending, history, launching, resting, saving
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError
 from torpor.records import checkpoints
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State
 
 
@@ -40,7 +40,7 @@ async def fork(
     """All of the forks, or none. They have the source's labels as well as `labels`."""
 
     async def start(point: CheckpointRecord) -> list[tuple[SandboxRecord, Guest]]:
-        order = creating.Order(source.project_id, labels={**source.labels, **(labels or {})})
+        order = creating.CreateRequest(source.project_id, labels={**source.labels, **(labels or {})})
         spec, origin = source.spec.changed(**settings or {}), dataclasses.replace(point, spec=source.spec)
         planned = [
             await creating.new_record(host, order, spec, point.build, origin, source.id) for _ in range(count)
@@ -51,18 +51,18 @@ async def fork(
         started: list[tuple[SandboxRecord, Guest]], point: CheckpointRecord
     ) -> list[SandboxRecord]:
         def also(connection: sa.Connection) -> None:
-            _keep(connection, point.id, Kind.FORK)
+            _keep(connection, point.id, CheckpointKind.FORK)
             data = {"checkpoint": point.id, "forks": [record.id for record, _ in started]}
             host.events.add(connection, source.project_id, source.id, "forked", data)
 
         return await creating.register(host, started, ttl, receipt, also)
 
     async with contextlib.AsyncExitStack() as pins:
-        if host.fleet is not None and (lent := await host.fleet.placing.lent(sandbox_id)):
+        if host.fleet is not None and (lent := await host.fleet.placement.lent(sandbox_id)):
             source, point = lent[0], await pins.enter_async_context(launching.pinned(host, lent[1]))
             await launching.verify(host, point)
             return await register(await start(point), point)
-        async with moving(host, sandbox_id, Move.FORK) as slot:
+        async with locked_for(host, sandbox_id, Move.FORK) as slot:
             await resting.ensure_saved(host, slot)
             source = slot.record
             if slot.guest is None or source.saved:
@@ -70,7 +70,7 @@ async def fork(
                 await launching.verify(host, point)
                 starting = asyncio.ensure_future(start(point))
             else:
-                async with saving.draft(host, source, Kind.AUTO) as point:
+                async with saving.draft(host, source, CheckpointKind.AUTO) as point:
                     await saving.write_memory(host, slot, slot.guest, point)
                     starting = asyncio.ensure_future(start(point))  # while the disk flushes
                     async with _or_kill(starting):
@@ -93,10 +93,10 @@ async def _or_kill(starting: asyncio.Future[list[tuple[SandboxRecord, Guest]]]) 
         raise
 
 
-def _keep(connection: sa.Connection, checkpoint_id: str, kind: Kind) -> None:
+def _keep(connection: sa.Connection, checkpoint_id: str, kind: CheckpointKind) -> None:
     """Make a checkpoint that would go once superseded last as long as its sandbox."""
     found = checkpoints.get(connection, checkpoint_id)
-    if found and found.kind in (*checkpoints.PASSING, Kind.AUTOSAVE):
+    if found and found.kind in (*checkpoints.PASSING, CheckpointKind.AUTOSAVE):
         checkpoints.update(connection, checkpoint_id, kind=kind)
 
 
@@ -104,7 +104,7 @@ def _keep(connection: sa.Connection, checkpoint_id: str, kind: Kind) -> None:
 async def rollback(
     host: Host, sandbox_id: str, reference: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.ROLLBACK) as slot:
+    async with locked_for(host, sandbox_id, Move.ROLLBACK) as slot:
         found = await history.find_own(host, slot.record, reference)
         async with launching.pinned(host, found.id) as target:
             await launching.verify(host, target)
@@ -122,10 +122,10 @@ async def promote(
             raise ConflictError("it is not a fork, so there is no source to promote it to", code="not_a_fork")
     # A source is always locked before its forks.
     async with (
-        moving(host, source_id, Move.ROLLBACK) as source,
-        moving(host, sandbox_id, Move.PROMOTE) as slot,
+        locked_for(host, source_id, Move.ROLLBACK) as source,
+        locked_for(host, sandbox_id, Move.PROMOTE) as slot,
         slot.guest.held() if slot.guest else contextlib.nullcontext(),
-        saving.draft(host, slot.record, Kind.PROMOTE) as new,
+        saving.draft(host, slot.record, CheckpointKind.PROMOTE) as new,
     ):
         made = await saving.capture(host, slot, new)
         owner = source.record
@@ -154,7 +154,7 @@ async def _replace(
     planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
     async with (
         slot.guest.held() if slot.guest else contextlib.nullcontext(),
-        saving.draft(host, record, Kind.UNDO) as new,
+        saving.draft(host, record, CheckpointKind.UNDO) as new,
     ):
         if record.saved or record.state is State.FAILED:
             undo_id = record.autosave_id or record.checkpoint_id
@@ -172,7 +172,9 @@ async def _replace(
             changes = [Change(slot, event, data, adds=adds, guest=guest, **values)]
             if ends is not None:
                 changes.append(ending.change(ends, f"promoted to {record.id}"))
-            await commit(host, *changes, receipt=receipt, first=lambda c: _keep(c, undo_id or "", Kind.UNDO))
+            await commit(
+                host, *changes, receipt=receipt, first=lambda c: _keep(c, undo_id or "", CheckpointKind.UNDO)
+            )
         lost = ConflictError(
             f"its processes were replaced by those of checkpoint {target.id}", code="process_lost"
         )

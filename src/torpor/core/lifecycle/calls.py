@@ -7,7 +7,7 @@ import asyncio
 from torpor.channel import Channel, Stream
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import launching, resting
-from torpor.core.lifecycle.attaching import moving, replayed
+from torpor.core.lifecycle.attaching import locked_for, replayed
 from torpor.core.moves import Move
 from torpor.errors import UnavailableError
 from torpor.records.sandboxes import RESTING, State
@@ -32,9 +32,9 @@ def _at_hand(host: Host, sandbox_id: str) -> Channel | None:
 
 @operation
 async def _woken(host: Host, sandbox_id: str, why: str) -> Channel:
-    async with moving(host, sandbox_id, Move.USE) as slot:
+    async with locked_for(host, sandbox_id, Move.USE) as slot:
         if slot.record.state is State.SLEEPING:
-            await resting.rouse(host, slot, "woke", {"why": why})
+            await resting.wake_locked(host, slot, "woke", {"why": why})
         if slot.guest is None:
             raise UnavailableError("its guest is not running; try again", code="sandbox_died")
         if not slot.guest.channel.connected:
@@ -44,7 +44,7 @@ async def _woken(host: Host, sandbox_id: str, why: str) -> Channel:
 
 async def channel_once_awake(host: Host, sandbox_id: str) -> Channel:
     """Like `channel`, for a caller who was already waiting: it waits out a rest and wakes nothing."""
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         while True:
             async with host.slots.locked(sandbox_id):
                 state, change = slot.record.state, slot.next_change()

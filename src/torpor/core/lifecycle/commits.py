@@ -15,7 +15,7 @@ from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.meter import Sample
 from torpor.core.slots import Slot
 from torpor.records import checkpoints, sandboxes
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
 
@@ -51,7 +51,7 @@ class Change:
         values: dict[str, Any] = self.values | {"changed_at": host.clock.now()}
         after = dataclasses.replace(self.before, **values)
         for feature in host.features:
-            if (spec := feature.entering(self.before, after)) is not after.spec:
+            if (spec := feature.before_transition(self.before, after)) is not after.spec:
                 values["spec"], after = spec, dataclasses.replace(after, spec=spec)
         return values
 
@@ -83,16 +83,18 @@ class Change:
         if self.event is not None:
             host.events.add(connection, before.project_id, before.id, self.event, self.data)
         for feature in host.features:
-            feature.written(connection, before, after)
+            feature.row_updated(connection, before, after)
         former_head = checkpoints.table.c.id == before.checkpoint_id
         if after.state is State.TERMINATED:
             return collect(host, connection, former_head | (checkpoints.table.c.sandbox_id == before.id))
         gone = []
         if before.checkpoint_id not in (None, after.checkpoint_id):
             gone += collect(host, connection, former_head)
-        if after.tier is Tier.ARCHIVE or any(each.kind is Kind.AUTOSAVE for each in self.adds):
+        if after.tier is Tier.ARCHIVE or any(each.kind is CheckpointKind.AUTOSAVE for each in self.adds):
             point = checkpoints.table.c
-            gone += collect(host, connection, (point.sandbox_id == before.id) & (point.kind == Kind.AUTOSAVE))
+            gone += collect(
+                host, connection, (point.sandbox_id == before.id) & (point.kind == CheckpointKind.AUTOSAVE)
+            )
         return gone
 
 
@@ -111,7 +113,7 @@ async def commit(
     changes = change, *others
     if host.fleet is not None:
         for checkpoint in (checkpoint for each in changes for checkpoint in each.adds):
-            await host.fleet.shelf.share(checkpoint)
+            await host.fleet.replicator.share(checkpoint)
     at = host.clock.steady()
 
     def write(connection: sa.Connection) -> list[CheckpointRecord]:
@@ -133,7 +135,7 @@ async def commit(
         if each.sample is not None:
             each.sample.written()
         for feature in host.features:
-            feature.changed(each.before, each.after)
+            feature.after_commit(each.before, each.after)
     if gone and wait_for_files:
         await remove_files(host, gone)
     elif gone:

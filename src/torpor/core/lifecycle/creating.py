@@ -21,13 +21,13 @@ from torpor.errors import ConflictError, InvalidError
 from torpor.records import sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 
 _FIXED_BY_A_CHECKPOINT = ("image", "runtime", "disk_mb")
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class CreateRequest:
     project_id: str
     settings: Mapping[str, Any] = dataclasses.field(
         default_factory=dict
@@ -39,17 +39,19 @@ class Order:
     or_get: bool = False  # whether a sandbox that has the name will do
 
 
-async def create(host: Host, order: Order, receipt: Receipt[SandboxRecord] = no_receipt) -> SandboxRecord:
+async def create(
+    host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord] = no_receipt
+) -> SandboxRecord:
     """`receipt` is called for a sandbox that this makes, and not for one that `or_get` finds."""
     with coded_errors():
-        return await host.tasks.whole(_create_or_get(host, order, receipt))
+        return await host.tasks.shielded(_create_or_get(host, order, receipt))
 
 
-async def _create_or_get(host: Host, order: Order, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+async def _create_or_get(host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
     if (name := order.name) is None:
         return await _create(host, order, receipt)
     # The transaction is what keeps names unique. This spares the losers of a race their guests.
-    with host.slots.kept(f"{order.project_id}/{name}") as turn:
+    with host.slots.pinned(f"{order.project_id}/{name}") as turn:
         async with turn.lock:
             try:
                 await host.records.read(lambda c: sandboxes.refuse_taken_name(c, order.project_id, name, ""))
@@ -60,21 +62,21 @@ async def _create_or_get(host: Host, order: Order, receipt: Receipt[SandboxRecor
                 return await host.find(order.project_id, error.sandbox_id or name)
 
 
-async def _create(host: Host, order: Order, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+async def _create(host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
     async with contextlib.AsyncExitStack() as stack:
         checkpoint = None
         if order.checkpoint is None:
             spec = Spec(**order.settings)
             host.runtime(spec.runtime)
             if host.fleet is not None:
-                await host.fleet.placing.new(order.project_id, spec, None)
+                await host.fleet.placement.new(order.project_id, spec, None)
             build = await host.builds.fresh(spec, await host.builds.image(order.project_id, spec.image))
         else:
             found = await history.find(host, order.project_id, order.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
             spec = _inherit(checkpoint, order.settings)
             if host.fleet is not None:
-                await host.fleet.placing.new(order.project_id, spec, checkpoint)
+                await host.fleet.placement.new(order.project_id, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
         record = await new_record(host, order, spec, build, checkpoint)
         guest = await launching.start_guest(host, record, checkpoint)
@@ -91,9 +93,9 @@ def _inherit(checkpoint: CheckpointRecord, settings: Mapping[str, Any]) -> Spec:
 
 async def new_record(
     host: Host,
-    order: Order,
+    order: CreateRequest,
     spec: Spec,
-    build: Build,
+    build: GuestBuild,
     checkpoint: CheckpointRecord | None,
     source_id: str | None = None,
 ) -> SandboxRecord:
@@ -153,7 +155,7 @@ async def register(
     """Put new sandboxes on record, in one transaction. If that fails, their guests are killed."""
     if host.fleet is not None:
         async with attaching.committing(*(guest for _, guest in started)):
-            await host.fleet.shelf.share_build(started[0][0])
+            await host.fleet.replicator.share_build(started[0][0])
     at, expires_at = host.clock.steady(), None if ttl is None else host.clock.now() + ttl
 
     def write(connection: sa.Connection) -> list[SandboxRecord]:
@@ -184,5 +186,5 @@ async def register(
             slot.record = record
             attaching.attach(host, slot, guest)
             for feature in host.features:
-                feature.changed(None, record)
+                feature.after_commit(None, record)
     return records

@@ -12,7 +12,7 @@ from torpor.core import moves
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
@@ -35,10 +35,10 @@ async def locked_to_end(host: Host, sandbox_id: str, *, certain: bool = False) -
 
     `certain` says that it ends whatever the operations ahead do, which is not so for a deadline.
     """
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         cutting = asyncio.ensure_future(slot.waits.cut_short(certain=certain))
         try:
-            async with moving(host, sandbox_id, Move.TERMINATE):
+            async with locked_for(host, sandbox_id, Move.TERMINATE):
                 cutting.cancel()
                 yield slot
         finally:

@@ -9,13 +9,13 @@ from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.ids import looks_like_id
 from torpor.core.lifecycle import commits, resting, saving
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.lifecycle.launching import checkpoint_not_found
 from torpor.core.moves import Move
 from torpor.errors import ConflictError, InvalidError, NotFoundError
 from torpor.records import checkpoints, sandboxes
-from torpor.records.checkpoints import CheckpointRecord, Kind, table
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord, table
 from torpor.records.database import freeing_space
 from torpor.records.sandboxes import SandboxRecord, State
 
@@ -27,10 +27,10 @@ async def checkpoint(
     *,
     name: str | None = None,
     memory: bool = True,
-    kind: Kind = Kind.MANUAL,
+    kind: CheckpointKind = CheckpointKind.MANUAL,
     receipt: Receipt[CheckpointRecord] = no_receipt,
 ) -> CheckpointRecord:
-    async with moving(host, sandbox_id, Move.CHECKPOINT) as slot:
+    async with locked_for(host, sandbox_id, Move.CHECKPOINT) as slot:
         if name is not None:
             await require_name(host, slot.record.project_id, name)
         await host.records.read(
@@ -85,7 +85,10 @@ async def _matching(
 
 async def _choose(host: Host, namesakes: list[CheckpointRecord]) -> CheckpointRecord:
     """The newest, but a guest's never hides a key's, nor an agent's an admin's. The caller may use it."""
-    found = max(namesakes, key=lambda each: (each.kind is not Kind.GUEST, each.agent_id is None, each.number))
+    found = max(
+        namesakes,
+        key=lambda each: (each.kind is not CheckpointKind.GUEST, each.agent_id is None, each.number),
+    )
     await permissions.require_usable(host.records, found)
     return found
 
@@ -98,7 +101,7 @@ async def find(host: Host, project_id: str, reference: str) -> CheckpointRecord:
 async def find_own(host: Host, record: SandboxRecord, reference: str) -> CheckpointRecord:
     """Like `find`, among the checkpoints that the sandbox took or descends from."""
     line = await of(host, record)
-    named = [each for each in line if each.kind is not Kind.GUEST or each.sandbox_id == record.id]
+    named = [each for each in line if each.kind is not CheckpointKind.GUEST or each.sandbox_id == record.id]
     if found := [each for each in line if each.id == reference] or [
         each for each in named if each.name == reference
     ]:
@@ -129,7 +132,7 @@ async def delete(
     standing = sandboxes.table.c.checkpoint_id == target.id, sandboxes.table.c.state != State.TERMINATED
 
     def write(connection: sa.Connection) -> list[CheckpointRecord]:
-        if (now := checkpoints.get(connection, target.id)) is None or now.kind is Kind.DELETED:
+        if (now := checkpoints.get(connection, target.id)) is None or now.kind is CheckpointKind.DELETED:
             raise checkpoint_not_found(target.id)
         for sandbox in sandboxes.where(connection, *standing):
             if sandbox.saved:
@@ -139,7 +142,7 @@ async def delete(
                     code="checkpoint_in_use",
                     sandbox_id=sandbox.id,
                 )
-        checkpoints.update(connection, target.id, kind=Kind.DELETED, name=None)
+        checkpoints.update(connection, target.id, kind=CheckpointKind.DELETED, name=None)
         # Its owner has asked for the space, and so gives up coming back to it after a failure.
         for sandbox in sandboxes.where(connection, *standing, sandboxes.table.c.id == target.sandbox_id):
             if not sandbox.spec.recover and (host.fleet is None or sandbox.host == host.name):
@@ -160,5 +163,5 @@ async def delete(
 
     moved: list[str] = []
     with freeing_space():
-        await host.tasks.whole(run())
+        await host.tasks.shielded(run())
     return target

@@ -139,13 +139,13 @@ async def start_guest(
         guest.use_channel(record.id, channel)
         with host_disk.blamed_if_full(host.home):
             await guest.greet(config)
-        with ending_with(guest):
+        with fail_streams_on_exit(guest):
             for feature in host.features:
-                await feature.greeted(record, guest)
+                await feature.after_handshake(record, guest)
         if checkpoint is not None and not checkpoint.memory:
             await _import_files(guest, host.checkpoints.folder(checkpoint.id))
             if not halt:
-                with ending_with(guest):
+                with fail_streams_on_exit(guest):
                     await guest.call("services.start")
                     await booted.start_again(guest, image_of(record.build))
         cpu_seconds = guest.metered.cpu_seconds or guest.instance.usage().cpu_seconds
@@ -199,7 +199,7 @@ def _layer(folder: Path) -> Iterator[bytes]:
 
 async def _import_files(guest: Guest, folder: Path) -> None:
     pieces = _layer(folder)
-    with guest.channel.open("layer.import") as stream, ending_with(guest):
+    with guest.channel.open("layer.import") as stream, fail_streams_on_exit(guest):
         while data := await asyncio.to_thread(lambda: next(pieces, b"")):
             async with guest.deadline("unpack its files", waits.UNPACKING_SECONDS):
                 await stream.send(data)
@@ -209,7 +209,7 @@ async def _import_files(guest: Guest, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def ending_with(guest: Guest) -> Iterator[None]:
+def fail_streams_on_exit(guest: Guest) -> Iterator[None]:
     """End the guest's streams if it dies. Whoever holds the sandbox's lock cannot wait to be told."""
     former = guest.on_death
 
@@ -234,7 +234,7 @@ async def scratch(host: Host, record: SandboxRecord, checkpoint: CheckpointRecor
     record = dataclasses.replace(record, build=await host.builds.to_restore(record.spec, checkpoint))
     guest = await start_guest(host, record, checkpoint, halt=True)
     try:
-        with ending_with(guest):
+        with fail_streams_on_exit(guest):
             yield guest
     finally:
         await asyncio.shield(guest.kill())

@@ -9,16 +9,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor import faults
-from torpor.core.guest import RESTING as HOLD
+from torpor.core.guest import REST_HOLD
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching, launching, saving
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import TorporError
-from torpor.records.checkpoints import Kind
+from torpor.records.checkpoints import CheckpointKind
 from torpor.records.sandboxes import RESTING, SandboxRecord, State, Tier
 
 _EVENTS = {State.PAUSED: "paused", State.SLEEPING: "slept"}
@@ -34,7 +34,7 @@ async def pause(
     wait: bool = True,
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.PAUSE) as slot:
+    async with locked_for(host, sandbox_id, Move.PAUSE) as slot:
         return await rest(host, slot, State.PAUSED, tier=tier, wait=wait, receipt=receipt)
 
 
@@ -49,7 +49,7 @@ async def sleep(
     why: str | None = None,
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+    async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
         wake_at = slot.record.wake_at if wake_after is None else host.clock.now() + wake_after
         data = {"why": why} if why else {}
         return await rest(
@@ -66,13 +66,13 @@ async def rest(
     wait: bool = True,
     wake_at: float | None = None,
     data: Mapping[str, Any] | None = None,
-    kind: Kind = Kind.PAUSE,
+    kind: CheckpointKind = CheckpointKind.PAUSE,
     receipt: Receipt[SandboxRecord] = no_receipt,
     first: Callable[[sa.Connection], object] | None = None,
 ) -> SandboxRecord:
     """Under the lock: pause or sleep. `first` joins the transaction. A failure leaves the state as it was."""
     if wait and tier is not Tier.MEMORY:
-        await _doubt_save(host, slot)
+        await _verify_before_evict(host, slot)
     record, guest = slot.record, slot.guest
     was_running = record.state is State.RUNNING
     values: dict[str, Any] = {"state": state, "wake_at": wake_at}
@@ -87,7 +87,7 @@ async def rest(
             if guest is not None:
                 for feature in host.features if was_running else ():
                     await feature.before_rest(slot, guest)
-                await guest.hold(HOLD)
+                await guest.hold(REST_HOLD)
                 faults.point("guest-frozen")
                 if wait and not record.saved:
                     adds.append(await saving.capture(host, slot, new))
@@ -97,7 +97,7 @@ async def rest(
     except Exception:
         if was_running and guest is not None:
             with contextlib.suppress(TorporError):
-                await guest.release(HOLD)
+                await guest.release(REST_HOLD)
         raise
     faults.point("rest-recorded")
     if slot.record.instance_id is None:
@@ -118,9 +118,9 @@ async def _archive(host: Host, slot: Slot) -> None:
 @operation
 async def _finish_later(host: Host, sandbox_id: str, tier: Tier) -> None:
     async with host.slots.locked_to_save(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         if slot.record.state in RESTING:
-            await _settle(host, slot, evict=tier is not Tier.MEMORY)
+            await _save_and_evict(host, slot, evict=tier is not Tier.MEMORY)
             if tier is Tier.ARCHIVE:
                 await _archive(host, slot)
 
@@ -132,10 +132,10 @@ def save_later(host: Host, sandbox_id: str) -> None:
 async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> None:
     """Under the lock: finish the save of a sandbox that was put to rest without waiting."""
     if slot.record.state in RESTING and not slot.record.saved:
-        async with saving.draft(host, slot.record, Kind.PAUSE) as new:
+        async with saving.draft(host, slot.record, CheckpointKind.PAUSE) as new:
             made = await saving.capture(host, slot, new)
             if background and host.fleet is not None:
-                await host.fleet.shelf.share_aside(slot, made)
+                await host.fleet.replicator.share_aside(slot, made)
             values: dict[str, Any] = {"saved": True, "checkpoint_id": made.id, "reason": None}
             await commit(host, Change(slot, "saved", {"checkpoint": made.id}, adds=[made], **values))
 
@@ -144,12 +144,12 @@ async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> N
 async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> SandboxRecord:
     """Move a sandbox from the `memory` tier to `disk`. One in any other place stays where it is."""
     async with host.slots.locked_to_save(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         sink_at = slot.record.sink_at
         if slot.record.tier is Tier.MEMORY and not (
             due_only and (sink_at is None or sink_at > host.clock.now())
         ):
-            await _settle(host, slot, evict=True)
+            await _save_and_evict(host, slot, evict=True)
         return slot.record
 
 
@@ -157,14 +157,14 @@ async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> Sandbo
 async def put_away(host: Host, sandbox_id: str) -> None:
     """Move a sandbox to disk because its host is stopping. One that ran wakes as soon as a daemon lets it."""
     async with host.slots.locked_to_save(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         if slot.record.state is State.RUNNING:
             await rest(host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"})
         elif slot.record.tier is Tier.MEMORY:
-            await _settle(host, slot, evict=True)
+            await _save_and_evict(host, slot, evict=True)
 
 
-async def _doubt_save(host: Host, slot: Slot) -> None:
+async def _verify_before_evict(host: Host, slot: Slot) -> None:
     """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
     if slot.guest is not None and slot.record.saved:
         try:
@@ -173,12 +173,12 @@ async def _doubt_save(host: Host, slot: Slot) -> None:
             await commit(host, Change(slot, None, saved=False))
 
 
-async def _settle(host: Host, slot: Slot, *, evict: bool) -> None:
+async def _save_and_evict(host: Host, slot: Slot, *, evict: bool) -> None:
     """Save, and perhaps evict. A sandbox that cannot be saved stays in memory, and its record says why."""
     try:
         with coded_errors():
             if evict:
-                await _doubt_save(host, slot)
+                await _verify_before_evict(host, slot)
             await ensure_saved(host, slot, background=True)
     except OvertakenError:
         return
@@ -201,9 +201,9 @@ async def _settle(host: Host, slot: Slot, *, evict: bool) -> None:
 async def resume(
     host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.RESUME) as slot:
+    async with locked_for(host, sandbox_id, Move.RESUME) as slot:
         if slot.record.state is not State.RUNNING:
-            await rouse(host, slot, "resumed", receipt=receipt)
+            await wake_locked(host, slot, "resumed", receipt=receipt)
         return slot.record
 
 
@@ -211,13 +211,13 @@ async def resume(
 async def wake(host: Host, sandbox_id: str, why: str) -> SandboxRecord:
     """Wake a sandbox if it is sleeping. In any other state it stays as it is."""
     async with host.slots.locked(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         if slot.record.state is State.SLEEPING:
-            await rouse(host, slot, "woke", {"why": why})
+            await wake_locked(host, slot, "woke", {"why": why})
         return slot.record
 
 
-async def rouse(
+async def wake_locked(
     host: Host,
     slot: Slot,
     event: str,
@@ -233,8 +233,8 @@ async def rouse(
         # The record first: once the guest has run, its checkpoint no longer holds its state.
         await commit(host, Change(slot, event, data, **attaching.RUNNING), receipt=receipt)
         faults.point("wake-recorded")
-        await guest.release(HOLD)
-        with launching.ending_with(guest):
+        await guest.release(REST_HOLD)
+        with launching.fail_streams_on_exit(guest):
             await guest.tell(config)
             # A save unmaps the agent's program. It can fault that in while this answer is on its way.
             guest.channel.open("ping").reset()

@@ -20,7 +20,7 @@ from torpor.core.lifecycle import launching
 from torpor.core.slots import Slot
 from torpor.errors import DamagedError
 from torpor.records import checkpoints
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
 from torpor.units import MIB
 
@@ -29,7 +29,7 @@ _TAR_OVERHEAD = 1024 * MIB
 
 @contextlib.asynccontextmanager
 async def draft(
-    host: Host, record: SandboxRecord, kind: Kind, name: str | None = None, *, memory: bool = True
+    host: Host, record: SandboxRecord, kind: CheckpointKind, name: str | None = None, *, memory: bool = True
 ) -> AsyncIterator[CheckpointRecord]:
     """A checkpoint to be. Its files are removed if the block fails before it is on record."""
     new = CheckpointRecord(
@@ -45,7 +45,7 @@ async def draft(
         spec=record.spec,
         build=record.build,
         created_at=host.clock.now(),
-        agent_id=principal.agent_id() if kind is Kind.MANUAL else record.agent_id,
+        agent_id=principal.agent_id() if kind is CheckpointKind.MANUAL else record.agent_id,
     )
     try:
         yield new
@@ -57,7 +57,7 @@ async def draft(
 
 async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
     """The checkpoint that a sandbox stands on. Under its lock, nothing collects it."""
-    found = await host.records.look_up(
+    found = await host.records.read_inline(
         lambda connection: checkpoints.get(connection, record.checkpoint_id or "")
     )
     if found is None:
@@ -88,7 +88,7 @@ async def seal(
         artifacts=new.build.digests,
         known=known or {},
     )
-    if new.kind is not Kind.AUTOSAVE:  # which has points of its own, and may come at any time
+    if new.kind is not CheckpointKind.AUTOSAVE:  # which has points of its own, and may come at any time
         faults.point("checkpoint-sealed")
     return dataclasses.replace(new, size_bytes=made.size, digest=digest)
 
@@ -120,7 +120,11 @@ async def duplicate(host: Host, former: CheckpointRecord, new: CheckpointRecord)
 async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
     path: Path = host.checkpoints.begin(new.id) / LAYER
     room = 2 * new.build.disk_mb * MIB + _TAR_OVERHEAD
-    with guest.channel.open("layer.export") as stream, path.open("wb") as file, launching.ending_with(guest):
+    with (
+        guest.channel.open("layer.export") as stream,
+        path.open("wb") as file,
+        launching.fail_streams_on_exit(guest),
+    ):
         stream.widen()
         async with guest.waits.interruptible(path.parent):
             while data := await _next_piece(guest, stream):

@@ -12,8 +12,7 @@ import sqlalchemy as sa
 
 from torpor.core.clock import Clock
 from torpor.core.feature import Feature
-from torpor.core.guest import RESTING as HOLD
-from torpor.core.guest import Guest
+from torpor.core.guest import REST_HOLD, Guest
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.lifecycle import attaching, commits, launching, resting
 from torpor.core.lifecycle.commits import Change, commit
@@ -98,7 +97,7 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
             if instance is None:
                 if slot.record.spec.recover and not slot.record.saved:
                     locked.set()  # a recovery takes time. Any other record is put right before it is read.
-                await attaching.notice_death(host, slot)
+                await attaching.reconcile(host, slot)
                 return
             guest = Guest(instance, host.clock)
             guest.use_channel(sandbox_id)
@@ -108,7 +107,7 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
             if slot.record.state is not State.RUNNING:
                 if not instance.frozen:
                     await commit(host, Change(slot, None, saved=False))
-                await guest.hold(HOLD)
+                await guest.hold(REST_HOLD)
                 if not slot.record.saved:
                     resting.save_later(host, sandbox_id)
             elif not await _answers(host, slot.record, guest):
@@ -122,7 +121,7 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
 
 
 async def _answers(host: Host, record: SandboxRecord, guest: Guest) -> bool:
-    await guest.release(HOLD)
+    await guest.release(REST_HOLD)
     try:
         await guest.greet(await launching.config_of(host, record), _GREETING_SECONDS)
     except UnavailableError as error:

@@ -12,22 +12,22 @@ from torpor.core.builds import image_of
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching, launching, resting, saving
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
 
 @operation
 async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt) -> SandboxRecord:
-    async with moving(host, sandbox_id, Move.STOP) as slot:
+    async with locked_for(host, sandbox_id, Move.STOP) as slot:
         if slot.record.state is State.STOPPED:
             return slot.record
         await resting.ensure_saved(host, slot)
         async with (
-            saving.draft(host, slot.record, Kind.STOP, memory=False) as new,
+            saving.draft(host, slot.record, CheckpointKind.STOP, memory=False) as new,
             contextlib.AsyncExitStack() as stack,
         ):
             if slot.record.state is State.RUNNING and slot.guest is not None:
@@ -53,14 +53,14 @@ async def start(
     host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
     """A failed sandbox starts with the newest files that were saved, and is told how far back they go."""
-    async with moving(host, sandbox_id, Move.START) as slot:
+    async with locked_for(host, sandbox_id, Move.START) as slot:
         record = slot.record
         if record.state is State.RUNNING:
             return record
         build = await host.builds.fresh(record.spec, image_of(record.build))
         planned = dataclasses.replace(record, build=build, generation=record.generation + 1)
         await launching.check_start(host, planned, None, 1)  # finding its files may take a guest too
-        async with saving.draft(host, record, Kind.STOP, memory=False) as new:
+        async with saving.draft(host, record, CheckpointKind.STOP, memory=False) as new:
             files = await _newest_files(host, slot, new)
             guest = await launching.start_guest(host, planned, files)
             async with attaching.committing(guest):

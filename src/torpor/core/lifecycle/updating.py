@@ -8,7 +8,7 @@ from typing import Any
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching, launching
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
@@ -27,7 +27,7 @@ async def update(
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> SandboxRecord:
     """`fields` holds `name`, `labels`, `ttl` and fields of `Spec`. `amend` changes the spec further."""
-    async with moving(host, sandbox_id, Move.UPDATE) as slot:
+    async with locked_for(host, sandbox_id, Move.UPDATE) as slot:
         values = {key: fields[key] for key in ("name", "labels") if key in fields}
         if "ttl" in fields:
             values["expires_at"] = None if fields["ttl"] is None else host.clock.now() + fields["ttl"]
@@ -44,11 +44,11 @@ async def update(
 async def reconfigure(host: Host, sandbox_id: str) -> None:
     """Something that `Feature.configure` reads has changed. A resting sandbox hears of it when it wakes."""
     async with host.slots.locked(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         await _tell(host, slot)
 
 
 async def _tell(host: Host, slot: Slot) -> None:
     if slot.guest is not None and slot.record.state is State.RUNNING:
-        with launching.ending_with(slot.guest):
+        with launching.fail_streams_on_exit(slot.guest):
             await slot.guest.tell(await launching.config_of(host, slot.record))

@@ -22,7 +22,7 @@ from torpor.features.images import catalogue
 from torpor.features.images.feature import Images
 from torpor.features.serving import Serving
 from torpor.records import e2b
-from torpor.records.e2b import Kind
+from torpor.records.e2b import E2bKind
 from torpor.records.spec import Cpus, MemoryMb, Spec
 from torpor.routes.access import Call, Run
 from torpor.routes.app import as_torpor_error
@@ -90,7 +90,7 @@ def _upload_name(who: Principal, files_hash: str) -> str:
 
 async def _uploaded(call: Call, files_hash: str) -> str | None:
     host, project_id, name = call.host, call.project_id, _upload_name(call.who, files_hash)
-    noted = await host.records.read(lambda c: e2b.get(c, project_id, Kind.UPLOAD, name))
+    noted = await host.records.read(lambda c: e2b.get(c, project_id, E2bKind.UPLOAD, name))
     return (
         noted["digest"] if noted and await host.use(Images).has_upload(project_id, noted["digest"]) else None
     )
@@ -116,12 +116,12 @@ async def upload(request: Request, files_hash: FilesHash, expires: int = 0, toke
         raise UnauthorizedError("this upload's URL has expired; build again")
     noted = {"digest": await host.use(Images).upload(who.project_id, streamed_body(request))}
     name = _upload_name(who, files_hash)
-    await host.records.write(lambda c: e2b.put(c, who.project_id, Kind.UPLOAD, name, noted))
+    await host.records.write(lambda c: e2b.put(c, who.project_id, E2bKind.UPLOAD, name, noted))
 
 
 async def _inherited(call: Call, parent: catalogue.Image) -> dict[str, str]:
     """The variables that a template's build ended with. An agent key is not given an admin's."""
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, Kind.TEMPLATE, parent.name))
+    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, parent.name))
     if "env" not in noted or noted["digest"] != parent.digest:  # the native API built it
         return {}
     return {} if principal.agent() and not noted["agent_id"] else dict(noted["env"])

@@ -18,7 +18,7 @@ from torpor.e2b.errors import unsupported
 from torpor.e2b.state import Remembered
 from torpor.errors import InvalidError, UnavailableError
 from torpor.features.timers import run_timeout
-from torpor.features.timers.run_timeout import Lease
+from torpor.features.timers.run_timeout import RunTimeout
 from torpor.records import e2b
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
@@ -66,14 +66,14 @@ class Fork(Body):
     timeout: Timeout = 300
 
 
-def _lease(body: NewSandbox) -> Lease:
+def _lease(body: NewSandbox) -> RunTimeout:
     if body.auto_resume.enabled and not (body.auto_pause and body.auto_pause_memory):
         raise InvalidError("autoResume needs a sandbox that pauses on timeout and keeps its memory")
     if not body.auto_pause:
-        return Lease(seconds=body.timeout)
+        return RunTimeout(seconds=body.timeout)
     if not body.auto_pause_memory:
-        return Lease(seconds=body.timeout, then="stop")
-    return Lease(seconds=body.timeout, then="sleep" if body.auto_resume.enabled else "pause")
+        return RunTimeout(seconds=body.timeout, then="stop")
+    return RunTimeout(seconds=body.timeout, then="sleep" if body.auto_resume.enabled else "pause")
 
 
 async def _origin(call: Call, template: str) -> tuple[dict[str, Any], CheckpointRecord | None]:
@@ -91,11 +91,11 @@ async def _origin(call: Call, template: str) -> tuple[dict[str, Any], Checkpoint
             message = f"the image {image.name} is being built for its first use; try again in a minute"
             raise UnavailableError(message, code="image_building")
         building.result()
-    noted = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.Kind.TEMPLATE, image.name))
+    noted = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.E2bKind.TEMPLATE, image.name))
     return {"image": image.name, **noted.get("size", {})}, None
 
 
-async def _order(call: Call, body: NewSandbox) -> creating.Order:
+async def _order(call: Call, body: NewSandbox) -> creating.CreateRequest:
     if body.iam:
         raise unsupported("iam", "give the sandbox a secret instead")
     if body.network.https_ports:
@@ -121,7 +121,7 @@ async def _order(call: Call, body: NewSandbox) -> creating.Order:
         settings["volumes"] = {mount.path: mount.name for mount in body.volume_mounts}
         if len(settings["volumes"]) < len(body.volume_mounts):
             raise InvalidError("two volumes have the same path; give each its own", code="invalid_volume")
-    return creating.Order(
+    return creating.CreateRequest(
         call.project_id, settings, labels=body.metadata, checkpoint=snapshot.id if snapshot else None
     )
 
@@ -143,8 +143,8 @@ async def create(call: Run, memory: Remembered, body: NewSandbox) -> dict[str, A
 @router.post("/sandboxes/{sandbox}/fork", status_code=201)
 async def fork(call: Run, memory: Remembered, sandbox: str, body: Fork | None = None) -> list[dict[str, Any]]:
     source, asked = await views.existing(call, sandbox), body or Fork()
-    former = run_timeout.lease_of(source)
-    lease = Lease(seconds=asked.timeout, then=former.then if former else "terminate")
+    former = run_timeout.timeout_of(source)
+    lease = RunTimeout(seconds=asked.timeout, then=former.then if former else "terminate")
     settings = {"extra": source.spec.extra | {run_timeout.EXTRA: lease.model_dump()}}
 
     async def work(receipt: Receipt[list[SandboxRecord]]) -> list[SandboxRecord]:

@@ -46,7 +46,7 @@ async def _settled(call: Call, reference: str) -> SandboxRecord:
 
 
 async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:
-    host, lease = call.host, run_timeout.lease_of(record)
+    host, lease = call.host, run_timeout.timeout_of(record)
     # The SDKs always send a timeout, and an agent may not shorten an admin's.
     keeps_longer = principal.agent() and record.agent_id is None
     if (

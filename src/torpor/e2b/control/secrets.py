@@ -13,7 +13,7 @@ from torpor.e2b.bodies import Body, NextToken, PageSize, Word, make_router, mome
 from torpor.errors import ConflictError, NotFoundError
 from torpor.features.secrets.feature import Secrets
 from torpor.records import e2b
-from torpor.records.e2b import Kind
+from torpor.records.e2b import E2bKind
 from torpor.records.secrets import SecretRecord
 from torpor.records.spec import Labels
 from torpor.routes.access import Admin, Call, Read
@@ -32,7 +32,7 @@ class NewSecret(NewValue):
 
 
 async def _view(call: Call, secret: SecretRecord) -> dict[str, Any]:
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, Kind.SECRET, secret.name))
+    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.SECRET, secret.name))
     return {
         "secretID": secret.name,
         "name": secret.name,
@@ -48,14 +48,14 @@ async def _put(call: Call, name: str, body: NewValue, *, new: bool) -> dict[str,
 
     async def work(receipt: Receipt[SecretRecord]) -> SecretRecord:
         def written(connection: sa.Connection, secret: SecretRecord) -> None:
-            noted = {} if new else e2b.get(connection, call.project_id, Kind.SECRET, name)
+            noted = {} if new else e2b.get(connection, call.project_id, E2bKind.SECRET, name)
             noted = {
                 "created_at": secret.updated_at,
                 **noted,
                 "count": 1 if new else noted.get("count", 1) + 1,
             }
             noted |= {} if body.metadata is None else {"metadata": body.metadata}
-            e2b.put(connection, call.project_id, Kind.SECRET, name, noted)
+            e2b.put(connection, call.project_id, E2bKind.SECRET, name, noted)
             receipt(connection, secret)
 
         with contextlib.suppress(NotFoundError):
@@ -95,5 +95,5 @@ async def delete_secret(call: Admin, name: str) -> None:
     await call.host.use(Secrets).delete(
         call.project_id,
         name,
-        lambda connection, _: e2b.remove(connection, call.project_id, Kind.SECRET, name),
+        lambda connection, _: e2b.remove(connection, call.project_id, E2bKind.SECRET, name),
     )

@@ -14,7 +14,7 @@ from torpor.errors import ConflictError
 from torpor.features.images import catalogue
 from torpor.features.images.catalogue import Image
 from torpor.records import e2b
-from torpor.records.e2b import Kind
+from torpor.records.e2b import E2bKind
 from torpor.routes.access import Call, Read, Run
 
 router = make_router()
@@ -38,14 +38,14 @@ async def _family(call: Call, reference: str) -> list[Image]:
 
 async def _noted(call: Call, image: Image) -> dict[str, Any]:
     """An image that was built through the native API has no build of E2B's, and is given an id."""
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, Kind.TEMPLATE, image.name))
+    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, image.name))
     return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | noted
 
 
 async def _remove(call: Call, images: list[Image]) -> None:
     def forget(connection: sa.Connection) -> None:
         for image in images:
-            e2b.remove(connection, call.project_id, Kind.TEMPLATE, image.name)
+            e2b.remove(connection, call.project_id, E2bKind.TEMPLATE, image.name)
 
     await catalogue.remove(call.host, call.project_id, [image.name for image in images])
     await call.host.records.write(forget)

@@ -15,7 +15,7 @@ from torpor.bounds import MAX_VALUES, AtMost, Word
 from torpor.e2b import views
 from torpor.e2b.bodies import Body
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.context import RequestContext, clean, from_home
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import InvalidError, NotFoundError, WaitTimeoutError
 from torpor.features.processes import commands
@@ -84,9 +84,9 @@ class SendSignal(About):
     signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL", 15, 9]
 
 
-async def _running(visit: Visit, selector: Selector) -> ProcessInfo:
+async def _running(context: RequestContext, selector: Selector) -> ProcessInfo:
     reference = (selector.tag or f"pid:{selector.pid}")[:200]
-    info = await commands.get(visit.host, visit.record.id, reference)
+    info = await commands.get(context.host, context.record.id, reference)
     if info.state == "exited":
         raise NotFoundError(f"the process {reference} has ended", code="process_finished")
     return info
@@ -117,37 +117,37 @@ async def _events(output: commands.Output) -> AsyncGenerator[Message, None]:
                 yield {"event": {"end": _ending(item)}}
 
 
-async def start(visit: Visit, asked: Start) -> AsyncGenerator[Message, None]:
+async def start(context: RequestContext, asked: Start) -> AsyncGenerator[Message, None]:
     """The call's deadline is the process's lifetime, and holds after the client has gone."""
     config, size = asked.process, (asked.pty or Pty()).size
     command = Command(
         command=[config.cmd, *config.args],
         cwd=from_home(config.cwd) if config.cwd else None,
-        env=views.variables(visit.record) | config.envs,
-        user=visit.user,
-        timeout=visit.seconds("connect-timeout-ms", 0.001),
+        env=views.variables(context.record) | config.envs,
+        user=context.user,
+        timeout=context.seconds("connect-timeout-ms", 0.001),
         name=asked.tag,
         pty=asked.pty is not None,
         rows=size.rows or 24,
         cols=size.cols or 80,
         keep_stdin=asked.stdin or asked.pty is not None,
     )
-    async with contextlib.aclosing(_events(commands.run(visit.host, visit.record, command))) as events:
+    async with contextlib.aclosing(_events(commands.run(context.host, context.record, command))) as events:
         async for event in events:
             yield event
 
 
-async def connect(visit: Visit, asked: About) -> AsyncGenerator[Message, None]:
+async def connect(context: RequestContext, asked: About) -> AsyncGenerator[Message, None]:
     """As in E2B, what the process wrote before is not sent."""
-    info = await _running(visit, asked.process)
-    output = commands.output(visit.host, visit.record.id, info.id, offset=info.output_end)
+    info = await _running(context, asked.process)
+    output = commands.output(context.host, context.record.id, info.id, offset=info.output_end)
     async with contextlib.aclosing(_events(output)) as events:
         async for event in events:
             yield event
 
 
-async def list_running(visit: Visit, asked: Body) -> Message:
-    added = views.variables(visit.record)
+async def list_running(context: RequestContext, asked: Body) -> Message:
+    added = views.variables(context.record)
 
     def view(info: ProcessInfo) -> Message:
         argv = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command
@@ -156,53 +156,57 @@ async def list_running(visit: Visit, asked: Body) -> Message:
         config = {"cmd": program, "args": args, "envs": envs, "cwd": clean(info.cwd)}
         return {"pid": info.pid, "config": config} | ({"tag": info.name} if info.name else {})
 
-    found = await commands.listed(visit.host, visit.record.id)
+    found = await commands.listed(context.host, context.record.id)
     return {"processes": [view(info) for info in found if info.state == "running"]}
 
 
-async def _write(visit: Visit, info: ProcessInfo, given: Input) -> None:
+async def _write(context: RequestContext, info: ProcessInfo, given: Input) -> None:
     if given.stdin if info.pty else given.pty:
         raise InvalidError(
             f"process {info.pid} has {'a' if info.pty else 'no'} terminal; send the other input"
         )
     data = given.stdin or given.pty
     for offset in range(0, len(data), commands.MAX_WRITE):
-        await commands.write(visit.host, visit.record.id, info.id, data[offset : offset + commands.MAX_WRITE])
+        await commands.write(
+            context.host, context.record.id, info.id, data[offset : offset + commands.MAX_WRITE]
+        )
 
 
-async def send_input(visit: Visit, asked: SendInput) -> Message:
-    await _write(visit, await _running(visit, asked.process), asked.input)
+async def send_input(context: RequestContext, asked: SendInput) -> Message:
+    await _write(context, await _running(context, asked.process), asked.input)
     return {}
 
 
-async def stream_input(visit: Visit, messages: AsyncGenerator[StreamInput, None]) -> None:
+async def stream_input(context: RequestContext, messages: AsyncGenerator[StreamInput, None]) -> None:
     info = None
     async for message in messages:
         if message.start is not None:
-            info = await _running(visit, message.start.process)
+            info = await _running(context, message.start.process)
         elif message.data is not None:
             if info is None:
                 raise InvalidError("the first message must name the process")
-            await _write(visit, info, message.data.input)
+            await _write(context, info, message.data.input)
 
 
-async def close_stdin(visit: Visit, asked: About) -> Message:
-    info = await _running(visit, asked.process)
-    await commands.write(visit.host, visit.record.id, info.id, b"", close=True)
+async def close_stdin(context: RequestContext, asked: About) -> Message:
+    info = await _running(context, asked.process)
+    await commands.write(context.host, context.record.id, info.id, b"", close=True)
     return {}
 
 
-async def send_signal(visit: Visit, asked: SendSignal) -> Message:
+async def send_signal(context: RequestContext, asked: SendSignal) -> Message:
     number = signal.SIGKILL if asked.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
-    await commands.send_signal(visit.host, visit.record.id, (await _running(visit, asked.process)).id, number)
+    await commands.send_signal(
+        context.host, context.record.id, (await _running(context, asked.process)).id, number
+    )
     return {}
 
 
-async def update(visit: Visit, asked: Update) -> Message:
-    info = await _running(visit, asked.process)
+async def update(context: RequestContext, asked: Update) -> Message:
+    info = await _running(context, asked.process)
     if asked.pty is not None:
         size = Command(rows=asked.pty.size.rows, cols=asked.pty.size.cols)
-        await commands.resize(visit.host, visit.record.id, info.id, size.rows, size.cols)
+        await commands.resize(context.host, context.record.id, info.id, size.rows, size.cols)
     return {}
 
 

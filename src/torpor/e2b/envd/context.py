@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Visit:
+class RequestContext:
     host: Host
     memory: Memory
     record: SandboxRecord
@@ -73,7 +73,7 @@ class Visit:
             await items.aclose()
 
     async def _until_paused(self) -> ConflictError:
-        with self.host.slots.kept(self.record.id) as slot:
+        with self.host.slots.pinned(self.record.id) as slot:
             while True:
                 await slot.next_change().wait()
                 if (record := slot.record).changed_at == self.record.changed_at:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from torpor.e2b.bodies import Body, moment
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.context import RequestContext, clean, from_home
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.features.files import guest_files
@@ -63,18 +63,18 @@ def view(entry: Entry) -> Message:
     } | ({"symlinkTarget": clean(entry.target)} if entry.target else {})
 
 
-async def get(visit: Visit, asked: At) -> Message:
+async def get(context: RequestContext, asked: At) -> Message:
     return {
         "entry": view(
-            await guest_files.stat(visit.host, visit.record.id, from_home(asked.path), user=visit.user)
+            await guest_files.stat(context.host, context.record.id, from_home(asked.path), user=context.user)
         )
     }
 
 
-async def list_folder(visit: Visit, asked: ListDir) -> Message:
+async def list_folder(context: RequestContext, asked: ListDir) -> Message:
     depth, found = min(asked.depth or 1, guest_files.MAX_DEPTH), list[Message]()
     entries = guest_files.listed(
-        visit.host, visit.record.id, from_home(asked.path), depth=depth, user=visit.user
+        context.host, context.record.id, from_home(asked.path), depth=depth, user=context.user
     )
     async with contextlib.aclosing(entries):
         async for entry in entries:
@@ -85,31 +85,33 @@ async def list_folder(visit: Visit, asked: ListDir) -> Message:
     return {"entries": sorted(found, key=lambda each: each["path"].split("/"))}
 
 
-async def make_folder(visit: Visit, asked: At) -> Message:
+async def make_folder(context: RequestContext, asked: At) -> Message:
     path = from_home(asked.path)
     try:
         return {
             "entry": view(
-                await guest_files.mkdir(visit.host, visit.record, path, exist_ok=False, user=visit.user)
+                await guest_files.mkdir(context.host, context.record, path, exist_ok=False, user=context.user)
             )
         }
     except TorporError as error:
         if error.code != "file_exists":
             raise
-        entry = await guest_files.stat(visit.host, visit.record.id, path, user=visit.user)
+        entry = await guest_files.stat(context.host, context.record.id, path, user=context.user)
         if (entry.target_type or entry.type) != "folder":  # the SDKs take already_exists for success
             raise InvalidError(f"{entry.path!r} exists, and is not a folder", code="not_a_folder") from None
         raise ConflictError(error.message, code=error.code) from None
 
 
-async def move(visit: Visit, asked: Move) -> Message:
+async def move(context: RequestContext, asked: Move) -> Message:
     source, target = from_home(asked.source), from_home(asked.destination)
-    return {"entry": view(await guest_files.move(visit.host, visit.record, source, target, user=visit.user))}
+    return {
+        "entry": view(await guest_files.move(context.host, context.record, source, target, user=context.user))
+    }
 
 
-async def remove(visit: Visit, asked: At) -> Message:
+async def remove(context: RequestContext, asked: At) -> Message:
     path = from_home(guest_files.check_path(asked.path))  # an empty path must not stand for the home
-    await guest_files.remove(visit.host, visit.record, path, missing_ok=True, user=visit.user)
+    await guest_files.remove(context.host, context.record, path, missing_ok=True, user=context.user)
     return {}
 
 

@@ -13,7 +13,7 @@ from torpor.bounds import Word
 from torpor.core.host import Host
 from torpor.e2b import errors, views
 from torpor.e2b.bodies import Body
-from torpor.e2b.envd.context import Visit
+from torpor.e2b.envd.context import RequestContext
 from torpor.errors import InvalidError, TorporError
 from torpor.features.processes import code
 from torpor.features.processes.code import (
@@ -70,11 +70,13 @@ async def _interrupt(host: Host, sandbox_id: str, context: str) -> None:
         await code.interrupt(host, sandbox_id, context)
 
 
-async def _lines(visit: Visit, cell: Cell) -> AsyncGenerator[bytes, None]:
+async def _lines(context: RequestContext, cell: Cell) -> AsyncGenerator[bytes, None]:
     """As in E2B, a client that leaves, as it does at its timeout, interrupts its cell."""
     running = False
     try:
-        async with contextlib.aclosing(visit.following(code.run(visit.host, visit.record, cell))) as events:
+        async with contextlib.aclosing(
+            context.following(code.run(context.host, context.record, cell))
+        ) as events:
             async for event in events:
                 running = not isinstance(event, Ended)
                 if isinstance(event, Accepted):
@@ -89,25 +91,25 @@ async def _lines(visit: Visit, cell: Cell) -> AsyncGenerator[bytes, None]:
         yield json.dumps(lost).encode() + b"\n"
     finally:
         if running:
-            visit.host.tasks.spawn(_interrupt(visit.host, visit.record.id, cell.context or _DEFAULT))
+            context.host.tasks.spawn(_interrupt(context.host, context.record.id, cell.context or _DEFAULT))
 
 
-async def execute(visit: Visit) -> Response:
-    asked = Execute.model_validate_json(await read_json(visit.request))
+async def execute(context: RequestContext) -> Response:
+    asked = Execute.model_validate_json(await read_json(context.request))
     if asked.context_id and asked.language:
         raise InvalidError("give a context or a language, not both")
-    env = views.variables(visit.record) | asked.env_vars
+    env = views.variables(context.record) | asked.env_vars
     cell = Cell(code=asked.code, context=asked.context_id, language=asked.language or "python", env=env)
-    return Streamed(_lines(visit, cell), "application/x-ndjson")
+    return Streamed(_lines(context, cell), "application/x-ndjson")
 
 
-async def contexts(visit: Visit) -> Response:
-    host, sandbox_id = visit.host, visit.record.id
-    match visit.request.method, visit.request.scope["path"].split("/")[2:]:
+async def contexts(context: RequestContext) -> Response:
+    host, sandbox_id = context.host, context.record.id
+    match context.request.method, context.request.scope["path"].split("/")[2:]:
         case "GET", []:
             return JSONResponse([_view(each) for each in await code.contexts(host, sandbox_id)])
         case "POST", []:
-            asked = NewContext.model_validate_json(await read_json(visit.request) or b"{}")
+            asked = NewContext.model_validate_json(await read_json(context.request) or b"{}")
             Cell(code="", language=asked.language)  # refuses other languages
             return JSONResponse(_view(await code.create_context(host, sandbox_id, cwd=asked.cwd)))
         case "DELETE", [name]:

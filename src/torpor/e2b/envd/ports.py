@@ -18,7 +18,7 @@ from torpor.errors import UnavailableError
 from torpor.features.listeners.feature import Listeners
 from torpor.network import pipes
 from torpor.network.ingress import auth
-from torpor.network.ingress.upstream import Upstream
+from torpor.network.ingress.upstream import GuestUpstream
 from torpor.network.messages import FORWARDED, Headers, end_to_end, header, once, without
 from torpor.routes.common import while_connected
 from torpor.routes.streaming import streamed_body
@@ -48,13 +48,13 @@ async def forward(
     target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(port.visit())
-        stack.push_async_callback((upstream := Upstream(port)).close)
+        stack.push_async_callback((upstream := GuestUpstream(port)).close)
         serve = _websocket if scope["type"] == "websocket" else _http
         await serve(upstream, target, headers, scope, receive, send)
 
 
 async def _http(
-    upstream: Upstream, target: bytes, headers: Headers, scope: Scope, receive: Receive, send: Send
+    upstream: GuestUpstream, target: bytes, headers: Headers, scope: Scope, receive: Receive, send: Send
 ) -> None:
     uploaded = asyncio.Event()
 
@@ -80,7 +80,7 @@ async def _http(
 
 
 async def _websocket(
-    upstream: Upstream, target: bytes, headers: Headers, scope: Scope, receive: Receive, send: Send
+    upstream: GuestUpstream, target: bytes, headers: Headers, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """The server here has taken the client's frames apart, so they are framed again for the guest."""
     await receive()

@@ -16,7 +16,7 @@ from torpor.core.slots import not_found
 from torpor.e2b import errors, tokens, views
 from torpor.e2b.addressing import ENVD_PORT, INTERPRETER_PORT, Address
 from torpor.e2b.envd import commands, filesystem, interpreter, ports, rpc, transfers, watching
-from torpor.e2b.envd.context import Visit
+from torpor.e2b.envd.context import RequestContext
 from torpor.e2b.state import Memory
 from torpor.errors import ForbiddenError, InvalidError
 from torpor.records import sandboxes
@@ -28,8 +28,8 @@ _RPC = {f"/process.Process/{name}": method for name, method in commands.METHODS.
 }
 
 
-async def _health(visit: Visit) -> Response:
-    await calls.channel(visit.host, visit.record.id, "traffic")
+async def _health(context: RequestContext) -> Response:
+    await calls.channel(context.host, context.record.id, "traffic")
     return Response(status_code=204)
 
 
@@ -85,7 +85,7 @@ class Inside:
         if handler is None:
             raise errors.unsupported("this route of a sandbox's own services", "see docs/e2b.md")
         record = await self._admit(address and address.sandbox_id, request, handler)
-        await (await handler(Visit(self._host, self._memory, record, request)))(scope, receive, send)
+        await (await handler(RequestContext(self._host, self._memory, record, request)))(scope, receive, send)
 
     async def _find(self, sandbox_id: str) -> SandboxRecord:
         if (slot := self._host.slots.get(sandbox_id)) and not slot.writing:

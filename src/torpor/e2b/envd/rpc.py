@@ -16,13 +16,13 @@ from starlette.responses import JSONResponse, Response
 
 from torpor.bounds import MAX_JSON_BYTES, check_value_count
 from torpor.e2b import errors
-from torpor.e2b.envd.context import Visit
+from torpor.e2b.envd.context import RequestContext
 from torpor.errors import InvalidError, LimitError
 from torpor.routes.common import Streamed, read_json, while_connected
 
 B = TypeVar("B", bound=BaseModel)
 Message = dict[str, Any]
-Handler = Callable[[Visit], Awaitable[Response]]
+Handler = Callable[[RequestContext], Awaitable[Response]]
 
 STREAM = "application/connect+json"
 MAX_INPUT = 32 << 20  # for a message with a process's input; the others are as small as any request
@@ -42,17 +42,17 @@ def failure(error: Exception, content_type: str) -> Response:
     return JSONResponse(body, status)
 
 
-def _check_encoding(visit: Visit) -> None:
-    headers = visit.request.headers
+def _check_encoding(context: RequestContext) -> None:
+    headers = context.request.headers
     compressed = {headers.get(name, "identity") for name in ("content-encoding", "connect-content-encoding")}
     if "json" not in headers.get("content-type", "") or compressed != {"identity"}:
         raise errors.unsupported("this encoding of a call", "send JSON, not compressed")
 
 
-async def _messages(visit: Visit, limit: int) -> AsyncGenerator[bytes, None]:
-    _check_encoding(visit)
+async def _messages(context: RequestContext, limit: int) -> AsyncGenerator[bytes, None]:
+    _check_encoding(context)
     buffer = bytearray()
-    async for data in visit.request.stream():
+    async for data in context.request.stream():
         buffer += data
         while len(buffer) >= _HEAD.size:
             if (end := _HEAD.size + _HEAD.unpack_from(buffer)[1]) > limit:
@@ -67,32 +67,39 @@ async def _messages(visit: Visit, limit: int) -> AsyncGenerator[bytes, None]:
 
 
 def unary(
-    kind: type[B], method: Callable[[Visit, B], Coroutine[Any, Any, Message]], limit: int = MAX_JSON_BYTES
+    kind: type[B],
+    method: Callable[[RequestContext, B], Coroutine[Any, Any, Message]],
+    limit: int = MAX_JSON_BYTES,
 ) -> Handler:
-    async def handle(visit: Visit) -> Response:
-        _check_encoding(visit)
-        asked = kind.model_validate_json(await read_json(visit.request, limit) or b"{}")
-        return JSONResponse(await while_connected(visit.request.receive, method(visit, asked)))
+    async def handle(context: RequestContext) -> Response:
+        _check_encoding(context)
+        asked = kind.model_validate_json(await read_json(context.request, limit) or b"{}")
+        return JSONResponse(await while_connected(context.request.receive, method(context, asked)))
 
     return handle
 
 
 def client_stream(
-    kind: type[B], method: Callable[[Visit, AsyncGenerator[B, None]], Awaitable[None]]
+    kind: type[B], method: Callable[[RequestContext, AsyncGenerator[B, None]], Awaitable[None]]
 ) -> Handler:
-    async def handle(visit: Visit) -> Response:
-        await method(visit, (kind.model_validate_json(each) async for each in _messages(visit, MAX_INPUT)))
+    async def handle(context: RequestContext) -> Response:
+        await method(
+            context, (kind.model_validate_json(each) async for each in _messages(context, MAX_INPUT))
+        )
         return Response(_frame({}) + _frame({}, _LAST), media_type=STREAM)
 
     return handle
 
 
 def server_stream(
-    kind: type[B], method: Callable[[Visit, B], AsyncGenerator[Message, None]], keepalive: Message
+    kind: type[B], method: Callable[[RequestContext, B], AsyncGenerator[Message, None]], keepalive: Message
 ) -> Handler:
-    async def frames(visit: Visit, asked: B) -> AsyncGenerator[bytes, None]:
-        timeout, quiet = visit.seconds("connect-timeout-ms", 0.001), visit.seconds("keepalive-ping-interval")
-        messages, began = visit.following(method(visit, asked), timeout=timeout, quiet=quiet), False
+    async def frames(context: RequestContext, asked: B) -> AsyncGenerator[bytes, None]:
+        timeout, quiet = (
+            context.seconds("connect-timeout-ms", 0.001),
+            context.seconds("keepalive-ping-interval"),
+        )
+        messages, began = context.following(method(context, asked), timeout=timeout, quiet=quiet), False
         try:
             async with contextlib.aclosing(messages):
                 async for message in messages:
@@ -104,14 +111,14 @@ def server_stream(
         else:
             yield _frame({}, _LAST)
 
-    async def handle(visit: Visit) -> Response:
+    async def handle(context: RequestContext) -> Response:
         asked = None
-        async for message in _messages(visit, MAX_JSON_BYTES):
+        async for message in _messages(context, MAX_JSON_BYTES):
             if asked is not None:
                 raise InvalidError("this call takes one message")
             asked = kind.model_validate_json(message)
         if asked is None:
             raise InvalidError("this call takes one message")
-        return Streamed(frames(visit, asked), STREAM)
+        return Streamed(frames(context, asked), STREAM)
 
     return handle

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 
 from torpor.e2b import errors
 from torpor.e2b.envd import filesystem
-from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.context import RequestContext, clean, from_home
 from torpor.errors import InvalidError, LimitError
 from torpor.features.files import guest_files
 from torpor.routes.common import Streamed
@@ -33,12 +33,12 @@ _PIECE, _MAX_PART_HEAD = 1 << 20, 16 << 10
 _ESCAPES = {"%22": '"', "%0D": "\r", "%0A": "\n"}  # all that a form escapes in a file's name
 
 
-async def download(visit: Visit) -> Response:
-    path = from_home(visit.request.query_params.get("path", ""))
+async def download(context: RequestContext) -> Response:
+    path = from_home(context.request.query_params.get("path", ""))
 
     async def pieces() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(
-            guest_files.read(visit.host, visit.record.id, path, user=visit.user)
+            guest_files.read(context.host, context.record.id, path, user=context.user)
         ) as items:
             async for item in items:
                 if isinstance(item, bytes):
@@ -124,8 +124,8 @@ def _name(part: dict[bytes, bytes]) -> str:
     return name
 
 
-async def upload(visit: Visit) -> Response:
-    request, body = visit.request, streamed_body(visit.request)
+async def upload(context: RequestContext) -> Response:
+    request, body = context.request, streamed_body(context.request)
     if (encoding := request.headers.get("content-encoding", "identity").lower()) == "gzip":
         body = _gunzipped(body)
     elif encoding != "identity":
@@ -141,7 +141,7 @@ async def upload(visit: Visit) -> Response:
     async def write(path: str, content: AsyncIterator[bytes]) -> dict[str, Any]:
         path = from_home(guest_files.check_path(path))
         entry = await guest_files.write(
-            visit.host, visit.record, path, content, xattrs=xattrs, user=visit.user
+            context.host, context.record, path, content, xattrs=xattrs, user=context.user
         )
         shown: dict[str, Any] = {"name": clean(entry.name), "type": "file", "path": clean(entry.path)}
         return shown | ({"metadata": noted} if (noted := filesystem.metadata(entry)) else {})

@@ -10,7 +10,7 @@ from torpor.core.ids import new_id
 from torpor.core.lifecycle import calls
 from torpor.e2b.bodies import Body
 from torpor.e2b.envd import filesystem, rpc
-from torpor.e2b.envd.context import Visit, clean, from_home
+from torpor.e2b.envd.context import RequestContext, clean, from_home
 from torpor.e2b.envd.rpc import Message
 from torpor.e2b.state import Watcher
 from torpor.errors import LimitError, NotFoundError, TorporError
@@ -37,32 +37,36 @@ def _overflow() -> LimitError:
     return LimitError("events came faster than they were read, and some are lost", code="watch_overflow")
 
 
-def _open(visit: Visit, asked: Watch) -> Events:
+def _open(context: RequestContext, asked: Watch) -> Events:
     path = from_home(asked.path)
-    return guest_files.watch(visit.host, visit.record.id, path, recursive=asked.recursive, user=visit.user)
+    return guest_files.watch(
+        context.host, context.record.id, path, recursive=asked.recursive, user=context.user
+    )
 
 
-async def _views(visit: Visit, event: FileEvent, user: str | None, with_entry: bool) -> list[Message]:
+async def _views(
+    context: RequestContext, event: FileEvent, user: str | None, with_entry: bool
+) -> list[Message]:
     if event.type == "overflow":
         raise _overflow()
     shown: Message = {"name": clean(event.name) or "."}
     if with_entry and event.type not in ("remove", "rename"):
         with contextlib.suppress(NotFoundError):
             shown["entry"] = filesystem.view(
-                await guest_files.stat(visit.host, visit.record.id, event.path, user=user)
+                await guest_files.stat(context.host, context.record.id, event.path, user=user)
             )
     # An upload hands its new file to the user, which E2B reports and we do before the file is seen.
     kinds = ("create", "chmod") if event.uploaded and event.type == "create" else (event.type,)
     return [shown | {"type": f"EVENT_TYPE_{kind.upper()}"} for kind in kinds]
 
 
-async def stream(visit: Visit, asked: Watch) -> AsyncGenerator[Message, None]:
-    async with contextlib.aclosing(_open(visit, asked)) as events:
+async def stream(context: RequestContext, asked: Watch) -> AsyncGenerator[Message, None]:
+    async with contextlib.aclosing(_open(context, asked)) as events:
         async for event in events:
             if isinstance(event, Entry):
                 yield {"start": {}}
             else:
-                for shown in await _views(visit, event, visit.user, asked.include_entry):
+                for shown in await _views(context, event, context.user, asked.include_entry):
                     yield {"filesystem": shown}
 
 
@@ -78,37 +82,37 @@ async def _collect(watcher: Watcher, events: Events) -> None:
         watcher.failure = error
 
 
-def _forget_ended(visit: Visit) -> None:
+def _forget_ended(context: RequestContext) -> None:
     """A client need not remove its watchers before it kills the sandbox."""
-    for sandbox_id, watchers in list(visit.memory.watchers.items()):
-        slot = visit.host.slots.get(sandbox_id)
+    for sandbox_id, watchers in list(context.memory.watchers.items()):
+        slot = context.host.slots.get(sandbox_id)
         gone = slot is None or slot.record.state is State.TERMINATED
         if gone and all(each.task and each.task.done() for each in watchers.values()):
-            del visit.memory.watchers[sandbox_id]
+            del context.memory.watchers[sandbox_id]
 
 
-async def create(visit: Visit, asked: Watch) -> Message:
-    _forget_ended(visit)
-    if len(visit.memory.watchers.get(visit.record.id, ())) >= MAX_WATCHERS:
+async def create(context: RequestContext, asked: Watch) -> Message:
+    _forget_ended(context)
+    if len(context.memory.watchers.get(context.record.id, ())) >= MAX_WATCHERS:
         raise LimitError(f"it has {MAX_WATCHERS} watchers; stop one first", code="too_many_watchers")
-    await anext(events := _open(visit, asked))
-    watcher, watcher_id = Watcher(visit.user, asked.include_entry), new_id("w")
-    watcher.task = visit.host.tasks.spawn(_collect(watcher, events))
-    visit.memory.watchers.setdefault(visit.record.id, {})[watcher_id] = watcher
+    await anext(events := _open(context, asked))
+    watcher, watcher_id = Watcher(context.user, asked.include_entry), new_id("w")
+    watcher.task = context.host.tasks.spawn(_collect(watcher, events))
+    context.memory.watchers.setdefault(context.record.id, {})[watcher_id] = watcher
     return {"watcherId": watcher_id}
 
 
-def _find(visit: Visit, watcher_id: str) -> Watcher:
-    if watcher := visit.memory.watchers.get(visit.record.id, {}).get(watcher_id):
+def _find(context: RequestContext, watcher_id: str) -> Watcher:
+    if watcher := context.memory.watchers.get(context.record.id, {}).get(watcher_id):
         return watcher
     message = "there is no such watcher; it was stopped, or the daemon has restarted since it was made"
     raise NotFoundError(message, code="watcher_not_found")
 
 
-async def poll(visit: Visit, asked: About) -> Message:
+async def poll(context: RequestContext, asked: About) -> Message:
     watcher, channel = (
-        _find(visit, asked.watcher_id),
-        await calls.channel(visit.host, visit.record.id, "files"),
+        _find(context, asked.watcher_id),
+        await calls.channel(context.host, context.record.id, "files"),
     )
     for _ in range(2):  # the first gives the agent its turn to read events, and the second follows them here
         await channel.call("ping")
@@ -117,15 +121,15 @@ async def poll(visit: Visit, asked: About) -> Message:
     events, watcher.events = watcher.events, []
     return {
         "events": [
-            each for e in events for each in await _views(visit, e, watcher.user, watcher.with_entries)
+            each for e in events for each in await _views(context, e, watcher.user, watcher.with_entries)
         ]
     }
 
 
-async def remove(visit: Visit, asked: About) -> Message:
-    if task := _find(visit, asked.watcher_id).task:
+async def remove(context: RequestContext, asked: About) -> Message:
+    if task := _find(context, asked.watcher_id).task:
         task.cancel()
-    del visit.memory.watchers[visit.record.id][asked.watcher_id]
+    del context.memory.watchers[context.record.id][asked.watcher_id]
     return {}
 
 

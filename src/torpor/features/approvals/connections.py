@@ -15,11 +15,11 @@ from torpor.core.tasks import Job
 from torpor.errors import LimitError
 from torpor.features.approvals import opening
 from torpor.features.approvals.asks import Ask
-from torpor.features.approvals.store import PENDING, Desk
+from torpor.features.approvals.store import PENDING, ApprovalStore
 from torpor.features.egress.feature import Egress
 from torpor.network.rules import Rule, Target, naming
 from torpor.records import approvals
-from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 
 _UNUSED = sa.and_(table.c.status == Status.APPROVED, table.c.delivered_at.is_(None), ~table.c.always)
 _ONCE_SECONDS = 3600  # how long "allow once" waits for a connection that was cut to be made again
@@ -36,7 +36,7 @@ class Connections(Feature):
         hooks = self.host.use(Egress).hooks
         hooks.grants.append(self._granted)
         hooks.decide = self._hold
-        self.host.use(Desk).on_change.append(self._note)
+        self.host.use(ApprovalStore).on_change.append(self._note)
         self._job = self.host.tasks.job(self._close_overdue)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
@@ -75,17 +75,17 @@ class Connections(Feature):
         return min(ends, default=None)
 
     async def _hold(self, sandbox_id: str, target: Target) -> bool:
-        desk = self.host.use(Desk)
+        store = self.host.use(ApprovalStore)
         try:
-            approval = await self.host.tasks.whole(self._join(sandbox_id, str(target)))
+            approval = await self.host.tasks.shielded(self._join(sandbox_id, str(target)))
         except LimitError:
             return False
-        if approval is None or (approval := await desk.decided(approval.id)).status is not Status.APPROVED:
+        if approval is None or (approval := await store.decided(approval.id)).status is not Status.APPROVED:
             return False
 
         def use(connection: sa.Connection) -> None:
             if unused := approvals.latest(connection, table.c.id == approval.id, _UNUSED):
-                desk.change(connection, unused, "approval_delivered", delivered_at=self.host.clock.now())
+                store.change(connection, unused, "approval_delivered", delivered_at=self.host.clock.now())
 
         await self.host.records.write(use)
         return True
@@ -93,9 +93,13 @@ class Connections(Feature):
     async def _join(self, sandbox_id: str, target: str) -> ApprovalRecord | None:
         """Repeats join one approval."""
         host = self.host
-        same = table.c.sandbox_id == sandbox_id, table.c.kind == Kind.CONNECTION, table.c.key == target
+        same = (
+            table.c.sandbox_id == sandbox_id,
+            table.c.kind == ApprovalKind.CONNECTION,
+            table.c.key == target,
+        )
         usable = PENDING | (_UNUSED & (table.c.decided_at > host.clock.now() - _ONCE_SECONDS))
-        with host.slots.kept(f"ask/{sandbox_id}") as turn:
+        with host.slots.pinned(f"ask/{sandbox_id}") as turn:
             async with turn.lock:
                 if found := await host.records.read(lambda c: approvals.latest(c, *same, usable)):
                     return found
@@ -106,6 +110,6 @@ class Connections(Feature):
                 fields: dict[str, Any] = {"key": target, "allow": [target]}
                 if last and last.undone:
                     fields |= {"previous_id": last.id, "may_have_run": True}
-                new = await opening.draft(host, slot.record, Kind.CONNECTION, ask, **fields)
+                new = await opening.draft(host, slot.record, ApprovalKind.CONNECTION, ask, **fields)
                 async with host.slots.locked(sandbox_id) as slot:
                     return await opening.put(host, new) if slot.record.instance_id else None

@@ -16,10 +16,10 @@ from torpor.core.lifecycle import calls, resting, updating
 from torpor.core.tasks import Job
 from torpor.errors import ConflictError, InvalidError, TorporError
 from torpor.features.approvals import guards
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.network.rules import Target, naming
 from torpor.records import approvals
-from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
@@ -39,7 +39,7 @@ class Decisions(Feature):
 
     async def started(self) -> None:
         job = self._job = self.host.tasks.job(self._begin_due)
-        self.host.use(Desk).on_change.append(
+        self.host.use(ApprovalStore).on_change.append(
             lambda approval: None if approval.due_at is None else job.run_by(approval.due_at)
         )
 
@@ -59,7 +59,7 @@ class Decisions(Feature):
     ) -> str:
         """The first decision wins, and repeating it changes nothing. Returns the approval's id."""
         host = self.host
-        if always and approval.kind is not Kind.CONNECTION:
+        if always and approval.kind is not ApprovalKind.CONNECTION:
             raise InvalidError("only a held connection can be allowed always; approve this one without it")
 
         def write(connection: sa.Connection) -> None:
@@ -67,7 +67,7 @@ class Decisions(Feature):
             if found.status is Status.PENDING and not _overdue(found, now):
                 unchecked = status is Status.APPROVED and bool(found.guards)
                 values = {"status": status, "comment": comment or None, "decided_by": by, "decided_at": now}
-                host.use(Desk).change(
+                host.use(ApprovalStore).change(
                     connection, found, status.value, **values, always=always, unchecked=unchecked, due_at=now
                 )
             elif found.status is not status or (always and not found.always):
@@ -81,12 +81,12 @@ class Decisions(Feature):
 
     async def outcome(self, approval: ApprovalRecord, seconds: float) -> ApprovalRecord:
         """Wait up to this long for an answer that can be acted on."""
-        desk = self.host.use(Desk)
+        store = self.host.use(ApprovalStore)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not is_settled(approval):
-                    news = desk.news(approval.id)
-                    if not is_settled(approval := await desk.get(approval.id)):
+                    news = store.news(approval.id)
+                    if not is_settled(approval := await store.get(approval.id)):
                         await news.wait()
         return approval
 
@@ -125,7 +125,7 @@ class Decisions(Feature):
 
 def is_settled(approval: ApprovalRecord) -> bool:
     """A caller outside acts on `approved`, so it waits for the guarded files to be compared."""
-    checking = approval.unchecked and (approval.kind is Kind.OUTSIDE or approval.due_at is not None)
+    checking = approval.unchecked and (approval.kind is ApprovalKind.OUTSIDE or approval.due_at is not None)
     return approval.status is not Status.PENDING and not checking
 
 
@@ -150,23 +150,25 @@ def _allowing(destination: str, spec: Spec) -> Spec:
     return spec if spec.egress is None else spec.changed(egress=list(dict.fromkeys([*spec.egress, *rules])))
 
 
-def mark_stale(desk: Desk, connection: sa.Connection, approval: ApprovalRecord, why: str) -> ApprovalRecord:
-    return desk.change(
+def mark_stale(
+    store: ApprovalStore, connection: sa.Connection, approval: ApprovalRecord, why: str
+) -> ApprovalRecord:
+    return store.change(
         connection, approval, "approval_stale", status=Status.STALE, reason=why, unchecked=False
     )
 
 
 async def _follow_up(host: Host, approval_id: str) -> None:
     """Do what an approval is owed. `due_at` is cleared last, so the next daemon finishes after a crash."""
-    desk = host.use(Desk)
+    store = host.use(ApprovalStore)
 
     def expire(connection: sa.Connection) -> ApprovalRecord:
         found = approvals.get(connection, approval_id) or approval
         if found.status is Status.PENDING and _overdue(found, now := host.clock.now()):
-            return desk.change(connection, found, "approval_expired", status=Status.EXPIRED, decided_at=now)
+            return store.change(connection, found, "approval_expired", status=Status.EXPIRED, decided_at=now)
         return found
 
-    if (approval := await desk.get(approval_id)).status is Status.PENDING:
+    if (approval := await store.get(approval_id)).status is Status.PENDING:
         approval = await host.records.write(expire)
     if approval.status is Status.PENDING or approval.due_at is None:
         return
@@ -180,12 +182,12 @@ async def _follow_up(host: Host, approval_id: str) -> None:
             amend=lambda spec: _allowing(rule, spec),
             event="egress_widened",
         )
-    news = desk.news(approval_id)
+    news = store.news(approval_id)
     record = await resting.wake(host, record.id, "approval")
-    if approval.status is Status.APPROVED and approval.kind is Kind.INSIDE and approval.key is None:
+    if approval.status is Status.APPROVED and approval.kind is ApprovalKind.INSIDE and approval.key is None:
         # Its delivery compares the files too, and the agent's next line is waiting for that one.
         await host.clock.wait(news, host.clock.now() + _DELIVERY_SECONDS * (record.state is State.RUNNING))
-        approval = await desk.get(approval_id)
+        approval = await store.get(approval_id)
     checked, change = approval.unchecked and record.state is State.RUNNING, None
     if checked:
         change = await guards.change(await calls.channel(host, record.id, "approval"), approval.guards)
@@ -193,7 +195,7 @@ async def _follow_up(host: Host, approval_id: str) -> None:
     def finish(connection: sa.Connection) -> None:
         found = approvals.get(connection, approval_id) or approval
         if change and found.unchecked:
-            found = mark_stale(desk, connection, found, change)
-        desk.change(connection, found, None, due_at=None, unchecked=found.unchecked and not checked)
+            found = mark_stale(store, connection, found, change)
+        store.change(connection, found, None, due_at=None, unchecked=found.unchecked and not checked)
 
     await host.records.write(finish)

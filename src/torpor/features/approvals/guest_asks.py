@@ -25,18 +25,18 @@ from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.approvals import deciding, guards, lineage, opening
 from torpor.features.approvals.asks import GuestAsk
 from torpor.features.approvals.connections import Connections
-from torpor.features.approvals.store import PENDING, Desk
-from torpor.features.processes.last_seen import Glimpses
+from torpor.features.approvals.store import PENDING, ApprovalStore
+from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.journal import Journal
 from torpor.features.recovery.unrecorded import Unrecorded
 from torpor.records import approvals
-from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State
 
 B = TypeVar("B", bound=BaseModel)
 
-_INSIDE = table.c.kind == Kind.INSIDE
+_INSIDE = table.c.kind == ApprovalKind.INSIDE
 _LASTING = {
     "process.output",
     "files.watch",
@@ -79,7 +79,7 @@ def _answer(approval: ApprovalRecord, **changes: Any) -> dict[str, Any]:
 def _is_early(host: Host, approval: ApprovalRecord) -> bool:
     """Whether a yes that no call has had would go to the replay of one that was answered without it."""
     slot = host.slots.get(approval.sandbox_id)
-    repeating = slot is not None and host.use(Journal).book(slot).repeating is not None
+    repeating = slot is not None and host.use(Journal).journal_state(slot).repeating is not None
     return repeating and approval.status is Status.APPROVED and approval.delivered_at is None
 
 
@@ -105,7 +105,7 @@ class GuestAsks(Feature):
         for stream in list(self._waiting.get(slot.id, ())):
             stream.reset()
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if before is not None and before.generation != after.generation:
             self.host.tasks.spawn(_cancel_orphans(self.host, after))
 
@@ -119,7 +119,7 @@ class GuestAsks(Feature):
         self._waiting.setdefault(record.id, set()).add(stream)
         try:
             while True:
-                with host.slots.kept(f"ask/{record.id}") as turn:
+                with host.slots.pinned(f"ask/{record.id}") as turn:
                     async with turn.lock:
                         approval, awake = await _join(host, record, call)
                 if not call.ask.wait and (approval.status is Status.PENDING or _is_early(host, approval)):
@@ -133,8 +133,10 @@ class GuestAsks(Feature):
                 while awake and not await _sleep_if_free(host, record.id, record.generation, approval, call):
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_BUSY_SECONDS):
-                            await host.use(Desk).decided(approval.id)
-                if (approval := await host.use(Desk).decided(approval.id)).status is not Status.CANCELLED:
+                            await host.use(ApprovalStore).decided(approval.id)
+                if (
+                    approval := await host.use(ApprovalStore).decided(approval.id)
+                ).status is not Status.CANCELLED:
                     return await _deliver(host, record, approval, call.token)
         except UnavailableError as error:
             slot = host.slots.get(record.id)
@@ -148,12 +150,12 @@ class GuestAsks(Feature):
 
     async def _ended(self, record: SandboxRecord, stream: Stream) -> None:
         """The approved command has exited, or `torpor ask` was killed."""
-        call, desk = _parse(_Ended, stream), self.host.use(Desk)
+        call, store = _parse(_Ended, stream), self.host.use(ApprovalStore)
         own = table.c.sandbox_id == record.id
 
         def write(connection: sa.Connection) -> None:
             unnamed = table.c.asker == call.token, table.c.key.is_(None)
-            desk.cancel(connection, "the process that asked has ended", own, PENDING, *unnamed)
+            store.cancel(connection, "the process that asked has ended", own, PENDING, *unnamed)
             running = table.c.delivered_to == call.token, table.c.finished_at.is_(None)
             for approval in approvals.where(
                 connection, own, *running, table.c.generation == record.generation
@@ -163,15 +165,15 @@ class GuestAsks(Feature):
                     "exit_code": call.exit_code,
                     "open_until": None,
                 }
-                desk.change(connection, approval, "approval_finished", **values)
+                store.change(connection, approval, "approval_finished", **values)
                 # Also if a checkpoint holds the yes: only one from now on holds the command's end.
                 self.host.use(Unrecorded).mark_approval(connection, slot, knowing=False)
 
-        with self.host.slots.kept(f"ask/{record.id}") as turn:  # behind an ask that is being written
+        with self.host.slots.pinned(f"ask/{record.id}") as turn:  # behind an ask that is being written
             async with turn.lock, self.host.slots.locked(record.id) as slot:
                 await self.host.records.write(write)
         await self.host.use(Connections).refresh(record.id)
-        with self.host.slots.kept(record.id) as slot:
+        with self.host.slots.pinned(record.id) as slot:
             # Before its next line runs, so that a recovery need not ask again.
             if await self.host.records.read(
                 lambda c: approvals.latest(c, own, table.c.delivered_to == call.token)
@@ -197,8 +199,8 @@ async def _join(host: Host, record: SandboxRecord, call: _Asking) -> tuple[Appro
     fields = ask.model_dump(include={"command", "cwd", "allow", "key"})
     fields |= await host.records.read(lambda connection: lineage.of(connection, record, call.token, ask))
     await calls.channel_once_awake(host, record.id)
-    output = await host.use(Glimpses).output_of(record, call.process or call.exec)
-    new = await opening.draft(host, record, Kind.INSIDE, ask, output, asker=call.token, **fields)
+    output = await host.use(LastSeen).output_of(record, call.process or call.exec)
+    new = await opening.draft(host, record, ApprovalKind.INSIDE, ask, output, asker=call.token, **fields)
     return new.approval, await _open(host, record.id, record.generation, new, call)
 
 
@@ -221,7 +223,7 @@ async def _sleep_if_free(
 ) -> bool:
     """False if it is worth trying again."""
     async with host.slots.locked(sandbox_id) as slot:
-        pending = (await host.use(Desk).get(approval.id)).status is Status.PENDING
+        pending = (await host.use(ApprovalStore).get(approval.id)).status is Status.PENDING
         if pending and slot.record.state is State.RUNNING and slot.record.generation == generation:
             if not await _is_free(host, slot, call):
                 return False
@@ -244,7 +246,7 @@ async def _is_free(host: Host, slot: Slot, call: _Asking) -> bool:
 
 async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, token: str) -> dict[str, Any]:
     """Record the delivery, and only then make it."""
-    desk = host.use(Desk)
+    store = host.use(ApprovalStore)
     channel = await calls.channel_once_awake(host, record.id)
     spent = approval.command is not None and approval.delivered_at is not None
     checked = approval.status is Status.APPROVED and not spent
@@ -262,12 +264,12 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
         if change and found.delivered_at is not None:
             return _answer(found, status=Status.STALE, reason=change)
         if change:
-            return _answer(deciding.mark_stale(desk, connection, found, change))
+            return _answer(deciding.mark_stale(store, connection, found, change))
         if found.delivered_at is None:
             values = {"delivered_at": now, "delivered_to": token, "generation": record.generation}
             values["finished_at"] = None if found.command else now
-            values["open_until"] = now + desk.settings.approval_allow_time if found.allow else None
-            desk.change(connection, found, "approval_delivered", unchecked=False, **values)
+            values["open_until"] = now + store.settings.approval_allow_time if found.allow else None
+            store.change(connection, found, "approval_delivered", unchecked=False, **values)
             host.use(Unrecorded).mark_approval(connection, slot, knowing=found.may_have_run)
         # If this token has had it before, a crash kept the answer from it, or it would not be asking.
         return _answer(found, run=bool(found.command))
@@ -294,4 +296,4 @@ async def _cancel_orphans(host: Host, record: SandboxRecord) -> None:
             [a.id for a in pending if not isinstance(tokens, list) or a.asker not in tokens]
         )
         reason = "its sandbox has gone back to before the question"
-        await host.records.write(lambda c: host.use(Desk).cancel(c, reason, PENDING, gone))
+        await host.records.write(lambda c: host.use(ApprovalStore).cancel(c, reason, PENDING, gone))

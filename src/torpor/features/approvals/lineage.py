@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from torpor.features.approvals.asks import GuestAsk
 from torpor.records import approvals, events
-from torpor.records.approvals import Kind, Status, table
+from torpor.records.approvals import ApprovalKind, Status, table
 from torpor.records.sandboxes import SandboxRecord
 
 
@@ -20,7 +20,7 @@ def of(connection: sa.Connection, record: SandboxRecord, token: str, ask: GuestA
     copies = table.c.asker == token
     if ask.key is not None:
         near = table.c.sandbox_id.in_([record.id, record.source_id or ""])
-        copies |= near & (table.c.key == ask.key) & (table.c.kind == Kind.INSIDE)
+        copies |= near & (table.c.key == ask.key) & (table.c.kind == ApprovalKind.INSIDE)
     earlier = [each for each in approvals.where(connection, copies) if each.project_id == record.project_id]
     if not earlier:  # after a rollback to before the question, a new process asks it
         alike = table.c.sandbox_id == record.id, table.c.binding == ask.binding()

@@ -7,7 +7,7 @@ import hmac
 
 from torpor.core.host import Host
 from torpor.errors import NotFoundError, UnauthorizedError
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.features.serving import Serving
 from torpor.records.approvals import ApprovalRecord, Status
 
@@ -30,7 +30,7 @@ async def follow(host: Host, approval_id: str, token: str) -> ApprovalRecord:
     if not given.isascii() or not hmac.compare_digest(given, path(host, approval_id)):
         raise wrong
     try:
-        approval = await host.use(Desk).get(approval_id)
+        approval = await host.use(ApprovalStore).get(approval_id)
     except NotFoundError:
         raise wrong from None
     ended_at = approval.decided_at or approval.created_at

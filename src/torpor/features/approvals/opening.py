@@ -14,14 +14,14 @@ from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.ids import new_id
 from torpor.core.lifecycle import calls, commits, resting
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
 from torpor.features.approvals import guards
 from torpor.features.approvals.asks import Ask
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.records import approvals, checkpoints
-from torpor.records.approvals import ApprovalRecord, Kind
+from torpor.records.approvals import ApprovalKind, ApprovalRecord
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.units import MIB
@@ -36,13 +36,13 @@ class Draft:
 
 
 async def draft(
-    host: Host, record: SandboxRecord, kind: Kind, ask: Ask, output: str = "", **fields: Any
+    host: Host, record: SandboxRecord, kind: ApprovalKind, ask: Ask, output: str = "", **fields: Any
 ) -> Draft:
     """Gather what the reviewer will see, beside the asker's output. Only guarded files wake the sandbox."""
-    desk, who = host.use(Desk), principal.current.get()
-    await host.records.read(lambda connection: desk.refuse_too_many(connection, record.id))
+    store, who = host.use(ApprovalStore), principal.current.get()
+    await host.records.read(lambda connection: store.refuse_too_many(connection, record.id))
     copies = await guards.copy(await calls.channel(host, record.id, "ask"), ask.guard) if ask.guard else []
-    now, expires_in = host.clock.now(), ask.expires_in or desk.settings.approval_expiry
+    now, expires_in = host.clock.now(), ask.expires_in or store.settings.approval_expiry
     expires_at = None if expires_in is None else now + expires_in
     approval = ApprovalRecord(
         id=new_id("ap"),
@@ -65,7 +65,7 @@ async def draft(
 
 async def put(host: Host, new: Draft) -> ApprovalRecord:
     """Under the lock: ask, and leave the sandbox as it is."""
-    return await host.records.write(lambda c: host.use(Desk).add(c, new.approval, new.exhibits))
+    return await host.records.write(lambda c: host.use(ApprovalStore).add(c, new.approval, new.exhibits))
 
 
 async def sleep_on(
@@ -76,7 +76,7 @@ async def sleep_on(
 
     def first(connection: sa.Connection) -> None:
         if isinstance(what, Draft):
-            host.use(Desk).add(connection, what.approval, what.exhibits)
+            host.use(ApprovalStore).add(connection, what.approval, what.exhibits)
 
     def last(connection: sa.Connection, record: SandboxRecord) -> None:
         point = {"checkpoint_id": record.checkpoint_id}
@@ -93,17 +93,17 @@ async def sleep_on(
 
 def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecord) -> None:
     table = checkpoints.table
-    head = table.c.id == record.checkpoint_id, table.c.kind == checkpoints.Kind.PAUSE
-    connection.execute(table.update().where(*head), {"kind": checkpoints.Kind.ASK})
+    head = table.c.id == record.checkpoint_id, table.c.kind == checkpoints.CheckpointKind.PAUSE
+    connection.execute(table.update().where(*head), {"kind": checkpoints.CheckpointKind.ASK})
     mine = checkpoints.where(
-        connection, table.c.sandbox_id == record.id, table.c.kind == checkpoints.Kind.ASK
+        connection, table.c.sandbox_id == record.id, table.c.kind == checkpoints.CheckpointKind.ASK
     )
     # The newest stays whatever its size, and those before it while together they fit in `disk_mb`.
     sizes = itertools.accumulate(each.size_bytes for each in reversed(mine[-KEPT_CHECKPOINTS:-1]))
     kept = 1 + sum(size <= record.spec.disk_mb * MIB for size in sizes)
     if len(mine) > kept:
         old = table.c.id.in_([each.id for each in mine[:-kept]])
-        connection.execute(table.update().where(old), {"kind": checkpoints.Kind.AUTO})
+        connection.execute(table.update().where(old), {"kind": checkpoints.CheckpointKind.AUTO})
         gone = commits.collect(host, connection, old)
 
         def remove() -> None:
@@ -115,9 +115,9 @@ def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecor
 @operation
 async def ask(host: Host, sandbox_id: str, question: Ask, *, receipt: Receipt[str] = no_receipt) -> str:
     """Ask from outside. Returns the approval's id."""
-    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+    async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
         record = slot.record
-    new = await draft(host, record, Kind.OUTSIDE, question)
-    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+    new = await draft(host, record, ApprovalKind.OUTSIDE, question)
+    async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
         await sleep_on(host, slot, new, receipt)
     return new.approval.id

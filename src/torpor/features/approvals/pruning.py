@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from torpor.records.approvals import Kind, Status, exhibit_table, table
+from torpor.records.approvals import ApprovalKind, Status, exhibit_table, table
 from torpor.units import MIB
 
 LAPSED = table.c.status.in_([Status.EXPIRED, Status.CANCELLED])
@@ -13,7 +13,7 @@ KEPT_EXHIBIT_BYTES = 16 * MIB
 
 def prune(connection: sa.Connection, sandbox_id: str, kept: int) -> None:
     """Keep the latest `kept` that have lapsed, and the guarded files and output of the latest few."""
-    lapsed = table.c.sandbox_id == sandbox_id, table.c.kind != Kind.OUTSIDE, LAPSED
+    lapsed = table.c.sandbox_id == sandbox_id, table.c.kind != ApprovalKind.OUTSIDE, LAPSED
     exhibit = exhibit_table.c
     size = sa.select(sa.func.sum(sa.func.length(exhibit.content))).where(exhibit.approval_id == table.c.id)
     query = sa.select(table.c.id, table.c.due_at, size.scalar_subquery()).where(*lapsed)

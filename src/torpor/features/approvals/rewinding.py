@@ -10,11 +10,11 @@ from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.ids import new_id
 from torpor.errors import ConflictError, UnavailableError
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.features.recovery import unrecorded
 from torpor.features.recovery.journal import perform
 from torpor.records import approvals
-from torpor.records.approvals import Kind, table
+from torpor.records.approvals import ApprovalKind, table
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.journal import Use, effects
 from torpor.records.sandboxes import SandboxRecord
@@ -31,7 +31,7 @@ def _inside(record: SandboxRecord) -> tuple[sa.ColumnElement[bool], ...]:
     """Those that have been delivered to a `torpor ask` in the sandbox's present generation."""
     return (
         table.c.sandbox_id == record.id,
-        table.c.kind == Kind.INSIDE,
+        table.c.kind == ApprovalKind.INSIDE,
         table.c.generation == record.generation,
     )
 
@@ -67,8 +67,8 @@ class ApprovalRewinds(Feature):
             unrecorded.forbid_repeats(connection, record.id)
         for approval in lost + held:
             ending = {"finished_at": approval.finished_at or self.host.clock.now(), "open_until": None}
-            self.host.use(Desk).change(connection, approval, None, undone=True, **ending)
-        let_through = table.c.sandbox_id == record.id, table.c.kind == Kind.CONNECTION
+            self.host.use(ApprovalStore).change(connection, approval, None, undone=True, **ending)
+        let_through = table.c.sandbox_id == record.id, table.c.kind == ApprovalKind.CONNECTION
         connection.execute(
             table.update().where(*let_through, table.c.delivered_at >= moment), {"undone": True}
         )

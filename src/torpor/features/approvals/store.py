@@ -15,7 +15,7 @@ from torpor.core.host import Host
 from torpor.errors import ConflictError, LimitError, NotFoundError
 from torpor.features.approvals.pruning import LAPSED, prune
 from torpor.records import approvals, checkpoints
-from torpor.records.approvals import ApprovalRecord, Kind, Status, table
+from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.settings import Duration, Section
@@ -34,7 +34,7 @@ class ApprovalSettings(Section):
     approval_allow_time: Duration = Field(default=3600, gt=0)  # the longest that `--allow` stays open
 
 
-class Desk(Feature):
+class ApprovalStore(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.settings = ApprovalSettings.load()
@@ -120,13 +120,13 @@ class Desk(Feature):
                 watcher(connection, approval, event)
         after_commit(connection, lambda: self.announce(approval))
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         own, moved = table.c.sandbox_id == after.id, after.state is not before.state
         replaced = after.generation != before.generation
         if replaced or (moved and after.state in (State.STOPPED, State.FAILED, State.TERMINATED)):
             for approval in approvals.where(connection, own, table.c.open_until.is_not(None)):
                 self.change(connection, approval, None, open_until=None)
-            held = table.c.kind == Kind.CONNECTION
+            held = table.c.kind == ApprovalKind.CONNECTION
             self.cancel(connection, "the connection has gone", own, PENDING, held)
         if replaced:
             self._replaced(connection, before, after)
@@ -134,7 +134,7 @@ class Desk(Feature):
             self.cancel(connection, "its sandbox was terminated", own, PENDING | table.c.unchecked)
             self._prune(connection, after.id)
         elif moved and after.state is State.STOPPED:
-            unnamed = table.c.kind == Kind.INSIDE, table.c.key.is_(None)
+            unnamed = table.c.kind == ApprovalKind.INSIDE, table.c.key.is_(None)
             self.cancel(connection, "the process that asked was stopped", own, PENDING, *unnamed)
         elif moved and before.state in _DOWN and after.state is State.RUNNING:
             for approval in approvals.where(connection, own, table.c.unchecked):
@@ -142,13 +142,13 @@ class Desk(Feature):
 
     def _replaced(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         """Mark the deliveries that the sandbox's new state knows nothing of."""
-        inside = table.c.sandbox_id == after.id, table.c.kind == Kind.INSIDE
+        inside = table.c.sandbox_id == after.id, table.c.kind == ApprovalKind.INSIDE
         heads = {
             after.checkpoint_id,
             before.checkpoint_id if before.state is State.FAILED else after.checkpoint_id,
         }
         points = [checkpoints.get(connection, head or "") for head in heads]
-        if any(point and point.kind is checkpoints.Kind.PROMOTE for point in points):
+        if any(point and point.kind is checkpoints.CheckpointKind.PROMOTE for point in points):
             self.cancel(connection, "a fork was promoted in its sandbox's place", *inside, PENDING)
             lost: sa.ColumnElement[bool] = sa.true()
         else:

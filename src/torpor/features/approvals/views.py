@@ -11,13 +11,13 @@ from pydantic import BaseModel, Field
 from torpor.core.host import Host
 from torpor.features.approvals import deciding, links
 from torpor.records import approvals, sandboxes
-from torpor.records.approvals import ApprovalRecord, Guard, Kind, Status
+from torpor.records.approvals import ApprovalKind, ApprovalRecord, Guard, Status
 
 
 class ApprovalView(BaseModel):
     id: str
     sandbox_id: str
-    kind: Kind
+    kind: ApprovalKind
     status: Status
     settled: bool = Field(
         description="False while it is pending, or its guarded files have yet to be compared."

@@ -25,7 +25,7 @@ from torpor.core.ids import new_id
 from torpor.core.tasks import Job
 from torpor.features.approvals import links, views
 from torpor.features.approvals.messages import keys_of, sign, slack_body
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.records import outbox
 from torpor.records.approvals import ApprovalRecord
 from torpor.records.database import after_commit
@@ -85,7 +85,7 @@ class Webhooks(Feature):
 
     async def start(self) -> None:
         if self._settings.webhook_url is not None:
-            self.host.use(Desk).watchers.append(self._queue)
+            self.host.use(ApprovalStore).watchers.append(self._queue)
 
     async def started(self) -> None:
         if self._settings.webhook_url is not None:

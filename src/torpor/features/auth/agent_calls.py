@@ -43,7 +43,7 @@ class AgentCalls(Feature):
             permissions.admitted.reset(token)
             self._open.remove(request)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if before is not None and before.spec != after.spec:
             for request in self._open:
                 if after.id in request.admitted:

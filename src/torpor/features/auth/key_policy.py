@@ -19,7 +19,7 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import HEADER_RULES, Spec
 
 
-class Ceilings(Feature):
+class KeyPolicy(Feature):
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         spec = record.spec
         if who := principal.agent():
@@ -47,7 +47,7 @@ class Ceilings(Feature):
             principal.require_agent_made(record.agent_id, f"sandbox {record.id}", "replace the state of")
             _refuse_excess(who, record.spec)
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if who := principal.agent():
             _refuse_widening(before.spec, after.spec)
             _refuse_secrets(who, set(after.spec.secrets) - set(before.spec.secrets))
@@ -74,8 +74,8 @@ def _takeover(before: SandboxRecord, after: SandboxRecord) -> str | None:
         return "rename or relabel"
     if _is_sooner(after.expires_at, before.expires_at):
         return "shorten the life of"
-    if (lease := run_timeout.lease_of(after)) and lease.then == "terminate":
-        former, same_state = run_timeout.lease_of(before), before.state is after.state
+    if (lease := run_timeout.timeout_of(after)) and lease.then == "terminate":
+        former, same_state = run_timeout.timeout_of(before), before.state is after.state
         if _is_sooner(lease.seconds, former.seconds if former else None) or (
             same_state and _is_sooner(run_timeout.end_of(after), run_timeout.end_of(before))
         ):

@@ -124,11 +124,11 @@ class Keys(Feature):
             self._cut(ended)
 
         with freeing_space():  # a full disk must not keep anybody signed in
-            await self.host.tasks.whole(end())
+            await self.host.tasks.shielded(end())
 
     async def listed(self, project_id: str | None) -> list[KeyRecord]:
         """None stands for every project, here and in `revoke`."""
-        await self.host.records.caught_up()
+        await self.host.records.flush()
         return await self.host.records.read(lambda c: keys.where(c, _of(project_id), _NO_SESSION))
 
     async def revoke(

@@ -47,7 +47,7 @@ class Autosave(Feature):
     def detached(self, slot: Slot, guest: Guest) -> None:
         self._end(slot.id)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if after.state is not State.RUNNING:
             self._end(after.id)
         elif after.id not in self._savers:

@@ -28,7 +28,7 @@ from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import DamagedError, TorporError
 from torpor.guest.autosave import wire
 from torpor.records import checkpoints
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import State
 from torpor.units import MIB
 
@@ -126,7 +126,7 @@ class Transfer:
         """
         name, newest = self._base, True
         if self._writer.records or always or self._slot.record.autosave_id != name:
-            name, newest = await self._host.tasks.whole(self._commit())
+            name, newest = await self._host.tasks.shielded(self._commit())
         async with asyncio.timeout(_STEP_SECONDS):
             await self._stream.send_message({"done": name})
             await self._stream.result()
@@ -135,7 +135,7 @@ class Transfer:
     async def _commit(self) -> tuple[str, bool]:
         """The lock is held only for the record, so that no call waits for the disk."""
         host, slot = self._host, self._slot
-        async with saving.draft(host, slot.record, Kind.AUTOSAVE, memory=False) as new:
+        async with saving.draft(host, slot.record, CheckpointKind.AUTOSAVE, memory=False) as new:
             await self._run(self._writer.finish, self._used)
             faults.point("autosave-written")
             await self._run(self._writer.folder.rename, host.checkpoints.folder(new.id))
@@ -144,7 +144,7 @@ class Transfer:
                 if slot.guest is not self._guest or slot.record.state is not State.RUNNING or slot.replay:
                     raise OvertakenError
                 if host.fleet is not None:
-                    await host.fleet.shelf.share_aside(slot, made)
+                    await host.fleet.replicator.share_aside(slot, made)
                 made = dataclasses.replace(made, parent_id=slot.record.checkpoint_id, created_at=self._moment)
                 newest = slot.record.checkpoint_id == self._head or slot.record.autosave_id is not None
                 values: dict[str, Any] = {"autosave_id": made.id, "files_saved_at": made.created_at}

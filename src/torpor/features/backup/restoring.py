@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from torpor import durable, faults, wire
 from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import fetch, save
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest
 from torpor.checkpoints.archive.parallel import Progress, unwatched
 from torpor.checkpoints.archive.store import Archive
@@ -72,13 +72,13 @@ def restore(home: Path, url: str, name: str | None = None, progress: Progress = 
     key = existing_key(home, settings) if settings.operator_key else None
     if (folder := target.folder_of(url)) and not folder.is_dir():
         raise NotFoundError(f"there is no backup in {url}", code="backup_not_found")
-    with target.opened(url, key) as shelf:
+    with target.opened(url, key) as chunk_store:
         with target.backup_errors():
-            found, about = target.read(shelf, _choose(url, target.names(shelf), name))
+            found, about = target.read(chunk_store, _choose(url, target.names(chunk_store), name))
         durable.write(home / RESTORING, b"")  # while this is there, no daemon starts
         try:
             _clear(home)
-            contents = _Restorer(home, shelf, found, settings, progress).run(about)
+            contents = _Restorer(home, chunk_store, found, settings, progress).run(about)
             faults.point("restore-written")
         except BaseException:
             _clear(home)
@@ -100,9 +100,9 @@ def _choose(url: str, names: list[str], wanted: str | None) -> str:
 
 class _Restorer:
     def __init__(
-        self, home: Path, shelf: Shelf, found: Manifest, settings: HostSettings, progress: Progress
+        self, home: Path, chunk_store: ChunkStore, found: Manifest, settings: HostSettings, progress: Progress
     ) -> None:
-        self._home, self._shelf, self._manifest = home, shelf, found
+        self._home, self._chunk_store, self._manifest = home, chunk_store, found
         self._settings, self._progress = settings, progress
         self._staging = home / ".restoring"
         self._staging.mkdir(0o700)
@@ -112,7 +112,7 @@ class _Restorer:
 
     def _fetch(self, targets: dict[str, Path]) -> None:
         with target.backup_errors():
-            fetch.fetch(self._shelf, self._manifest, targets, self._progress)
+            fetch.fetch(self._chunk_store, self._manifest, targets, self._progress)
 
     def run(self, about: target.About) -> Contents:
         self._fetch({target.HOME: self._staging / target.HOME})
@@ -136,8 +136,8 @@ class _Restorer:
         for volume_id in contents.volumes:
             if root := self._manifest.roots.get(target.volume_label(volume_id)):
                 with target.backup_errors():
-                    nodes = volume_index.load(self._shelf, root)
-                    volume_writer.write(self._shelf, nodes, self._home / "volumes" / volume_id)
+                    nodes = volume_index.load(self._chunk_store, root)
+                    volume_writer.write(self._chunk_store, nodes, self._home / "volumes" / volume_id)
         shutil.rmtree(self._staging)
         HomeRecords(self._home).close()  # which writes the stamp and the mirror
         return contents
@@ -184,8 +184,8 @@ class _Restorer:
         owner = sandboxes.get(connection, point.sandbox_id)
         about = metadata.for_archive(point, owner, (folder / manifest.NAME).read_text())
         (archive := Archive(location)).check(writing=True)
-        with archive.shelf(point.project_id) as shelf:
-            save.save(shelf, point.id, sources, about, read_back=False)
+        with archive.chunk_store(point.project_id) as chunk_store:
+            save.save(chunk_store, point.id, sources, about, read_back=False)
         archived.begin(connection, point)
         archived.update(connection, point.id, copy=Copy.COMPLETE)
         checkpoints.update(connection, point.id, tier=Tier.ARCHIVE)

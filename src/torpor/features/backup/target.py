@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from torpor.checkpoints.archive import codec, manifests
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.location import Location
 from torpor.checkpoints.archive.manifests import Manifest
 from torpor.checkpoints.archive.store import Archive
@@ -84,7 +84,7 @@ def backup_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(url: str, key: bytes | None, *, encrypt: bool | None = None) -> Iterator[Shelf]:
+def opened(url: str, key: bytes | None, *, encrypt: bool | None = None) -> Iterator[ChunkStore]:
     """A writer says whether to `encrypt`. A reader leaves that out, and goes by what is there."""
     settings = StorageSettings.load()
     with tempfile.TemporaryDirectory(prefix="torpor-index-") as index:
@@ -100,8 +100,8 @@ def opened(url: str, key: bytes | None, *, encrypt: bool | None = None) -> Itera
             )
         if found is None:
             raise _wrong_key(url, encrypt)
-        with found.shelf(_SHELF) as shelf:
-            yield shelf
+        with found.chunk_store(_SHELF) as chunk_store:
+            yield chunk_store
 
 
 def _fits(archive: Archive, *, writing: bool) -> bool:
@@ -123,17 +123,17 @@ def _wrong_key(url: str, encrypt: bool | None) -> InvalidError:
     return InvalidError(f"{url} {problem}", code="backup_key_mismatch")
 
 
-def names(shelf: Shelf) -> list[str]:
+def names(chunk_store: ChunkStore) -> list[str]:
     """Of the backups there, oldest first. A name ends with its number, so a clock that steps does no harm."""
-    return sorted(shelf.names("manifests", _NAME), key=number_of)
+    return sorted(chunk_store.names("manifests", _NAME), key=number_of)
 
 
 def number_of(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
-def read(shelf: Shelf, name: str) -> tuple[Manifest, About]:
-    if (manifest := manifests.read(shelf, name)) is None:
+def read(chunk_store: ChunkStore, name: str) -> tuple[Manifest, About]:
+    if (manifest := manifests.read(chunk_store, name)) is None:
         raise codec.damaged(f"backup {name}", "it has just been deleted")
     if isinstance(version := manifest.about.get("version"), int) and version > VERSION:
         raise codec.newer(f"backup {name}", "backup", version, VERSION)

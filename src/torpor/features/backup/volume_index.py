@@ -11,7 +11,7 @@ import json
 from typing import NamedTuple
 
 from torpor.checkpoints.archive import codec, manifests
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.chunker import MAX_CHUNK
 from torpor.checkpoints.archive.listing import Entry
 from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Tree
@@ -36,12 +36,12 @@ class Node(NamedTuple):
     pieces: bytes  # a `PIECE` for each chunk or hole
 
 
-def store(shelf: Shelf, nodes: list[Node]) -> bytes:
+def store(chunk_store: ChunkStore, nodes: list[Node]) -> bytes:
     """Returns the root. The files' chunks are stored already."""
     rows = [(*node[:-1], base64.b64encode(node.pieces).decode()) for node in nodes]
     index = json.dumps(rows, separators=(",", ":")).encode()
     parts = [index[start : start + MAX_CHUNK] for start in range(0, len(index), MAX_CHUNK)]
-    pieces, size = bytearray().join(PIECE.pack(shelf.codec.name(part), len(part)) for part in parts), 0
+    pieces, size = bytearray().join(PIECE.pack(chunk_store.codec.name(part), len(part)) for part in parts), 0
     for node in nodes:
         for name, length in PIECE.iter_unpack(node.pieces):
             if name != ZEROS:
@@ -49,16 +49,16 @@ def store(shelf: Shelf, nodes: list[Node]) -> bytes:
                 size += length
     entries = [Entry("", "folder"), Entry("index", "file", len(index)), Entry("data", "file", size)]
     own = Tree(entries, bytes(pieces)).parts()
-    shelf.write((shelf.codec.name(part), part) for part in (*parts, *own))
-    return b"".join(map(shelf.codec.name, own))
+    chunk_store.write((chunk_store.codec.name(part), part) for part in (*parts, *own))
+    return b"".join(map(chunk_store.codec.name, own))
 
 
-def load(shelf: Shelf, root: bytes) -> list[Node]:
-    tree, parts = manifests.read_tree(shelf, root), dict[bytes, bytes]()
+def load(chunk_store: ChunkStore, root: bytes) -> list[Node]:
+    tree, parts = manifests.read_tree(chunk_store, root), dict[bytes, bytes]()
     if not isinstance(tree, Tree):
-        raise codec.damaged("a volume in the backup", shelf.blame(tree))
+        raise codec.damaged("a volume in the backup", chunk_store.blame(tree))
     names = [name for name, path, _, _ in tree.layout() if path == "index"]
-    if lost := shelf.read(names, parts.update):
-        raise codec.damaged("a volume in the backup", shelf.blame(lost))
+    if lost := chunk_store.read(names, parts.update):
+        raise codec.damaged("a volume in the backup", chunk_store.blame(lost))
     rows = json.loads(b"".join(parts[name] for name in names))
     return [Node._make((*row[:-1], base64.b64decode(row[-1]))) for row in rows]

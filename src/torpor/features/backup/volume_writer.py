@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torpor.checkpoints.archive import codec
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.fetch import WINDOW_CHUNKS, write_at
 from torpor.checkpoints.archive.manifests import PIECE, ZEROS
 from torpor.checkpoints.archive.parallel import batches
@@ -18,18 +18,18 @@ from torpor.features.backup.volume_index import Node
 from torpor.runtime import owners
 
 
-def write(shelf: Shelf, nodes: list[Node], folder: Path) -> None:
+def write(chunk_store: ChunkStore, nodes: list[Node], folder: Path) -> None:
     """With no flush. Contents go to one flat folder first, since a guest's paths may be of any length."""
     (flat := folder.with_name(".contents")).mkdir()
     contents = {node.inode: node for node in nodes if stat.S_ISREG(node.mode)}
-    _fill(shelf, list(contents.values()), flat)
+    _fill(chunk_store, list(contents.values()), flat)
     _place(nodes, flat, folder)
     for node in contents.values():
         _set_attributes(str(flat / str(node.inode)), node)
     shutil.rmtree(flat)
 
 
-def _fill(shelf: Shelf, nodes: list[Node], flat: Path) -> None:
+def _fill(chunk_store: ChunkStore, nodes: list[Node], flat: Path) -> None:
     def layout() -> Iterator[tuple[bytes, str, int]]:
         for node in nodes:
             with open(path := str(flat / str(node.inode)), "xb") as file:
@@ -50,8 +50,8 @@ def _fill(shelf: Shelf, nodes: list[Node], flat: Path) -> None:
         wanted.clear()
         for name, path, offset in window:
             wanted[name].append((path, offset))
-        if lost := shelf.read(wanted, take):
-            raise codec.damaged("a volume in the backup", shelf.blame(lost))
+        if lost := chunk_store.read(wanted, take):
+            raise codec.damaged("a volume in the backup", chunk_store.blame(lost))
 
 
 def _place(nodes: list[Node], flat: Path, folder: Path) -> None:

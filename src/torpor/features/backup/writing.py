@@ -15,7 +15,7 @@ from blake3 import blake3
 from torpor import faults
 from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import gc, manifests, save, verify
-from torpor.checkpoints.archive.chunk_store import Shelf
+from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest
 from torpor.core import home_contents
 from torpor.core.settings import KEY_FILE, HostSettings, existing_key
@@ -67,8 +67,12 @@ def back_up(
         raise InvalidError("a backup must be outside the home and the archive; choose another place")
     if folder:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    with snapshot.staging(home), target.opened(url, key, encrypt=encrypt) as shelf, target.backup_errors():
-        writer = _Writer(home, shelf, daemon, Backup(url, encrypted=encrypt))
+    with (
+        snapshot.staging(home),
+        target.opened(url, key, encrypt=encrypt) as chunk_store,
+        target.backup_errors(),
+    ):
+        writer = _Writer(home, chunk_store, daemon, Backup(url, encrypted=encrypt))
         writer.look_at_earlier(read_back)
         writer.write()
         if not writer.result.problems:  # or a backup with gaps would push out a whole one
@@ -77,8 +81,8 @@ def back_up(
 
 
 class _Writer:
-    def __init__(self, home: Path, shelf: Shelf, daemon: Daemon, result: Backup) -> None:
-        self._home, self._shelf, self._daemon, self.result = home, shelf, daemon, result
+    def __init__(self, home: Path, chunk_store: ChunkStore, daemon: Daemon, result: Backup) -> None:
+        self._home, self._chunk_store, self._daemon, self.result = home, chunk_store, daemon, result
         self._earlier: dict[str, bytes] = {}  # roots by label
         self._roots: dict[str, bytes] = {}
         self._readers: dict[str, VolumeReader] = {}
@@ -89,9 +93,9 @@ class _Writer:
             self._lineage = snapshot.lineage(connection)
 
     def look_at_earlier(self, read_back: bool) -> None:
-        for name in target.names(self._shelf):
+        for name in target.names(self._chunk_store):
             try:
-                found, about = target.read(self._shelf, name)
+                found, about = target.read(self._chunk_store, name)
             except DamagedError as error:
                 if error.code == "format_too_new":
                     raise
@@ -102,9 +106,9 @@ class _Writer:
             self._earlier |= found.roots
         if read_back:  # which condemns damaged packs, so that their chunks are written again
             self.result.damage = [
-                f"{each.object}: {each.problem}" for each in verify.verify(self._shelf).damage
+                f"{each.object}: {each.problem}" for each in verify.verify(self._chunk_store).damage
             ]
-        self._shelf.refresh()
+        self._chunk_store.refresh()
 
     def write(self) -> None:
         home, result = self._home, self.result
@@ -116,7 +120,7 @@ class _Writer:
         found = self._contents
         for volume_id in found.volumes.keys() & self._readers.keys():
             nodes = self._readers.pop(volume_id).nodes
-            self._roots[target.volume_label(volume_id)] = volume_index.store(self._shelf, nodes)
+            self._roots[target.volume_label(volume_id)] = volume_index.store(self._chunk_store, nodes)
         for checkpoint in found.checkpoints:
             self._store_checkpoint(checkpoint)
         for digest in sorted(found.artifacts):
@@ -136,8 +140,10 @@ class _Writer:
         if volume_id not in self._readers:
             former = []
             with contextlib.suppress(KeyError, DamagedError):
-                former = volume_index.load(self._shelf, self._earlier[target.volume_label(volume_id)])
-            self._readers[volume_id] = VolumeReader(self._shelf, self._home / "volumes" / volume_id, former)
+                former = volume_index.load(self._chunk_store, self._earlier[target.volume_label(volume_id)])
+            self._readers[volume_id] = VolumeReader(
+                self._chunk_store, self._home / "volumes" / volume_id, former
+            )
         return self._readers[volume_id]
 
     def _take_moment(self) -> None:
@@ -200,17 +206,17 @@ class _Writer:
         if (
             label not in self._roots
             and label in self._earlier
-            and save.is_stored(self._shelf, self._earlier[label])
+            and save.is_stored(self._chunk_store, self._earlier[label])
         ):
             self._roots[label] = self._earlier[label]
         return label in self._roots
 
     def _store(self, source: save.Source) -> None:
-        self._roots[source.label] = save.store(self._shelf, [source])[source.label][0]
+        self._roots[source.label] = save.store(self._chunk_store, [source])[source.label][0]
 
     def _commit(self) -> None:
-        shelf, result = self._shelf, self.result
-        number = 1 + max(map(target.number_of, target.names(shelf)), default=0)
+        chunk_store, result = self._chunk_store, self.result
+        number = 1 + max(map(target.number_of, target.names(chunk_store)), default=0)
         result.name = time.strftime(f"%Y%m%dT%H%M%SZ-{number}", time.gmtime())
         about = target.About(
             home=self._lineage,
@@ -219,15 +225,17 @@ class _Writer:
             problems=result.problems,
         )
         faults.point("backup-stored")
-        manifests.write(shelf, Manifest(result.name, self._roots, [], about.model_dump()))
-        shelf.refresh()
-        if not all(save.is_stored(shelf, root) for root in self._roots.values()):
-            shelf.bucket.delete(shelf.key("manifests", result.name))
+        manifests.write(chunk_store, Manifest(result.name, self._roots, [], about.model_dump()))
+        chunk_store.refresh()
+        if not all(save.is_stored(chunk_store, root) for root in self._roots.values()):
+            chunk_store.bucket.delete(chunk_store.key("manifests", result.name))
             message = f"something else removed data from {result.url} during the backup; try again"
             raise UnavailableError(message, code="backup_overtaken")
-        result.new_bytes = shelf.written_bytes
+        result.new_bytes = chunk_store.written_bytes
 
     def prune(self, keep: int) -> None:
-        for name in target.names(self._shelf)[:-keep]:
-            self._shelf.bucket.delete(self._shelf.key("manifests", name))
-        self.result.damage += map(target.reword, gc.collect(self._shelf, spare_since=self._began_at).problems)
+        for name in target.names(self._chunk_store)[:-keep]:
+            self._chunk_store.bucket.delete(self._chunk_store.key("manifests", name))
+        self.result.damage += map(
+            target.reword, gc.collect(self._chunk_store, spare_since=self._began_at).problems
+        )

@@ -34,7 +34,7 @@ _DENIALS_TOLD = 20
 
 
 @dataclass
-class Way:
+class SandboxEgress:
     """Exists while the sandbox has a guest, or a connection or request that has outlived its guest."""
 
     record: SandboxRecord
@@ -65,7 +65,7 @@ class Egress(Feature, Observer):
         super().__init__(host)
         self.settings = EgressSettings.load()
         self.hooks = Hooks(observers=[self, Waker(host)], denied=self._denied)
-        self.ways: dict[str, Way] = {}
+        self.egress_states: dict[str, SandboxEgress] = {}
 
     async def start(self) -> None:
         self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
@@ -82,35 +82,35 @@ class Egress(Feature, Observer):
         self.uplink.configure(config)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
-        way = self._take(slot.record)
-        way.gateway = wiring.open_gateway(self.uplink, way.outbound, guest)
+        egress_state = self._take(slot.record)
+        egress_state.gateway = wiring.open_gateway(self.uplink, egress_state.outbound, guest)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if (way := self.ways.get(slot.id)) and way.gateway:
-            way.gateway.cancel()
-            way.gateway = None
-            self._leave(way)
+        if (egress_state := self.egress_states.get(slot.id)) and egress_state.gateway:
+            egress_state.gateway.cancel()
+            egress_state.gateway = None
+            self._leave(egress_state)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        if (way := self.ways.get(after.id)) is None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        if (egress_state := self.egress_states.get(after.id)) is None:
             return
-        former, way.record = way.record.spec, after
+        former, egress_state.record = egress_state.record.spec, after
         if _terms(former) != _terms(after.spec):
-            way.outbound.policy = _policy(after.spec)
-            self.host.tasks.spawn(way.outbound.apply())
-        if way.gateway and after.state in RESTING and after.saved:
-            way.gateway.reset_connections()  # the save has ended them in the guest
+            egress_state.outbound.policy = _policy(after.spec)
+            self.host.tasks.spawn(egress_state.outbound.apply())
+        if egress_state.gateway and after.state in RESTING and after.saved:
+            egress_state.gateway.reset_connections()  # the save has ended them in the guest
         if after.state is State.TERMINATED:
-            way.outbound.cut_all()
+            egress_state.outbound.cut_all()
 
     def moved(self, flow: Flow, count: int, outward: bool) -> None:
-        if way := self.ways.get(flow.sandbox_id):
-            way.last_traffic = self.host.clock.steady()
+        if egress_state := self.egress_states.get(flow.sandbox_id):
+            egress_state.last_traffic = self.host.clock.steady()
 
     def last_traffic(self, sandbox_id: str) -> float | None:
         """When a byte last passed, either way, on a connection that the guest made. By `Clock.steady`."""
-        way = self.ways.get(sandbox_id)
-        return way.last_traffic if way else None
+        egress_state = self.egress_states.get(sandbox_id)
+        return egress_state.last_traffic if egress_state else None
 
     async def set_rules(
         self,
@@ -130,17 +130,17 @@ class Egress(Feature, Observer):
 
     async def refresh(self, sandbox_id: str) -> None:
         """End the connections that are no longer allowed. Call it when one of `hooks.grants` has lapsed."""
-        if way := self.ways.get(sandbox_id):
-            await way.outbound.apply()
+        if egress_state := self.egress_states.get(sandbox_id):
+            await egress_state.outbound.apply()
 
     @contextlib.contextmanager
     def using(self, record: SandboxRecord) -> Iterator[Outbound]:
         """The sandbox's way out, whether or not it has a guest. `record` must be current."""
-        way = self._take(record)
+        egress_state = self._take(record)
         try:
-            yield way.outbound
+            yield egress_state.outbound
         finally:
-            self._leave(way)
+            self._leave(egress_state)
 
     @contextlib.asynccontextmanager
     async def lend(self, guest: Guest, rules: Sequence[str] | None = None) -> AsyncIterator[None]:
@@ -168,7 +168,7 @@ class Egress(Feature, Observer):
             await gateway.close()
 
     async def _proxy(self, record: SandboxRecord, stream: Stream) -> None:
-        with self.using(record) as outbound, self.host.slots.kept(record.id) as slot:
+        with self.using(record) as outbound, self.host.slots.pinned(record.id) as slot:
             await wiring.serve_stream(self.uplink, outbound, stream)
             stream.end()
             # The channel of a sandbox on disk, with the reply in it, is kept only while a stream is open.
@@ -179,17 +179,17 @@ class Egress(Feature, Observer):
                     break
                 await change.wait()
 
-    def _take(self, record: SandboxRecord) -> Way:
-        if record.id not in self.ways:
+    def _take(self, record: SandboxRecord) -> SandboxEgress:
+        if record.id not in self.egress_states:
             outbound = Outbound(record.id, _policy(record.spec), self.uplink.dialer, self.hooks)
-            self.ways[record.id] = Way(record, outbound)
-        self.ways[record.id].users += 1
-        return self.ways[record.id]
+            self.egress_states[record.id] = SandboxEgress(record, outbound)
+        self.egress_states[record.id].users += 1
+        return self.egress_states[record.id]
 
-    def _leave(self, way: Way) -> None:
-        way.users -= 1
-        if not way.users:
-            del self.ways[way.record.id]
+    def _leave(self, egress_state: SandboxEgress) -> None:
+        egress_state.users -= 1
+        if not egress_state.users:
+            del self.egress_states[egress_state.record.id]
 
     async def _denials(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
         only = Filter(kinds=("egress_denied",))
@@ -197,8 +197,11 @@ class Egress(Feature, Observer):
         return {"denials": [{"at": each.at, **each.data} for each in found]}
 
     def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
-        way = self.ways.get(sandbox_id)
-        if way and (dropped := way.denials.admit(target, self.host.clock.steady())) is not None:
+        egress_state = self.egress_states.get(sandbox_id)
+        if (
+            egress_state
+            and (dropped := egress_state.denials.admit(target, self.host.clock.steady())) is not None
+        ):
             data = {"host": target.host, "port": target.port, "reason": message}
             data |= {"left_out": dropped} if dropped else {}
-            self.host.events.note(way.record.project_id, sandbox_id, "egress_denied", data)
+            self.host.events.note(egress_state.record.project_id, sandbox_id, "egress_denied", data)

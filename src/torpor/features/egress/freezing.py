@@ -26,7 +26,7 @@ _LONGEST_BACKOFF = 1.0
 _ASKINGS = 4  # before a guest counts as computing. Each takes about 15 ms.
 
 
-class _Watch:
+class _Freezer:
     """One guest, from a request through the proxy until no reply is awaited."""
 
     def __init__(self, host: Host, slot: Slot, guest: Guest, outbound: Outbound) -> None:
@@ -76,7 +76,7 @@ class _Watch:
             while await self._is_idle() and self._may_freeze():
                 self.freezing = True
                 # Cancelling a freeze or a thaw halfway would leave nobody knowing which state holds.
-                await self._host.tasks.whole(self._one_round())
+                await self._host.tasks.shielded(self._one_round())
             return self.freezing
         finally:
             self.freezing = False
@@ -106,7 +106,7 @@ class _Watch:
 class Freezing(Feature, Observer):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._watches: dict[str, tuple[_Watch, asyncio.Task[None]]] = {}
+        self._watches: dict[str, tuple[_Freezer, asyncio.Task[None]]] = {}
 
     async def start(self) -> None:
         if self.host.use(Egress).settings.freeze_waiting:
@@ -128,7 +128,7 @@ class Freezing(Feature, Observer):
 
     ending = opened
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if after.id in self._watches:
             self._watches[after.id][0].stir()
         elif after.state is State.RUNNING and self.host.use(Egress).settings.freeze_waiting:
@@ -142,18 +142,30 @@ class Freezing(Feature, Observer):
             task.cancel()
 
     def _begin_if_waiting(self, sandbox_id: str) -> None:
-        way = self.host.use(Egress).ways.get(sandbox_id)
-        if way and sandbox_id not in self._watches and any(flow.awaiting for flow in way.outbound.flows):
+        egress_state = self.host.use(Egress).egress_states.get(sandbox_id)
+        if (
+            egress_state
+            and sandbox_id not in self._watches
+            and any(flow.awaiting for flow in egress_state.outbound.flows)
+        ):
             self._begin(sandbox_id)
 
     def _begin(self, sandbox_id: str) -> None:
-        slot, way = self.host.slots.get(sandbox_id), self.host.use(Egress).ways.get(sandbox_id)
-        if slot is None or slot.guest is None or way is None or slot.record.state is not State.RUNNING:
+        slot, egress_state = (
+            self.host.slots.get(sandbox_id),
+            self.host.use(Egress).egress_states.get(sandbox_id),
+        )
+        if (
+            slot is None
+            or slot.guest is None
+            or egress_state is None
+            or slot.record.state is not State.RUNNING
+        ):
             return
-        watch = _Watch(self.host, slot, slot.guest, way.outbound)
+        watch = _Freezer(self.host, slot, slot.guest, egress_state.outbound)
         self._watches[sandbox_id] = watch, self.host.tasks.spawn(self._run(sandbox_id, watch))
 
-    async def _run(self, sandbox_id: str, watch: _Watch) -> None:
+    async def _run(self, sandbox_id: str, watch: _Freezer) -> None:
         try:
             await watch.run()
         finally:

@@ -18,7 +18,7 @@ from torpor.core import moves
 from torpor.core.feature import Feature
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.lifecycle import resting
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.moves import Move
 from torpor.errors import (
     ConflictError,
@@ -111,7 +111,7 @@ class Requests(Feature):
         """Under the sandbox's rules and with its secrets. If `blocking`, it is awake again on return."""
         with coded_errors(sandbox_id), contextlib.ExitStack() as stack:
             stack.enter_context(_counted(self._open, sandbox_id, 1, MAX_AT_ONCE))
-            slot = stack.enter_context(self.host.slots.kept(sandbox_id))
+            slot = stack.enter_context(self.host.slots.pinned(sandbox_id))
             async with self.host.slots.locked(sandbox_id):
                 moves.require(slot.record, Move.USE)
                 outbound = stack.enter_context(self.host.use(Egress).using(slot.record))
@@ -206,7 +206,7 @@ async def _exchange(outbound: Outbound, request: Request, timeout: float) -> Rep
 
 @operation
 async def _sleep(host: Host, sandbox_id: str, timeout: float) -> None:
-    async with moving(host, sandbox_id, Move.SLEEP) as slot:
+    async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
         if slot.record.state is State.RUNNING:
             latest = host.clock.now() + timeout + 1
             await resting.rest(host, slot, State.SLEEPING, wait=False, wake_at=latest, data={"why": _WHY})

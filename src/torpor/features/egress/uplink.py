@@ -13,7 +13,7 @@ from torpor.network.authority import Authority
 from torpor.network.dialer import Dialer
 from torpor.network.rules import Rule
 from torpor.network.trust import Trust
-from torpor.network.upstream import Upstream
+from torpor.network.upstream import HostProxy
 from torpor.settings import Section
 
 _HANDSHAKE_BYTES = 64 * 1024  # of certificates, beside the variables that the handshake also carries
@@ -42,7 +42,7 @@ def _static_host(entry: str) -> tuple[Rule, Address]:
 class Uplink:
     def __init__(self, settings: EgressSettings, operator_key: bytes) -> None:
         """It blocks."""
-        upstream = Upstream.of_host(os.environ, settings.upstream_proxy, _words(settings.mirrors))
+        upstream = HostProxy.of_host(os.environ, settings.upstream_proxy, _words(settings.mirrors))
         trust = Trust.of_host(os.environ)
         self.dialer = Dialer(upstream, trust, [_static_host(each) for each in _words(settings.static_hosts)])
         self.authority = Authority(operator_key)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from torpor.core.guest import RESTING
+from torpor.core.guest import REST_HOLD
 from torpor.core.host import Host
 from torpor.core.lifecycle import resting
 from torpor.network.flows import Flow, Observer
@@ -48,7 +48,7 @@ class Waker(Observer):
         slot = self._host.slots.get(flow.sandbox_id)
         if slot is None or not flow.proxied:
             return False
-        falling = slot.record.state is State.RUNNING and slot.guest and RESTING in slot.guest.holds
+        falling = slot.record.state is State.RUNNING and slot.guest and REST_HOLD in slot.guest.holds
         return slot.record.state is State.SLEEPING or bool(falling)
 
     def _wake(self, flow: Flow) -> None:

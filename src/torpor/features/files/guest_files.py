@@ -57,7 +57,7 @@ class FileEvent(BaseModel):
 
 
 @dataclass(frozen=True)
-class Change:
+class AttributeChange:
     """A changing call, as plain data. With its body, it is all that is needed to make the call again."""
 
     method: Literal["write", "unpack", "mkdir", "move", "remove"]
@@ -167,7 +167,7 @@ async def watch(
 
 
 async def apply(
-    host: Host, record: SandboxRecord, change: Change, body: AsyncIterable[bytes] | None = None
+    host: Host, record: SandboxRecord, change: AttributeChange, body: AsyncIterable[bytes] | None = None
 ) -> Entry | None:
     """Every change to files passes here. If `body` raises, the guest is left as it was."""
     paths = {
@@ -182,7 +182,7 @@ async def apply(
             yield data
 
     sent = None if body is None else counted(body)
-    said = await journaled.change(host, record.id, f"files.{change.method}", change.params, sent, why="files")
+    said = await journaled.mutate(host, record.id, f"files.{change.method}", change.params, sent, why="files")
     shown = {key: path.encode(errors="backslashreplace").decode() for key, path in paths.items()}
     facts: dict[str, Any] = {"change": change.method, "bytes": size}
     host.events.note(record.project_id, record.id, "file_changed", facts | shown)
@@ -190,7 +190,7 @@ async def apply(
 
 
 async def _made(
-    host: Host, record: SandboxRecord, change: Change, body: AsyncIterable[bytes] | None = None
+    host: Host, record: SandboxRecord, change: AttributeChange, body: AsyncIterable[bytes] | None = None
 ) -> Entry:
     entry = await apply(host, record, change, body)
     assert entry is not None
@@ -209,13 +209,13 @@ async def write(
     user: str | None = None,
 ) -> Entry:
     params = {"path": path, "mode": mode, "mtime_ns": mtime_ns, "xattrs": xattrs, "user": user}
-    return await _made(host, record, Change("write", params), body)
+    return await _made(host, record, AttributeChange("write", params), body)
 
 
 async def unpack(
     host: Host, record: SandboxRecord, path: str, tar: AsyncIterable[bytes], *, user: str | None = None
 ) -> Entry:
-    return await _made(host, record, Change("unpack", {"path": path, "user": user}), tar)
+    return await _made(host, record, AttributeChange("unpack", {"path": path, "user": user}), tar)
 
 
 async def mkdir(
@@ -228,13 +228,15 @@ async def mkdir(
     user: str | None = None,
 ) -> Entry:
     params = {"path": path, "mode": mode, "exist_ok": exist_ok, "user": user}
-    return await _made(host, record, Change("mkdir", params))
+    return await _made(host, record, AttributeChange("mkdir", params))
 
 
 async def move(
     host: Host, record: SandboxRecord, source: str, target: str, *, user: str | None = None
 ) -> Entry:
-    return await _made(host, record, Change("move", {"source": source, "target": target, "user": user}))
+    return await _made(
+        host, record, AttributeChange("move", {"source": source, "target": target, "user": user})
+    )
 
 
 async def remove(
@@ -247,4 +249,4 @@ async def remove(
     user: str | None = None,
 ) -> None:
     params = {"path": path, "recursive": recursive, "missing_ok": missing_ok, "user": user}
-    await apply(host, record, Change("remove", params))
+    await apply(host, record, AttributeChange("remove", params))

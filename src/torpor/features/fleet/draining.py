@@ -46,7 +46,7 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
                     message = "no other host has room for it, its runtime and a processor that fits"
                     raise UnavailableError(message, code="no_capacity")
                 spent[target.name] += needs.memory or 1 << 20
-                await fleet.moving.hand_over(record.id, target.name, wake=True)
+                await fleet.migration.hand_over(record.id, target.name, wake=True)
                 went[record.id] = target.name
         except TorporError as error:
             if error.code not in ("sandbox_terminated", "sandbox_moved"):

@@ -26,13 +26,13 @@ from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.approvals.webhooks import Webhooks
 from torpor.features.auth.keys import Keys
-from torpor.features.fleet.ingress_relay import Visits
-from torpor.features.fleet.lease import Lease, News
-from torpor.features.fleet.link import Head, Link
-from torpor.features.fleet.migration import Moving
-from torpor.features.fleet.placement import Placing
-from torpor.features.fleet.replication import Shelf, own_cpu
-from torpor.features.fleet.routing import Finding
+from torpor.features.fleet.ingress_relay import IngressRelay
+from torpor.features.fleet.lease import Lease, Renewal
+from torpor.features.fleet.link import Head, PeerLink
+from torpor.features.fleet.migration import Migration
+from torpor.features.fleet.placement import Placement
+from torpor.features.fleet.replication import Replicator, own_cpu
+from torpor.features.fleet.routing import Routing
 from torpor.features.secrets.feature import Secrets
 from torpor.features.serving import Serving, split_address
 from torpor.features.storage.feature import Storage
@@ -59,9 +59,9 @@ class Fleet(Feature):
         assert isinstance(host.records, SharedRecords)
         self.records, self.settings = host.records, FleetSettings.load()
         self.lease = Lease(host, self.records, self.settings.lease)
-        self.link, self.shelf = Link(host), Shelf(host)
-        self.placing, self.moving = Placing(self), Moving(self)
-        self.finding, self.visits = Finding(self), Visits(self)
+        self.link, self.replicator = PeerLink(host), Replicator(host)
+        self.placement, self.migration = Placement(self), Migration(self)
+        self.routing, self.ingress_relay = Routing(self), IngressRelay(self)
         self.leads = False  # whether this is the host that does the fleet's chores
         self.leaving = False
         self.rejoins = False
@@ -70,7 +70,7 @@ class Fleet(Feature):
         self._renewing = asyncio.Lock()
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._chores_at = self._disown_at = 0.0
-        host.fleet, host.slots.load, host.events.look_again = self, self.moving.load, _FOLLOWING_SECONDS
+        host.fleet, host.slots.load, host.events.look_again = self, self.migration.load, _FOLLOWING_SECONDS
         self.link.on_told("nudge", self._nudged)
         self.link.on_told("secret", lambda to: host.use(Secrets).tell_own_guests(to["project"], to["name"]))
 
@@ -97,7 +97,7 @@ class Fleet(Feature):
         await self.lease.take(self.own)
         # Not among the host's tasks, since it must go on while those finish.
         self._beating = asyncio.create_task(self._beat())
-        await self.shelf.take_stock()
+        await self.replicator.take_stock()
 
     def guard(self, dialer: Dialer) -> None:
         """Nothing leaves for any sandbox without the lease, be it the guest's bytes or a request for it."""
@@ -144,8 +144,8 @@ class Fleet(Feature):
         while not self.rejoins:
             wait = self.lease.interval
             try:
-                if (news := await self._renew()) is not None and self.lease.may_judge:
-                    wait = min(wait, max(news.next_lapse + 0.01, wait / 10))
+                if (renewal := await self._renew()) is not None and self.lease.may_judge:
+                    wait = min(wait, max(renewal.next_lapse + 0.01, wait / 10))
             except Exception as error:
                 log.warning(
                     "the lease was not renewed: %s", error, exc_info=not isinstance(error, TorporError)
@@ -153,28 +153,28 @@ class Fleet(Feature):
                 wait /= 4
             await asyncio.sleep(wait)
 
-    async def _renew(self) -> News | None:
+    async def _renew(self) -> Renewal | None:
         async with self._renewing:
             asked = self.link.peers
-            news = await self.lease.renew(self.placing.free_bytes(), {name for name, _ in asked})
-        if news is None:
+            renewal = await self.lease.renew(self.placement.free_bytes(), {name for name, _ in asked})
+        if renewal is None:
             await self._given_up()
             return None
-        self.link.keep_only(news.peers | (self.link.peers - asked))
+        self.link.keep_only(renewal.peers | (self.link.peers - asked))
         if self.lease.state is HostState.JOINING or self.leaving:
-            return news
-        self.leads = news.leader == self.host.name
+            return renewal
+        self.leads = renewal.leader == self.host.name
         for due, work in (
-            (news.arrivals, self.moving.take_in_all),
-            (news.next_lapse < 0 and self.lease.may_judge, self.moving.bury_lapsed),
-            (news.stranded, self.moving.share_out),
-            (news.drops, self.shelf.drop_due),
+            (renewal.arrivals, self.migration.take_in_all),
+            (renewal.next_lapse < 0 and self.lease.may_judge, self.migration.bury_lapsed),
+            (renewal.stranded, self.migration.share_out),
+            (renewal.drops, self.replicator.drop_due),
             (True, self.host.use(Keys).cut_revoked),
             (self.leads and self.host.clock.steady() > self._chores_at, self._lead),
         ):
             if due:
                 self._begin(work)
-        return news
+        return renewal
 
     def _begin(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if (former := self._chores.get(work.__name__)) is None or former.done():
@@ -188,7 +188,7 @@ class Fleet(Feature):
         self.host.use(Storage).look_again()
         if now > self._disown_at:
             self._disown_at = now + _DISOWN_SECONDS
-            await self.shelf.disown()
+            await self.replicator.disown()
 
     def tends(self, sandbox_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
         """A condition: this host looks after the sandbox's things. Once it has ended, the leader does."""
@@ -207,8 +207,8 @@ class Fleet(Feature):
 
     async def _nudged(self, head: Head) -> None:
         if head["sandbox"] is None:
-            await self.moving.take_in_all()
-        elif (await self.moving.take_in(head["sandbox"])).in_transit:
+            await self.migration.take_in_all()
+        elif (await self.migration.take_in(head["sandbox"])).in_transit:
             await resting.wake(self.host, head["sandbox"], "move")
 
     async def tell_of_secret(self, project_id: str, name: str) -> None:
@@ -222,14 +222,14 @@ class Fleet(Feature):
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        await self.placing.before_start(record, checkpoint, count)
+        await self.placement.before_start(record, checkpoint, count)
 
     async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
-        await self.shelf.fetch(checkpoint)
+        await self.replicator.fetch(checkpoint)
         self.host.use(Storage).look_again()
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
-        await self.shelf.fetch_artifact(project_id, digest)
+        await self.replicator.fetch_artifact(project_id, digest)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         if self.lease.fenced:
@@ -241,15 +241,15 @@ class Fleet(Feature):
         if copied and checkpoints.get(connection, record.checkpoint_id or "") is None:
             raise checkpoint_not_found(record.checkpoint_id or "")
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if after.state is State.TERMINATED:
-            self.shelf.ended(connection, after.id)
+            self.replicator.ended(connection, after.id)
 
     def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
-        self.shelf.added(connection, checkpoint)
+        self.replicator.added(connection, checkpoint)
 
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
-        self.shelf.removed(connection, checkpoint)
+        self.replicator.removed(connection, checkpoint)
 
 
 def _own_end(connection: sa.Connection) -> str:

@@ -30,7 +30,7 @@ class _Relayed(Client):
     """A visitor at another host."""
 
 
-class Visits:
+class IngressRelay:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._host = fleet, fleet.host
 
@@ -51,10 +51,10 @@ class Visits:
         sandbox_id, key = label[1], None if isinstance(client, _Relayed) else label[1]
         if self._host.slots.get(sandbox_id) or self._host.use(Listeners).of(sandbox_id):
             return False
-        async with self._fleet.finding.reach(lambda: routing.of_sandbox(sandbox_id), key) as wire:
+        async with self._fleet.routing.reach(lambda: routing.of_sandbox(sandbox_id), key) as wire:
             if wire is None:
                 with contextlib.suppress(NotFoundError):
-                    await self._fleet.moving.take_in(sandbox_id)
+                    await self._fleet.migration.take_in(sandbox_id)
                 return False
             if isinstance(client, _Relayed) and not header(headers, b"upgrade"):
                 # Or a connection that serves many sandboxes in turn would pass through ever more hosts.

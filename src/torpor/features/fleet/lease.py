@@ -42,7 +42,7 @@ _LOOK = sa.select(
 
 
 @dataclasses.dataclass(frozen=True)
-class News:
+class Renewal:
     """What a renewal learns on the way. Its cost does not grow with the number of sandboxes."""
 
     leader: str | None
@@ -114,29 +114,29 @@ class Lease:
         self._records.epoch = epoch
         self._renewed(sent_at)
 
-    async def renew(self, free_bytes: int, peers: Collection[str]) -> News | None:
+    async def renew(self, free_bytes: int, peers: Collection[str]) -> Renewal | None:
         """None if the fleet has given this host up."""
         name, sent_at = self._host.name, self._host.clock.steady()
         values = {"me": name, "lease": self._records.epoch, "seconds": self.seconds, "state": self.state}
         values |= {"free_bytes": free_bytes, "guests": len(self._host.slots.living())}
 
-        def work(connection: sa.Connection) -> News | None:
+        def work(connection: sa.Connection) -> Renewal | None:
             if not connection.execute(_RENEW, values).rowcount:
                 self._records.refuse_if_behind(connection)  # such a database may not end this host's guests
                 return None
             leader, next_lapse, arrivals, drops = connection.execute(_LOOK, {"me": name}).one()
             stranded = leader == name and connection.scalar(hosts.stranded().limit(1)) is not None
             present = hosts.present(connection, peers) if peers else set()
-            return News(leader, next_lapse, arrivals, drops, stranded, present)
+            return Renewal(leader, next_lapse, arrivals, drops, stranded, present)
 
         try:
-            news = await self._records.beside(work)
+            renewal = await self._records.beside(work)
         except UnavailableError:
             self._unbroken_since = math.inf
             raise
-        if news is not None:
+        if renewal is not None:
             self._renewed(sent_at)
-        return news
+        return renewal
 
     async def release(self) -> None:
         """The others need not wait for it to lapse."""
@@ -163,8 +163,8 @@ class Lease:
     def _fence(self) -> None:
         if not self.fenced:
             log.warning("the lease cannot be renewed, so the guests are frozen and their connections closed")
-            for way in list(self._host.use(Egress).ways.values()):
-                way.outbound.cut_all("its host has lost touch with the fleet")
+            for egress_state in list(self._host.use(Egress).egress_states.values()):
+                egress_state.outbound.cut_all("its host has lost touch with the fleet")
             self._set_fenced(True)
 
     def _set_fenced(self, fenced: bool) -> None:

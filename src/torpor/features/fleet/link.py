@@ -79,7 +79,7 @@ def _server_name(host_name: str) -> str:
     return f"{hashlib.sha256(host_name.encode()).hexdigest()[:32]}.link.torpor.internal"
 
 
-class Link:
+class PeerLink:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._authority = Authority(hmac.digest(host.operator_key, b"the link between hosts", "sha256"))

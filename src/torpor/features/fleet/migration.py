@@ -38,7 +38,7 @@ def _new_place(connection: sa.Connection, record: SandboxRecord, to: str) -> dic
     return {"host": to}
 
 
-class Moving:
+class Migration:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._host = fleet, fleet.host
         self._arriving: set[str] = set()
@@ -62,7 +62,7 @@ class Moving:
             self._tick_off(slot.id)
             slot.lost_with = origin
             try:
-                await attaching.notice_death(host, slot)
+                await attaching.reconcile(host, slot)
             finally:
                 slot.lost_with = None
 
@@ -151,7 +151,7 @@ async def _take_in(host: Host, sandbox_id: str) -> SandboxRecord:
 
 @operation
 async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
-    async with attaching.moving(host, sandbox_id, Move.UPDATE) as slot:
+    async with attaching.locked_for(host, sandbox_id, Move.UPDATE) as slot:
         if slot.guest is not None:
             runs = slot.record.state is State.RUNNING
             state = State.SLEEPING if runs else slot.record.state
@@ -164,8 +164,8 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
             host, change, first=lambda c: hosts.expect(c, dataclasses.replace(after, host=to), host.name)
         )
         slot.foreign = True
-        if way := host.use(Egress).ways.get(sandbox_id):
-            way.outbound.cut_all(f"the sandbox has moved to host {to}")
+        if egress_state := host.use(Egress).egress_states.get(sandbox_id):
+            egress_state.outbound.cut_all(f"the sandbox has moved to host {to}")
         for feature in host.features:
             feature.departed(slot.record)
         await attaching.detach(host, slot, placement.moved(to, sandbox_id))

@@ -112,7 +112,7 @@ def candidates(connection: sa.Connection, needs: Needs, without: list[str]) -> l
     return found + hosts.where(connection, *taking, hosts.table.c.name.in_(needs.holders))
 
 
-class Placing:
+class Placement:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._host = fleet, fleet.host
 
@@ -177,7 +177,9 @@ class Placing:
         if other is None or (slot is None and call is None):
             return self._refuse(needs, new=slot is None)
         # The caller holds the sandbox's lock, so the move follows the caller's failure.
-        ready = self._host.tasks.spawn(self._fleet.moving.hand_over(record.id, other.name)) if slot else None
+        ready = (
+            self._host.tasks.spawn(self._fleet.migration.hand_over(record.id, other.name)) if slot else None
+        )
         if call is not None:
             call.tried.append(self._host.name)
             call.ready, call.lent = ready, checkpoint.id if checkpoint and slot is None else None

@@ -37,7 +37,7 @@ def own_cpu() -> list[str]:
     return [platform.machine(), *manifest.cpu_features()]
 
 
-class Shelf:
+class Replicator:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._ahead: set[str] = set()  # checkpoints that were shared aside, until their commit
@@ -167,7 +167,11 @@ class Shelf:
         connection.execute(copies.needs.delete().where(copies.needs.c.checkpoint_id == checkpoint.id))
         connection.execute(copies.table.delete().where(this, copies.table.c.host == self._host.name))
         owner = sandboxes.get(connection, checkpoint.sandbox_id)
-        seeds = checkpoint.kind is not checkpoints.Kind.DELETED and owner and owner.checkpoint_id is not None
+        seeds = (
+            checkpoint.kind is not checkpoints.CheckpointKind.DELETED
+            and owner
+            and owner.checkpoint_id is not None
+        )
         connection.execute(
             copies.table.update().where(this).values(drop_at=hosts.NOW + _SEED_SECONDS if seeds else 0)
         )

@@ -58,7 +58,7 @@ def of_volume_id(volume_id: str) -> sa.ColumnElement[Any]:
     return sa.select(volumes.table.c.host).where(volumes.table.c.id == volume_id).scalar_subquery()
 
 
-class Finding:
+class Routing:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._host = fleet, fleet.host
         self._remembered: dict[object, tuple[HostRecord, float]] = {}
@@ -95,7 +95,7 @@ class Finding:
                 if peer.state in GONE:
                     if shared_out:
                         break
-                    await self._fleet.moving.share_out()
+                    await self._fleet.migration.share_out()
                     shared_out = True
                     continue
                 try:

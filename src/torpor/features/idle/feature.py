@@ -53,7 +53,7 @@ class _Sleep(BaseModel):
 
 
 @dataclass
-class _Watch:
+class _IdleTracker:
     """One running sandbox. Times are steady."""
 
     slot: Slot
@@ -71,7 +71,7 @@ class _Watch:
 class Idle(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _IdleTracker] = {}
         self._busy: dict[str, list[str]] = {}
         self._job: Job | None = None
 
@@ -112,7 +112,7 @@ class Idle(Feature):
             reasons += [why for why, at in watch.recent.items() if at > since]
         return reasons
 
-    def _catch_up(self, watch: _Watch) -> None:
+    def _catch_up(self, watch: _IdleTracker) -> None:
         """Take in the times that other parts keep."""
         host, sandbox_id = self.host, watch.slot.id
         to_steady = host.clock.steady() - host.clock.now()
@@ -130,7 +130,7 @@ class Idle(Feature):
     def detached(self, slot: Slot, guest: Guest) -> None:
         self._watches.pop(slot.id, None)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         same = before and (before.state, before.spec.idle_timeout) == (after.state, after.spec.idle_timeout)
         if not same and (slot := self.host.slots.get(after.id)):
             self._follow(slot)
@@ -140,13 +140,13 @@ class Idle(Feature):
             self._watches.pop(slot.id, None)
             return
         now = self.host.clock.steady()
-        watch = self._watches.setdefault(slot.id, _Watch(slot, slot.guest, now, now))
+        watch = self._watches.setdefault(slot.id, _IdleTracker(slot, slot.guest, now, now))
         if slot.record.spec.idle_timeout:
             self._plan(watch, now + _SHORTEST_GAP)
         else:
             watch.due, watch.computing, watch.host_cpu = math.inf, None, None
 
-    def _plan(self, watch: _Watch, due: float) -> None:
+    def _plan(self, watch: _IdleTracker, due: float) -> None:
         watch.due = due
         if self._job is not None:
             self._job.run_by(self.host.clock.now() + due - self.host.clock.steady())
@@ -160,7 +160,7 @@ class Idle(Feature):
         due = min((watch.due for watch in self._watches.values() if not watch.checking), default=math.inf)
         return self.host.clock.now() + due - now
 
-    async def _check(self, watch: _Watch) -> None:
+    async def _check(self, watch: _IdleTracker) -> None:
         planned, gap = watch.due, _LONGEST_GAP
         try:
             if timeout := watch.slot.record.spec.idle_timeout:
@@ -174,7 +174,7 @@ class Idle(Feature):
             watch.checking = False
             self._plan(watch, self.host.clock.steady() + gap if watch.due == planned else watch.due)
 
-    async def _sample(self, watch: _Watch, timeout: float) -> bool:
+    async def _sample(self, watch: _IdleTracker, timeout: float) -> bool:
         """Measure CPU use. False if this is the first reading, which says nothing yet."""
         before, began = watch.host_cpu, watch.sampled_at
         watch.host_cpu, now = watch.guest.instance.usage().cpu_seconds, self.host.clock.steady()
@@ -201,7 +201,7 @@ class Idle(Feature):
             watch.computing = None
         return True
 
-    def is_idle(self, watch: _Watch) -> bool:
+    def is_idle(self, watch: _IdleTracker) -> bool:
         slot, timeout = watch.slot, watch.slot.record.spec.idle_timeout
         if self._watches.get(slot.id) is not watch or not timeout:
             return False
@@ -228,7 +228,7 @@ class Idle(Feature):
         return {}
 
 
-async def _ask_guest(watch: _Watch, on_host: float) -> tuple[float, str | None]:
+async def _ask_guest(watch: _IdleTracker, on_host: float) -> tuple[float, str | None]:
     """The host's figure includes the runtime's own work. The guest can only lower it, and name a process."""
     if watch.guest.holds or watch.slot.lock.locked():
         return 0, None
@@ -242,7 +242,7 @@ async def _ask_guest(watch: _Watch, on_host: float) -> tuple[float, str | None]:
 
 
 @operation
-async def _sleep_unless_used(host: Host, sandbox_id: str, watch: _Watch) -> None:
+async def _sleep_unless_used(host: Host, sandbox_id: str, watch: _IdleTracker) -> None:
     async with host.slots.locked(sandbox_id) as slot:
         if host.use(Idle).is_idle(watch) and watch.guest.death is None:
             await resting.rest(host, slot, State.SLEEPING, wait=False, data={"why": "idle"})

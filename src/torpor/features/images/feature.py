@@ -105,7 +105,9 @@ class Images(Feature):
         """The rules that a sandbox would get if the caller asked for these, so that a key's ceiling holds."""
         host, spec = self.host, Spec(egress=egress)
         build = await host.builds.fresh(spec, await host.builds.image(project_id, BASE))
-        return (await creating.new_record(host, creating.Order(project_id), spec, build, None)).spec.egress
+        return (
+            await creating.new_record(host, creating.CreateRequest(project_id), spec, build, None)
+        ).spec.egress
 
     async def _build(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
         try:
@@ -119,8 +121,8 @@ class Images(Feature):
         finally:
             self.host.tasks.spawn(asyncio.to_thread(self.cache.trim, self.settings.image_cache_size))
         if self.host.fleet is not None:
-            await self.host.fleet.shelf.share_artifacts(project_id, [image.info.digest])
-        return await self.host.tasks.whole(catalogue.put(self.host, project_id, image, [image.name]))
+            await self.host.fleet.replicator.share_artifacts(project_id, [image.info.digest])
+        return await self.host.tasks.shielded(catalogue.put(self.host, project_id, image, [image.name]))
 
     async def _make(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
         host, limit = self.host, self.settings.image_max_size

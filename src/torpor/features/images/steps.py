@@ -83,7 +83,7 @@ class Steps:
         try:
             await guest.instance.boot()
             await guest.greet(booted.image_config(ImageInfo(name="", digest=image.digest, env=command.env)))
-            with launching.ending_with(guest):
+            with launching.fail_streams_on_exit(guest):
                 async with host.use(Egress).lend(guest, self.spec.egress):
                     spec = {"command": command.argv, "user": command.user, "cwd": command.workdir}
                     exit_code = (await run_logged(guest, spec, log)).exit_code

@@ -42,7 +42,7 @@ async def warm_up(host: Host, guest: Guest, image: ImageInfo) -> None:
             probed.text = said.text
             await asyncio.sleep(_RETRY_SECONDS)
 
-    with launching.ending_with(guest):
+    with launching.fail_streams_on_exit(guest):
         async with host.use(Egress).lend(guest, image.egress):
             starting = asyncio.ensure_future(start())
             waiting = asyncio.ensure_future(asyncio.wait_for(ready(), image.ready_timeout))

@@ -41,7 +41,7 @@ def _full(need: int, free: int) -> UnavailableError:
     )
 
 
-class Room:
+class MemoryAdmission:
     def __init__(self, host: Host, settings: LimitSettings) -> None:
         self._host, self._settings = host, settings
         self._cgroup = cgroups.own().get("memory")

@@ -40,7 +40,7 @@ def ceiling(memory_mb: int) -> int:
     return 2 * memory_mb * MIB + _OVERHEAD
 
 
-class Watch:
+class LimitEnforcer:
     def __init__(self, host: Host, slot: Slot, guest: Guest, max_processes: int) -> None:
         self._host, self._slot, self._guest, self._max_processes = host, slot, guest, max_processes
         self._throttles = False
@@ -136,7 +136,7 @@ class Watch:
                 self._note("process_limit", victim, "processes", max_processes=self._max_processes)
             self._counted_at = self._host.clock.steady()
         if self._throttles and self._credit < 0 and self._running():
-            await self._host.tasks.whole(self._freeze(-self._credit / self._slot.record.spec.cpus))
+            await self._host.tasks.shielded(self._freeze(-self._credit / self._slot.record.spec.cpus))
 
     async def _freeze(self, seconds: float) -> None:
         try:

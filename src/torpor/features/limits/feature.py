@@ -14,8 +14,8 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.core.tasks import Job
-from torpor.features.limits.admission import FRESH_GUEST, Room, needed
-from torpor.features.limits.enforcer import Watch
+from torpor.features.limits.admission import FRESH_GUEST, MemoryAdmission, needed
+from torpor.features.limits.enforcer import LimitEnforcer
 from torpor.features.limits.settings import LimitSettings
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
@@ -30,9 +30,9 @@ class Limits(Feature):
         super().__init__(host)
         CgroupSettings.load()  # a bad value stops the daemon now, and not each create
         self.settings = LimitSettings.load()
-        self.room = Room(host, self.settings)
+        self.room = MemoryAdmission(host, self.settings)
         self._watches: dict[Guest, asyncio.Task[None]] = {}
-        self._watchers: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
+        self._watchers: weakref.WeakValueDictionary[str, LimitEnforcer] = weakref.WeakValueDictionary()
         host.guest_methods["out_of_memory"] = self._out_of_memory
         self._pressure: Job | None = None
         host.pool.has_room = lambda: self.room.free() > 2 * FRESH_GUEST
@@ -67,7 +67,7 @@ class Limits(Feature):
         if task := self._watches.pop(guest, None):
             task.cancel()
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if (slot := self.host.slots.get(after.id)) and slot.guest:
             self._watch(slot, slot.guest)
         if after.tier is Tier.MEMORY and self._pressure is not None:
@@ -75,7 +75,9 @@ class Limits(Feature):
 
     def _watch(self, slot: Slot, guest: Guest) -> None:
         if slot.record.state is State.RUNNING and (guest not in self._watches or self._watches[guest].done()):
-            watch = self._watchers[slot.id] = Watch(self.host, slot, guest, self.settings.max_processes)
+            watch = self._watchers[slot.id] = LimitEnforcer(
+                self.host, slot, guest, self.settings.max_processes
+            )
             self._watches[guest] = self.host.tasks.spawn(watch.run())
 
     async def _out_of_memory(self, record: SandboxRecord, stream: Stream) -> None:

@@ -9,7 +9,7 @@ from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.errors import LimitError
 from torpor.records import checkpoints, sandboxes
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.quotas import table
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.settings import Section, Size
@@ -81,14 +81,14 @@ class Quotas(Feature):
         _check_running(connection, record.project_id, quota)
         _check_stored(connection, record.project_id, quota)
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         grows = _is_down(before) or after.spec.memory_mb > before.spec.memory_mb
         if grows and after.state is State.RUNNING:
             _check_running(connection, after.project_id, self.of(connection, after.project_id))
 
     def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         """Never one that a pause, a move or a recovery needs: refusing those would cost state."""
-        if checkpoint.kind in (Kind.MANUAL, Kind.GUEST):
+        if checkpoint.kind in (CheckpointKind.MANUAL, CheckpointKind.GUEST):
             _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
 
 

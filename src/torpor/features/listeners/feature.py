@@ -105,11 +105,11 @@ class Listeners(Feature):
             server.close()
         await self.clients.close()
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if after.state is State.TERMINATED:
             connection.execute(table.delete().where(table.c.sandbox_id == after.id))
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if after.state is State.TERMINATED:
             for listener in self.of(after.id):
                 self._forget(listener)
@@ -164,7 +164,7 @@ class Listeners(Feature):
         if host_header is not None and not _HOST_HEADER.fullmatch(host_header):
             message = f"{host_header[:80]!r} is not a host; write a form such as localhost:3000"
             raise InvalidError(message, code="invalid_host_header")
-        return await self.host.tasks.whole(self._open(record.id, port, public, tcp, host_header))
+        return await self.host.tasks.shielded(self._open(record.id, port, public, tcp, host_header))
 
     async def _open(
         self, sandbox_id: str, port: int, public: bool, tcp: bool, host_header: str | None
@@ -234,7 +234,7 @@ class Listeners(Feature):
                     await self.host.records.write(lambda connection: write(connection, listener))
                     self._forget(listener)
 
-        await self.host.tasks.whole(work())
+        await self.host.tasks.shielded(work())
 
     def _index(self, listener: ListenerRecord) -> None:
         self._by_sandbox.setdefault(listener.sandbox_id, {})[listener.id] = listener

@@ -41,7 +41,7 @@ class Ports:
             raise UnavailableError(message, code="too_many_connections", sandbox_id=sandbox_id)
         self._visits[sandbox_id] += 1
         try:
-            with self.host.slots.kept(sandbox_id):  # it carries the streams while the sandbox is on disk
+            with self.host.slots.pinned(sandbox_id):  # it carries the streams while the sandbox is on disk
                 yield
         finally:
             self._visits[sandbox_id] -= 1

@@ -147,11 +147,11 @@ async def run(
     request = dump(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
     message, accepted = len(request).to_bytes(4, "little") + request, False
     told = Digest() if record.spec.recover and not offset else None  # what the caller has had, if all of it
-    with host.use(CommandActivity).waiting(record.id), host.slots.kept(record.id) as slot:
+    with host.use(CommandActivity).waiting(record.id), host.slots.pinned(record.id) as slot:
         async with journaled.joinable(host, record.id, "code.run", params, message, why="run_code") as result:
             while True:  # again after a recovery, from the event that it had come to
                 channel = await journaled.caught_up(host, record.id, "run_code", wake=generation is None)
-                watch = journaled.Watch(host, slot)
+                watch = journaled.JournalObserver(host, slot)
                 try:
                     with channel.open(
                         "code.run", params | {"offset": offset, "generation": generation}
@@ -195,7 +195,7 @@ def _text_of(cell: Cell) -> str:
 
 
 async def _call(host: Host, sandbox_id: str, method: str, context: str, **params: object) -> ContextInfo:
-    said = await journaled.change(
+    said = await journaled.mutate(
         host, sandbox_id, method, {"context": context[:256], **params}, why="run_code"
     )
     return _checked(sandbox_id, _CONTEXT, said)

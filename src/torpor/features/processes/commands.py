@@ -157,7 +157,7 @@ async def spawn(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> ProcessInfo:
     params = _start_params(command, stdin, key, background=True)
-    said = await journaled.change(
+    said = await journaled.mutate(
         host, record.id, journaled.START, params, journaled.once(stdin), why="spawn"
     )
     info = _info(record.id, said)
@@ -200,7 +200,7 @@ async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
 
 
 async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
-    said = await journaled.change(
+    said = await journaled.mutate(
         host, sandbox_id, journaled.START, params, journaled.once(stdin), why="exec"
     )
     yield (info := _info(sandbox_id, said))
@@ -214,10 +214,10 @@ async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any],
 async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output:
     """Output that goes on after a recovery: an exec's where it was, a background process's at the marker."""
     began, params = False, dict(params)
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         while True:
             channel = await journaled.caught_up(host, sandbox_id, wake=params["generation"] is None)
-            watch, found = journaled.Watch(host, slot), None
+            watch, found = journaled.JournalObserver(host, slot), None
             try:
                 with channel.open("process.output", params | {"digests": True}) as stream:
                     async for item in _read(sandbox_id, stream):
@@ -295,8 +295,8 @@ async def _read(sandbox_id: str, stream: Stream) -> Output:
 
 
 async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
-    with host.slots.kept(sandbox_id) as slot:
-        channel, watch = await journaled.caught_up(host, sandbox_id), journaled.Watch(host, slot)
+    with host.slots.pinned(sandbox_id) as slot:
+        channel, watch = await journaled.caught_up(host, sandbox_id), journaled.JournalObserver(host, slot)
         info = _info(sandbox_id, await channel.call("process.get", {"process": process}))
         if info.state == "exited":
             await watch.ended(info.id, info.pid, info.exit_code, info.printed)
@@ -318,17 +318,17 @@ async def write(
         raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
     # Always with a key, by which the agent knows a write that a replay repeats.
     params = {"process": process, "bytes": len(data), "close": close, "key": key or new_id("w")}
-    await journaled.change(host, sandbox_id, "process.write", params, journaled.once(data), why="input")
+    await journaled.mutate(host, sandbox_id, "process.write", params, journaled.once(data), why="input")
     activity = host.use(CommandActivity)
     activity.stamp(activity.input_at, sandbox_id)
 
 
 async def send_signal(host: Host, sandbox_id: str, process: str, number: int) -> ProcessInfo:
     params = {"process": process, "signal": number}
-    return _info(sandbox_id, await journaled.change(host, sandbox_id, "process.signal", params))
+    return _info(sandbox_id, await journaled.mutate(host, sandbox_id, "process.signal", params))
 
 
 async def resize(host: Host, sandbox_id: str, process: str, rows: int, cols: int) -> None:
-    await journaled.change(
+    await journaled.mutate(
         host, sandbox_id, "process.resize", {"process": process, "rows": rows, "cols": cols}
     )

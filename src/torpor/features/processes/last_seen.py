@@ -24,7 +24,7 @@ _DELETE, _INSERT = table.delete().where(table.c.sandbox_id == sa.bindparam("sand
 _Text = Annotated[str, AfterValidator(lambda text: text[-8192:].replace("\0", "\ufffd"))]
 
 
-class Seen(BaseModel):
+class ProcessSummary(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     id: _Text
@@ -43,10 +43,10 @@ class Glimpse(BaseModel):
     version: int = 1
     at: float | None = Field(default=None, description="When it was taken. Null if there is none.")
     live: bool = False
-    processes: list[Seen] = Field(default=[], max_length=16)
+    processes: list[ProcessSummary] = Field(default=[], max_length=16)
 
 
-class Glimpses(Feature):
+class LastSeen(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._taken: dict[str, Glimpse] = {}  # on their way into the transaction that begins a rest
@@ -87,7 +87,7 @@ class Glimpses(Feature):
         if found := await self.take(guest, _BEFORE_REST_SECONDS):
             self._taken[slot.id] = found
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         taken = self._taken.get(after.id) if after.state is not before.state else None
         keep = taken if after.state in RESTING else None
         ended = after.state in (State.STOPPED, State.TERMINATED) and after.state is not before.state
@@ -97,6 +97,6 @@ class Glimpses(Feature):
             row = {"sandbox_id": after.id, "project_id": after.project_id, "glimpse": keep.model_dump()}
             connection.execute(_INSERT, row)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if before is not None and after.state is not before.state:
             self._taken.pop(after.id, None)

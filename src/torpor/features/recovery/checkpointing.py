@@ -15,7 +15,7 @@ from torpor.errors import TorporError
 from torpor.features.egress.feature import Egress
 from torpor.features.recovery.journal import Journal
 from torpor.network.flows import Flow
-from torpor.records.checkpoints import Kind
+from torpor.records.checkpoints import CheckpointKind
 from torpor.records.sandboxes import State
 
 Wanted = Callable[[], Awaitable[bool]]
@@ -29,25 +29,29 @@ _ASKING_SECONDS = 10
 async def keep_up(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> None:
     """Runs for as long as the guest is the sandbox's."""
     journal = host.use(Journal)
-    book, age = journal.book(slot), journal.settings.recovery_checkpoint_age
+    journal_state, age = journal.journal_state(slot), journal.settings.recovery_checkpoint_age
     async with slot.lock:  # whoever attached the guest holds it until the guest is ready for calls
         pass
     saved_activity = None if adopted else await _activity(slot, guest)
     while True:
-        saves = book.saves
-        await host.clock.wait(book.outgrown, host.clock.now() + age)
+        saves = journal_state.saves
+        await host.clock.wait(journal_state.outgrown, host.clock.now() + age)
         if slot.record.state is not State.RUNNING:
             await slot.next_change().wait()
             continue
-        if saves != book.saves:
+        if saves != journal_state.saves:
             continue
-        if not book.size and saved_activity is not None and await _activity(slot, guest) == saved_activity:
+        if (
+            not journal_state.size
+            and saved_activity is not None
+            and await _activity(slot, guest) == saved_activity
+        ):
             continue
-        await _await_lull(host, slot, guest, 2 * _LOOK_SECONDS if book.outgrown.is_set() else age)
+        await _await_lull(host, slot, guest, 2 * _LOOK_SECONDS if journal_state.outgrown.is_set() else age)
         activity = await _activity(slot, guest)
-        if saves == book.saves and await take(host, slot):
+        if saves == journal_state.saves and await take(host, slot):
             saved_activity = activity
-        book.outgrown.clear()
+        journal_state.outgrown.clear()
 
 
 async def _activity(slot: Slot, guest: Guest) -> object:
@@ -77,8 +81,8 @@ async def _await_lull(host: Host, slot: Slot, guest: Guest, patience: float) -> 
 
 def direct_flows(host: Host, sandbox_id: str) -> list[Flow]:
     """The outside connections that a checkpoint would reset."""
-    way = host.use(Egress).ways.get(sandbox_id)
-    return [flow for flow in way.outbound.flows if not flow.proxied] if way else []
+    egress_state = host.use(Egress).egress_states.get(sandbox_id)
+    return [flow for flow in egress_state.outbound.flows if not flow.proxied] if egress_state else []
 
 
 async def take(host: Host, slot: Slot, wanted: Wanted | None = None) -> bool:
@@ -105,11 +109,18 @@ async def _take(host: Host, sandbox_id: str, guest: Guest, wanted: Wanted | None
         if slot.guest is not guest or guest.death or slot.replay or slot.record.state is not State.RUNNING:
             return False
         with contextlib.suppress(OvertakenError):
-            async with saving.draft(host, slot.record, Kind.AUTO) as new:
-                made, book = await saving.capture(host, slot, new), host.use(Journal).book(slot)
+            async with saving.draft(host, slot.record, CheckpointKind.AUTO) as new:
+                made, journal_state = (
+                    await saving.capture(host, slot, new),
+                    host.use(Journal).journal_state(slot),
+                )
                 if host.fleet is not None:
-                    position = book.position  # a later save takes its place, even one that then fails
-                    await host.fleet.shelf.share_aside(slot, made, lambda: book.position is position)
+                    position = (
+                        journal_state.position
+                    )  # a later save takes its place, even one that then fails
+                    await host.fleet.replicator.share_aside(
+                        slot, made, lambda: journal_state.position is position
+                    )
                 await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
             return True
         return False

@@ -25,7 +25,7 @@ from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.features.egress.requests import NEVER_SENT
 from torpor.features.recovery.allowance import ROW_BYTES, Allowance
 from torpor.features.recovery.bodies import INLINE_BYTES, Body
-from torpor.features.recovery.journal import ENTRY_BYTES, Journal, Life
+from torpor.features.recovery.journal import ENTRY_BYTES, Incarnation, Journal
 from torpor.features.recovery.unrecorded import IS_MARK, Unrecorded
 from torpor.network import messages, pipes
 from torpor.network.messages import Forward, Request, Response, header, without
@@ -89,7 +89,7 @@ class Effects:
                         await asyncio.to_thread(self._journal.bodies.remove, [body.body_file])
 
     async def _answer(self, slot: Slot, request: Request, digest: str, forward: Forward) -> Response:
-        host, life = self._host, self._journal.life(slot)
+        host, incarnation = self._host, self._journal.incarnation(slot)
         honours_keys = self._journal.settings.honours_keys(slot.record.spec, request.target)
         fresh = self._journal.row(slot.record, new_id := secrets.token_hex(16)) | {
             "host": str(request.target),
@@ -100,12 +100,18 @@ class Effects:
             "use": Use.RESERVED if request.origin == "sdk" else Use.OPEN,
         }
         self._under_way[new_id] = asyncio.Event()
-        owned, allowance, repeating = new_id, Allowance(host, slot), self._journal.book(slot).repeating
+        owned, allowance, repeating = (
+            new_id,
+            Allowance(host, slot),
+            self._journal.journal_state(slot).repeating,
+        )
         place, since = self._fingerprint(request), host.use(Unrecorded).refusing_since()
         try:
             effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating, since))
             if effect.differs:
-                return await self._stand_in(slot, life, effect, request, answered=repeating is not None)
+                return await self._stand_in(
+                    slot, incarnation, effect, request, answered=repeating is not None
+                )
             if not effect.is_new:
                 self._release(new_id)
                 while first := self._under_way.get(effect.id):
@@ -114,9 +120,9 @@ class Effects:
                 latest = await host.records.read(lambda connection: _get(connection, owned))
                 effect = latest or effect
             if effect.outcome is not None:
-                return await self._recorded(life, effect)
+                return await self._recorded(incarnation, effect)
             if not effect.is_new and not (honours_keys and effect.key):
-                self._settle(life, effect)
+                self._settle(incarnation, effect)
                 raise self._unknown(slot, request)
             faults.point("intent-recorded")
             allowance.recorded(ROW_BYTES)
@@ -124,7 +130,7 @@ class Effects:
             if effect.key is not None:
                 keyed = [*without(request.headers, _KEY), (b"Idempotency-Key", effect.key.encode("latin-1"))]
                 request = dataclasses.replace(request, headers=keyed)
-            return await _outliving(life, self._send(slot, life, effect, request, forward))
+            return await _outliving(incarnation, self._send(slot, incarnation, effect, request, forward))
         finally:
             self._release(owned)
 
@@ -134,14 +140,14 @@ class Effects:
         return hmac.digest(self._host.operator_key, said.encode(), "sha256").hex()
 
     async def _stand_in(
-        self, slot: Slot, life: Life, effect: _Effect, request: Request, *, answered: bool
+        self, slot: Slot, incarnation: Incarnation, effect: _Effect, request: Request, *, answered: bool
     ) -> Response:
         """Unless it is part of a call that was `answered`, it may be new, and gets no other's response."""
         data = {"call": "request", "method": request.method, "host": str(request.target)}
         self._host.events.note(slot.record.project_id, slot.id, "diverged", data)
         if answered and (effect.outcome or {}).get("place") == self._fingerprint(request):
-            return await self._recorded(life, effect)
-        self._settle(life, effect)
+            return await self._recorded(incarnation, effect)
+        self._settle(incarnation, effect)
         raise self._unknown(slot, request)
 
     def _release(self, effect_id: str) -> None:
@@ -157,20 +163,20 @@ class Effects:
             code="outcome_unknown",
         )
 
-    async def _recorded(self, life: Life, effect: _Effect) -> Response:
+    async def _recorded(self, incarnation: Incarnation, effect: _Effect) -> Response:
         assert effect.outcome is not None
         if "error" in effect.outcome:
-            self._settle(life, effect)
+            self._settle(incarnation, effect)
             raise errors.from_json(effect.outcome["error"])
         await self._journal.bodies.check(effect.body)
         headers = [
             (name.encode("latin-1"), text.encode("latin-1")) for name, text in effect.outcome["headers"]
         ]
-        body = self._delivered(life, effect, self._journal.bodies.read(effect.body))
+        body = self._delivered(incarnation, effect, self._journal.bodies.read(effect.body))
         return Response(effect.outcome["status"], effect.outcome["reason"].encode("latin-1"), headers, body)
 
     async def _send(
-        self, slot: Slot, life: Life, effect: _Effect, request: Request, forward: Forward
+        self, slot: Slot, incarnation: Incarnation, effect: _Effect, request: Request, forward: Forward
     ) -> Response:
         try:
             response = await forward(request)
@@ -181,19 +187,21 @@ class Effects:
                     await self._host.records.write(lambda c: journal.delete(c, effects, this))
             elif isinstance(error, TorporError) and effect.key is None:
                 await self._record(slot, effect, {"error": error.to_json()}, Body())
-            self._settle(life, effect)
+            self._settle(incarnation, effect)
             raise
         faults.point("request-sent")
         if response.upgraded is not None:
-            self._settle(life, effect)
+            self._settle(incarnation, effect)
             return response
         body = self._recording(slot, effect, response, self._fingerprint(request))
         length = header(response.headers, b"content-length") or b""
         if request.origin == "proxy" and not (length.isdigit() and int(length) <= 1 << 20):
-            return dataclasses.replace(response, body=self._delivered(life, effect, body))
+            return dataclasses.replace(response, body=self._delivered(incarnation, effect, body))
         # Whole before the guest sees any of it, so that whatever it has acted on can be replayed.
         content = await messages.read(body, MAX_RESPONSE_BYTES)
-        return dataclasses.replace(response, body=self._delivered(life, effect, messages.once(content)))
+        return dataclasses.replace(
+            response, body=self._delivered(incarnation, effect, messages.once(content))
+        )
 
     async def _recording(
         self, slot: Slot, effect: _Effect, response: Response, place: str
@@ -230,20 +238,20 @@ class Effects:
         faults.point("response-recorded")
         Allowance(self._host, slot).recorded(len(json.dumps(outcome)))
         if effect.is_new:
-            self._journal.book(slot).progressed()
+            self._journal.journal_state(slot).progressed()
 
     async def _delivered(
-        self, life: Life, effect: _Effect, body: AsyncIterator[bytes]
+        self, incarnation: Incarnation, effect: _Effect, body: AsyncIterator[bytes]
     ) -> AsyncIterator[bytes]:
         try:
             async for data in body:
                 yield data
         finally:
-            self._settle(life, effect)
+            self._settle(incarnation, effect)
 
-    def _settle(self, life: Life, effect: _Effect) -> None:
+    def _settle(self, incarnation: Incarnation, effect: _Effect) -> None:
         """A connection's request is over for the guest. One with a ticket is over when the agent says so."""
-        if not life.is_over:
+        if not incarnation.is_over:
             self._settle_where(effects.c.id == effect.id, effects.c.ticket.is_(None))
 
     def settle_ticket(self, record: SandboxRecord, ticket: str) -> None:
@@ -262,14 +270,14 @@ def under_key(request: Request, key: str) -> Request:
     return dataclasses.replace(request, headers=[*request.headers, (b"Idempotency-Key", key.encode())])
 
 
-async def _outliving(life: Life, work: Awaitable[T]) -> T:
+async def _outliving(incarnation: Incarnation, work: Awaitable[T]) -> T:
     """A guest's death cancels its requests. But the response is worth having: the replay will ask for it."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + (_ORPHAN_SECONDS if life.is_over else 0)
+        deadline = loop.time() + (_ORPHAN_SECONDS if incarnation.is_over else 0)
         while not task.done() and (left := deadline - loop.time()) > 0:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task], timeout=left)

@@ -19,7 +19,7 @@ from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.egress.feature import Egress
 from torpor.features.egress.requests import Requests
 from torpor.features.recovery import checkpointing, effects, unrecorded
-from torpor.features.recovery.journal import Book, Journal
+from torpor.features.recovery.journal import Journal, JournalState
 from torpor.features.recovery.replay import Replay
 from torpor.network.rules import Target
 from torpor.records import journal
@@ -87,14 +87,14 @@ class Recovery(Feature):
     def awake_because(self, slot: Slot) -> list[str]:
         return ["it is recovering"] if slot.replay is not None else []
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         over = after.state in (State.STOPPED, State.FAILED, State.TERMINATED)
         if before is not None and after.spec.recover and (over or before.generation != after.generation):
             self._behind.pop(after.id, None)
             self._back_at.pop(after.id, None)
             if slot := self.host.slots.get(after.id):
-                self._journal.book(slot).progressed()
-                _stop_replay(self._journal.book(slot), slot)
+                self._journal.journal_state(slot).progressed()
+                _stop_replay(self._journal.journal_state(slot), slot)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         if not slot.record.spec.recover:
@@ -104,7 +104,7 @@ class Recovery(Feature):
             if adopted:  # nobody knows how far it had come
                 guest.death = "the daemon ended in the middle of its recovery"
                 return
-            self._journal.book(slot).replay_at = 0
+            self._journal.journal_state(slot).replay_at = 0
             slot.replay = self.host.tasks.spawn(self._catch_up(slot.id, self._behind[slot.id]))
         self._keepers[slot.id] = self.host.tasks.spawn(
             checkpointing.keep_up(self.host, slot, guest, adopted=adopted)
@@ -117,16 +117,23 @@ class Recovery(Feature):
     async def recover(self, slot: Slot, reason: str) -> bool:
         if not slot.record.spec.recover:
             return False
-        host, book, noticed_at = self.host, self._journal.book(slot), self.host.clock.steady()
-        book.deaths += 1
-        _stop_replay(self._journal.book(slot), slot)
+        host, journal_state, noticed_at = (
+            self.host,
+            self._journal.journal_state(slot),
+            self.host.clock.steady(),
+        )
+        journal_state.deaths += 1
+        _stop_replay(self._journal.journal_state(slot), slot)
         if noticed_at - self._back_at.pop(slot.id, noticed_at) > _PROVEN_SECONDS:
-            book.progressed()
+            journal_state.progressed()
         unseen = slot.guest is None and slot.record.state is State.RUNNING
         await attaching.detach(host, slot, UnavailableError("the sandbox is recovering", code="stream_reset"))
         last = reason
-        while book.failures < MAX_FAILURES and book.fruitless < MAX_FRUITLESS:
-            book.failures, book.fruitless = book.failures + 1, book.fruitless + 1
+        while journal_state.failures < MAX_FAILURES and journal_state.fruitless < MAX_FRUITLESS:
+            journal_state.failures, journal_state.fruitless = (
+                journal_state.failures + 1,
+                journal_state.fruitless + 1,
+            )
             try:
                 with coded_errors():
                     await self._restore(slot, reason, unseen)
@@ -137,8 +144,10 @@ class Recovery(Feature):
                 host.events.note(
                     slot.record.project_id, slot.id, "recovery_failed", {"reason": error.message}
                 )
-                await asyncio.sleep(_RETRY_SECONDS * book.failures * (book.failures < MAX_FAILURES))
-        count = MAX_FAILURES if book.failures >= MAX_FAILURES else MAX_FRUITLESS
+                await asyncio.sleep(
+                    _RETRY_SECONDS * journal_state.failures * (journal_state.failures < MAX_FAILURES)
+                )
+        count = MAX_FAILURES if journal_state.failures >= MAX_FAILURES else MAX_FRUITLESS
         await attaching.fail(host, slot, f"{count} recoveries in a row have failed: {last}")
         return True
 
@@ -169,13 +178,13 @@ class Recovery(Feature):
             self._behind[slot.id] = about
             for feature in host.features:
                 await feature.rewound(slot.record, guest, head)
-        self._journal.book(slot).rewound()
+        self._journal.journal_state(slot).rewound()
         attaching.attach(host, slot, guest)
 
     async def _catch_up(self, sandbox_id: str, about: dict[str, Any]) -> None:
         """Without the lock, since a replayed command may call the daemon. Callers wait for `Slot.replay`."""
         host = self.host
-        with host.slots.kept(sandbox_id) as slot:
+        with host.slots.pinned(sandbox_id) as slot:
             replay = Replay(host, slot, about["since"])
             try:
                 with coded_errors():
@@ -188,18 +197,18 @@ class Recovery(Feature):
                 await _abandon(host, sandbox_id, asyncio.current_task(), str(error))
 
     def caught_up(self, slot: Slot, replay: Replay) -> None:
-        book = self._journal.book(slot)
-        slot.replay = book.replay_at = None
+        journal_state = self._journal.journal_state(slot)
+        slot.replay = journal_state.replay_at = None
         del self._behind[slot.id]
         self._back_at[slot.id] = self.host.clock.steady()
         if not replay.leaves_an_exec:  # which may be what killed the guest, and may do so again
-            book.failures = 0
+            journal_state.failures = 0
 
 
-def _stop_replay(book: Book, slot: Slot) -> None:
+def _stop_replay(journal_state: JournalState, slot: Slot) -> None:
     if slot.replay is not None:
         slot.replay.cancel()
-    slot.replay = book.replay_at = book.repeating = None
+    slot.replay = journal_state.replay_at = journal_state.repeating = None
 
 
 def _unmark(connection: sa.Connection, sandbox_id: str) -> None:
@@ -211,7 +220,7 @@ async def _finish(
     host: Host, sandbox_id: str, task: asyncio.Task[Any] | None, about: dict[str, Any], replay: Replay
 ) -> None:
     async with host.slots.locked(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         if slot.replay is not task:
             return
         data = {key: about[key] for key in ("reason", "checkpoint")}
@@ -239,4 +248,4 @@ async def _abandon(host: Host, sandbox_id: str, task: asyncio.Task[Any] | None, 
         if slot.guest is None or slot.record.saved:
             return await attaching.fail(host, slot, f"its journal could not be replayed: {why}")
         slot.guest.death = slot.guest.death or f"its journal could not be replayed: {why}"
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)

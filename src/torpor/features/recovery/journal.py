@@ -42,7 +42,7 @@ class _Position:
     size: int  # of the journal at the time
 
 
-class Book:
+class JournalState:
     """Lasts as long as the sandbox's slot. None of it is needed after the daemon has gone."""
 
     def __init__(self) -> None:
@@ -81,17 +81,17 @@ class Book:
         self.has_marks = self.unsaved_in = None
 
 
-class Life:
+class Incarnation:
     """A sandbox's run from now until it next dies with unsaved state. A rest on disk is part of it."""
 
-    def __init__(self, slot: Slot, book: Book) -> None:
-        self._slot, self._book, self._deaths = slot, book, book.deaths
+    def __init__(self, slot: Slot, journal_state: JournalState) -> None:
+        self._slot, self._journal_state, self._deaths = slot, journal_state, journal_state.deaths
 
     @property
     def is_over(self) -> bool:
         guest = self._slot.guest
         dying = guest is not None and guest.death is not None and not self._slot.record.saved
-        return dying or self._book.deaths != self._deaths
+        return dying or self._journal_state.deaths != self._deaths
 
 
 def is_current(connection: sa.Connection, record: SandboxRecord) -> bool:
@@ -119,7 +119,7 @@ class Journal(Feature):
         super().__init__(host)
         self.settings = RecoverySettings.load()
         self.bodies = Bodies(host.home / "journal")
-        self._books: weakref.WeakKeyDictionary[Slot, Book] = weakref.WeakKeyDictionary()
+        self._journal_states: weakref.WeakKeyDictionary[Slot, JournalState] = weakref.WeakKeyDictionary()
 
     async def start(self) -> None:
         files = sa.union(sa.select(entries.c.body_file), sa.select(effects.c.body_file))
@@ -127,19 +127,19 @@ class Journal(Feature):
             self.bodies.sweep, await self.host.records.read(lambda c: set(c.scalars(files)))
         )
 
-    def book(self, slot: Slot) -> Book:
-        if slot not in self._books:
-            self._books[slot] = Book()
-        return self._books[slot]
+    def journal_state(self, slot: Slot) -> JournalState:
+        if slot not in self._journal_states:
+            self._journal_states[slot] = JournalState()
+        return self._journal_states[slot]
 
-    def life(self, slot: Slot) -> Life:
-        return Life(slot, self.book(slot))
+    def incarnation(self, slot: Slot) -> Incarnation:
+        return Incarnation(slot, self.journal_state(slot))
 
     def grew(self, slot: Slot, size: int) -> None:
-        book = self.book(slot)
-        book.size += size
-        if book.size >= self.settings.recovery_journal_size:
-            book.outgrown.set()
+        journal_state = self.journal_state(slot)
+        journal_state.size += size
+        if journal_state.size >= self.settings.recovery_journal_size:
+            journal_state.outgrown.set()
 
     def row(self, record: SandboxRecord, entry_id: str, body: Body | None = None) -> dict[str, Any]:
         own = {"project_id": record.project_id, "sandbox_id": record.id, "at": self.host.clock.now()}
@@ -149,7 +149,7 @@ class Journal(Feature):
         """In a fleet, put a body's file where the host that takes over will find it."""
         if self.host.fleet is not None and body.body_file is not None:
             path = self.bodies.path(body.body_file)
-            await self.host.fleet.shelf.share_file(slot.record.project_id, path)
+            await self.host.fleet.replicator.share_file(slot.record.project_id, path)
         return body
 
     async def arrived(self, record: SandboxRecord) -> None:
@@ -157,7 +157,7 @@ class Journal(Feature):
             own = (sa.select(t.c.body_file).where(t.c.sandbox_id == record.id) for t in (entries, effects))
             files = sa.union(*own)
             for name in filter(None, await self.host.records.read(lambda c: c.scalars(files).all())):
-                await self.host.fleet.shelf.fetch_file(record.project_id, self.bodies.path(name))
+                await self.host.fleet.replicator.fetch_file(record.project_id, self.bodies.path(name))
 
     async def add(
         self, slot: Slot, entry_id: str, step: Step, data: dict[str, Any], body: Body | None = None
@@ -172,8 +172,12 @@ class Journal(Feature):
     async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
         if not slot.record.spec.recover:
             return
-        book, mine = self.book(slot), entries.c.sandbox_id == slot.id
-        unfinished, replay_at, size = [*book.unanswered, *book.replaying], book.replay_at, book.size
+        journal_state, mine = self.journal_state(slot), entries.c.sandbox_id == slot.id
+        unfinished, replay_at, size = (
+            [*journal_state.unanswered, *journal_state.replaying],
+            journal_state.replay_at,
+            journal_state.size,
+        )
         asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((Use.OPEN, Use.SETTLED))
 
         def look(connection: sa.Connection) -> _Position:
@@ -184,21 +188,27 @@ class Journal(Feature):
             return _Position(checkpoint.id, last, unfinished, requests, size)
 
         # As a write, so that it comes after every entry that has been begun.
-        book.position = await self.host.records.write(look)
+        journal_state.position = await self.host.records.write(look)
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if not after.spec.recover or (slot := self.host.slots.get(after.id)) is None:
             return
-        book = self._books.get(slot) or Book()
+        journal_state = self._journal_states.get(slot) or JournalState()
         if after.generation != before.generation or after.state in _WITHOUT_JOURNAL:
             files = journal.delete(connection, entries, entries.c.sandbox_id == after.id)
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
-            size = book.size
-        elif book.position and book.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id:
-            files, size = self._trim(connection, after.id, book.position), book.position.size
+            size = journal_state.size
+        elif (
+            journal_state.position
+            and journal_state.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id
+        ):
+            files, size = (
+                self._trim(connection, after.id, journal_state.position),
+                journal_state.position.size,
+            )
         else:
             return
-        after_commit(connection, lambda: self._trimmed(book, files, size))
+        after_commit(connection, lambda: self._trimmed(journal_state, files, size))
 
     def _trim(self, connection: sa.Connection, sandbox_id: str, position: _Position) -> list[str]:
         held = entries.c.number <= position.last, entries.c.id.not_in(position.unfinished)
@@ -214,14 +224,18 @@ class Journal(Feature):
         old = effects.c.use == Use.RESERVED, effects.c.at < self.host.clock.now() - _RESERVED_SECONDS
         return files + journal.delete(connection, effects, effects.c.sandbox_id == sandbox_id, *old)
 
-    def _trimmed(self, book: Book, files: Collection[str], size: int) -> None:
+    def _trimmed(self, journal_state: JournalState, files: Collection[str], size: int) -> None:
         """Calls that came while the checkpoint was uploaded stay in the journal."""
-        book.size, book.position = max(0, book.size - size), None
-        book.saves, book.recorded, book.has_marks = book.saves + 1, None, None
-        book.outgrown.clear()
-        book.ended.clear()
-        if not book.size:
-            book.driven.clear()
-        book.progressed()
+        journal_state.size, journal_state.position = max(0, journal_state.size - size), None
+        journal_state.saves, journal_state.recorded, journal_state.has_marks = (
+            journal_state.saves + 1,
+            None,
+            None,
+        )
+        journal_state.outgrown.clear()
+        journal_state.ended.clear()
+        if not journal_state.size:
+            journal_state.driven.clear()
+        journal_state.progressed()
         if files:
             self.host.tasks.spawn(asyncio.to_thread(self.bodies.remove, files))

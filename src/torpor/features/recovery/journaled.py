@@ -16,7 +16,7 @@ from torpor.core.slots import Slot
 from torpor.errors import LimitError, TorporError, UnavailableError
 from torpor.features.recovery import printed
 from torpor.features.recovery.bodies import Body
-from torpor.features.recovery.journal import ENTRY_BYTES, Book, Journal, perform
+from torpor.features.recovery.journal import ENTRY_BYTES, Journal, JournalState, perform
 from torpor.features.recovery.unrecorded import Unrecorded
 from torpor.records.journal import Step
 from torpor.units import MIB
@@ -35,7 +35,7 @@ async def once(data: bytes) -> AsyncIterator[bytes]:
 
 async def caught_up(host: Host, sandbox_id: str, why: str = "call", *, wake: bool = True) -> Channel:
     """The channel, once any recovery is over. Nothing is awaited after that is known."""
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         while True:
             guest = slot.guest
             try:
@@ -55,7 +55,7 @@ async def caught_up(host: Host, sandbox_id: str, why: str = "call", *, wake: boo
                 return channel
 
 
-async def change(
+async def mutate(
     host: Host,
     sandbox_id: str,
     method: str,
@@ -65,7 +65,7 @@ async def change(
     why: str = "call",
 ) -> dict[str, Any]:
     """Make a call that changes the guest, and return its result. If `body` raises, nothing changes."""
-    with host.slots.kept(sandbox_id) as slot, coded_errors(sandbox_id):
+    with host.slots.pinned(sandbox_id) as slot, coded_errors(sandbox_id):
         channel = await caught_up(host, sandbox_id, why)
         if not slot.record.spec.recover:
             return await perform(channel, method, params, body)
@@ -82,7 +82,7 @@ async def change(
         except BaseException:
             host.tasks.spawn(asyncio.to_thread(journal.bodies.remove, [kept.body_file]))
             raise
-        with _unanswered(journal.book(slot)) as entry_id:
+        with _unanswered(journal.journal_state(slot)) as entry_id:
             await _intend(journal, slot, entry_id, method, params, kept, size)
             sent = None if body is None else journal.bodies.read(kept)
             outcome = await _outcome(host, slot, entry_id, perform(channel, made_as(method), params, sent))
@@ -90,20 +90,20 @@ async def change(
 
 
 @contextlib.contextmanager
-def _unanswered(book: Book) -> Iterator[str]:
-    book.unanswered.add(entry_id := secrets.token_hex(8))
+def _unanswered(journal_state: JournalState) -> Iterator[str]:
+    journal_state.unanswered.add(entry_id := secrets.token_hex(8))
     try:
         yield entry_id
     finally:
-        book.unanswered.discard(entry_id)
-        book.replayed.pop(entry_id, None)
+        journal_state.unanswered.discard(entry_id)
+        journal_state.replayed.pop(entry_id, None)
 
 
 async def _intend(
     journal: Journal, slot: Slot, entry_id: str, method: str, params: dict[str, Any], body: Body, size: int
 ) -> None:
-    book = journal.book(slot)
-    read_to, book.read_to = book.read_to, {}
+    journal_state = journal.journal_state(slot)
+    read_to, journal_state.read_to = journal_state.read_to, {}
     await journal.add(
         slot, entry_id, Step.CALL, {"method": method, "params": params, "read_to": read_to}, body
     )
@@ -115,7 +115,7 @@ async def _outcome(
     host: Host, slot: Slot, entry_id: str, attempt: Awaitable[dict[str, Any]]
 ) -> dict[str, Any] | TorporError:
     """If the guest dies first, the replay makes the call again, and its result is the caller's."""
-    book, again = host.use(Journal).book(slot), None
+    journal_state, again = host.use(Journal).journal_state(slot), None
     while True:
         try:
             return await attempt
@@ -125,9 +125,9 @@ async def _outcome(
             if error.code not in CUT_OFF:
                 return error
             await caught_up(host, slot.id, wake=False)
-            if book.replayed.get(entry_id, again) is again:
+            if journal_state.replayed.get(entry_id, again) is again:
                 raise
-        attempt = asyncio.shield(again := book.replayed[entry_id])
+        attempt = asyncio.shield(again := journal_state.replayed[entry_id])
 
 
 async def _answer(
@@ -141,17 +141,17 @@ async def _answer(
     if isinstance(outcome, TorporError):
         await journal.add(slot, entry_id, Step.DONE, {"error": outcome.code})
         raise outcome
-    book = journal.book(slot)
+    journal_state = journal.journal_state(slot)
     if method == START and not params["spec"].get("background"):
         return outcome  # an exec is complete when it has exited
     if method in (START, "process.write"):
-        book.driven.add(params["spec"]["id"] if method == START else params["process"])
+        journal_state.driven.add(params["spec"]["id"] if method == START else params["process"])
     done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
     if method == RUN_CODE and (digest := printed.checked(outcome.get("printed"))):
         done["printed"] = digest
     await journal.add(slot, entry_id, Step.DONE, done)
     faults.point("completion-journalled")
-    book.progressed()
+    journal_state.progressed()
     return outcome
 
 
@@ -164,14 +164,14 @@ async def joinable(
     The block fills the dict with the call's result.
     """
     result: dict[str, Any] = {}
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         await caught_up(host, sandbox_id, why, wake=params.get("generation") is None)
         if not slot.record.spec.recover:
             yield result
             return
         journal = host.use(Journal)
         params = params | {"generation": None}
-        with _unanswered(journal.book(slot)) as entry_id:
+        with _unanswered(journal.journal_state(slot)) as entry_id:
             await _intend(journal, slot, entry_id, method, params, Body(body), len(body))
             yield result
         await _answer(journal, slot, entry_id, method, params, result)
@@ -181,29 +181,31 @@ def _number(said: object) -> int | None:
     return said if type(said) is int and abs(said) < 1 << 31 else None
 
 
-class Watch:
+class JournalObserver:
     """One look at a sandbox's processes. What a caller learns by it, the calls that follow may depend on."""
 
     def __init__(self, host: Host, slot: Slot) -> None:
         self._journal, self._slot = host.use(Journal), slot
-        self._book: Book | None = self._journal.book(slot) if slot.record.spec.recover else None
-        self._life = self._journal.life(slot) if self._book else None
+        self._journal_state: JournalState | None = (
+            self._journal.journal_state(slot) if slot.record.spec.recover else None
+        )
+        self._incarnation = self._journal.incarnation(slot) if self._journal_state else None
 
     def interrupted(self, error: TorporError) -> bool:
         """Whether the look is worth repeating, because the sandbox is coming back."""
-        return self._life is not None and self._life.is_over and error.code in CUT_OFF
+        return self._incarnation is not None and self._incarnation.is_over and error.code in CUT_OFF
 
     def require_current(self) -> None:
         """What a dead guest had finished, the next may still be doing."""
-        if self._life is not None and self._life.is_over:
+        if self._incarnation is not None and self._incarnation.is_over:
             raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
 
     def read(self, process_id: str, offset: int) -> None:
-        if self._book and process_id in self._book.driven:
-            self._book.read_to[process_id] = offset
+        if self._journal_state and process_id in self._journal_state.driven:
+            self._journal_state.read_to[process_id] = offset
 
     def printed(self, process_id: str, digest: object) -> None:
-        if self._book and (checked := printed.checked(digest)):
+        if self._journal_state and (checked := printed.checked(digest)):
             printed.note(self._journal, self._slot, process_id[:64], checked)
 
     async def finishing(self) -> None:
@@ -214,19 +216,19 @@ class Watch:
 
     async def ended(self, process_id: str, pid: int, exit_code: int | None, digest: str | None) -> None:
         """Before a caller hears that a process has exited."""
-        if (book := self._book) is None:
+        if (journal_state := self._journal_state) is None:
             return
-        if process_id not in book.ended:
+        if process_id not in journal_state.ended:
             await self.finishing()
         self.require_current()
-        if process_id in book.ended:
+        if process_id in journal_state.ended:
             await self._journal.host.records.write(lambda connection: None)  # the entry may be on its way
             return
-        book.ended.add(process_id)
+        journal_state.ended.add(process_id)
         data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
         data |= {"printed": printed.checked(digest)}
-        book.printed.pop(process_id[:64], None)
+        journal_state.printed.pop(process_id[:64], None)
         await self._journal.add(self._slot, "", Step.ENDED, data)
         faults.point("completion-journalled")
         self._journal.grew(self._slot, 1)
-        book.progressed()
+        journal_state.progressed()

@@ -23,10 +23,10 @@ def checked(said: object) -> str | None:
 
 def note(keeper: Journal, slot: Slot, process_id: str, digest: str) -> None:
     """Nobody waits for this to be durable. Each process has one entry, which the next replaces."""
-    book = keeper.book(slot)
-    if not book.printed:
+    journal_state = keeper.journal_state(slot)
+    if not journal_state.printed:
         keeper.host.tasks.spawn(_write_later(keeper, slot))
-    book.printed[process_id] = slot.record.generation, digest
+    journal_state.printed[process_id] = slot.record.generation, digest
 
 
 async def _write_later(keeper: Journal, slot: Slot) -> None:
@@ -35,8 +35,8 @@ async def _write_later(keeper: Journal, slot: Slot) -> None:
 
 
 async def write(keeper: Journal, slot: Slot) -> None:
-    book = keeper.book(slot)
-    record, noted, book.printed = slot.record, book.printed, {}
+    journal_state = keeper.journal_state(slot)
+    record, noted, journal_state.printed = slot.record, journal_state.printed, {}
     rows = [
         keeper.row(record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
         for process_id, (generation, digest) in noted.items()

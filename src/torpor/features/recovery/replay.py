@@ -36,7 +36,7 @@ class Replay:
     def __init__(self, host: Host, slot: Slot, since: float) -> None:
         """`since` is when the guest began to run on from its checkpoint, the first time."""
         self._host, self._slot, self._journal = host, slot, host.use(Journal)
-        self._book = self._journal.book(slot)
+        self._journal_state = self._journal.journal_state(slot)
         self._name = secrets.token_hex(4)
         self._since = self._last_at = since
         self._pids: dict[str, int | None] = {}
@@ -55,14 +55,14 @@ class Replay:
         except BaseException:
             for _, task in self._calls.values():  # or they might reach the next guest, out of turn
                 task.cancel()
-            self._book.replayed.clear()
+            self._journal_state.replayed.clear()
             raise
 
     async def _follow_journal(self) -> None:
         await printed.write(self._journal, self._slot)
         answers = await self._host.records.read(self._answers)
         self._pids = {row.data["process"]: row.data["pid"] for row in answers if "process" in row.data}
-        self._book.repeating = (self._since, answers[0].at) if answers else None
+        self._journal_state.repeating = (self._since, answers[0].at) if answers else None
         await self._call("recovery.mark", {"recovery": self._name})
         steps = {Step.CALL: self._make, Step.DONE: self._await_call, Step.ENDED: self._await_exit}
         async for entry in self._entries():
@@ -72,9 +72,9 @@ class Replay:
                 faults.point("entry-replayed")
             elif entry.step is Step.PRINTED:
                 self._printed[entry.id] = entry
-            self._book.replay_at = entry.number
+            self._journal_state.replay_at = entry.number
             if answers and entry.number >= answers[0].number:
-                self._book.repeating = None
+                self._journal_state.repeating = None
         # These go on by themselves for as long as their processes need.
         comparing = [self._host.tasks.spawn(self._compare(each)) for each in self._printed.values()]
         if unanswered := [task for _, task in self._calls.values()]:
@@ -90,7 +90,9 @@ class Replay:
 
     async def _entries(self) -> AsyncIterator[Entry]:
         while page := await self._host.records.read(
-            lambda connection: journal.page(connection, self._slot.id, self._book.replay_at or 0, _PAGE)
+            lambda connection: journal.page(
+                connection, self._slot.id, self._journal_state.replay_at or 0, _PAGE
+            )
         ):
             for entry in page:
                 yield entry
@@ -116,11 +118,11 @@ class Replay:
         sent = None if body == Body() else self._journal.bodies.read(body)
         # Its own task, since the call may outlast the replay, and its caller may be waiting for it.
         task = asyncio.create_task(self._call(made_as(method), params, sent))
-        self._book.replaying.add(entry.id)
+        self._journal_state.replaying.add(entry.id)
         task.add_done_callback(lambda _: self._finished(entry.id, task))
         self._calls[entry.id] = entry, task
-        if entry.id in self._book.unanswered:
-            self._book.replayed[entry.id] = task
+        if entry.id in self._journal_state.unanswered:
+            self._journal_state.replayed[entry.id] = task
         self._journal.grew(self._slot, ENTRY_BYTES)
         self.replayed += 1
         await asyncio.wait([task], timeout=_BLOCKED_SECONDS)
@@ -128,7 +130,7 @@ class Replay:
             _error_of(task)
 
     def _finished(self, entry_id: str, task: asyncio.Task[dict[str, Any]]) -> None:
-        self._book.replaying.discard(entry_id)
+        self._journal_state.replaying.discard(entry_id)
         if not task.cancelled():
             task.exception()  # whoever cares asks again
 
@@ -167,7 +169,7 @@ class Replay:
 
     async def _compare(self, read: Entry) -> None:
         """Once a process has printed as much as a caller had read of it, see whether that is the same."""
-        life, entry = self._journal.life(self._slot), self._commands.get(read.id)
+        incarnation, entry = self._journal.incarnation(self._slot), self._commands.get(read.id)
         if (guest := self._slot.guest) is None:
             return
         params = {"process": read.id, "printed": read.data["printed"]}
@@ -175,7 +177,7 @@ class Replay:
             async with asyncio.timeout(_patience(read.at - (entry.at if entry else self._since))):
                 found = await guest.channel.call("recovery.printed", params)
         except TimeoutError:
-            if not life.is_over and self._slot.record.state is State.RUNNING:
+            if not incarnation.is_over and self._slot.record.state is State.RUNNING:
                 self._diverge(entry, process=read.id, output_differs=True, error="still_running")
         except TorporError:
             pass  # it has died again, and the next replay will compare

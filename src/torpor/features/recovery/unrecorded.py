@@ -67,8 +67,8 @@ class Unrecorded(Feature, Observer):
         slot = self.host.slots.get(flow.sandbox_id)
         if slot is None or not slot.record.spec.recover:
             return
-        book, record, host = self._journal.book(slot), slot.record, str(flow.target)
-        if not is_new and flow in book.marked:
+        journal_state, record, host = self._journal.journal_state(slot), slot.record, str(flow.target)
+        if not is_new and flow in journal_state.marked:
             return
         await (allowance := Allowance(self.host, slot)).load()
         if is_new:
@@ -77,7 +77,7 @@ class Unrecorded(Feature, Observer):
         repeatable = flow.approved or self.host.use(CommandActivity).pending[slot.id]
         row = self._row(record, Mark.REPEATABLE if repeatable else Mark.ONCE, host)
         checked = is_new and not flow.approved
-        again = checked and book.repeating is not None and host in book.refused
+        again = checked and journal_state.repeating is not None and host in journal_state.refused
         since = self.refusing_since()
 
         def write(connection: sa.Connection) -> bool:
@@ -87,15 +87,15 @@ class Unrecorded(Feature, Observer):
                 connection.execute(effects.insert(), row)
             return True
 
-        book.marked.add(flow)
-        book.has_marks = True
+        journal_state.marked.add(flow)
+        journal_state.has_marks = True
         if again or not await self.host.records.write(write):
-            book.refused.add(host)
+            journal_state.refused.add(host)
             raise self._refusal(slot, host)
         allowance.recorded(ROW_BYTES)
         self._journal.grew(slot, ENTRY_BYTES)
-        if not repeatable and book.saving_soon is None:
-            book.saving_soon = self.host.tasks.spawn(self._save_soon(slot))
+        if not repeatable and journal_state.saving_soon is None:
+            journal_state.saving_soon = self.host.tasks.spawn(self._save_soon(slot))
 
     def _row(self, record: SandboxRecord, mark: Mark, host: str) -> dict[str, object]:
         own = {"host": host, "fingerprint": mark, "keyed": False, "use": Use.SETTLED}
@@ -124,25 +124,29 @@ class Unrecorded(Feature, Observer):
 
     async def mark_loss(self, slot: Slot) -> None:
         """The guest is given an outcome that no replay could give it again. One mark stands for many."""
-        book, record = self._journal.book(slot), slot.record
-        stretch = book.saves, book.deaths, book.position and book.position.checkpoint_id
+        journal_state, record = self._journal.journal_state(slot), slot.record
+        stretch = (
+            journal_state.saves,
+            journal_state.deaths,
+            journal_state.position and journal_state.position.checkpoint_id,
+        )
 
         def write(connection: sa.Connection) -> None:
             if is_current(connection, record):
                 self._mark_unsaved(connection, slot)
 
-        if book.unsaved_in != stretch:
+        if journal_state.unsaved_in != stretch:
             await self.host.records.write(write)
-            book.unsaved_in = stretch
+            journal_state.unsaved_in = stretch
 
     def _mark_unsaved(self, connection: sa.Connection, slot: Slot) -> None:
-        book = self._journal.book(slot)
+        journal_state = self._journal.journal_state(slot)
         connection.execute(effects.insert(), self._row(slot.record, Mark.UNSAVED, ""))
-        after_commit(connection, lambda: setattr(book, "has_marks", True))
+        after_commit(connection, lambda: setattr(journal_state, "has_marks", True))
 
     async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
         if slot.record.spec.recover:
-            self._journal.book(slot).marked.clear()
+            self._journal.journal_state(slot).marked.clear()
 
     async def make_safe(self, slot: Slot, *, at_any_cost: bool = False) -> None:
         """Before a caller hears that something has ended: see that no recovery will repeat its traffic.
@@ -151,24 +155,24 @@ class Unrecorded(Feature, Observer):
         """
         if not slot.record.spec.recover:
             return
-        life = self._journal.life(slot)
+        incarnation = self._journal.incarnation(slot)
         if not await self._has_marks(slot):
             return
         harmless = at_any_cost or await self._direct_flows_end(slot)
-        if not (harmless and await self._save(slot)) and not life.is_over:
+        if not (harmless and await self._save(slot)) and not incarnation.is_over:
             await self.host.records.write(lambda connection: forbid_repeats(connection, slot.id))
 
     async def _has_marks(self, slot: Slot) -> bool:
-        book = self._journal.book(slot)
-        if book.has_marks is None:
+        journal_state = self._journal.journal_state(slot)
+        if journal_state.has_marks is None:
             made = sa.exists().where(effects.c.sandbox_id == slot.id, IS_MARK, effects.c.use != Use.WAITING)
             # As a write, so that it comes after every mark that has been begun.
             found = await self.host.records.write(lambda connection: connection.scalar(sa.select(made)))
-            book.has_marks = book.has_marks or bool(found)
-        return book.has_marks
+            journal_state.has_marks = journal_state.has_marks or bool(found)
+        return journal_state.has_marks
 
     async def _direct_flows_end(self, slot: Slot) -> bool:
-        lasting = self._journal.book(slot).lasting
+        lasting = self._journal.journal_state(slot).lasting
         for _ in range(_CLOSING_LOOKS):
             direct = checkpointing.direct_flows(self.host, slot.id)
             if not direct or any(flow in lasting for flow in direct):
@@ -178,20 +182,20 @@ class Unrecorded(Feature, Observer):
         return False
 
     async def _save(self, slot: Slot) -> bool:
-        book, began = self._journal.book(slot), self.host.clock.steady()
+        journal_state, began = self._journal.journal_state(slot), self.host.clock.steady()
         saved = await checkpointing.take(self.host, slot, wanted=lambda: self._has_marks(slot))
-        book.save_seconds = self.host.clock.steady() - began
+        journal_state.save_seconds = self.host.clock.steady() - began
         return saved
 
     async def _save_soon(self, slot: Slot) -> None:
         """The fewer marks there are at a death, the fewer connections are refused after it."""
-        book = self._journal.book(slot)
+        journal_state = self._journal.journal_state(slot)
         try:
-            await asyncio.sleep(max(_SOONEST_SECONDS, _SAVE_SHARE * book.save_seconds))
+            await asyncio.sleep(max(_SOONEST_SECONDS, _SAVE_SHARE * journal_state.save_seconds))
             if slot.guest is not None and not checkpointing.direct_flows(self.host, slot.id):
                 await self._save(slot)
         finally:
-            book.saving_soon = None
+            journal_state.saving_soon = None
 
     def rewind(self, connection: sa.Connection, sandbox_id: str) -> list[str]:
         """Keep the marks that will refuse a connection. Returns the hosts that may get something twice."""
@@ -210,9 +214,9 @@ class Unrecorded(Feature, Observer):
         return self.host.clock.now() - 2 * max(self._journal.settings.recovery_checkpoint_age, 60)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if slot.record.spec.recover and (task := self._journal.book(slot).saving_soon):
+        if slot.record.spec.recover and (task := self._journal.journal_state(slot).saving_soon):
             task.cancel()
-            self._journal.book(slot).saving_soon = None
+            self._journal.journal_state(slot).saving_soon = None
 
 
 def _waiting(sandbox_id: str) -> tuple[sa.ColumnElement[bool], ...]:

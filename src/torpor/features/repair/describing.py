@@ -23,11 +23,11 @@ from torpor.core.builds import BASE
 from torpor.core.ids import new_id, recovered_name
 from torpor.core.principal import DEFAULT_PROJECT
 from torpor.errors import DamagedError, InvalidError
-from torpor.features.storage.metadata import Parcel, Rows
+from torpor.features.storage.metadata import CheckpointMetadata, Rows
 from torpor.images.model import ImageInfo
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, Tier
-from torpor.records.spec import Build, Spec
+from torpor.records.spec import GuestBuild, Spec
 from torpor.units import MIB
 
 _CLOSED = Spec(egress=[])
@@ -44,10 +44,10 @@ def in_archive(archive: Archive, known: set[str]) -> Iterator[Rows | Unreadable]
     """The checkpoints there, but for the known ones."""
     archive.check(writing=False)
     for project in archive.bucket.folders("projects"):
-        with archive.shelf(project) as shelf:
-            for name in sorted(shelf.names("manifests", r"cp\w+").keys() - known):
+        with archive.chunk_store(project) as chunk_store:
+            for name in sorted(chunk_store.names("manifests", r"cp\w+").keys() - known):
                 try:
-                    if found := manifests.read(shelf, name):
+                    if found := manifests.read(chunk_store, name):
                         yield _from_about(project, name, found.about)
                 except (DamagedError, InvalidError, ValueError) as error:
                     yield Unreadable(f"checkpoint {name} in the archive", str(error))
@@ -57,9 +57,9 @@ def _from_about(project: str, name: str, about: dict[str, Any]) -> Rows:
     if "rows" in about:
         rows = Rows.model_validate(about["rows"])
         return Rows(checkpoint=dataclasses.replace(rows.checkpoint, tier=Tier.ARCHIVE), sandbox=rows.sandbox)
-    parcel = Parcel.model_validate(about)
-    own = _checkpoint(name, parcel.manifest.encode(), parcel.spec, parcel.build, 0)
-    own = dataclasses.replace(own, project_id=project, sandbox_id=parcel.sandbox_id, tier=Tier.ARCHIVE)
+    metadata = CheckpointMetadata.model_validate(about)
+    own = _checkpoint(name, metadata.manifest.encode(), metadata.spec, metadata.build, 0)
+    own = dataclasses.replace(own, project_id=project, sandbox_id=metadata.sandbox_id, tier=Tier.ARCHIVE)
     return Rows(checkpoint=own, sandbox=None)
 
 
@@ -76,7 +76,9 @@ def checkpoint_folder(folder: Path, images: dict[str, ImageInfo]) -> CheckpointR
     return _checkpoint(folder.name, text, spec, build, (folder / manifest.NAME).stat().st_mtime)
 
 
-def _checkpoint(checkpoint_id: str, text: bytes, spec: Spec, build: Build, at: float) -> CheckpointRecord:
+def _checkpoint(
+    checkpoint_id: str, text: bytes, spec: Spec, build: GuestBuild, at: float
+) -> CheckpointRecord:
     found = manifest.parse(text)
     return CheckpointRecord(
         id=checkpoint_id,
@@ -84,7 +86,7 @@ def _checkpoint(checkpoint_id: str, text: bytes, spec: Spec, build: Build, at: f
         sandbox_id=new_id("sb"),
         parent_id=None,
         name=recovered_name(checkpoint_id),
-        kind=Kind.MANUAL,
+        kind=CheckpointKind.MANUAL,
         memory=found.memory,
         size_bytes=found.size,
         digest=blake3(text).hexdigest(),
@@ -101,7 +103,7 @@ def _settings(
     cores: int = 1,
     memory_mb: int = _CLOSED.memory_mb,
     disk_mb: int = _CLOSED.disk_mb,
-) -> tuple[Spec, Build]:
+) -> tuple[Spec, GuestBuild]:
     digest = digests["image"]
     image = images.get(digest) or ImageInfo(name=recovered_name(digest), digest=digest)
     image = image.model_copy(update={"start": None, "ready": None})
@@ -109,7 +111,7 @@ def _settings(
         image=image.name, runtime=runtime, cpus=cores, memory_mb=memory_mb, disk_mb=disk_mb
     )
     fixed = {"memory_mb": None if runtime == "gvisor" else memory_mb, "image_config": image.model_dump()}
-    return spec, Build.model_validate(
+    return spec, GuestBuild.model_validate(
         {"runtime": runtime, "cores": cores, "disk_mb": disk_mb, **digests, **fixed}
     )
 

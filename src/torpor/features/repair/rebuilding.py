@@ -25,7 +25,7 @@ from torpor.features.volumes.store import DEFAULT_SIZE_MB, LEDGERS, Use
 from torpor.images.model import ImageInfo
 from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
 from torpor.records.archived import Copy
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 from torpor.records.volumes import Access
 from torpor.runtime import quota
@@ -226,12 +226,12 @@ def _resting_on(point: CheckpointRecord) -> dict[str, Any]:
     values: dict[str, Any] = dict.fromkeys(("tier", "reason", "instance_id", "checkpoint_id", "autosave_id"))
     values |= dict.fromkeys(("expires_at", "sink_at", "wake_at"))
     values |= {"build": point.build, "changed_at": time.time(), "files_saved_at": point.created_at or None}
-    if point.kind is Kind.AUTOSAVE:  # so that a start says how far back its files go
+    if point.kind is CheckpointKind.AUTOSAVE:  # so that a start says how far back its files go
         reason = "its record was lost while it ran"
         return values | {"state": State.FAILED, "saved": False, "autosave_id": point.id, "reason": reason}
     state = State.PAUSED if point.memory else State.STOPPED
     return values | {"state": state, "tier": point.tier, "saved": True, "checkpoint_id": point.id}
 
 
-def _lasting(kind: Kind) -> Kind:
-    return Kind.MANUAL if kind in (*checkpoints.PASSING, Kind.AUTOSAVE) else kind
+def _lasting(kind: CheckpointKind) -> CheckpointKind:
+    return CheckpointKind.MANUAL if kind in (*checkpoints.PASSING, CheckpointKind.AUTOSAVE) else kind

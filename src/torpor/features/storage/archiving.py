@@ -30,7 +30,7 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5, 900
 log = logging.getLogger(__name__)
 
 
-class Sinking:
+class Archiver:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers, self._host, self._settings = transfers, transfers.host, transfers.settings
         self._put_off: dict[str, float] = {}  # checkpoints that are in use or damaged, and until when
@@ -78,7 +78,7 @@ class Sinking:
         )
         # An autosave is either the base of the next, or is deleted when its sandbox goes to the archive.
         last_files = box.id == point.sandbox_id, box.autosave_id == point.id, box.state == State.FAILED
-        wanted |= (point.kind == checkpoints.Kind.AUTOSAVE) & ~sa.exists().where(*last_files)
+        wanted |= (point.kind == checkpoints.CheckpointKind.AUTOSAVE) & ~sa.exists().where(*last_files)
         since = sa.func.coalesce(archived.table.c.since, point.created_at)
         joined = checkpoints.table.outerjoin(archived.table, archived.table.c.checkpoint_id == point.id)
         free = self._host.holds(), ~wanted, point.id.not_in(list(self._put_off))

@@ -17,7 +17,7 @@ from torpor.features.storage.transfers import Transfers
 from torpor.records import archived, checkpoints, images, sandboxes
 from torpor.records.archived import Copy
 from torpor.records.sandboxes import State
-from torpor.records.spec import Build
+from torpor.records.spec import GuestBuild
 
 _BATCH = 500
 _UPLOAD_SECONDS = 900  # one that began before that is taken for abandoned
@@ -106,7 +106,7 @@ def named_by_records(connection: sa.Connection) -> set[str]:
         sa.select(point.build),
         latest.limit(1),
     )
-    builds = (Build.model_validate(row) for query in queries for row in connection.scalars(query))
+    builds = (GuestBuild.model_validate(row) for query in queries for row in connection.scalars(query))
     digests = {digest for build in builds for digest in build.digests.values()}
     return digests | images.digests(connection) | set(connection.scalars(sa.select(point.id)))
 

@@ -9,22 +9,22 @@ from collections.abc import AsyncGenerator
 from torpor.checkpoints import manifest
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.lifecycle import history, launching, resting, saving
-from torpor.core.lifecycle.attaching import moving
+from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.errors import ConflictError, ForbiddenError, NotFoundError
 from torpor.features.storage import metadata
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
 
 
 @operation
 async def _bring_up_to_date(host: Host, sandbox_id: str) -> None:
     """Make its checkpoint hold its present state. This wakes nothing."""
-    async with moving(host, sandbox_id, Move.CHECKPOINT) as slot:
+    async with locked_for(host, sandbox_id, Move.CHECKPOINT) as slot:
         await resting.ensure_saved(host, slot)
         if not slot.record.saved:
-            async with saving.draft(host, slot.record, Kind.AUTO) as new:
+            async with saving.draft(host, slot.record, CheckpointKind.AUTO) as new:
                 made = await saving.capture(host, slot, new)
                 await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
 

@@ -14,7 +14,7 @@ from torpor.core.slots import Slot
 from torpor.core.tasks import Job
 from torpor.errors import TorporError
 from torpor.features.storage import collecting, pressure, retention
-from torpor.features.storage.archiving import Sinking
+from torpor.features.storage.archiving import Archiver
 from torpor.features.storage.transfers import Transfers
 from torpor.records import archived
 from torpor.records.checkpoints import CheckpointRecord
@@ -31,7 +31,7 @@ class Storage(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.transfers = Transfers(host)
-        self.sinking = Sinking(self.transfers)
+        self.archiver = Archiver(self.transfers)
         self._sinker: Job | None = None
         self._collector: Job | None = None
 
@@ -40,7 +40,7 @@ class Storage(Feature):
             await self.transfers.check()
 
     async def started(self) -> None:
-        self._sinker = self.host.tasks.job(self.sinking.step)
+        self._sinker = self.host.tasks.job(self.archiver.step)
         self._collector = self.host.tasks.job(self._collect)
         self.host.tasks.job(self._retain)
         if self.host.fleet is not None:
@@ -73,7 +73,7 @@ class Storage(Feature):
             log.warning("the archive was not collected: %s", error)
             return self.host.clock.now() + _GC_RETRY_SECONDS
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if before is not None:
             self._look_soon()
 
@@ -82,7 +82,7 @@ class Storage(Feature):
             self._sinker.run_by(self.host.clock.now() + _SOON_SECONDS)
 
     async def archive(self, slot: Slot) -> None:
-        await self.sinking.sink(slot.record.checkpoint_id or "", why="asked", locked=slot)
+        await self.archiver.sink(slot.record.checkpoint_id or "", why="asked", locked=slot)
 
     async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
         await self.transfers.fetch(checkpoint)

@@ -26,23 +26,23 @@ from torpor.core.ids import new_id
 from torpor.core.lifecycle import commits, creating, launching
 from torpor.errors import DamagedError, InvalidError, UnavailableError
 from torpor.features.storage import metadata
-from torpor.features.storage.metadata import Parcel
+from torpor.features.storage.metadata import CheckpointMetadata
 from torpor.features.storage.transfers import Transfers
 from torpor.records import sandboxes
-from torpor.records.checkpoints import CheckpointRecord, Kind
+from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
 from torpor.units import format_size
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class ImportRequest:
     project_id: str
     name: str | None = None  # by default the name that it had, if that is free
     trust_runtime: bool = False
 
 
 async def take_in(
-    transfers: Transfers, order: Order, stream: AsyncIterator[bytes], key: str | None = None
+    transfers: Transfers, order: ImportRequest, stream: AsyncIterator[bytes], key: str | None = None
 ) -> SandboxRecord:
     """Once for an idempotency key. The header has every file's digest, so it stands for the export."""
     host, reader = transfers.host, file_format.Reader(stream)
@@ -51,16 +51,16 @@ async def take_in(
         fingerprint = blake3(f"import {order} {about.model_dump_json()}".encode()).hexdigest()
 
         async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
-            return await host.tasks.whole(_take_in(transfers, order, reader, about, contents, receipt))
+            return await host.tasks.shielded(_take_in(transfers, order, reader, about, contents, receipt))
 
         return await host.receipts.once(order.project_id, key, fingerprint, SandboxRecord, work)
 
 
 async def _take_in(
     transfers: Transfers,
-    order: Order,
+    order: ImportRequest,
     reader: file_format.Reader,
-    about: Parcel,
+    about: CheckpointMetadata,
     contents: Manifest,
     receipt: Receipt[SandboxRecord],
 ) -> SandboxRecord:
@@ -75,7 +75,7 @@ async def _take_in(
         sandbox_id="",
         parent_id=None,
         name=None,
-        kind=Kind.AUTO,
+        kind=CheckpointKind.AUTO,
         memory=contents.memory,
         size_bytes=contents.size,
         digest=blake3(about.manifest.encode()).hexdigest(),
@@ -99,7 +99,7 @@ async def _take_in(
             await _unpack(host, reader, checkpoint, lacking, claimed)
             faults.point("import-unpacked")
             if host.fleet is not None:
-                await host.fleet.shelf.share(checkpoint)
+                await host.fleet.replicator.share(checkpoint)
             guest = await launching.start_guest(host, planned, checkpoint, verified=True)
             started = [(planned, guest)]
             (record,) = await creating.register(
@@ -120,9 +120,9 @@ def _arriving(transfers: Transfers, digests: Set[str]) -> Iterator[None]:
         transfers.arriving -= Counter(digests)
 
 
-def _parse(header: object, reader: file_format.Reader) -> tuple[Parcel, Manifest]:
+def _parse(header: object, reader: file_format.Reader) -> tuple[CheckpointMetadata, Manifest]:
     try:
-        about = Parcel.model_validate(header)
+        about = CheckpointMetadata.model_validate(header)
     except (ValidationError, InvalidError):
         raise file_format.damaged("its description of the sandbox is not valid") from None
     contents = manifest.parse(about.manifest.encode())
@@ -143,7 +143,7 @@ def _parse(header: object, reader: file_format.Reader) -> tuple[Parcel, Manifest
     return about, contents
 
 
-async def _refuse_other_runtime(host: Host, about: Parcel) -> None:
+async def _refuse_other_runtime(host: Host, about: CheckpointMetadata) -> None:
     """The runtime runs outside the sandbox, so one that comes from a file is never run unasked."""
     program = about.build.program
 
@@ -163,13 +163,17 @@ async def _refuse_other_runtime(host: Host, about: Parcel) -> None:
         )
 
 
-async def _plan(host: Host, order: Order, about: Parcel, checkpoint: CheckpointRecord) -> SandboxRecord:
+async def _plan(
+    host: Host, order: ImportRequest, about: CheckpointMetadata, checkpoint: CheckpointRecord
+) -> SandboxRecord:
     def choose_name(connection: sa.Connection) -> str | None:
         sandboxes.refuse_taken_name(connection, order.project_id, order.name, "")
         free = about.name and not sandboxes.named(connection, order.project_id, about.name)
         return order.name or (about.name if free else None)
 
-    wish = creating.Order(order.project_id, name=await host.records.read(choose_name), labels=about.labels)
+    wish = creating.CreateRequest(
+        order.project_id, name=await host.records.read(choose_name), labels=about.labels
+    )
     build = await host.builds.to_restore(about.spec, checkpoint)
     return await creating.new_record(host, wish, about.spec, build, checkpoint)
 

@@ -11,7 +11,7 @@ from torpor.core.builds import image_of
 from torpor.core.host import Host
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
-from torpor.records.spec import Build, Cpus, DiskMb, Env, Labels, MemoryMb, Name, Seconds, Spec
+from torpor.records.spec import Cpus, DiskMb, Env, GuestBuild, Labels, MemoryMb, Name, Seconds, Spec
 
 CHECKPOINT = "checkpoint"  # the label of its own folder; an artifact's label is its digest
 
@@ -36,14 +36,14 @@ class _BuildLimits(BaseModel):
     disk_mb: DiskMb
 
 
-class Parcel(BaseModel):
+class CheckpointMetadata(BaseModel):
     """Anyone may have written one, so it is held to the limits of a request. Secrets appear by name alone."""
 
     sandbox_id: Name
     name: Name | None
     labels: Labels
     spec: Spec
-    build: Build
+    build: GuestBuild
     manifest: str  # the text of `manifest.json`, so that a host can refuse before it takes any file
 
     @field_validator("spec")
@@ -54,14 +54,14 @@ class Parcel(BaseModel):
 
     @field_validator("build")
     @classmethod
-    def _build_within_limits(cls, build: Build) -> Build:
+    def _build_within_limits(cls, build: GuestBuild) -> GuestBuild:
         _BuildLimits.model_validate(build.model_dump())
         image_of(build)
         return build
 
 
 def describe(checkpoint: CheckpointRecord, sandbox: SandboxRecord | None, manifest: str) -> dict[str, Any]:
-    return Parcel.model_construct(
+    return CheckpointMetadata.model_construct(
         sandbox_id=sandbox.id if sandbox else checkpoint.sandbox_id,
         name=sandbox.name if sandbox else None,
         labels=sandbox.labels if sandbox else {},
@@ -89,5 +89,5 @@ async def artifacts_of(host: Host, checkpoint: CheckpointRecord) -> dict[str, Pa
     return {digest: host.artifacts.path(digest) for digest in needs(checkpoint.build, checkpoint.memory)}
 
 
-def needs(build: Build, memory: bool) -> set[str]:
+def needs(build: GuestBuild, memory: bool) -> set[str]:
     return set(build.digests.values()) if memory else {build.image}

@@ -121,7 +121,7 @@ class Transfers:
         ]
         await host.records.write(lambda connection: archived.begin(connection, checkpoint))
         faults.point("archive-begun")
-        owner = await host.records.look_up(
+        owner = await host.records.read_inline(
             lambda connection: sandboxes.get(connection, checkpoint.sandbox_id)
         )
         about = metadata.for_archive(checkpoint, owner, text.decode())
@@ -135,7 +135,7 @@ class Transfers:
         self, checkpoint: CheckpointRecord, digests: dict[str, str]
     ) -> dict[str, Any]:
         """An autosave has most of its files from the one before it, which the archive may hold already."""
-        if checkpoint.kind is checkpoints.Kind.AUTOSAVE:
+        if checkpoint.kind is checkpoints.CheckpointKind.AUTOSAVE:
             found = await self.host.records.read(lambda c: checkpoints.autosaves(c, checkpoint.sandbox_id))
             for former in (each for each in reversed(found) if each.id != checkpoint.id):
                 with contextlib.suppress(DamagedError):  # its folder is on another host

@@ -11,7 +11,7 @@ from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, ending, resting
 from torpor.core.meter import BEAT_SECONDS
 from torpor.core.tasks import Job
-from torpor.features.timers.due import Meetings
+from torpor.features.timers.due import DueRunner
 from torpor.records.sandboxes import SandboxRecord, State, table
 
 _AT_ONCE = 16  # of each kind
@@ -24,16 +24,16 @@ class _Timer:
         self, host: Host, what: str, field: str, meet: Callable[[Host, str], Awaitable[None]], turn: float
     ) -> None:
         self._host, self._field = host, field
-        self.meetings = Meetings(host, what, self._begin_due, meet, turn)
+        self.due_runner = DueRunner(host, what, self._begin_due, meet, turn)
 
     def changed(self, record: SandboxRecord) -> None:
-        self.meetings.changed(record.id)
+        self.due_runner.changed(record.id)
         if (moment := getattr(record, self._field)) is not None:
-            self.meetings.look_by(moment)
+            self.due_runner.poll_by(moment)
 
     async def _begin_due(self) -> float | None:
         now, mine, column = self._host.clock.now(), self._host.owns(), table.c[self._field]
-        busy, places = set(self.meetings.busy), _AT_ONCE - self.meetings.places_taken
+        busy, places = set(self.due_runner.busy), _AT_ONCE - self.due_runner.places_taken
         due = sa.select(table.c.id).where(column <= now, mine).order_by(column).limit(len(busy) + places)
         later = sa.select(sa.func.min(column)).where(column > now, mine)
 
@@ -44,7 +44,7 @@ class _Timer:
             return None  # until one is given up
         ids, moment = await self._host.records.read(look)
         for sandbox_id in ids[:places]:
-            self.meetings.begin(sandbox_id)
+            self.due_runner.begin(sandbox_id)
         return moment
 
 
@@ -60,11 +60,11 @@ class Deadlines(Feature):
 
     async def started(self) -> None:
         for timer in self._timers:
-            timer.meetings.start()
+            timer.due_runner.start()
         self._beat = self.host.tasks.job(self._meter)
         self.host.tasks.job(self.host.receipts.expire)
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if self._beat is None:
             return
         for timer in self._timers:
@@ -73,7 +73,7 @@ class Deadlines(Feature):
             self._beat.run_by(self.host.clock.now() + BEAT_SECONDS)
 
     async def arrived(self, record: SandboxRecord) -> None:
-        self.changed(None, record)
+        self.after_commit(None, record)
 
     async def _meter(self) -> float | None:
         await self.host.meter.beat()
@@ -101,6 +101,6 @@ async def _wake(host: Host, sandbox_id: str) -> None:
     async with host.slots.locked(sandbox_id) as slot:
         if _is_due(host, slot.record.expires_at):
             await ending.end(host, slot, "its ttl ran out")
-        await attaching.notice_death(host, slot)
+        await attaching.reconcile(host, slot)
         if _is_due(host, slot.record.wake_at):
-            await resting.rouse(host, slot, "woke", {"why": "timer"})
+            await resting.wake_locked(host, slot, "woke", {"why": "timer"})

@@ -17,10 +17,10 @@ _CHEAP_REFUSALS = ("quota_exceeded", "host_full", "no_capacity", "daemon_stoppin
 log = logging.getLogger(__name__)
 
 
-class Meetings:
-    """`look` calls `begin` for those that are due, and returns when the next is. `meet` does the work.
+class DueRunner:
+    """`poll` calls `begin` for those that are due, and returns when the next is. `run` does the work.
 
-    A meeting that has begun takes a place, which `look` may ration, until it ends, fails or has had `turn`
+    A meeting that has begun takes a place, which `poll` may ration, until it ends, fails or has had `turn`
     seconds. One that fails is tried again later, in places that only retries use.
     """
 
@@ -28,11 +28,11 @@ class Meetings:
         self,
         host: Host,
         what: str,
-        look: Callable[[], Awaitable[float | None]],
-        meet: Callable[[Host, str], Awaitable[None]],
+        poll: Callable[[], Awaitable[float | None]],
+        run: Callable[[Host, str], Awaitable[None]],
         turn: float = 30,
     ) -> None:
-        self._host, self._what, self._look, self._meet = host, what, look, meet
+        self._host, self._what, self._poll, self._work = host, what, poll, run
         self._job: Job | None = None
         self._turn = turn
         self._retries = asyncio.Semaphore(_RETRIES_AT_ONCE)
@@ -41,9 +41,9 @@ class Meetings:
         self.places_taken = 0
 
     def start(self) -> None:
-        self._job = self._host.tasks.job(self._look)
+        self._job = self._host.tasks.job(self._poll)
 
-    def look_by(self, moment: float = 0) -> None:
+    def poll_by(self, moment: float = 0) -> None:
         if self._job is not None:
             self._job.run_by(moment)
 
@@ -62,7 +62,7 @@ class Meetings:
         try:
             attempt = await self._take_turn(sandbox_id)
             self.places_taken -= 1
-            self.look_by()
+            self.poll_by()
             while code := await attempt:
                 pause = _RETRY_SECONDS if code in _CHEAP_REFUSALS else min(2 * pause, _LONGEST_RETRY_SECONDS)
                 change = self._changes[sandbox_id] = asyncio.Event()
@@ -74,7 +74,7 @@ class Meetings:
         finally:
             self._changes.pop(sandbox_id, None)
             self.busy.discard(sandbox_id)
-            self.look_by()
+            self.poll_by()
 
     async def _take_turn(self, sandbox_id: str) -> asyncio.Task[str | None]:
         """Begin an attempt, and return it once it has ended or has had its turn."""
@@ -86,7 +86,7 @@ class Meetings:
     async def _attempt(self, sandbox_id: str) -> str | None:
         """The code of its failure, if it is to be tried again."""
         try:
-            await self._meet(self._host, sandbox_id)
+            await self._work(self._host, sandbox_id)
         except Exception as error:
             code = error.code if isinstance(error, TorporError) else "internal"
             if code not in ("sandbox_moved", "daemon_stopping"):  # which another daemon meets

@@ -11,14 +11,14 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, ending, resting, stopping, updating
 from torpor.core.slots import Slot
-from torpor.features.timers.due import Meetings
+from torpor.features.timers.due import DueRunner
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
 EXTRA = "lease"  # in `Spec.extra`
 
 
-class Lease(BaseModel):
+class RunTimeout(BaseModel):
     """A stored format. Each time that the sandbox begins to run, it has `seconds` again."""
 
     version: int = 1
@@ -29,13 +29,13 @@ class Lease(BaseModel):
     ends_at: float | None = None
 
 
-def lease_of(record: SandboxRecord) -> Lease | None:
+def timeout_of(record: SandboxRecord) -> RunTimeout | None:
     stored = record.spec.extra.get(EXTRA)
-    return None if stored is None else Lease.model_validate(stored)
+    return None if stored is None else RunTimeout.model_validate(stored)
 
 
 def end_of(record: SandboxRecord) -> float | None:
-    if record.state is not State.RUNNING or (lease := lease_of(record)) is None:
+    if record.state is not State.RUNNING or (lease := timeout_of(record)) is None:
         return None
     return lease.ends_at if lease.stretch == record.changed_at else record.changed_at + lease.seconds
 
@@ -46,26 +46,26 @@ async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: boo
     def amend(spec: Spec) -> Spec:
         assert slot.known is not None
         record, ends_at = slot.known, host.clock.now() + seconds
-        lease, former_end = lease_of(record), end_of(record)
+        lease, former_end = timeout_of(record), end_of(record)
         if extend_only and (lease is None or (former_end or 0) >= ends_at):
             return spec
-        lease = lease or Lease(seconds=seconds)
+        lease = lease or RunTimeout(seconds=seconds)
         running = record.state is State.RUNNING
         changes = {"stretch": record.changed_at, "ends_at": ends_at} if running else {"seconds": seconds}
         return spec.changed(extra=spec.extra | {EXTRA: lease.model_dump() | changes})
 
-    with host.slots.kept(sandbox_id) as slot:
+    with host.slots.pinned(sandbox_id) as slot:
         return await updating.update(host, sandbox_id, {"timeout": seconds}, amend=amend)
 
 
-class Leases(Feature):
+class RunTimeouts(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._meetings = Meetings(host, "the timeout", self._begin_due, _run_out)
+        self._due = DueRunner(host, "the timeout", self._begin_due, _run_out)
         self._ends: dict[str, float] = {}  # of each running sandbox that has a lease
 
     async def started(self) -> None:
-        self._meetings.start()
+        self._due.start()
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         """Like a `ttl`, a lease is not inherited. An inherited one is the very same object."""
@@ -74,9 +74,9 @@ class Leases(Feature):
             return record.spec
         return record.spec.changed(extra={key: value for key, value in extra.items() if key != EXTRA})
 
-    def entering(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
+    def before_transition(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
         """A sleep that only takes a sandbox to another host is part of its stretch."""
-        if (lease := lease_of(after)) is None:
+        if (lease := timeout_of(after)) is None:
             return after.spec
         if after.in_transit and before.state is State.RUNNING:
             lease.ends_at = end_of(before)
@@ -85,31 +85,31 @@ class Leases(Feature):
         lease.stretch = after.changed_at
         return after.spec.changed(extra=after.spec.extra | {EXTRA: lease.model_dump()})
 
-    def changed(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        self._meetings.changed(after.id)
+    def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
+        self._due.changed(after.id)
         if (end := end_of(after)) is None:
             self._ends.pop(after.id, None)
         else:
             self._ends[after.id] = end
-            self._meetings.look_by(end)
+            self._due.poll_by(end)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
-        self.changed(None, slot.record)  # for a guest that is adopted, and whose row is not written
+        self.after_commit(None, slot.record)  # for a guest that is adopted, and whose row is not written
 
     async def _begin_due(self) -> float | None:
-        now, busy = self.host.clock.now(), self._meetings.busy
+        now, busy = self.host.clock.now(), self._due.busy
         for sandbox_id in [each for each, end in self._ends.items() if end <= now and each not in busy]:
-            self._meetings.begin(sandbox_id)
+            self._due.begin(sandbox_id)
         return min((end for end in self._ends.values() if end > now), default=None)
 
 
 @operation
 async def _run_out(host: Host, sandbox_id: str) -> None:
-    lease = lease_of(slot.record) if (slot := host.slots.get(sandbox_id)) else None
+    lease = timeout_of(slot.record) if (slot := host.slots.get(sandbox_id)) else None
     ends = lease is not None and lease.then == "terminate"
     async with ending.locked_to_end(host, sandbox_id) if ends else host.slots.locked(sandbox_id) as slot:
-        await attaching.notice_death(host, slot)
-        lease, end = lease_of(slot.record), end_of(slot.record)
+        await attaching.reconcile(host, slot)
+        lease, end = timeout_of(slot.record), end_of(slot.record)
         if lease is None or end is None or end > host.clock.now():
             return
         if lease.then == "terminate":

@@ -11,7 +11,7 @@ from torpor.records.intervals import released
 _INSERT = released.insert()
 
 
-class Stored(Feature):
+class StorageMeter(Feature):
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         kept = ("project_id", "sandbox_id", "size_bytes", "created_at")
         row = {name: getattr(checkpoint, name) for name in kept}

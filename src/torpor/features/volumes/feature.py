@@ -70,7 +70,7 @@ class Volumes(Feature):
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config["volumes"] = {path: Use.parse(text)._asdict() for path, text in record.spec.volumes.items()}
 
-    async def greeted(self, record: SandboxRecord, guest: Guest) -> None:
+    async def after_handshake(self, record: SandboxRecord, guest: Guest) -> None:
         if record.spec.volumes:
             await guest.call("volumes.check")
 
@@ -81,6 +81,6 @@ class Volumes(Feature):
             claim = {"sandbox_id": record.id, "volume_id": volume.id, "project_id": record.project_id}
             connection.execute(claims.insert(), claim | {"access": access})
 
-    def written(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
+    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if after.state is State.TERMINATED and after.spec.volumes:
             connection.execute(claims.delete().where(claims.c.sandbox_id == after.id))

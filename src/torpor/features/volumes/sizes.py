@@ -21,7 +21,7 @@ from torpor.units import MIB
 async def ledger(host: Host, volume_id: str) -> Path:
     """The volume's ledger, made to agree with its record."""
     path, size = store.ledgers(host) / volume_id, sa.select(table.c.size_mb).where(table.c.id == volume_id)
-    with host.slots.kept(f"volume/{volume_id}") as turn:
+    with host.slots.pinned(f"volume/{volume_id}") as turn:
         async with turn.lock:
             size_mb = await host.records.read(lambda connection: connection.scalar(size))
             await asyncio.to_thread(quota.set_limit, path, size_mb and size_mb * MIB)
@@ -59,7 +59,7 @@ async def resize(
         return volume
 
     with coded_errors():
-        return await host.tasks.whole(run())
+        return await host.tasks.shielded(run())
 
 
 async def used_bytes(host: Host, volume: VolumeRecord) -> int:

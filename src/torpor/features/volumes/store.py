@@ -176,7 +176,7 @@ async def delete(
         await _remove(host, volume.id)
         return volume
 
-    return await host.tasks.whole(run())
+    return await host.tasks.shielded(run())
 
 
 async def finish_deletions(host: Host) -> None:

@@ -20,7 +20,7 @@ from . import formats, notebook, plain
 _CONTROL = 3
 
 
-class Link:
+class AgentPipe:
     """The socket to the agent, and the rule that an interrupt reaches a cell but never a message."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ def _set_variables(values: dict[str, str | None]) -> dict[str, str | None]:
     return former
 
 
-def _engine(link: Link) -> Callable[[str], None]:
+def _engine(link: AgentPipe) -> Callable[[str], None]:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     if importlib.util.find_spec("IPython") is not None:
         try:
@@ -103,7 +103,7 @@ def main() -> None:
     if site.ENABLE_USER_SITE and site.getusersitepackages() not in sys.path:  # pip may yet create it
         packages = [index for index, path in enumerate(sys.path) if path.endswith("-packages")]
         sys.path.insert(min(packages, default=len(sys.path)), site.getusersitepackages())
-    link = Link()
+    link = AgentPipe()
     run = _engine(link)
     if "" not in sys.path:
         sys.path.insert(0, "")

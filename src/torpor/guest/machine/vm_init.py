@@ -83,7 +83,7 @@ def _become_agent() -> NoReturn:
     os.execve(python, [python, "-IS", "/.torpor/agent/bin/init"], {"LANG": "C.UTF-8"})
 
 
-class Steward:
+class VmInit:
     def __init__(self, control: int) -> None:
         self._control, self._unread = control, b""
         self._freezer = os.open(f"{_SANDBOX}/cgroup.freeze", os.O_WRONLY)
@@ -113,7 +113,7 @@ def _serve() -> None:
     control, fuse = open_port(_CONTROL), os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
     options = f"fd={fuse},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
     _mount("volumes", f"{_IMAGE}/.torpor/volumes", "fuse", _NOSUID | _NODEV, options)
-    steward, volumes = Steward(control), Volumes(fuse, open_port(_FILES))
+    steward, volumes = VmInit(control), Volumes(fuse, open_port(_FILES))
     _checked(_libc.unshare(_NEW_PIDS), "a PID namespace")
     if not (agent := os.fork()):
         _become_agent()

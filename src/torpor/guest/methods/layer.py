@@ -12,7 +12,7 @@ from typing import Any
 from .. import steps, users
 from ..agent import LAYER, agent
 from ..paths import locate, mounts
-from ..quiesce import kill_all, standstill
+from ..quiesce import kill_all, quiesced
 from ..streams import CallError, Stream
 from ..trees import host_disk, layer, tar
 from . import etc, login
@@ -30,7 +30,7 @@ async def export(stream: Stream) -> dict[str, Any]:
     if stream.params.get("halt"):
         await kill_all()
         omitted = {tar.split(os.fsencode(path[1:])) for path in (*etc.PATHS, *login.LINKS)}
-    async with standstill():
+    async with quiesced():
         with contextlib.closing(layer.export(_UPPER, _IMAGE, omitted)) as pieces:
             return {"size": await steps.send(stream, pieces), "version": layer.VERSION}
 

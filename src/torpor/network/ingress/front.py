@@ -14,7 +14,7 @@ from torpor.errors import InvalidError, NotFoundError, TorporError
 from torpor.network.http_server import Server, refusal
 from torpor.network.ingress import auth
 from torpor.network.ingress.clients import Client, Clients
-from torpor.network.ingress.upstream import Port, Upstream
+from torpor.network.ingress.upstream import GuestUpstream, Port
 from torpor.network.messages import FORWARDED, Headers, Response, end_to_end, header, without
 from torpor.network.pipes import Pipe, copy, first, stop
 
@@ -54,7 +54,7 @@ class _Conversation:
     def __init__(self, front: Front, client: Client) -> None:
         self._front, self._client = front, client
         self._server = Server(client)
-        self._upstream: Upstream | None = None
+        self._upstream: GuestUpstream | None = None
 
     async def run(self) -> None:
         try:
@@ -119,11 +119,13 @@ class _Conversation:
         if self._upstream is None or self._upstream.port != site.port:
             if self._upstream is not None:
                 await self._upstream.close()
-            self._upstream = Upstream(site.port)
+            self._upstream = GuestUpstream(site.port)
         with site.port.visit():
             await self._forward(self._upstream, request.method, admitted, site)
 
-    async def _forward(self, upstream: Upstream, method: bytes, admitted: auth.Admitted, site: Site) -> None:
+    async def _forward(
+        self, upstream: GuestUpstream, method: bytes, admitted: auth.Admitted, site: Site
+    ) -> None:
         headers = self._for_guest(admitted.headers, site.host_header)
         async with self._while_client_stays():
             response = await upstream.send(method, admitted.target, headers, self._body())

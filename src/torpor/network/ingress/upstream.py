@@ -47,7 +47,7 @@ class Port(Protocol):
         """Around the wait for a response's head."""
 
 
-class Upstream:
+class GuestUpstream:
     def __init__(self, port: Port) -> None:
         self.port = port
         self._tunnel: Tunnel | None = None

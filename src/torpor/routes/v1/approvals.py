@@ -13,9 +13,9 @@ from torpor.errors import NotFoundError
 from torpor.features.approvals import opening, views
 from torpor.features.approvals.asks import Ask, Comment
 from torpor.features.approvals.deciding import Decisions
-from torpor.features.approvals.store import Desk
+from torpor.features.approvals.store import ApprovalStore
 from torpor.features.approvals.views import ApprovalView, Exhibits
-from torpor.features.processes.last_seen import Glimpse, Glimpses
+from torpor.features.processes.last_seen import Glimpse, LastSeen
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Status, table
 from torpor.routes.access import Call, Decide, Read, Run
@@ -38,7 +38,7 @@ class ApprovalPage(BaseModel):
 
 
 async def _find(call: Call, approval_id: str) -> ApprovalRecord:
-    found = await call.host.use(Desk).get(approval_id, call.project_id)
+    found = await call.host.use(ApprovalStore).get(approval_id, call.project_id)
     if call.who.role is Role.AGENT:
         await call.sandbox(found.sandbox_id)
     return found
@@ -148,7 +148,7 @@ async def get_glimpse(call: Read, sandbox: str) -> Glimpse:
 
     A reviewer gets neither their commands nor their output.
     """
-    found = await call.host.use(Glimpses).of(await call.sandbox(sandbox))
+    found = await call.host.use(LastSeen).of(await call.sandbox(sandbox))
     if call.who.role is not Role.REVIEWER:
         return found
     hidden = {"command": permissions.HIDDEN, "output": ""}

@@ -98,6 +98,6 @@ async def list_latest_events(
     trail = events.table.c
     query = events.table.select().where(trail.sandbox_id == (await call.sandbox(sandbox)).id)
     query = (query.where(trail.id < before) if before else query).order_by(trail.id.desc()).limit(limit)
-    await call.host.records.caught_up()
+    await call.host.records.flush()
     found = await call.host.records.read(lambda c: [EventRecord(**row._asdict()) for row in c.execute(query)])
     return await events_for(call, found)

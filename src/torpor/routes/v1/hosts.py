@@ -115,7 +115,7 @@ async def drain_host(call: Operator, host: str) -> Drained:
     fleet = await _this(call, host)
     from torpor.features.fleet import draining
 
-    went, stay = await call.host.tasks.whole(draining.drain(fleet))
+    went, stay = await call.host.tasks.shielded(draining.drain(fleet))
     return Drained(
         host=host,
         state=fleet.lease.state,

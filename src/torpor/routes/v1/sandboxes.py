@@ -83,7 +83,7 @@ _ANSWER: Any = _Made | SandboxRecord
 async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
     if body.if_exists == "get" and body.name is None:
         raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
-    order = creating.Order(
+    order = creating.CreateRequest(
         call.project_id,
         settings=body.model_dump(include=set(Spec.model_fields), exclude_unset=True),
         name=body.name,

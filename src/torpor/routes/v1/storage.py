@@ -43,7 +43,7 @@ async def get_archive(call: Read) -> ArchiveView:
     return ArchiveView(
         url=storage.transfers.location.url,
         encrypted=storage.transfers.settings.archive_encrypt,
-        problem=storage.sinking.problem,
+        problem=storage.archiver.problem,
         transfers=[each for each in storage.transfers.running if each.project_id == call.project_id],
     )
 
@@ -88,6 +88,6 @@ async def import_sandbox(
         except ClientDisconnect:
             return
 
-    host, order = call.host, importing.Order(call.project_id, name, trust_runtime)
+    host, order = call.host, importing.ImportRequest(call.project_id, name, trust_runtime)
     record = await importing.take_in(host.use(Storage).transfers, order, body(), call.key)
     return sandbox_view(host, record)

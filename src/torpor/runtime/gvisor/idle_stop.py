@@ -17,7 +17,7 @@ _AWAKE_SECONDS = 3
 _STOPPED_SECONDS = 300
 
 
-class Doze:
+class IdleStop:
     def __init__(self) -> None:
         self._kernel: int | None = None  # a pidfd
         self._pid = 0

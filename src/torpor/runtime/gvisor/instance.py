@@ -18,7 +18,7 @@ from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle, control, direct
 from torpor.runtime.gvisor.commands import Commands, Release, release_of
-from torpor.runtime.gvisor.idle_stop import Doze
+from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
 
@@ -28,7 +28,7 @@ class GvisorInstance(EnclosedInstance):
         super().__init__(folder, cache, cgroups)
         self._volumes = Volumes(folder, self._enclosure)
         self._gauge = Gauge(self._enclosure.processes)
-        self._doze = Doze()
+        self._idle_stop = IdleStop()
         self._staller, self._disk = Staller(), DiskWrites(folder, "disk/.gvisor.filestore.*")
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
         self._memory_file = ""
@@ -62,8 +62,8 @@ class GvisorInstance(EnclosedInstance):
         await self._driver.connect()
         self._take_descriptors()
         with contextlib.suppress(OSError):
-            self._doze.take(self._find_kernel())
-        self._doze.begin()
+            self._idle_stop.take(self._find_kernel())
+        self._idle_stop.begin()
 
     async def rejoin(self) -> bool:
         if not await self._enclosure.rejoin():
@@ -72,19 +72,19 @@ class GvisorInstance(EnclosedInstance):
         self._take_descriptors()
         self.frozen = self._marker.is_symlink()
         with contextlib.suppress(OSError):
-            self._doze.take(self._find_kernel())
+            self._idle_stop.take(self._find_kernel())
         if self.frozen:
-            self._doze.begin()
+            self._idle_stop.begin()
         return True
 
     async def boot(self) -> None:
-        self._doze.end()
+        self._idle_stop.end()
         with host_disk.blamed_if_full(self._folder):
             await self._driver.boot()
         self._memory_file = ""
 
     async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
-        self._doze.end()
+        self._idle_stop.end()
         async with self._volumes.as_saved(folder):
             with host_disk.blamed_if_full(self._folder):
                 await self._driver.restore(folder, checked)
@@ -97,12 +97,12 @@ class GvisorInstance(EnclosedInstance):
             await self._driver.run("freeze", "pause")
             self._mark("command")
         self.frozen = True
-        self._doze.begin()
+        self._idle_stop.begin()
 
     async def thaw(self) -> None:
         if not self.frozen:
             return
-        self._doze.end()
+        self._idle_stop.end()
         by_command = self._marker.is_symlink() and os.readlink(self._marker) == "command"
         if by_command or not await self._control("Resume", mark=False):
             self._marker.unlink(missing_ok=True)
@@ -114,7 +114,7 @@ class GvisorInstance(EnclosedInstance):
             # A save reads the holes of the guest's disks, and dies of SIGBUS if tmpfs has no page for one.
             disks = sum(each.stat().st_blocks * 512 for each in self._folder.glob("*/.gvisor.filestore.*"))
             durable.require_room(folder, self.usage().memory_bytes + disks)
-        self._doze.end()
+        self._idle_stop.end()
         try:
             await self._driver.save(folder)
         except TorporError:
@@ -126,7 +126,7 @@ class GvisorInstance(EnclosedInstance):
                 await asyncio.to_thread(self._volumes.record, self._find_kernel(), folder)
         finally:
             if self.frozen:
-                self._doze.begin()
+                self._idle_stop.begin()
             # runsc has been seen to report success after writing part of a file to a disk that filled up.
             durable.require_room(folder)
 
@@ -137,11 +137,11 @@ class GvisorInstance(EnclosedInstance):
         return await self._staller.stall(self._find_kernel(), marker, seconds, work)
 
     def release(self) -> None:
-        self._doze.close()
+        self._idle_stop.close()
         super().release()
 
     async def kill(self) -> None:
-        self._doze.close()
+        self._idle_stop.close()
         await super().kill()
 
     def usage(self) -> Usage:

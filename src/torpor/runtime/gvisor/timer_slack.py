@@ -22,7 +22,7 @@ def slack_for(awake: int, cores: int, present: int) -> int:
     return _USUAL_NS
 
 
-class Crowd:
+class TimerSlack:
     def __init__(self) -> None:
         self._awake: set[int] = set()
         self._given: dict[int, int] = {}  # by pid, also for those that are stopped
@@ -57,4 +57,4 @@ def _give(pid: int, slack: int) -> None:
                     Path(f"/proc/{thread}/timerslack_ns").write_text(str(slack))
 
 
-crowd = Crowd()  # one for the process, since all of its kernels share the same cores
+crowd = TimerSlack()  # one for the process, since all of its kernels share the same cores
