@@ -1,5 +1,5 @@
 #!/bin/busybox sh
-# A microVM's first program. It lays out under /image what gVisor gives an agent, and starts the steward.
+# A microVM's first program. It mounts under /image what gVisor gives a guest agent, then runs vm_init.
 # The disks are in the order of torpor.runtime.microvm.machine.DISKS.
 set -e
 export PATH=/bin
