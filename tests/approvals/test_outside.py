@@ -9,8 +9,8 @@ from support.asking import kinds
 from support.waiting import refused, until
 
 from torpor import Approval, AsyncApproval, AsyncSandbox, Sandbox, TorporError
+from torpor.features.approvals.asking import KEPT_CHECKPOINTS
 from torpor.features.approvals.guards import KEPT_OF_EACH
-from torpor.features.approvals.opening import KEPT_CHECKPOINTS
 
 
 def test_asking_sleeps_and_a_decision_wakes(sandbox):

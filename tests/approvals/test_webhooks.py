@@ -14,7 +14,7 @@ from standardwebhooks import Webhook
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.features.approvals.messages import sign
+from torpor.features.approvals.webhook_messages import sign
 from torpor.features.approvals.webhooks import WebhookSettings
 
 KEY = bytes(range(32))

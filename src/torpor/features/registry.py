@@ -6,7 +6,7 @@ from torpor.core.feature import Feature
 from torpor.core.settings import HostSettings
 from torpor.features.activity import CommandActivity
 from torpor.features.approvals.connections import Connections
-from torpor.features.approvals.deciding import Decisions
+from torpor.features.approvals.decisions import Decisions
 from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.approvals.rewinding import ApprovalRewinds
 from torpor.features.approvals.store import ApprovalStore

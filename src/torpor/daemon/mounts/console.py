@@ -16,7 +16,7 @@ from torpor.core.principal import Principal, Role
 from torpor.errors import TorporError
 from torpor.features.approvals import links, views
 from torpor.features.approvals.asks import bounded_text
-from torpor.features.approvals.deciding import Decisions
+from torpor.features.approvals.decisions import Decisions
 from torpor.features.auth.sign_ins import SignIns
 from torpor.records.approvals import Status
 from torpor.routes.common import Body, make_router

@@ -13,7 +13,7 @@ from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.core.tasks import Job
 from torpor.errors import LimitError
-from torpor.features.approvals import opening
+from torpor.features.approvals import asking
 from torpor.features.approvals.asks import Ask
 from torpor.features.approvals.store import PENDING, ApprovalStore
 from torpor.features.egress.feature import Egress
@@ -110,6 +110,6 @@ class Connections(Feature):
                 fields: dict[str, Any] = {"key": target, "allow": [target]}
                 if last and last.undone:
                     fields |= {"previous_id": last.id, "may_have_run": True}
-                new = await opening.draft(host, slot.record, ApprovalKind.CONNECTION, ask, **fields)
+                new = await asking.draft(host, slot.record, ApprovalKind.CONNECTION, ask, **fields)
                 async with host.slots.locked(sandbox_id) as slot:
-                    return await opening.put(host, new) if slot.record.instance_id else None
+                    return await asking.put(host, new) if slot.record.instance_id else None

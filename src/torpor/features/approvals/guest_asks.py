@@ -22,7 +22,7 @@ from torpor.core.host import Host, operation
 from torpor.core.lifecycle import calls
 from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
-from torpor.features.approvals import deciding, guards, lineage, opening
+from torpor.features.approvals import asking, decisions, guards, lineage
 from torpor.features.approvals.asks import GuestAsk
 from torpor.features.approvals.connections import Connections
 from torpor.features.approvals.store import PENDING, ApprovalStore
@@ -200,20 +200,20 @@ async def _join(host: Host, record: SandboxRecord, call: _Asking) -> tuple[Appro
     fields |= await host.records.read(lambda connection: lineage.of(connection, record, call.token, ask))
     await calls.channel_once_awake(host, record.id)
     output = await host.use(LastSeen).output_of(record, call.process or call.exec)
-    new = await opening.draft(host, record, ApprovalKind.INSIDE, ask, output, asker=call.token, **fields)
+    new = await asking.draft(host, record, ApprovalKind.INSIDE, ask, output, asker=call.token, **fields)
     return new.approval, await _open(host, record.id, record.generation, new, call)
 
 
 @operation
-async def _open(host: Host, sandbox_id: str, generation: int, new: opening.Draft, call: _Asking) -> bool:
+async def _open(host: Host, sandbox_id: str, generation: int, new: asking.Draft, call: _Asking) -> bool:
     async with host.slots.locked(sandbox_id) as slot:
         if slot.record.generation != generation or slot.record.instance_id is None:
             raise _cut_off()
         free = await _is_free(host, slot, call)
         if call.ask.wait and free and slot.record.state is not State.PAUSED:
-            await opening.sleep_on(host, slot, new)
+            await asking.sleep_on(host, slot, new)
             return False
-        await opening.put(host, new)
+        await asking.put(host, new)
         return True
 
 
@@ -227,7 +227,7 @@ async def _sleep_if_free(
         if pending and slot.record.state is State.RUNNING and slot.record.generation == generation:
             if not await _is_free(host, slot, call):
                 return False
-            await opening.sleep_on(host, slot, approval)
+            await asking.sleep_on(host, slot, approval)
         return True
 
 
@@ -264,7 +264,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
         if change and found.delivered_at is not None:
             return _answer(found, status=Status.STALE, reason=change)
         if change:
-            return _answer(deciding.mark_stale(store, connection, found, change))
+            return _answer(decisions.mark_stale(store, connection, found, change))
         if found.delivered_at is None:
             values = {"delivered_at": now, "delivered_to": token, "generation": record.generation}
             values["finished_at"] = None if found.command else now

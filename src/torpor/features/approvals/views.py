@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from torpor.core.host import Host
-from torpor.features.approvals import deciding, links
+from torpor.features.approvals import decisions, links
 from torpor.records import approvals, sandboxes
 from torpor.records.approvals import ApprovalKind, ApprovalRecord, Guard, Status
 
@@ -57,7 +57,7 @@ def _note(approval: ApprovalRecord) -> str | None:
 
 def view(host: Host, approval: ApprovalRecord, *, with_url: bool = False) -> ApprovalView:
     url = links.url(host, approval.id) if with_url else None
-    extra = {"url": url, "note": _note(approval), "settled": deciding.is_settled(approval)}
+    extra = {"url": url, "note": _note(approval), "settled": decisions.is_settled(approval)}
     return ApprovalView.model_validate(vars(approval) | extra)
 
 

@@ -24,8 +24,8 @@ from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.tasks import Job
 from torpor.features.approvals import links, views
-from torpor.features.approvals.messages import keys_of, sign, slack_body
 from torpor.features.approvals.store import ApprovalStore
+from torpor.features.approvals.webhook_messages import keys_of, sign, slack_body
 from torpor.records import outbox
 from torpor.records.approvals import ApprovalRecord
 from torpor.records.database import after_commit

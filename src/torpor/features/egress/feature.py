@@ -17,7 +17,7 @@ from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import updating
 from torpor.core.slots import Slot
 from torpor.errors import NotFoundError
-from torpor.features.egress import wiring
+from torpor.features.egress import adapters
 from torpor.features.egress.denials import Denials
 from torpor.features.egress.uplink import EgressSettings, Uplink
 from torpor.features.egress.waking import Waker
@@ -73,7 +73,7 @@ class Egress(Feature, Observer):
             self.host.fleet.guard(self.uplink.dialer)
         self.host.guest_methods["proxy"] = self._proxy
         self.host.guest_methods["denials"] = self._denials
-        self.host.guest_methods["trust"] = lambda _, stream: wiring.send_trust(self.uplink, stream)
+        self.host.guest_methods["trust"] = lambda _, stream: adapters.send_trust(self.uplink, stream)
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         return record.spec.changed(egress=_spelt(record.spec.egress))
@@ -83,7 +83,7 @@ class Egress(Feature, Observer):
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         egress_state = self._take(slot.record)
-        egress_state.gateway = wiring.open_gateway(self.uplink, egress_state.outbound, guest)
+        egress_state.gateway = adapters.open_gateway(self.uplink, egress_state.outbound, guest)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
         if (egress_state := self.egress_states.get(slot.id)) and egress_state.gateway:
@@ -150,14 +150,14 @@ class Egress(Feature, Observer):
 
         async def serve(stream: Stream) -> None:
             if stream.method == "proxy":
-                return await wiring.serve_stream(self.uplink, outbound, stream)
+                return await adapters.serve_stream(self.uplink, outbound, stream)
             if stream.method == "trust":
-                return await wiring.send_trust(self.uplink, stream)
+                return await adapters.send_trust(self.uplink, stream)
             raise NotFoundError("this guest belongs to no sandbox", code="no_sandbox")
 
         config = dict(guest.config)
         self.uplink.configure(config)
-        gateway = wiring.open_gateway(self.uplink, outbound, guest)
+        gateway = adapters.open_gateway(self.uplink, outbound, guest)
         guest.admit(serve)
         try:
             await guest.tell(config)
@@ -169,7 +169,7 @@ class Egress(Feature, Observer):
 
     async def _proxy(self, record: SandboxRecord, stream: Stream) -> None:
         with self.using(record) as outbound, self.host.slots.pinned(record.id) as slot:
-            await wiring.serve_stream(self.uplink, outbound, stream)
+            await adapters.serve_stream(self.uplink, outbound, stream)
             stream.end()
             # The channel of a sandbox on disk, with the reply in it, is kept only while a stream is open.
             while slot.lock.locked() or slot.record.state in RESTING:

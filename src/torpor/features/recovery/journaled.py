@@ -14,7 +14,7 @@ from torpor.core.host import Host, coded_errors
 from torpor.core.lifecycle import attaching, calls
 from torpor.core.slots import Slot
 from torpor.errors import LimitError, TorporError, UnavailableError
-from torpor.features.recovery import printed
+from torpor.features.recovery import output_digests
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, JournalState, perform
 from torpor.features.recovery.unrecorded import Unrecorded
@@ -147,7 +147,7 @@ async def _answer(
     if method in (START, "process.write"):
         journal_state.driven.add(params["spec"]["id"] if method == START else params["process"])
     done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
-    if method == RUN_CODE and (digest := printed.checked(outcome.get("printed"))):
+    if method == RUN_CODE and (digest := output_digests.checked(outcome.get("printed"))):
         done["printed"] = digest
     await journal.add(slot, entry_id, Step.DONE, done)
     faults.point("completion-journalled")
@@ -205,8 +205,8 @@ class JournalObserver:
             self._journal_state.read_to[process_id] = offset
 
     def printed(self, process_id: str, digest: object) -> None:
-        if self._journal_state and (checked := printed.checked(digest)):
-            printed.note(self._journal, self._slot, process_id[:64], checked)
+        if self._journal_state and (checked := output_digests.checked(digest)):
+            output_digests.note(self._journal, self._slot, process_id[:64], checked)
 
     async def finishing(self) -> None:
         """Before a caller hears that a command or a cell has ended."""
@@ -226,7 +226,7 @@ class JournalObserver:
             return
         journal_state.ended.add(process_id)
         data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
-        data |= {"printed": printed.checked(digest)}
+        data |= {"printed": output_digests.checked(digest)}
         journal_state.printed.pop(process_id[:64], None)
         await self._journal.add(self._slot, "", Step.ENDED, data)
         faults.point("completion-journalled")

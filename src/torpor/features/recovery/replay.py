@@ -16,7 +16,7 @@ from torpor.core.host import Host
 from torpor.core.lifecycle import calls
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError, TorporError
-from torpor.features.recovery import printed
+from torpor.features.recovery import output_digests
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, perform
 from torpor.features.recovery.journaled import CUT_OFF, RUN_CODE, START, made_as
@@ -59,7 +59,7 @@ class Replay:
             raise
 
     async def _follow_journal(self) -> None:
-        await printed.write(self._journal, self._slot)
+        await output_digests.write(self._journal, self._slot)
         answers = await self._host.records.read(self._answers)
         self._pids = {row.data["process"]: row.data["pid"] for row in answers if "process" in row.data}
         self._journal_state.repeating = (self._since, answers[0].at) if answers else None

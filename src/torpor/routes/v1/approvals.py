@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from torpor.core import permissions
 from torpor.core.principal import Role
 from torpor.errors import NotFoundError
-from torpor.features.approvals import opening, views
+from torpor.features.approvals import asking, views
 from torpor.features.approvals.asks import Ask, Comment
-from torpor.features.approvals.deciding import Decisions
+from torpor.features.approvals.decisions import Decisions
 from torpor.features.approvals.store import ApprovalStore
 from torpor.features.approvals.views import ApprovalView, Exhibits
 from torpor.features.processes.last_seen import Glimpse, LastSeen
@@ -56,9 +56,7 @@ async def _view(call: Call, approval_id: str) -> ApprovalView:
 async def ask_approval(call: Run, sandbox: str, body: Ask) -> ApprovalView:
     """Take a checkpoint, and sleep until a person decides."""
     found = await call.sandbox(sandbox)
-    return await _view(
-        call, await call.once(str, lambda r: opening.ask(call.host, found.id, body, receipt=r))
-    )
+    return await _view(call, await call.once(str, lambda r: asking.ask(call.host, found.id, body, receipt=r)))
 
 
 @router.get("/approvals")
