@@ -12,7 +12,7 @@ from torpor.core import waits
 from torpor.core.clock import Clock
 from torpor.core.lifecycle import ending, history, resting, stopping, updating
 from torpor.features.files import guest_files
-from torpor.features.limits.silence import Silence
+from torpor.features.limits.silence import SilenceDetector
 from torpor.features.timers import run_timeout
 from torpor.features.volumes import store
 from torpor.records.sandboxes import State, Tier
@@ -209,7 +209,7 @@ async def test_stop_waits_for_an_agent_that_reads_a_sparse_file(shared_home, mon
             return deadline(what, seconds if "files" in what else 30)
 
         monkeypatch.setattr(guest, "deadline", brief)
-        monkeypatch.setattr(Silence, "check", lambda self: None)
+        monkeypatch.setattr(SilenceDetector, "check", lambda self: None)
         monkeypatch.setattr(waits, "ANSWER_SECONDS", 0.1)
         assert (await stopping.stop(host, record.id)).state is State.STOPPED
 

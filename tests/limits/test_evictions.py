@@ -30,7 +30,9 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
             return any(slot.id == bystander.id for slot, _ in host.slots.living())
 
         def leave_free(size):
-            monkeypatch.setattr(host.use(Limits).room, "free", lambda: size if is_in_memory() else 1 << 40)
+            monkeypatch.setattr(
+                host.use(Limits).admission, "free", lambda: size if is_in_memory() else 1 << 40
+            )
 
         async def set_quota(count):
             await host.records.write(lambda c: host.use(Quotas).set(c, "default", {"running": count}))
@@ -65,6 +67,6 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
             size = admission.FRESH_GUEST - MIB
             return -MIB if any(slot.record.spec.volumes for slot, _ in host.slots.living()) else size
 
-        monkeypatch.setattr(host.use(Limits).room, "free", free)
+        monkeypatch.setattr(host.use(Limits).admission, "free", free)
         await create(host, volumes=writable)  # which starts on the reserve, and makes room afterwards
         await reaches(host, bystander, tier=Tier.DISK)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torpor.core.feature import Feature
 from torpor.core.settings import HostSettings
 from torpor.features.activity import CommandActivity
-from torpor.features.approvals.connections import Connections
-from torpor.features.approvals.decisions import Decisions
+from torpor.features.approvals.connections import ConnectionApprovals
+from torpor.features.approvals.decisions import ApprovalDecisions
 from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.approvals.rewinding import ApprovalRewinds
 from torpor.features.approvals.store import ApprovalStore
@@ -19,10 +19,10 @@ from torpor.features.auth.sign_ins import SignIns
 from torpor.features.autosave.feature import Autosave
 from torpor.features.backup.feature import Backups
 from torpor.features.egress.feature import Egress
-from torpor.features.egress.freezing import Freezing
-from torpor.features.egress.requests import Requests
+from torpor.features.egress.freezing import WaitingGuestFreezer
+from torpor.features.egress.requests import OutboundRequests
 from torpor.features.guest_checkpoint import GuestCheckpoints
-from torpor.features.idle.feature import Idle
+from torpor.features.idle.feature import IdleSleep
 from torpor.features.images.feature import Images
 from torpor.features.limits.feature import Limits
 from torpor.features.limits.quotas import Quotas
@@ -30,7 +30,7 @@ from torpor.features.listeners.feature import Listeners
 from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.feature import Recovery
 from torpor.features.recovery.journal import Journal
-from torpor.features.recovery.unrecorded import Unrecorded
+from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.features.secrets.feature import Secrets
 from torpor.features.serving import Serving
 from torpor.features.shutdown import Shutdown
@@ -53,17 +53,17 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     CommandActivity,
     Journal,
     Egress,
-    Unrecorded,
+    UnrecordedTraffic,
     ApprovalStore,
-    Decisions,
-    Connections,
+    ApprovalDecisions,
+    ConnectionApprovals,
     LastSeen,
     GuestAsks,
-    Freezing,
-    Idle,
+    WaitingGuestFreezer,
+    IdleSleep,
     Listeners,
     SignIns,
-    Requests,
+    OutboundRequests,
     Quotas,
     Limits,
     Images,

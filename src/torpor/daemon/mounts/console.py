@@ -16,7 +16,7 @@ from torpor.core.principal import Principal, Role
 from torpor.errors import TorporError
 from torpor.features.approvals import links, views
 from torpor.features.approvals.asks import bounded_text
-from torpor.features.approvals.decisions import Decisions
+from torpor.features.approvals.decisions import ApprovalDecisions
 from torpor.features.auth.sign_ins import SignIns
 from torpor.records.approvals import Status
 from torpor.routes.common import Body, make_router
@@ -90,7 +90,7 @@ async def decide_by_link(
     name = f"{body.name.strip()} (by link)" if body.name.strip() else "link"
     principal.current.set(Principal(found.project_id, Role.REVIEWER, name))
     status = Status.APPROVED if verb == "approve" else Status.DENIED
-    await host.use(Decisions).decide(
+    await host.use(ApprovalDecisions).decide(
         found, status, name, body.comment, always=body.always and verb == "approve"
     )
     return JSONResponse((await _shown(host, approval, token, whole=False))["approval"], headers=pages.HEADERS)

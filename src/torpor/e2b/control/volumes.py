@@ -18,7 +18,7 @@ from torpor.e2b.bodies import Body, Word, make_router, moment
 from torpor.e2b.envd.transfers import DOWNLOAD
 from torpor.errors import NotFoundError
 from torpor.features.volumes import sizes, store
-from torpor.features.volumes.files import Entry, Given, VolumeFiles
+from torpor.features.volumes.files import Entry, Permissions, VolumeFiles
 from torpor.records import volumes as rows
 from torpor.records.volumes import VolumeRecord
 from torpor.routes.access import Call, Read, Run
@@ -112,7 +112,7 @@ async def stat_path(files: Files, path: str) -> dict[str, Any]:
 
 @router.patch("/volumecontent/{volume_id}/path")
 async def change_path(files: Files, path: str, body: Attributes) -> dict[str, Any]:
-    return _entry(await asyncio.to_thread(files.change, path, Given(body.uid, body.gid, body.mode)))
+    return _entry(await asyncio.to_thread(files.change, path, Permissions(body.uid, body.gid, body.mode)))
 
 
 @router.delete("/volumecontent/{volume_id}/path", status_code=204)
@@ -131,7 +131,7 @@ async def list_folder(
 async def make_folder(
     files: Files, path: str, uid: Id = None, gid: Id = None, mode: Mode = None, force: bool = False
 ) -> dict[str, Any]:
-    return _entry(await asyncio.to_thread(files.mkdir, path, Given(uid, gid, mode), parents=force))
+    return _entry(await asyncio.to_thread(files.mkdir, path, Permissions(uid, gid, mode), parents=force))
 
 
 @router.get("/volumecontent/{volume_id}/file")
@@ -154,4 +154,4 @@ async def write_file(
     mode: Mode = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    return _entry(await files.write(path, streamed_body(request), Given(uid, gid, mode), replace=force))
+    return _entry(await files.write(path, streamed_body(request), Permissions(uid, gid, mode), replace=force))

@@ -25,7 +25,7 @@ _UNUSED = sa.and_(table.c.status == Status.APPROVED, table.c.delivered_at.is_(No
 _ONCE_SECONDS = 3600  # how long "allow once" waits for a connection that was cut to be made again
 
 
-class Connections(Feature):
+class ConnectionApprovals(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._open: dict[str, dict[str, ApprovalRecord]] = {}  # by sandbox and approval

@@ -31,7 +31,7 @@ _WAKING_SECONDS = 30  # how long a decision's caller waits for it to take effect
 log = logging.getLogger(__name__)
 
 
-class Decisions(Feature):
+class ApprovalDecisions(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._job: Job | None = None
@@ -85,9 +85,9 @@ class Decisions(Feature):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not is_settled(approval):
-                    news = store.news(approval.id)
+                    changed = store.next_change(approval.id)
                     if not is_settled(approval := await store.get(approval.id)):
-                        await news.wait()
+                        await changed.wait()
         return approval
 
     async def _begin_due(self) -> float | None:
@@ -182,15 +182,15 @@ async def _follow_up(host: Host, approval_id: str) -> None:
             amend=lambda spec: _allowing(rule, spec),
             event="egress_widened",
         )
-    news = store.news(approval_id)
+    changed = store.next_change(approval_id)
     record = await resting.wake(host, record.id, "approval")
     if approval.status is Status.APPROVED and approval.kind is ApprovalKind.INSIDE and approval.key is None:
         # Its delivery compares the files too, and the agent's next line is waiting for that one.
-        await host.clock.wait(news, host.clock.now() + _DELIVERY_SECONDS * (record.state is State.RUNNING))
+        await host.clock.wait(changed, host.clock.now() + _DELIVERY_SECONDS * (record.state is State.RUNNING))
         approval = await store.get(approval_id)
     checked, change = approval.unchecked and record.state is State.RUNNING, None
     if checked:
-        change = await guards.change(await calls.channel(host, record.id, "approval"), approval.guards)
+        change = await guards.find_change(await calls.channel(host, record.id, "approval"), approval.guards)
 
     def finish(connection: sa.Connection) -> None:
         found = approvals.get(connection, approval_id) or approval

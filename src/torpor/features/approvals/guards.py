@@ -19,7 +19,7 @@ MAX_BYTES = 256 * MIB
 _SECONDS_FOR_EACH = 60
 
 
-class _Said(BaseModel):
+class _GuestReport(BaseModel):
     path: Path
     problem: str | None = None
     size: int = Field(default=0, ge=0)
@@ -27,8 +27,8 @@ class _Said(BaseModel):
     kept: int = Field(ge=0, le=KEPT_OF_EACH)
 
 
-async def _read(channel: Channel, paths: Sequence[str], keep: int) -> list[tuple[_Said, bytes]]:
-    found: list[tuple[_Said, bytes]] = []
+async def _read(channel: Channel, paths: Sequence[str], keep: int) -> list[tuple[_GuestReport, bytes]]:
+    found: list[tuple[_GuestReport, bytes]] = []
     if not paths:
         return found
     params = {"paths": list(paths), "keep": keep, "keep_each": KEPT_OF_EACH, "limit": MAX_BYTES}
@@ -36,10 +36,10 @@ async def _read(channel: Channel, paths: Sequence[str], keep: int) -> list[tuple
         with channel.open("asks.guards", params) as stream:
             for _ in paths:
                 async with asyncio.timeout(_SECONDS_FOR_EACH):
-                    said = _Said.model_validate(await stream.receive_message(limit=1 << 16))
-                    if (keep := keep - said.kept) < 0:
+                    report = _GuestReport.model_validate(await stream.receive_message(limit=1 << 16))
+                    if (keep := keep - report.kept) < 0:
                         raise ValueError("more bytes than were asked for")
-                    found.append((said, await stream.receive_exactly(said.kept)))
+                    found.append((report, await stream.receive_exactly(report.kept)))
     except TimeoutError:
         raise UnavailableError("its agent did not read the guarded files", code="agent_silent") from None
     except (ValidationError, ValueError) as error:
@@ -49,28 +49,27 @@ async def _read(channel: Channel, paths: Sequence[str], keep: int) -> list[tuple
 
 async def copy(channel: Channel, paths: Sequence[str]) -> list[tuple[Guard, bytes]]:
     copies = []
-    for said, content in await _read(channel, paths, KEPT_IN_ALL):
-        if said.problem is not None:
-            message = (
-                f"cannot guard {said.path!r} ({said.problem[:200]}); name a file that exists in the sandbox"
-            )
+    for report, content in await _read(channel, paths, KEPT_IN_ALL):
+        if report.problem is not None:
+            why = report.problem[:200]
+            message = f"cannot guard {report.path!r} ({why}); name a file that exists in the sandbox"
             raise NotFoundError(message, code="guard_not_found")
-        if said.size > MAX_BYTES:
+        if report.size > MAX_BYTES:
             message = (
-                f"cannot guard {said.path!r}, which is over {MAX_BYTES // MIB} MiB; guard a smaller file"
+                f"cannot guard {report.path!r}, which is over {MAX_BYTES // MIB} MiB; guard a smaller file"
             )
             raise LimitError(message, code="guard_too_large")
-        whole = len(content) >= said.size
+        whole = len(content) >= report.size
         # Where the reviewer sees it all, the digest is that of what they see.
-        digest = hashlib.sha256(content).hexdigest() if whole else said.sha256
-        copies.append((Guard(said.path, said.size, digest, truncated=not whole), content))
+        digest = hashlib.sha256(content).hexdigest() if whole else report.sha256
+        copies.append((Guard(report.path, report.size, digest, truncated=not whole), content))
     return copies
 
 
-async def change(channel: Channel, guards: Sequence[Guard]) -> str | None:
+async def find_change(channel: Channel, guards: Sequence[Guard]) -> str | None:
     """What differs from the record, in words."""
     found = await _read(channel, [guard.path for guard in guards], 0)
-    for guard, (said, _) in zip(guards, found, strict=True):
-        if said.sha256 != guard.sha256:
-            return f"{guard.path} has {'gone' if said.problem else 'changed'} since the question was asked"
+    for guard, (report, _) in zip(guards, found, strict=True):
+        if report.sha256 != guard.sha256:
+            return f"{guard.path} has {'gone' if report.problem else 'changed'} since the question was asked"
     return None

@@ -24,11 +24,11 @@ from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.approvals import asking, decisions, guards, lineage
 from torpor.features.approvals.asks import GuestAsk
-from torpor.features.approvals.connections import Connections
+from torpor.features.approvals.connections import ConnectionApprovals
 from torpor.features.approvals.store import PENDING, ApprovalStore
 from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.journal import Journal
-from torpor.features.recovery.unrecorded import Unrecorded
+from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.checkpoints import CheckpointRecord
@@ -72,14 +72,14 @@ def _parse(kind: type[B], stream: Stream) -> B:
 
 
 def _answer(approval: ApprovalRecord, **changes: Any) -> dict[str, Any]:
-    told = {name: getattr(approval, name) for name in ("id", "status", "comment", "decided_by", "reason")}
-    return told | {"run": False, "exit_code": None} | changes
+    fields = {name: getattr(approval, name) for name in ("id", "status", "comment", "decided_by", "reason")}
+    return fields | {"run": False, "exit_code": None} | changes
 
 
 def _is_early(host: Host, approval: ApprovalRecord) -> bool:
     """Whether a yes that no call has had would go to the replay of one that was answered without it."""
     slot = host.slots.get(approval.sandbox_id)
-    repeating = slot is not None and host.use(Journal).journal_state(slot).repeating is not None
+    repeating = slot is not None and host.use(Journal).state(slot).repeating is not None
     return repeating and approval.status is Status.APPROVED and approval.delivered_at is None
 
 
@@ -167,18 +167,18 @@ class GuestAsks(Feature):
                 }
                 store.change(connection, approval, "approval_finished", **values)
                 # Also if a checkpoint holds the yes: only one from now on holds the command's end.
-                self.host.use(Unrecorded).mark_approval(connection, slot, knowing=False)
+                self.host.use(UnrecordedTraffic).mark_approval(connection, slot, knowing=False)
 
         with self.host.slots.pinned(f"ask/{record.id}") as turn:  # behind an ask that is being written
             async with turn.lock, self.host.slots.locked(record.id) as slot:
                 await self.host.records.write(write)
-        await self.host.use(Connections).refresh(record.id)
+        await self.host.use(ConnectionApprovals).refresh(record.id)
         with self.host.slots.pinned(record.id) as slot:
             # Before its next line runs, so that a recovery need not ask again.
             if await self.host.records.read(
                 lambda c: approvals.latest(c, own, table.c.delivered_to == call.token)
             ):
-                await self.host.use(Unrecorded).make_safe(slot, at_any_cost=True)
+                await self.host.use(UnrecordedTraffic).make_safe(slot, at_any_cost=True)
 
 
 def _current(connection: sa.Connection, record: SandboxRecord, call: _Asking) -> ApprovalRecord | None:
@@ -250,7 +250,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
     channel = await calls.channel_once_awake(host, record.id)
     spent = approval.command is not None and approval.delivered_at is not None
     checked = approval.status is Status.APPROVED and not spent
-    change = await guards.change(channel, approval.guards) if checked else None
+    change = await guards.find_change(channel, approval.guards) if checked else None
 
     def write(connection: sa.Connection) -> dict[str, Any]:
         found, now = approvals.get(connection, approval.id) or approval, host.clock.now()
@@ -270,7 +270,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
             values["finished_at"] = None if found.command else now
             values["open_until"] = now + store.settings.approval_allow_time if found.allow else None
             store.change(connection, found, "approval_delivered", unchecked=False, **values)
-            host.use(Unrecorded).mark_approval(connection, slot, knowing=found.may_have_run)
+            host.use(UnrecordedTraffic).mark_approval(connection, slot, knowing=found.may_have_run)
         # If this token has had it before, a crash kept the answer from it, or it would not be asking.
         return _answer(found, run=bool(found.command))
 

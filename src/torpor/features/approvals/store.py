@@ -40,15 +40,15 @@ class ApprovalStore(Feature):
         self.settings = ApprovalSettings.load()
         self.watchers: list[Watcher] = []
         self.on_change: list[Callable[[ApprovalRecord], None]] = []  # once it is durable
-        self._news: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
+        self._changes: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
 
-    def news(self, approval_id: str) -> asyncio.Event:
+    def next_change(self, approval_id: str) -> asyncio.Event:
         """Set by the approval's next change. Take it before reading the row."""
-        return self._news.setdefault(approval_id, asyncio.Event())
+        return self._changes.setdefault(approval_id, asyncio.Event())
 
     def announce(self, approval: ApprovalRecord) -> None:
-        if news := self._news.pop(approval.id, None):
-            news.set()
+        if changed := self._changes.pop(approval.id, None):
+            changed.set()
         for callback in self.on_change:
             callback(approval)
 
@@ -62,10 +62,10 @@ class ApprovalStore(Feature):
 
     async def decided(self, approval_id: str) -> ApprovalRecord:
         while True:
-            news = self.news(approval_id)
+            changed = self.next_change(approval_id)
             if (approval := await self.get(approval_id)).status is not Status.PENDING:
                 return approval
-            await news.wait()
+            await changed.wait()
 
     def refuse_too_many(self, connection: sa.Connection, sandbox_id: str) -> None:
         """A guest that lets its questions lapse at once could otherwise fill the disk with them."""
@@ -91,7 +91,7 @@ class ApprovalStore(Feature):
         approval = approvals.insert(connection, approval, exhibits)
         data = {name: getattr(approval, name) for name in ("question", "command", "allow", "may_have_run")}
         data |= {"guard": [guard.path for guard in approval.guards], "previous": approval.previous_id}
-        self._tell(connection, approval, "asked", data)
+        self._publish(connection, approval, "asked", data)
         return approval
 
     def change(
@@ -101,8 +101,8 @@ class ApprovalStore(Feature):
         if changed is None:
             message = f"approval {approval.id} has just changed; try again"
             raise ConflictError(message, code="approval_changed", retryable=True)
-        told = ("comment", "decided_by", "always", "reason", "exit_code")
-        self._tell(connection, changed, event, {k: values[k] for k in told if values.get(k) is not None})
+        shown = ("comment", "decided_by", "always", "reason", "exit_code")
+        self._publish(connection, changed, event, {k: values[k] for k in shown if values.get(k) is not None})
         return changed
 
     def cancel(self, connection: sa.Connection, reason: str, *conditions: sa.ColumnElement[bool]) -> None:
@@ -110,7 +110,7 @@ class ApprovalStore(Feature):
             values = {"status": Status.CANCELLED, "reason": reason, "due_at": None, "unchecked": False}
             self.change(connection, approval, "approval_cancelled", **values)
 
-    def _tell(
+    def _publish(
         self, connection: sa.Connection, approval: ApprovalRecord, event: str | None, data: dict[str, Any]
     ) -> None:
         if event is not None:

@@ -40,7 +40,7 @@ _BACKOFF = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 18000, 36000, 
 _ATTEMPT_SECONDS = 15
 _AT_ONCE = 8
 _SLACK_SPACING = 1.0  # seconds; Slack takes one message a second
-_UNTOLD = ("approval_delivered", "approval_finished")
+_NOT_SENT = ("approval_delivered", "approval_finished")
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Webhooks(Feature):
             self._job.run_by()
 
     def _queue(self, connection: sa.Connection, approval: ApprovalRecord, event: str) -> None:
-        if event in _UNTOLD:
+        if event in _NOT_SENT:
             return
         now = self.host.clock.now()
         message = {

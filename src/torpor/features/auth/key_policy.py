@@ -74,9 +74,9 @@ def _takeover(before: SandboxRecord, after: SandboxRecord) -> str | None:
         return "rename or relabel"
     if _is_sooner(after.expires_at, before.expires_at):
         return "shorten the life of"
-    if (lease := run_timeout.timeout_of(after)) and lease.then == "terminate":
+    if (timeout := run_timeout.timeout_of(after)) and timeout.then == "terminate":
         former, same_state = run_timeout.timeout_of(before), before.state is after.state
-        if _is_sooner(lease.seconds, former.seconds if former else None) or (
+        if _is_sooner(timeout.seconds, former.seconds if former else None) or (
             same_state and _is_sooner(run_timeout.end_of(after), run_timeout.end_of(before))
         ):
             return "shorten the life of"

@@ -35,7 +35,7 @@ _NO_SESSION = table.c.session_of.is_(None)
 _request: ContextVar[asyncio.Timeout | None] = ContextVar("request", default=None)
 
 
-def spell(entropy: bytes) -> str:
+def format_key(entropy: bytes) -> str:
     return PREFIX + entropy[:20].hex()
 
 
@@ -79,11 +79,11 @@ class Keys(Feature):
     async def create(
         self, record: KeyRecord, key: str, receipt: Receipt[KeyRecord] = no_receipt
     ) -> KeyRecord:
-        """Make `key`, from `spell`, good for what `plan` gave."""
+        """Make `key`, from `format_key`, good for what `plan` gave."""
 
         def write(connection: sa.Connection) -> None:
             keys.insert(connection, record, _digest(key))
-            self._tell(connection, record, "key_created")
+            self._add_event(connection, record, "key_created")
             receipt(connection, record)
 
         await self.host.records.write(write)
@@ -91,7 +91,7 @@ class Keys(Feature):
 
     async def open_session(self, who: Principal, seconds: float) -> str:
         """A key that acts as the caller, is in no list, and ends no later than the caller's own."""
-        key, now, key_id = spell(os.urandom(20)), self.host.clock.now(), new_id("key")
+        key, now, key_id = format_key(os.urandom(20)), self.host.clock.now(), new_id("key")
         own = KeyRecord(key_id, who.project_id, who.name, who.role.value, None, [], now, session_of="local")
 
         def write(connection: sa.Connection) -> None:
@@ -143,7 +143,7 @@ class Keys(Feature):
                 record = dataclasses.replace(record, revoked_at=(now := self.host.clock.now()))
                 with_sessions = (table.c.id == record.id) | (table.c.session_of == record.id)
                 ended.extend(keys.update(connection, with_sessions, revoked_at=now))
-                self._tell(connection, record, "key_revoked")
+                self._add_event(connection, record, "key_revoked")
             receipt(connection, record)
             return record
 
@@ -210,7 +210,7 @@ class Keys(Feature):
         ceiling = None if key.egress is None else tuple(key.egress)
         return Principal(key.project_id, Role(key.role), key.name, key.id, ceiling, tuple(key.secrets))
 
-    def _tell(self, connection: sa.Connection, key: KeyRecord, kind: str) -> None:
+    def _add_event(self, connection: sa.Connection, key: KeyRecord, kind: str) -> None:
         data = {
             name: getattr(key, name) for name in ("id", "name", "role", "egress", "secrets", "expires_at")
         }

@@ -38,11 +38,11 @@ class Buckets:
         self._rate = rate
         self._full_at: OrderedDict[str, float] = OrderedDict()
 
-    def take(self, caller: str, now: float, patience: float = 0) -> float:
-        """The seconds until the caller's turn. That turn is used up only if it comes within `patience`."""
+    def take(self, caller: str, now: float, max_wait: float = 0) -> float:
+        """The seconds until the caller's turn. That turn is used up only if it comes within `max_wait`."""
         full_at = max(self._full_at.get(caller, now), now) + 1 / self._rate
         wait = max(0, round(full_at - BURST_SECONDS - now, 6))
-        if wait <= patience:
+        if wait <= max_wait:
             self._full_at[caller] = full_at
             self._full_at.move_to_end(caller)
             if len(self._full_at) > _MAX_CALLERS:
@@ -85,10 +85,10 @@ class RateLimit(Feature):
         """
         if (request := _request.get()) is None or not request.due or (request.local and key_id is None):
             return
-        request.due, patience = False, HOLD_SECONDS if request.held and key_id else 0
+        request.due, max_wait = False, HOLD_SECONDS if request.held and key_id else 0
         buckets = self._keys if key_id else self._addresses
-        wait = buckets.take(key_id or request.address, self.host.clock.steady(), patience)
-        if wait > patience:
+        wait = buckets.take(key_id or request.address, self.host.clock.steady(), max_wait)
+        if wait > max_wait:
             who = "this key has made" if key_id else "with no valid key, this address has made"
             raise RateLimitError(
                 f"{who} more than {self._rate} calls a second, and this one was not carried out; try again "

@@ -16,7 +16,7 @@ from torpor.errors import DamagedError, TorporError, UnavailableError
 from torpor.features.autosave.transfer import Transfer
 from torpor.units import format_duration
 
-_IDLE_LOOK, _BUSY_LOOK = 2.0, 1.0  # seconds between looks, with everything saved and with something to save
+_IDLE_POLL, _BUSY_POLL = 2.0, 1.0  # seconds between looks, with everything saved and with something to save
 _SPACING = 5.0  # the least time from one save of quiet files to the next
 _ASKING_SECONDS = 120
 _PLAIN_CUTS = 3  # attempts that stall nothing
@@ -24,7 +24,7 @@ _STALL, _LONG_STALL = 0.9, 20.0  # seconds
 _SHORT_STALLS, _LONG_STALLS = 5, 3
 _BREATHER = 0.1  # seconds for which programs run between two stalls
 _FIRST_RETRY = 2.0
-_LEAST_WORTH_TELLING = 60.0  # seconds behind
+_WARNING_SECONDS = 60.0  # seconds behind
 
 _TOO_OLD = (
     "its files are not saved in the background, since its agent predates that; stop() and start() it once"
@@ -37,7 +37,7 @@ class Saver:
     def __init__(self, host: Host, slot: Slot, guest: Guest, period: float | None) -> None:
         """With no `period`, it saves only when asked, as by a backup or a shutdown."""
         self._host, self._slot, self._guest = host, slot, guest
-        self._period, self._on_request = period or _LEAST_WORTH_TELLING, period is None
+        self._period, self._on_request = period or _WARNING_SECONDS, period is None
         self._problem: str | None = None  # why the files are falling behind
         self.forced = False  # whether to save although nothing has changed
         self._afresh = self._saving = False
@@ -80,7 +80,7 @@ class Saver:
     @property
     def warning(self) -> str | None:
         behind = self._host.clock.now() - self._current_at
-        slow = self._saving and not self._on_request and behind > max(self._period, _LEAST_WORTH_TELLING)
+        slow = self._saving and not self._on_request and behind > max(self._period, _WARNING_SECONDS)
         if self._problem is None and slow:
             return f"its saved files are {format_duration(behind)} behind, since a save is taking that long"
         return self._problem
@@ -130,7 +130,7 @@ class Saver:
     async def _ask_mappable(self, *any_of: str) -> bool:
         return any(map((await self._call("autosave.mappable")).get, any_of))
 
-    async def _look(self) -> bool:
+    async def _poll(self) -> bool:
         """Whether anything may be unsaved. It also notes whether the files are quiet."""
         status = await self._call("autosave.status", count=self._count)
         stirred, self._count = status.get("count") != self._count, status.get("count")
@@ -149,13 +149,13 @@ class Saver:
 
     async def _await_changes(self) -> None:
         while True:
-            await self._wait(None if self._on_request else min(_IDLE_LOOK, self._period / 4))
+            await self._wait(None if self._on_request else min(_IDLE_POLL, self._period / 4))
             requests, now = list(self._requests), self._host.clock.now()
             if self._slot.replay is not None:  # it has been rewound, and its saved files are ahead of it
                 self._current_at = now
                 self._answer(requests)
                 continue
-            if await self._look():
+            if await self._poll():
                 return
             if self._raced or not self._quiet:
                 await _redate(self._host, self._slot.id, self._guest, now)
@@ -164,8 +164,8 @@ class Saver:
 
     async def _await_lull(self) -> None:
         while not (self._overdue or (self._quiet and self._host.clock.steady() >= self._cut_at + _SPACING)):
-            await self._wait(min(_BUSY_LOOK, self._period / 4))
-            await self._look()
+            await self._wait(min(_BUSY_POLL, self._period / 4))
+            await self._poll()
 
     async def _save(self) -> None:
         await self._await_lull()

@@ -156,7 +156,7 @@ class Transfer:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         except ValueError as error:
-            raise _nonsense(str(error)) from error
+            raise _malformed(str(error)) from error
 
     async def _ask(self, **order: object) -> _Reply:
         await self._stream.send_message(order)
@@ -168,7 +168,7 @@ class Transfer:
             async with asyncio.timeout(_STEP_SECONDS):
                 while not self._replies:
                     if not (data := await self._stream.receive()):
-                        raise _nonsense("it ended the save early")
+                        raise _malformed("it ended the save early")
                     await self._run(self._take, data)
         finally:
             self._guest.copied_at = self._host.clock.steady()
@@ -224,5 +224,5 @@ class Transfer:
         del unread[:start]
 
 
-def _nonsense(why: str) -> TorporError:
+def _malformed(why: str) -> TorporError:
     return TorporError(f"its agent sent files that make no sense: {why[:200]}", code="save_failed")

@@ -102,7 +102,7 @@ class _Restorer:
     def __init__(
         self, home: Path, chunk_store: ChunkStore, found: Manifest, settings: HostSettings, progress: Progress
     ) -> None:
-        self._home, self._chunk_store, self._manifest = home, chunk_store, found
+        self._home, self._chunks, self._manifest = home, chunk_store, found
         self._settings, self._progress = settings, progress
         self._staging = home / ".restoring"
         self._staging.mkdir(0o700)
@@ -112,7 +112,7 @@ class _Restorer:
 
     def _fetch(self, targets: dict[str, Path]) -> None:
         with target.backup_errors():
-            fetch.fetch(self._chunk_store, self._manifest, targets, self._progress)
+            fetch.fetch(self._chunks, self._manifest, targets, self._progress)
 
     def run(self, about: target.About) -> Contents:
         self._fetch({target.HOME: self._staging / target.HOME})
@@ -136,8 +136,8 @@ class _Restorer:
         for volume_id in contents.volumes:
             if root := self._manifest.roots.get(target.volume_label(volume_id)):
                 with target.backup_errors():
-                    nodes = volume_index.load(self._chunk_store, root)
-                    volume_writer.write(self._chunk_store, nodes, self._home / "volumes" / volume_id)
+                    nodes = volume_index.load(self._chunks, root)
+                    volume_writer.write(self._chunks, nodes, self._home / "volumes" / volume_id)
         shutil.rmtree(self._staging)
         HomeRecords(self._home).close()  # which writes the stamp and the mirror
         return contents

@@ -21,7 +21,7 @@ from torpor.features.storage.settings import StorageSettings, normalise_url
 VERSION = 1
 HOME = "home"  # the label of the records, the key and the journal's files; an artifact's is its digest
 
-_SHELF = "torpor-backups"
+_STORE_NAME = "torpor-backups"
 _NAME = r"\d{8}T\d{6}Z-\d+"
 # The chunk store's errors speak of the archive and its settings.
 _REWORDED = {
@@ -100,7 +100,7 @@ def opened(url: str, key: bytes | None, *, encrypt: bool | None = None) -> Itera
             )
         if found is None:
             raise _wrong_key(url, encrypt)
-        with found.chunk_store(_SHELF) as chunk_store:
+        with found.chunk_store(_STORE_NAME) as chunk_store:
             yield chunk_store
 
 

@@ -26,16 +26,14 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 class VolumeReader:
     def __init__(self, chunk_store: ChunkStore, folder: Path, former: Iterable[Node] = ()) -> None:
         """A file is not read if it is as in the `former` nodes, and its chunks are still stored."""
-        self._chunk_store, self._folder = chunk_store, folder
+        self._chunks, self._folder = chunk_store, folder
         self._known = {node.inode: node for node in former if node.ctime_ns and self._is_stored(node)}
         self._settled_before = 0
         self.nodes: list[Node] = []
         self.unread: list[str] = []
 
     def _is_stored(self, node: Node) -> bool:
-        return all(
-            name == ZEROS or self._chunk_store.home(name) for name, _ in PIECE.iter_unpack(node.pieces)
-        )
+        return all(name == ZEROS or self._chunks.home(name) for name, _ in PIECE.iter_unpack(node.pieces))
 
     def read(self) -> bool:
         """Store what has changed. True if the volume is just as the last call found it."""
@@ -43,7 +41,7 @@ class VolumeReader:
         self._settled_before = time.time_ns()
         time.sleep(_CLOCK_TICK_SECONDS)
         durable.sync_disk(self._folder)  # after which a write through a mapping changes the file's times too
-        self._chunk_store.write(self._walk())
+        self._chunks.write(self._walk())
         return [node._replace(ctime_ns=0) for node in before] == [n._replace(ctime_ns=0) for n in self.nodes]
 
     def _walk(self) -> Iterator[tuple[bytes, bytes]]:
@@ -88,7 +86,7 @@ class VolumeReader:
                 if isinstance(piece, int):
                     pieces += PIECE.pack(ZEROS, piece)
                 else:
-                    pieces += PIECE.pack(name := self._chunk_store.codec.name(piece), len(piece))
+                    pieces += PIECE.pack(name := self._chunks.codec.name(piece), len(piece))
                     yield name, piece
         settled = node.ctime_ns < self._settled_before
         self.nodes.append(node._replace(pieces=bytes(pieces), ctime_ns=node.ctime_ns if settled else 0))

@@ -25,7 +25,7 @@ from torpor.features.backup.volume_reader import VolumeReader
 from torpor.records import files
 from torpor.records.checkpoints import CheckpointRecord
 
-_LOOKS_AT_A_VOLUME = 4
+_VOLUME_PASSES = 4
 
 
 class Daemon(Protocol):
@@ -73,7 +73,7 @@ def back_up(
         target.backup_errors(),
     ):
         writer = _Writer(home, chunk_store, daemon, Backup(url, encrypted=encrypt))
-        writer.look_at_earlier(read_back)
+        writer.read_earlier(read_back)
         writer.write()
         if not writer.result.problems:  # or a backup with gaps would push out a whole one
             writer.prune(keep)
@@ -82,7 +82,7 @@ def back_up(
 
 class _Writer:
     def __init__(self, home: Path, chunk_store: ChunkStore, daemon: Daemon, result: Backup) -> None:
-        self._home, self._chunk_store, self._daemon, self.result = home, chunk_store, daemon, result
+        self._home, self._chunks, self._daemon, self.result = home, chunk_store, daemon, result
         self._earlier: dict[str, bytes] = {}  # roots by label
         self._roots: dict[str, bytes] = {}
         self._readers: dict[str, VolumeReader] = {}
@@ -92,10 +92,10 @@ class _Writer:
         with snapshot.reading(home / files.NAME) as connection:
             self._lineage = snapshot.lineage(connection)
 
-    def look_at_earlier(self, read_back: bool) -> None:
-        for name in target.names(self._chunk_store):
+    def read_earlier(self, read_back: bool) -> None:
+        for name in target.names(self._chunks):
             try:
-                found, about = target.read(self._chunk_store, name)
+                found, about = target.read(self._chunks, name)
             except DamagedError as error:
                 if error.code == "format_too_new":
                     raise
@@ -106,9 +106,9 @@ class _Writer:
             self._earlier |= found.roots
         if read_back:  # which condemns damaged packs, so that their chunks are written again
             self.result.damage = [
-                f"{each.object}: {each.problem}" for each in verify.verify(self._chunk_store).damage
+                f"{each.object}: {each.problem}" for each in verify.verify(self._chunks).damage
             ]
-        self._chunk_store.refresh()
+        self._chunks.refresh()
 
     def write(self) -> None:
         home, result = self._home, self.result
@@ -116,11 +116,11 @@ class _Writer:
             with contextlib.suppress(FileNotFoundError):
                 self._reader(volume_id).read()
         snapshot.link_ahead(home)
-        result.problems += self._daemon.while_prepared(self._take_moment)
+        result.problems += self._daemon.while_prepared(self._take_snapshot)
         found = self._contents
         for volume_id in found.volumes.keys() & self._readers.keys():
             nodes = self._readers.pop(volume_id).nodes
-            self._roots[target.volume_label(volume_id)] = volume_index.store(self._chunk_store, nodes)
+            self._roots[target.volume_label(volume_id)] = volume_index.store(self._chunks, nodes)
         for checkpoint in found.checkpoints:
             self._store_checkpoint(checkpoint)
         for digest in sorted(found.artifacts):
@@ -140,19 +140,17 @@ class _Writer:
         if volume_id not in self._readers:
             former = []
             with contextlib.suppress(KeyError, DamagedError):
-                former = volume_index.load(self._chunk_store, self._earlier[target.volume_label(volume_id)])
-            self._readers[volume_id] = VolumeReader(
-                self._chunk_store, self._home / "volumes" / volume_id, former
-            )
+                former = volume_index.load(self._chunks, self._earlier[target.volume_label(volume_id)])
+            self._readers[volume_id] = VolumeReader(self._chunks, self._home / "volumes" / volume_id, former)
         return self._readers[volume_id]
 
-    def _take_moment(self) -> None:
+    def _take_snapshot(self) -> None:
         """While the writers of volumes are frozen."""
         self._contents, self._lacking = snapshot.take(self._home)
         for volume_id, name in self._contents.volumes.items():
             reader, problems = self._reader(volume_id), self.result.problems
             try:
-                if not any(reader.read() for _ in range(_LOOKS_AT_A_VOLUME)):
+                if not any(reader.read() for _ in range(_VOLUME_PASSES)):
                     problems.append(f"volume {name}: it kept changing, so its files are of several moments")
             except FileNotFoundError:
                 del self._readers[volume_id]
@@ -206,16 +204,16 @@ class _Writer:
         if (
             label not in self._roots
             and label in self._earlier
-            and save.is_stored(self._chunk_store, self._earlier[label])
+            and save.is_stored(self._chunks, self._earlier[label])
         ):
             self._roots[label] = self._earlier[label]
         return label in self._roots
 
     def _store(self, source: save.Source) -> None:
-        self._roots[source.label] = save.store(self._chunk_store, [source])[source.label][0]
+        self._roots[source.label] = save.store(self._chunks, [source])[source.label][0]
 
     def _commit(self) -> None:
-        chunk_store, result = self._chunk_store, self.result
+        chunk_store, result = self._chunks, self.result
         number = 1 + max(map(target.number_of, target.names(chunk_store)), default=0)
         result.name = time.strftime(f"%Y%m%dT%H%M%SZ-{number}", time.gmtime())
         about = target.About(
@@ -234,8 +232,8 @@ class _Writer:
         result.new_bytes = chunk_store.written_bytes
 
     def prune(self, keep: int) -> None:
-        for name in target.names(self._chunk_store)[:-keep]:
-            self._chunk_store.bucket.delete(self._chunk_store.key("manifests", name))
+        for name in target.names(self._chunks)[:-keep]:
+            self._chunks.bucket.delete(self._chunks.key("manifests", name))
         self.result.damage += map(
-            target.reword, gc.collect(self._chunk_store, spare_since=self._began_at).problems
+            target.reword, gc.collect(self._chunks, spare_since=self._began_at).problems
         )

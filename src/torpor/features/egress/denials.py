@@ -8,7 +8,7 @@ PER_MINUTE = 120
 _REPEAT_SECONDS = 2.0  # one look-up is several queries, and clients try again by themselves
 
 
-class Denials:
+class DenialLimiter:
     def __init__(self) -> None:
         self._recent: list[tuple[float, Target]] = []
         self._dropped = 0

@@ -18,7 +18,7 @@ from torpor.core.lifecycle import updating
 from torpor.core.slots import Slot
 from torpor.errors import NotFoundError
 from torpor.features.egress import adapters
-from torpor.features.egress.denials import Denials
+from torpor.features.egress.denials import DenialLimiter
 from torpor.features.egress.uplink import EgressSettings, Uplink
 from torpor.features.egress.waking import Waker
 from torpor.network.flows import Flow, Hooks, Observer
@@ -30,7 +30,7 @@ from torpor.records.sandboxes import RESTING, SandboxRecord, State
 from torpor.records.spec import Spec
 
 DENIED = "denied"  # in `Spec.extra`: ranges of addresses that `egress` does not open by name
-_DENIALS_TOLD = 20
+_DENIALS_SHOWN = 20
 
 
 @dataclass
@@ -42,7 +42,7 @@ class SandboxEgress:
     gateway: Gateway | None = None
     users: int = 0
     last_traffic: float | None = None
-    denials: Denials = field(default_factory=Denials)
+    denials: DenialLimiter = field(default_factory=DenialLimiter)
 
 
 def _policy(spec: Spec) -> Policy:
@@ -50,11 +50,11 @@ def _policy(spec: Spec) -> Policy:
     return Policy(None if spec.egress is None else parse_rules(spec.egress), spec.unlisted, denied)
 
 
-def _terms(spec: Spec) -> object:
+def _policy_fields(spec: Spec) -> object:
     return spec.egress, spec.unlisted, spec.extra.get(DENIED)
 
 
-def _spelt(rules: Sequence[str] | None) -> list[str] | None:
+def _normalised(rules: Sequence[str] | None) -> list[str] | None:
     return None if rules is None else [str(rule) for rule in parse_rules(rules)]
 
 
@@ -65,7 +65,7 @@ class Egress(Feature, Observer):
         super().__init__(host)
         self.settings = EgressSettings.load()
         self.hooks = Hooks(observers=[self, Waker(host)], denied=self._denied)
-        self.egress_states: dict[str, SandboxEgress] = {}
+        self.sandboxes: dict[str, SandboxEgress] = {}
 
     async def start(self) -> None:
         self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
@@ -76,41 +76,41 @@ class Egress(Feature, Observer):
         self.host.guest_methods["trust"] = lambda _, stream: adapters.send_trust(self.uplink, stream)
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
-        return record.spec.changed(egress=_spelt(record.spec.egress))
+        return record.spec.changed(egress=_normalised(record.spec.egress))
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         self.uplink.configure(config)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
-        egress_state = self._take(slot.record)
-        egress_state.gateway = adapters.open_gateway(self.uplink, egress_state.outbound, guest)
+        egress = self._take(slot.record)
+        egress.gateway = adapters.open_gateway(self.uplink, egress.outbound, guest)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if (egress_state := self.egress_states.get(slot.id)) and egress_state.gateway:
-            egress_state.gateway.cancel()
-            egress_state.gateway = None
-            self._leave(egress_state)
+        if (egress := self.sandboxes.get(slot.id)) and egress.gateway:
+            egress.gateway.cancel()
+            egress.gateway = None
+            self._leave(egress)
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        if (egress_state := self.egress_states.get(after.id)) is None:
+        if (egress := self.sandboxes.get(after.id)) is None:
             return
-        former, egress_state.record = egress_state.record.spec, after
-        if _terms(former) != _terms(after.spec):
-            egress_state.outbound.policy = _policy(after.spec)
-            self.host.tasks.spawn(egress_state.outbound.apply())
-        if egress_state.gateway and after.state in RESTING and after.saved:
-            egress_state.gateway.reset_connections()  # the save has ended them in the guest
+        former, egress.record = egress.record.spec, after
+        if _policy_fields(former) != _policy_fields(after.spec):
+            egress.outbound.policy = _policy(after.spec)
+            self.host.tasks.spawn(egress.outbound.apply())
+        if egress.gateway and after.state in RESTING and after.saved:
+            egress.gateway.reset_connections()  # the save has ended them in the guest
         if after.state is State.TERMINATED:
-            egress_state.outbound.cut_all()
+            egress.outbound.cut_all()
 
     def moved(self, flow: Flow, count: int, outward: bool) -> None:
-        if egress_state := self.egress_states.get(flow.sandbox_id):
-            egress_state.last_traffic = self.host.clock.steady()
+        if egress := self.sandboxes.get(flow.sandbox_id):
+            egress.last_traffic = self.host.clock.steady()
 
     def last_traffic(self, sandbox_id: str) -> float | None:
         """When a byte last passed, either way, on a connection that the guest made. By `Clock.steady`."""
-        egress_state = self.egress_states.get(sandbox_id)
-        return egress_state.last_traffic if egress_state else None
+        egress = self.sandboxes.get(sandbox_id)
+        return egress.last_traffic if egress else None
 
     async def set_rules(
         self,
@@ -121,7 +121,7 @@ class Egress(Feature, Observer):
         amend: Callable[[Spec], Spec] = lambda spec: spec,
     ) -> SandboxRecord:
         """None opens the internet again. Connections that are now forbidden have been cut on return."""
-        fields = {"egress": _spelt(rules), "unlisted": unlisted}
+        fields = {"egress": _normalised(rules), "unlisted": unlisted}
         record = await updating.update(
             self.host, sandbox_id, fields, amend=amend, event="egress_changed", receipt=receipt
         )
@@ -130,17 +130,17 @@ class Egress(Feature, Observer):
 
     async def refresh(self, sandbox_id: str) -> None:
         """End the connections that are no longer allowed. Call it when one of `hooks.grants` has lapsed."""
-        if egress_state := self.egress_states.get(sandbox_id):
-            await egress_state.outbound.apply()
+        if egress := self.sandboxes.get(sandbox_id):
+            await egress.outbound.apply()
 
     @contextlib.contextmanager
     def using(self, record: SandboxRecord) -> Iterator[Outbound]:
         """The sandbox's way out, whether or not it has a guest. `record` must be current."""
-        egress_state = self._take(record)
+        egress = self._take(record)
         try:
-            yield egress_state.outbound
+            yield egress.outbound
         finally:
-            self._leave(egress_state)
+            self._leave(egress)
 
     @contextlib.asynccontextmanager
     async def lend(self, guest: Guest, rules: Sequence[str] | None = None) -> AsyncIterator[None]:
@@ -180,28 +180,25 @@ class Egress(Feature, Observer):
                 await change.wait()
 
     def _take(self, record: SandboxRecord) -> SandboxEgress:
-        if record.id not in self.egress_states:
+        if record.id not in self.sandboxes:
             outbound = Outbound(record.id, _policy(record.spec), self.uplink.dialer, self.hooks)
-            self.egress_states[record.id] = SandboxEgress(record, outbound)
-        self.egress_states[record.id].users += 1
-        return self.egress_states[record.id]
+            self.sandboxes[record.id] = SandboxEgress(record, outbound)
+        self.sandboxes[record.id].users += 1
+        return self.sandboxes[record.id]
 
-    def _leave(self, egress_state: SandboxEgress) -> None:
-        egress_state.users -= 1
-        if not egress_state.users:
-            del self.egress_states[egress_state.record.id]
+    def _leave(self, egress: SandboxEgress) -> None:
+        egress.users -= 1
+        if not egress.users:
+            del self.sandboxes[egress.record.id]
 
     async def _denials(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
         only = Filter(kinds=("egress_denied",))
-        found = await self.host.events.page(record.project_id, record.id, 0, _DENIALS_TOLD, only, last=True)
+        found = await self.host.events.page(record.project_id, record.id, 0, _DENIALS_SHOWN, only, last=True)
         return {"denials": [{"at": each.at, **each.data} for each in found]}
 
     def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
-        egress_state = self.egress_states.get(sandbox_id)
-        if (
-            egress_state
-            and (dropped := egress_state.denials.admit(target, self.host.clock.steady())) is not None
-        ):
+        egress = self.sandboxes.get(sandbox_id)
+        if egress and (dropped := egress.denials.admit(target, self.host.clock.steady())) is not None:
             data = {"host": target.host, "port": target.port, "reason": message}
             data |= {"left_out": dropped} if dropped else {}
-            self.host.events.note(egress_state.record.project_id, sandbox_id, "egress_denied", data)
+            self.host.events.note(egress.record.project_id, sandbox_id, "egress_denied", data)

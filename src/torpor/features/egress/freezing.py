@@ -103,10 +103,10 @@ class _Freezer:
         return False
 
 
-class Freezing(Feature, Observer):
+class WaitingGuestFreezer(Feature, Observer):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._watches: dict[str, tuple[_Freezer, asyncio.Task[None]]] = {}
+        self._freezers: dict[str, tuple[_Freezer, asyncio.Task[None]]] = {}
 
     async def start(self) -> None:
         if self.host.use(Egress).settings.freeze_waiting:
@@ -114,60 +114,55 @@ class Freezing(Feature, Observer):
 
     def waits(self, sandbox_id: str) -> bool:
         """Whether the guest is being kept frozen. The CPU that it uses meanwhile is that of the thaws."""
-        return sandbox_id in self._watches and self._watches[sandbox_id][0].freezing
+        return sandbox_id in self._freezers and self._freezers[sandbox_id][0].freezing
 
     def moved(self, flow: Flow, count: int, outward: bool) -> None:
-        if flow.sandbox_id in self._watches:
-            self._watches[flow.sandbox_id][0].stir()
+        if flow.sandbox_id in self._freezers:
+            self._freezers[flow.sandbox_id][0].stir()
         elif flow.proxied:
             self._begin(flow.sandbox_id)
 
     def opened(self, flow: Flow) -> None:
-        if flow.sandbox_id in self._watches:
-            self._watches[flow.sandbox_id][0].stir()
+        if flow.sandbox_id in self._freezers:
+            self._freezers[flow.sandbox_id][0].stir()
 
     ending = opened
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        if after.id in self._watches:
-            self._watches[after.id][0].stir()
+        if after.id in self._freezers:
+            self._freezers[after.id][0].stir()
         elif after.state is State.RUNNING and self.host.use(Egress).settings.freeze_waiting:
             # It may have woken with a request still open. Its guest is attached a moment from now.
             asyncio.get_running_loop().call_later(_CALM_SECONDS, self._begin_if_waiting, after.id)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if slot.id in self._watches:
-            watch, task = self._watches.pop(slot.id)
-            watch.stir()
+        if slot.id in self._freezers:
+            freezer, task = self._freezers.pop(slot.id)
+            freezer.stir()
             task.cancel()
 
     def _begin_if_waiting(self, sandbox_id: str) -> None:
-        egress_state = self.host.use(Egress).egress_states.get(sandbox_id)
+        egress = self.host.use(Egress).sandboxes.get(sandbox_id)
         if (
-            egress_state
-            and sandbox_id not in self._watches
-            and any(flow.awaiting for flow in egress_state.outbound.flows)
+            egress
+            and sandbox_id not in self._freezers
+            and any(flow.awaiting for flow in egress.outbound.flows)
         ):
             self._begin(sandbox_id)
 
     def _begin(self, sandbox_id: str) -> None:
-        slot, egress_state = (
+        slot, egress = (
             self.host.slots.get(sandbox_id),
-            self.host.use(Egress).egress_states.get(sandbox_id),
+            self.host.use(Egress).sandboxes.get(sandbox_id),
         )
-        if (
-            slot is None
-            or slot.guest is None
-            or egress_state is None
-            or slot.record.state is not State.RUNNING
-        ):
+        if slot is None or slot.guest is None or egress is None or slot.record.state is not State.RUNNING:
             return
-        watch = _Freezer(self.host, slot, slot.guest, egress_state.outbound)
-        self._watches[sandbox_id] = watch, self.host.tasks.spawn(self._run(sandbox_id, watch))
+        freezer = _Freezer(self.host, slot, slot.guest, egress.outbound)
+        self._freezers[sandbox_id] = freezer, self.host.tasks.spawn(self._run(sandbox_id, freezer))
 
-    async def _run(self, sandbox_id: str, watch: _Freezer) -> None:
+    async def _run(self, sandbox_id: str, freezer: _Freezer) -> None:
         try:
-            await watch.run()
+            await freezer.run()
         finally:
-            if sandbox_id in self._watches and self._watches[sandbox_id][0] is watch:
-                del self._watches[sandbox_id]
+            if sandbox_id in self._freezers and self._freezers[sandbox_id][0] is freezer:
+                del self._freezers[sandbox_id]

@@ -57,7 +57,7 @@ class Reply:
     content: bytes
 
 
-class Requests(Feature):
+class OutboundRequests(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._open: Counter[str] = Counter()

@@ -37,13 +37,13 @@ class _Row(NamedTuple):
 
 async def _rows(sandbox_id: str, channel: Channel, under: str) -> AsyncGenerator[_Row, None]:
     with channel.open("layer.list", {"under": under}) as stream:
-        async for said in guest_files.json_lines(sandbox_id, stream):
-            match said:
+        async for reply in guest_files.json_lines(sandbox_id, stream):
+            match reply:
                 case [str(path), str() | None as now, str() | None as in_image]:
                     with contextlib.suppress(UnicodeError):
                         yield _Row(path.encode(errors="surrogateescape").split(b"/"), path, now, in_image)
                 case _:
-                    raise guest_files.nonsense(sandbox_id)
+                    raise guest_files.protocol_error(sandbox_id)
 
 
 def _difference(path: str, before: str | None, after: str | None) -> Difference:

@@ -57,22 +57,22 @@ class FileEvent(BaseModel):
 
 
 @dataclass(frozen=True)
-class AttributeChange:
+class FileChange:
     """A changing call, as plain data. With its body, it is all that is needed to make the call again."""
 
     method: Literal["write", "unpack", "mkdir", "move", "remove"]
     params: dict[str, Any]
 
 
-def nonsense(sandbox_id: str) -> TorporError:
+def protocol_error(sandbox_id: str) -> TorporError:
     return TorporError("its agent sent nonsense about a file", code="protocol_error", sandbox_id=sandbox_id)
 
 
-def _checked(kind: type[T], sandbox_id: str, said: object) -> T:
+def _checked(kind: type[T], sandbox_id: str, reply: object) -> T:
     try:
-        return kind.model_validate(said)
+        return kind.model_validate(reply)
     except ValidationError as error:
-        raise nonsense(sandbox_id) from error
+        raise protocol_error(sandbox_id) from error
 
 
 def check_path(path: str) -> str:
@@ -90,9 +90,9 @@ async def json_lines(sandbox_id: str, stream: Stream) -> AsyncGenerator[Any, Non
         try:
             values = [json.loads(line) for line in lines]
         except (ValueError, RecursionError) as error:
-            raise nonsense(sandbox_id) from error
+            raise protocol_error(sandbox_id) from error
         if len(rest) > _MAX_LINE:
-            raise nonsense(sandbox_id)
+            raise protocol_error(sandbox_id)
         for value in values:
             yield value
     await stream.result()
@@ -117,8 +117,8 @@ async def listed(
     host: Host, sandbox_id: str, path: str, *, depth: int = 1, user: str | None = None
 ) -> AsyncGenerator[Entry, None]:
     with await _open(host, sandbox_id, "list", path, depth=depth, user=user) as stream:
-        async for said in json_lines(sandbox_id, stream):
-            yield _checked(Entry, sandbox_id, said)
+        async for reply in json_lines(sandbox_id, stream):
+            yield _checked(Entry, sandbox_id, reply)
 
 
 async def _contents(sandbox_id: str, opened: Stream) -> AsyncGenerator[Entry | bytes, None]:
@@ -162,12 +162,12 @@ async def watch(
     """The folder's description once the watch is in place, and then events until the folder goes."""
     with await _open(host, sandbox_id, "watch", path, recursive=recursive, user=user) as stream:
         yield await _first(sandbox_id, stream)
-        async for said in json_lines(sandbox_id, stream):
-            yield _checked(FileEvent, sandbox_id, said)
+        async for reply in json_lines(sandbox_id, stream):
+            yield _checked(FileEvent, sandbox_id, reply)
 
 
 async def apply(
-    host: Host, record: SandboxRecord, change: AttributeChange, body: AsyncIterable[bytes] | None = None
+    host: Host, record: SandboxRecord, change: FileChange, body: AsyncIterable[bytes] | None = None
 ) -> Entry | None:
     """Every change to files passes here. If `body` raises, the guest is left as it was."""
     paths = {
@@ -182,15 +182,17 @@ async def apply(
             yield data
 
     sent = None if body is None else counted(body)
-    said = await journaled.mutate(host, record.id, f"files.{change.method}", change.params, sent, why="files")
+    reply = await journaled.mutate(
+        host, record.id, f"files.{change.method}", change.params, sent, why="files"
+    )
     shown = {key: path.encode(errors="backslashreplace").decode() for key, path in paths.items()}
     facts: dict[str, Any] = {"change": change.method, "bytes": size}
     host.events.note(record.project_id, record.id, "file_changed", facts | shown)
-    return None if change.method == "remove" else _checked(Entry, record.id, said)
+    return None if change.method == "remove" else _checked(Entry, record.id, reply)
 
 
 async def _made(
-    host: Host, record: SandboxRecord, change: AttributeChange, body: AsyncIterable[bytes] | None = None
+    host: Host, record: SandboxRecord, change: FileChange, body: AsyncIterable[bytes] | None = None
 ) -> Entry:
     entry = await apply(host, record, change, body)
     assert entry is not None
@@ -209,13 +211,13 @@ async def write(
     user: str | None = None,
 ) -> Entry:
     params = {"path": path, "mode": mode, "mtime_ns": mtime_ns, "xattrs": xattrs, "user": user}
-    return await _made(host, record, AttributeChange("write", params), body)
+    return await _made(host, record, FileChange("write", params), body)
 
 
 async def unpack(
     host: Host, record: SandboxRecord, path: str, tar: AsyncIterable[bytes], *, user: str | None = None
 ) -> Entry:
-    return await _made(host, record, AttributeChange("unpack", {"path": path, "user": user}), tar)
+    return await _made(host, record, FileChange("unpack", {"path": path, "user": user}), tar)
 
 
 async def mkdir(
@@ -228,15 +230,13 @@ async def mkdir(
     user: str | None = None,
 ) -> Entry:
     params = {"path": path, "mode": mode, "exist_ok": exist_ok, "user": user}
-    return await _made(host, record, AttributeChange("mkdir", params))
+    return await _made(host, record, FileChange("mkdir", params))
 
 
 async def move(
     host: Host, record: SandboxRecord, source: str, target: str, *, user: str | None = None
 ) -> Entry:
-    return await _made(
-        host, record, AttributeChange("move", {"source": source, "target": target, "user": user})
-    )
+    return await _made(host, record, FileChange("move", {"source": source, "target": target, "user": user}))
 
 
 async def remove(
@@ -249,4 +249,4 @@ async def remove(
     user: str | None = None,
 ) -> None:
     params = {"path": path, "recursive": recursive, "missing_ok": missing_ok, "user": user}
-    await apply(host, record, AttributeChange("remove", params))
+    await apply(host, record, FileChange("remove", params))

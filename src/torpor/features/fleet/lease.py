@@ -163,7 +163,7 @@ class Lease:
     def _fence(self) -> None:
         if not self.fenced:
             log.warning("the lease cannot be renewed, so the guests are frozen and their connections closed")
-            for egress_state in list(self._host.use(Egress).egress_states.values()):
+            for egress_state in list(self._host.use(Egress).sandboxes.values()):
                 egress_state.outbound.cut_all("its host has lost touch with the fleet")
             self._set_fenced(True)
 

@@ -164,7 +164,7 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
             host, change, first=lambda c: hosts.expect(c, dataclasses.replace(after, host=to), host.name)
         )
         slot.foreign = True
-        if egress_state := host.use(Egress).egress_states.get(sandbox_id):
+        if egress_state := host.use(Egress).sandboxes.get(sandbox_id):
             egress_state.outbound.cut_all(f"the sandbox has moved to host {to}")
         for feature in host.features:
             feature.departed(slot.record)

@@ -118,7 +118,7 @@ class Placement:
 
     def free_bytes(self) -> int:
         """Guests that rest in memory make way, and so does the pool."""
-        room = self._host.use(Limits).room
+        room = self._host.use(Limits).admission
         resting = sum(slot.guest.instance.usage().memory_bytes for slot in room.resting() if slot.guest)
         return max(0, room.free() + resting + self._host.pool.status().memory_bytes)
 

@@ -90,7 +90,7 @@ class Replicator:
 
     async def share_artifacts(self, project_id: str, digests: Iterable[str]) -> None:
         wanted = set(digests)
-        async with self._transfers.turn(f"{project_id}/{'/'.join(sorted(wanted))}"):
+        async with self._transfers.lock_for(f"{project_id}/{'/'.join(sorted(wanted))}"):
             lacking = wanted - (await self._names(project_id, wanted)).keys()
             paths = {digest: self._host.artifacts.path(digest) for digest in lacking}
             sources = [
@@ -136,7 +136,7 @@ class Replicator:
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
         artifacts = self._host.artifacts
-        async with self._transfers.turn(digest):
+        async with self._transfers.lock_for(digest):
             staged = (
                 None if artifacts.path(digest).exists() else await self._fetch(project_id, digest, digest)
             )

@@ -24,7 +24,7 @@ from torpor.core.tasks import Job
 from torpor.errors import InvalidError, TorporError
 from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.egress.feature import Egress
-from torpor.features.egress.freezing import Freezing
+from torpor.features.egress.freezing import WaitingGuestFreezer
 from torpor.features.idle import guest_sleep
 from torpor.features.processes import commands
 from torpor.records.sandboxes import SandboxRecord, State, Tier
@@ -68,10 +68,10 @@ class _IdleTracker:
     computing: str | None = None
 
 
-class Idle(Feature):
+class IdleSleep(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._watches: dict[str, _IdleTracker] = {}
+        self._trackers: dict[str, _IdleTracker] = {}
         self._busy: dict[str, list[str]] = {}
         self._job: Job | None = None
 
@@ -83,10 +83,10 @@ class Idle(Feature):
 
     def touch(self, sandbox_id: str, why: str | None = None) -> None:
         """Something has just happened, so the sandbox's idle time begins again."""
-        if watch := self._watches.get(sandbox_id):
-            watch.active_at = self.host.clock.steady()
+        if tracker := self._trackers.get(sandbox_id):
+            tracker.active_at = self.host.clock.steady()
             if why is not None:
-                watch.recent[why] = watch.active_at
+                tracker.recent[why] = tracker.active_at
 
     @contextlib.contextmanager
     def busy(self, sandbox_id: str, why: str) -> Iterator[None]:
@@ -105,30 +105,30 @@ class Idle(Feature):
         reasons = list(dict.fromkeys(self._busy.get(slot.id, ())))
         if commands.pending(self.host, slot.id) > self.host.use(GuestAsks).execs_waiting(slot.id):
             reasons.append("a pending exec")
-        if watch := self._watches.get(slot.id):
-            self._catch_up(watch)
+        if tracker := self._trackers.get(slot.id):
+            self._catch_up(tracker)
             since = self.host.clock.steady() - (slot.record.spec.idle_timeout or 0)
-            reasons += [watch.computing] if watch.computing else []
-            reasons += [why for why, at in watch.recent.items() if at > since]
+            reasons += [tracker.computing] if tracker.computing else []
+            reasons += [why for why, at in tracker.recent.items() if at > since]
         return reasons
 
-    def _catch_up(self, watch: _IdleTracker) -> None:
+    def _catch_up(self, tracker: _IdleTracker) -> None:
         """Take in the times that other parts keep."""
-        host, sandbox_id = self.host, watch.slot.id
+        host, sandbox_id = self.host, tracker.slot.id
         to_steady = host.clock.steady() - host.clock.now()
         if typed := commands.last_input(host, sandbox_id):
-            watch.recent["terminal input"] = min(typed + to_steady, watch.slot.used_at)
+            tracker.recent["terminal input"] = min(typed + to_steady, tracker.slot.used_at)
         if sent := host.use(Egress).last_traffic(sandbox_id):
-            watch.recent["outbound traffic"] = sent
+            tracker.recent["outbound traffic"] = sent
         ran = min((commands.last_exec(host, sandbox_id) or 0) + to_steady, host.clock.steady())
-        watch.active_at = max(watch.active_at, watch.slot.used_at, ran, *watch.recent.values())
+        tracker.active_at = max(tracker.active_at, tracker.slot.used_at, ran, *tracker.recent.values())
 
     def attached(self, slot: Slot, guest: Guest) -> None:
-        self._watches.pop(slot.id, None)
+        self._trackers.pop(slot.id, None)
         self._follow(slot)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        self._watches.pop(slot.id, None)
+        self._trackers.pop(slot.id, None)
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         same = before and (before.state, before.spec.idle_timeout) == (after.state, after.spec.idle_timeout)
@@ -137,78 +137,80 @@ class Idle(Feature):
 
     def _follow(self, slot: Slot) -> None:
         if slot.guest is None or slot.record.state is not State.RUNNING:
-            self._watches.pop(slot.id, None)
+            self._trackers.pop(slot.id, None)
             return
         now = self.host.clock.steady()
-        watch = self._watches.setdefault(slot.id, _IdleTracker(slot, slot.guest, now, now))
+        tracker = self._trackers.setdefault(slot.id, _IdleTracker(slot, slot.guest, now, now))
         if slot.record.spec.idle_timeout:
-            self._plan(watch, now + _SHORTEST_GAP)
+            self._plan(tracker, now + _SHORTEST_GAP)
         else:
-            watch.due, watch.computing, watch.host_cpu = math.inf, None, None
+            tracker.due, tracker.computing, tracker.host_cpu = math.inf, None, None
 
-    def _plan(self, watch: _IdleTracker, due: float) -> None:
-        watch.due = due
+    def _plan(self, tracker: _IdleTracker, due: float) -> None:
+        tracker.due = due
         if self._job is not None:
             self._job.run_by(self.host.clock.now() + due - self.host.clock.steady())
 
     async def _begin_due(self) -> float | None:
         now = self.host.clock.steady()
-        for watch in self._watches.values():
-            if watch.due <= now and not watch.checking:
-                watch.checking = True
-                self.host.tasks.spawn(self._check(watch))
-        due = min((watch.due for watch in self._watches.values() if not watch.checking), default=math.inf)
+        for tracker in self._trackers.values():
+            if tracker.due <= now and not tracker.checking:
+                tracker.checking = True
+                self.host.tasks.spawn(self._check(tracker))
+        due = min(
+            (tracker.due for tracker in self._trackers.values() if not tracker.checking), default=math.inf
+        )
         return self.host.clock.now() + due - now
 
-    async def _check(self, watch: _IdleTracker) -> None:
-        planned, gap = watch.due, _LONGEST_GAP
+    async def _check(self, tracker: _IdleTracker) -> None:
+        planned, gap = tracker.due, _LONGEST_GAP
         try:
-            if timeout := watch.slot.record.spec.idle_timeout:
-                if await self._sample(watch, timeout) and self.is_idle(watch):
-                    await _sleep_unless_used(self.host, watch.slot.id, watch)
-                left = watch.active_at + timeout - self.host.clock.steady()
+            if timeout := tracker.slot.record.spec.idle_timeout:
+                if await self._sample(tracker, timeout) and self.is_idle(tracker):
+                    await _sleep_unless_used(self.host, tracker.slot.id, tracker)
+                left = tracker.active_at + timeout - self.host.clock.steady()
                 gap = max(_SHORTEST_GAP, min(timeout / 4, _LONGEST_GAP, left if left > 0 else math.inf))
         except TorporError as error:
-            log.warning("sandbox %s is idle, and was not put to sleep: %s", watch.slot.id, error)
+            log.warning("sandbox %s is idle, and was not put to sleep: %s", tracker.slot.id, error)
         finally:
-            watch.checking = False
-            self._plan(watch, self.host.clock.steady() + gap if watch.due == planned else watch.due)
+            tracker.checking = False
+            self._plan(tracker, self.host.clock.steady() + gap if tracker.due == planned else tracker.due)
 
-    async def _sample(self, watch: _IdleTracker, timeout: float) -> bool:
+    async def _sample(self, tracker: _IdleTracker, timeout: float) -> bool:
         """Measure CPU use. False if this is the first reading, which says nothing yet."""
-        before, began = watch.host_cpu, watch.sampled_at
-        watch.host_cpu, now = watch.guest.instance.usage().cpu_seconds, self.host.clock.steady()
-        watch.sampled_at = now
+        before, began = tracker.host_cpu, tracker.sampled_at
+        tracker.host_cpu, now = tracker.guest.instance.usage().cpu_seconds, self.host.clock.steady()
+        tracker.sampled_at = now
         if before is None:
             return False
-        used, name = max(0.0, watch.host_cpu - before), None
-        if self.host.use(Freezing).waits(watch.slot.id):
+        used, name = max(0.0, tracker.host_cpu - before), None
+        if self.host.use(WaitingGuestFreezer).waits(tracker.slot.id):
             used = 0  # what it costs to freeze and thaw is not the guest's
         elif used >= BUSY_SHARE * (now - began) / 2:
-            used, name = await _ask_guest(watch, used)
-        watch.samples.append((began, used))
+            used, name = await _ask_guest(tracker, used)
+        tracker.samples.append((began, used))
         window = min(timeout, _WINDOW_SECONDS)
-        while len(watch.samples) > 1 and watch.samples[1][0] <= now - window:
-            watch.samples.popleft()
-        total = sum(seconds for _, seconds in watch.samples)
+        while len(tracker.samples) > 1 and tracker.samples[1][0] <= now - window:
+            tracker.samples.popleft()
+        total = sum(seconds for _, seconds in tracker.samples)
         burst = used >= max(_BURST_SECONDS, BUSY_SHARE * (now - began))
-        steady = total >= max(_BURST_SECONDS, BUSY_SHARE * (now - watch.samples[0][0]))
+        steady = total >= max(_BURST_SECONDS, BUSY_SHARE * (now - tracker.samples[0][0]))
         if burst:
-            watch.active_at = now
+            tracker.active_at = now
         if burst or (steady and used):
-            watch.computing = f"{name or 'a computation'} uses {used / (now - began):.0%} of a CPU"
+            tracker.computing = f"{name or 'a computation'} uses {used / (now - began):.0%} of a CPU"
         elif not steady:
-            watch.computing = None
+            tracker.computing = None
         return True
 
-    def is_idle(self, watch: _IdleTracker) -> bool:
-        slot, timeout = watch.slot, watch.slot.record.spec.idle_timeout
-        if self._watches.get(slot.id) is not watch or not timeout:
+    def is_idle(self, tracker: _IdleTracker) -> bool:
+        slot, timeout = tracker.slot, tracker.slot.record.spec.idle_timeout
+        if self._trackers.get(slot.id) is not tracker or not timeout:
             return False
         # Another feature's reason may have lasted until just now. This one's own have set the time.
         if any(feature.awake_because(slot) for feature in self.host.features if feature is not self):
-            watch.active_at = self.host.clock.steady()
-        return not self.awake_because(slot) and self.host.clock.steady() - watch.active_at >= timeout
+            tracker.active_at = self.host.clock.steady()
+        return not self.awake_because(slot) and self.host.clock.steady() - tracker.active_at >= timeout
 
     async def _sleep_from_inside(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
         try:
@@ -228,21 +230,21 @@ class Idle(Feature):
         return {}
 
 
-async def _ask_guest(watch: _IdleTracker, on_host: float) -> tuple[float, str | None]:
+async def _ask_guest(tracker: _IdleTracker, on_host: float) -> tuple[float, str | None]:
     """The host's figure includes the runtime's own work. The guest can only lower it, and name a process."""
-    if watch.guest.holds or watch.slot.lock.locked():
+    if tracker.guest.holds or tracker.slot.lock.locked():
         return 0, None
     try:
         async with asyncio.timeout(_ASKING_SECONDS):
-            said = _Cpu.model_validate(await watch.guest.channel.call("cpu"))
+            reply = _Cpu.model_validate(await tracker.guest.channel.call("cpu"))
     except (TimeoutError, TorporError, ValidationError):
         return on_host, None
-    command = "".join(char if char.isprintable() else " " for char in said.command)
-    return min(on_host, said.seconds), None if said.pid is None else f"{command} (pid {said.pid})"
+    command = "".join(char if char.isprintable() else " " for char in reply.command)
+    return min(on_host, reply.seconds), None if reply.pid is None else f"{command} (pid {reply.pid})"
 
 
 @operation
-async def _sleep_unless_used(host: Host, sandbox_id: str, watch: _IdleTracker) -> None:
+async def _sleep_unless_used(host: Host, sandbox_id: str, tracker: _IdleTracker) -> None:
     async with host.slots.locked(sandbox_id) as slot:
-        if host.use(Idle).is_idle(watch) and watch.guest.death is None:
+        if host.use(IdleSleep).is_idle(tracker) and tracker.guest.death is None:
             await resting.rest(host, slot, State.SLEEPING, wait=False, data={"why": "idle"})

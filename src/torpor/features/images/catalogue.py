@@ -99,7 +99,7 @@ async def find(host: Host, project_id: str, name: str) -> Image | None:
     return next(iter(await host.records.read(lambda c: _read(c, project_id, table.c.name == name))), None)
 
 
-def _promised(name: str) -> Image:
+def _unbuilt(name: str) -> Image:
     image = Image(**BASE_CONFIG.model_dump(), name=name)
     return image.warmed(warm, None) if (warm := BUILT_IN[name].warm) else image
 
@@ -108,13 +108,13 @@ async def get(host: Host, project_id: str, name: str) -> Image:
     if found := await find(host, project_id, name):
         return found
     if name in BUILT_IN:
-        return _promised(name)
+        return _unbuilt(name)
     raise not_found(name)
 
 
 async def listed(host: Host, project_id: str) -> list[Image]:
     own = await host.records.read(lambda connection: _read(connection, project_id))
-    promised = [_promised(name) for name in sorted(BUILT_IN.keys() - {image.name for image in own})]
+    promised = [_unbuilt(name) for name in sorted(BUILT_IN.keys() - {image.name for image in own})]
     return [await get(host, project_id, BASE), *promised, *own]
 
 

@@ -19,7 +19,7 @@ from torpor.core.lifecycle import creating
 from torpor.errors import LimitError
 from torpor.features.images import catalogue, pulls, warming
 from torpor.features.images.catalogue import Image
-from torpor.features.images.steps import Steps
+from torpor.features.images.steps import StepRunner
 from torpor.images.builder import Builder, Log
 from torpor.images.cache import Blob, BuildCache, key_of
 from torpor.images.layers import too_large
@@ -129,7 +129,7 @@ class Images(Feature):
         size = {"memory_mb": self.settings.build_memory // MIB, "disk_mb": max(16, limit // MIB)}
         spec = Spec(egress=recipe.egress).changed(**size)
         access = pulls.Access.of_caller(recipe.egress)
-        steps = Steps(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
+        steps = StepRunner(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
         async with (cache := self.cache.of(project_id)).workspace() as workspace:
             blob, config = await Builder(recipe, steps, cache, workspace, limit, log).build()
             facts = {"digest": blob.digest, "size": blob.path.stat().st_size, "built_at": host.clock.now()}

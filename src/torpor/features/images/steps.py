@@ -42,7 +42,7 @@ async def run_logged(guest: Guest, spec: dict[str, Any], log: Log) -> commands.P
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class StepRunner:
     """The builder's `Host`. `spec` gives the guests' size and rules."""
 
     host: Host

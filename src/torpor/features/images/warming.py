@@ -38,8 +38,8 @@ async def warm_up(host: Host, guest: Guest, image: ImageInfo) -> None:
             await asyncio.wait([starting], timeout=_SETTLING_SECONDS)
             return
         probe = {"command": image.ready, "env": image.start_env}
-        while (await run_logged(guest, probe, (said := _Tail()).add)).exit_code != 0:
-            probed.text = said.text
+        while (await run_logged(guest, probe, (tail := _Tail()).add)).exit_code != 0:
+            probed.text = tail.text
             await asyncio.sleep(_RETRY_SECONDS)
 
     with launching.fail_streams_on_exit(guest):

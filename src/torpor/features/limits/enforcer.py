@@ -15,7 +15,7 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.errors import TorporError
-from torpor.features.limits.silence import Silence
+from torpor.features.limits.silence import SilenceDetector
 from torpor.records.sandboxes import State
 from torpor.runtime.base import Usage
 from torpor.units import MIB, format_size
@@ -30,7 +30,7 @@ _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
 # A save takes up to so many CPUs. It gets that for so long, and this share of one in the long run.
 _SAVE_CPUS, _SAVE_SECONDS, _SAVE_SHARE = 1.5, 60.0, 0.25
 _LONGEST_FREEZE = 1.0
-_PATIENCE = 10.0
+_TIMEOUT_SECONDS = 10.0
 _RETURN_SECONDS = 5.0  # by when memory that was freed has begun to come back
 _CEILING_STEP = 128 * MIB
 
@@ -57,7 +57,7 @@ class LimitEnforcer:
         cpus, steady = self._slot.record.spec.cpus, self._host.clock.steady
         self._throttles = cpus < len(os.sched_getaffinity(0)) and not self._guest.limit_cpu(cpus)
         before, then, wait = None, 0.0, _BUSY
-        stirred_at, silence = steady(), Silence(self._guest, self._host.clock)
+        stirred_at, silence = steady(), SilenceDetector(self._guest, self._host.clock)
         while True:
             if await self._called_within(wait):
                 stirred_at = steady()
@@ -157,13 +157,16 @@ class LimitEnforcer:
 
         async def move() -> None:
             if not await self._guest.limit_memory(size):
-                self._ceiling_stays_until = self._host.clock.steady() + _PATIENCE
+                self._ceiling_stays_until = self._host.clock.steady() + _TIMEOUT_SECONDS
 
         if size != self._guest.ceiling and (self._moving is None or self._moving.done()):
             self._moving = self._host.tasks.spawn(move())
 
     def _stuck(self) -> bool:
-        return self._stalled_since is not None and self._host.clock.steady() > self._stalled_since + _PATIENCE
+        return (
+            self._stalled_since is not None
+            and self._host.clock.steady() > self._stalled_since + _TIMEOUT_SECONDS
+        )
 
     def _over(self, usage: Usage) -> bool:
         memory_mb = self._slot.record.spec.memory_mb
@@ -173,7 +176,7 @@ class LimitEnforcer:
         now, memory_mb = self._host.clock.steady(), self._slot.record.spec.memory_mb
         beyond = self._stuck() or usage.memory_bytes > ceiling(memory_mb)
         self._beyond_since = (self._beyond_since or now) if beyond else None
-        if self._beyond_since and now > self._beyond_since + 3 * _PATIENCE:
+        if self._beyond_since and now > self._beyond_since + 3 * _TIMEOUT_SECONDS:
             why = (
                 f"it holds {format_size(usage.memory_bytes)} with memory_mb={memory_mb}, and no kill frees it"
             )
@@ -193,7 +196,7 @@ class LimitEnforcer:
         """A guest that goes on growing instead of answering is not waited for."""
         call = asyncio.ensure_future(self._guest.channel.call(method, params))
         try:
-            for _ in range(round(_PATIENCE / _BUSY)):
+            for _ in range(round(_TIMEOUT_SECONDS / _BUSY)):
                 if (await asyncio.wait([call], timeout=_BUSY))[0]:
                     return call.result() or {}
                 usage, most = self._guest.instance.usage(), ceiling(self._slot.record.spec.memory_mb)

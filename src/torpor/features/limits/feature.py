@@ -30,12 +30,12 @@ class Limits(Feature):
         super().__init__(host)
         CgroupSettings.load()  # a bad value stops the daemon now, and not each create
         self.settings = LimitSettings.load()
-        self.room = MemoryAdmission(host, self.settings)
-        self._watches: dict[Guest, asyncio.Task[None]] = {}
-        self._watchers: weakref.WeakValueDictionary[str, LimitEnforcer] = weakref.WeakValueDictionary()
+        self.admission = MemoryAdmission(host, self.settings)
+        self._tasks: dict[Guest, asyncio.Task[None]] = {}
+        self._enforcers: weakref.WeakValueDictionary[str, LimitEnforcer] = weakref.WeakValueDictionary()
         host.guest_methods["out_of_memory"] = self._out_of_memory
         self._pressure: Job | None = None
-        host.pool.has_room = lambda: self.room.free() > 2 * FRESH_GUEST
+        host.pool.has_room = lambda: self.admission.free() > 2 * FRESH_GUEST
 
     async def started(self) -> None:
         self._pressure = self.host.tasks.job(self._ease_pressure)
@@ -44,8 +44,8 @@ class Limits(Feature):
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
         # Each fork is admitted by itself, so the first ones could evict others for a fork that then fails.
-        if count > 1 and self.room.resting():
-            self.room.require_possible(count * needed(record.spec, checkpoint))
+        if count > 1 and self.admission.resting():
+            self.admission.require_possible(count * needed(record.spec, checkpoint))
 
     async def make_room(
         self,
@@ -53,40 +53,40 @@ class Limits(Feature):
         checkpoint: CheckpointRecord | None,
         verify: Callable[[], Awaitable[None]],
     ) -> None:
-        await self.room.admit(record, checkpoint, verify)
+        await self.admission.admit(record, checkpoint, verify)
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config.update(max_processes=self.settings.max_processes, memory_mb=record.spec.memory_mb)
         config["host_disk"] = {"in_memory": host_disk.in_memory(self.host.home), "root": not os.geteuid()}
 
     def attached(self, slot: Slot, guest: Guest) -> None:
-        self.room.arrived(slot.id)
-        self._watch(slot, guest)
+        self.admission.arrived(slot.id)
+        self._enforce(slot, guest)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if task := self._watches.pop(guest, None):
+        if task := self._tasks.pop(guest, None):
             task.cancel()
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if (slot := self.host.slots.get(after.id)) and slot.guest:
-            self._watch(slot, slot.guest)
+            self._enforce(slot, slot.guest)
         if after.tier is Tier.MEMORY and self._pressure is not None:
             self._pressure.run_by(self.host.clock.now() + _PRESSURE_SECONDS)
 
-    def _watch(self, slot: Slot, guest: Guest) -> None:
-        if slot.record.state is State.RUNNING and (guest not in self._watches or self._watches[guest].done()):
-            watch = self._watchers[slot.id] = LimitEnforcer(
+    def _enforce(self, slot: Slot, guest: Guest) -> None:
+        if slot.record.state is State.RUNNING and (guest not in self._tasks or self._tasks[guest].done()):
+            enforcer = self._enforcers[slot.id] = LimitEnforcer(
                 self.host, slot, guest, self.settings.max_processes
             )
-            self._watches[guest] = self.host.tasks.spawn(watch.run())
+            self._tasks[guest] = self.host.tasks.spawn(enforcer.run())
 
     async def _out_of_memory(self, record: SandboxRecord, stream: Stream) -> None:
-        if watch := self._watchers.get(record.id):
-            watch.killed(stream.params)
+        if enforcer := self._enforcers.get(record.id):
+            enforcer.killed(stream.params)
 
     async def _ease_pressure(self) -> float | None:
         """Running guests grow, so there can be pressure with nobody asking for room."""
-        if not self.room.resting():
+        if not self.admission.resting():
             return None
-        await self.room.clear(0)
+        await self.admission.clear(0)
         return self.host.clock.now() + _PRESSURE_SECONDS

@@ -9,7 +9,7 @@ from torpor.core.guest import Guest
 _LONGEST_STEP = 2.0  # between two checks. In a longer gap the host was suspended, or the daemon did not run.
 
 
-class Silence:
+class SilenceDetector:
     """Ends the calls to a guest whose agent sends nothing, not even for a ping. The guest lives on."""
 
     def __init__(self, guest: Guest, clock: Clock) -> None:

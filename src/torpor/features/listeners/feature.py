@@ -82,16 +82,16 @@ class Listeners(Feature):
         self._changing = asyncio.Lock()
 
     async def started(self) -> None:
-        await self._take_up(self.host.owns(table.c.sandbox_id))
+        await self._load(self.host.owns(table.c.sandbox_id))
 
     async def arrived(self, record: SandboxRecord) -> None:
-        await self._take_up(table.c.sandbox_id == record.id)
+        await self._load(table.c.sandbox_id == record.id)
 
     def departed(self, record: SandboxRecord) -> None:
         for listener in self.of(record.id):
             self._forget(listener)
 
-    async def _take_up(self, among: sa.ColumnElement[bool]) -> None:
+    async def _load(self, among: sa.ColumnElement[bool]) -> None:
         for listener in (found := await self.host.records.read(lambda c: listeners.where(c, among))):
             self._index(listener)
         if found:
@@ -214,9 +214,9 @@ class Listeners(Feature):
 
     def _put(self, connection: sa.Connection, listener: ListenerRecord) -> None:
         listeners.put(connection, listener)
-        self._tell(connection, listener, "listener_opened")
+        self._add_event(connection, listener, "listener_opened")
 
-    def _tell(self, connection: sa.Connection, listener: ListenerRecord, kind: str) -> None:
+    def _add_event(self, connection: sa.Connection, listener: ListenerRecord, kind: str) -> None:
         data = {"port": listener.port, "tcp": listener.tcp, "public": listener.public}
         self.host.events.add(connection, listener.project_id, listener.sandbox_id, kind, data)
 
@@ -225,7 +225,7 @@ class Listeners(Feature):
 
         def write(connection: sa.Connection, listener: ListenerRecord) -> None:
             connection.execute(table.delete().where(table.c.id == listener.id))
-            self._tell(connection, listener, "listener_closed")
+            self._add_event(connection, listener, "listener_closed")
 
         async def work() -> None:
             async with self.host.slots.locked(sandbox_id):

@@ -13,7 +13,7 @@ from torpor.channel import Stream
 from torpor.core.host import Host
 from torpor.core.lifecycle import calls, resting
 from torpor.errors import ConflictError, TorporError, UnavailableError
-from torpor.features.idle.feature import Idle
+from torpor.features.idle.feature import IdleSleep
 from torpor.network import pipes
 from torpor.records.sandboxes import State
 
@@ -52,7 +52,7 @@ class Ports:
     def awaited(self, sandbox_id: str, number: int) -> Iterator[None]:
         self._awaited[key := object()] = sandbox_id, self._running_time(sandbox_id)
         try:
-            with self.host.use(Idle).busy(sandbox_id, f"a request to port {number}"):
+            with self.host.use(IdleSleep).busy(sandbox_id, f"a request to port {number}"):
                 yield
         finally:
             del self._awaited[key]
@@ -78,7 +78,7 @@ class Port:
 
     async def connect(self) -> Tunnel:
         host = self.ports.host
-        host.use(Idle).touch(self.sandbox_id, _TRAFFIC)
+        host.use(IdleSleep).touch(self.sandbox_id, _TRAFFIC)
         stream = await calls.dial(host, self.sandbox_id, self.number, patient=True)
         return Tunnel(host, self.sandbox_id, stream)
 
@@ -116,7 +116,7 @@ class Port:
 class Tunnel:
     def __init__(self, host: Host, sandbox_id: str, stream: Stream) -> None:
         self._host, self._sandbox_id, self._stream = host, sandbox_id, stream
-        self._idle = host.use(Idle)
+        self._idle = host.use(IdleSleep)
         self._since = self._running_since()
         self._received = 0
         self._is_open = False

@@ -117,10 +117,10 @@ _EVENT = TypeAdapter(Annotated[Accepted | Gap | Printed | Shown | Raised, Field(
 _ENDED, _CONTEXT, _CONTEXTS = TypeAdapter(Ended), TypeAdapter(ContextInfo), TypeAdapter(list[ContextInfo])
 
 
-def _checked(sandbox_id: str, kind: TypeAdapter[T], said: object) -> T:
+def _checked(sandbox_id: str, kind: TypeAdapter[T], reply: object) -> T:
     try:
         # Through UTF-8, because a Python string may hold half of a surrogate pair and a reply may not.
-        text = json.dumps(said, ensure_ascii=False).encode(errors="replace")
+        text = json.dumps(reply, ensure_ascii=False).encode(errors="replace")
         return kind.validate_python(json.loads(text))
     except (ValidationError, ValueError, RecursionError) as error:
         message = "its agent sent nonsense about the interpreter"
@@ -146,26 +146,26 @@ async def run(
     origin = None if record.source_id else record.id
     request = dump(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
     message, accepted = len(request).to_bytes(4, "little") + request, False
-    told = Digest() if record.spec.recover and not offset else None  # what the caller has had, if all of it
+    digest = Digest() if record.spec.recover and not offset else None  # what the caller has had, if all of it
     with host.use(CommandActivity).waiting(record.id), host.slots.pinned(record.id) as slot:
         async with journaled.joinable(host, record.id, "code.run", params, message, why="run_code") as result:
             while True:  # again after a recovery, from the event that it had come to
                 channel = await journaled.caught_up(host, record.id, "run_code", wake=generation is None)
-                watch = journaled.JournalObserver(host, slot)
+                observer = journaled.JournalObserver(host, slot)
                 try:
                     with channel.open(
                         "code.run", params | {"offset": offset, "generation": generation}
                     ) as stream:
                         stream.widen()
                         await stream.send(message)
-                        while said := await stream.receive_message():
-                            event = _checked(record.id, _EVENT, said)
+                        while reply := await stream.receive_message():
+                            event = _checked(record.id, _EVENT, reply)
                             if not isinstance(event, Accepted):
                                 offset = event.offset if isinstance(event, Gap) else offset + 1
-                                if told is not None and not isinstance(event, Gap):
-                                    told.add_event(said)
+                                if digest is not None and not isinstance(event, Gap):
+                                    digest.add_event(reply)
                                 else:
-                                    told = None
+                                    digest = None
                                 yield event
                             elif not accepted:
                                 accepted, generation = True, event.generation
@@ -173,12 +173,12 @@ async def run(
                                 yield event
                         result.update(await stream.result())
                         ended = _checked(record.id, _ENDED, result)
-                    await watch.finishing()
+                    await observer.finishing()
                     break
                 except TorporError as error:
-                    if not watch.interrupted(error):
+                    if not observer.interrupted(error):
                         raise
-        if told is not None and result.get("printed", str(told)) != str(told):
+        if digest is not None and result.get("printed", str(digest)) != str(digest):
             data = {"call": "code.run", "command": _text_of(cell), "output_differs": True}
             host.events.note(record.project_id, record.id, "diverged", data)
         yield ended
@@ -195,10 +195,10 @@ def _text_of(cell: Cell) -> str:
 
 
 async def _call(host: Host, sandbox_id: str, method: str, context: str, **params: object) -> ContextInfo:
-    said = await journaled.mutate(
+    reply = await journaled.mutate(
         host, sandbox_id, method, {"context": context[:256], **params}, why="run_code"
     )
-    return _checked(sandbox_id, _CONTEXT, said)
+    return _checked(sandbox_id, _CONTEXT, reply)
 
 
 async def create_context(
@@ -209,8 +209,8 @@ async def create_context(
 
 
 async def contexts(host: Host, sandbox_id: str) -> list[ContextInfo]:
-    said = await (await calls.channel(host, sandbox_id)).call("code.list")
-    return _checked(sandbox_id, _CONTEXTS, said.get("contexts"))
+    reply = await (await calls.channel(host, sandbox_id)).call("code.list")
+    return _checked(sandbox_id, _CONTEXTS, reply.get("contexts"))
 
 
 async def interrupt(host: Host, sandbox_id: str, context: str) -> ContextInfo:

@@ -114,17 +114,17 @@ def id_for(prefix: str, key: str | None) -> str:
     return new_id(prefix) if key is None else prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
 
 
-def _nonsense(sandbox_id: str) -> TorporError:
+def _protocol_error(sandbox_id: str) -> TorporError:
     return TorporError(
         "its agent sent nonsense about a process", code="protocol_error", sandbox_id=sandbox_id
     )
 
 
-def _info(sandbox_id: str, said: dict[str, Any] | bytes) -> ProcessInfo:
+def _info(sandbox_id: str, reply: dict[str, Any] | bytes) -> ProcessInfo:
     try:
-        return ProcessInfo.model_validate_json(said if isinstance(said, bytes) else json.dumps(said))
+        return ProcessInfo.model_validate_json(reply if isinstance(reply, bytes) else json.dumps(reply))
     except ValidationError as error:
-        raise _nonsense(sandbox_id) from error
+        raise _protocol_error(sandbox_id) from error
 
 
 def _start_params(command: Command, stdin: bytes, key: str | None, *, background: bool) -> dict[str, Any]:
@@ -157,10 +157,10 @@ async def spawn(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> ProcessInfo:
     params = _start_params(command, stdin, key, background=True)
-    said = await journaled.mutate(
+    reply = await journaled.mutate(
         host, record.id, journaled.START, params, journaled.once(stdin), why="spawn"
     )
-    info = _info(record.id, said)
+    info = _info(record.id, reply)
     _note(host, record, "spawn", info, command)
     return info
 
@@ -200,10 +200,10 @@ async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
 
 
 async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
-    said = await journaled.mutate(
+    reply = await journaled.mutate(
         host, sandbox_id, journaled.START, params, journaled.once(stdin), why="exec"
     )
-    yield (info := _info(sandbox_id, said))
+    yield (info := _info(sandbox_id, reply))
     reading = {"process": params["spec"]["id"], "offset": 0, "owner": True, "generation": info.generation}
     async with contextlib.aclosing(_follow(host, sandbox_id, reading)) as items:
         await anext(items)
@@ -217,26 +217,26 @@ async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output
     with host.slots.pinned(sandbox_id) as slot:
         while True:
             channel = await journaled.caught_up(host, sandbox_id, wake=params["generation"] is None)
-            watch, found = journaled.JournalObserver(host, slot), None
+            observer, found = journaled.JournalObserver(host, slot), None
             try:
                 with channel.open("process.output", params | {"digests": True}) as stream:
                     async for item in _read(sandbox_id, stream):
                         if isinstance(item, Chunk):
                             params["offset"] = item.offset + len(item.data)
-                            watch.read(params["process"], params["offset"])
-                            watch.printed(params["process"], item.printed)
+                            observer.read(params["process"], params["offset"])
+                            observer.printed(params["process"], item.printed)
                         elif found is None:
                             found = item
                             params |= {"process": item.id, "generation": item.generation}
                             if began:
                                 continue
                         elif item.state == "exited":
-                            await watch.ended(item.id, item.pid, item.exit_code, item.printed)
+                            await observer.ended(item.id, item.pid, item.exit_code, item.printed)
                         began = True
                         yield item
                 return
             except TorporError as error:
-                if not watch.interrupted(error):
+                if not observer.interrupted(error):
                     raise
 
 
@@ -283,7 +283,7 @@ async def _read(sandbox_id: str, stream: Stream) -> Output:
             or length > MAX_PAYLOAD
             or began == (kind == wire.INFO)
         ):
-            raise _nonsense(sandbox_id)
+            raise _protocol_error(sandbox_id)
         began = True
         data = await stream.receive_exactly(length)
         if kind == DIGEST:
@@ -296,18 +296,18 @@ async def _read(sandbox_id: str, stream: Stream) -> Output:
 
 async def get(host: Host, sandbox_id: str, process: str) -> ProcessInfo:
     with host.slots.pinned(sandbox_id) as slot:
-        channel, watch = await journaled.caught_up(host, sandbox_id), journaled.JournalObserver(host, slot)
+        channel, observer = await journaled.caught_up(host, sandbox_id), journaled.JournalObserver(host, slot)
         info = _info(sandbox_id, await channel.call("process.get", {"process": process}))
         if info.state == "exited":
-            await watch.ended(info.id, info.pid, info.exit_code, info.printed)
+            await observer.ended(info.id, info.pid, info.exit_code, info.printed)
     return info
 
 
 async def listed(host: Host, sandbox_id: str) -> list[ProcessInfo]:
     found: list[ProcessInfo] = []
     with (await calls.channel(host, sandbox_id)).open("process.list") as stream:
-        while len(found) < _MAX_LISTED and (said := await stream.receive_message(limit=1 << 19)):
-            found.append(_info(sandbox_id, said))
+        while len(found) < _MAX_LISTED and (reply := await stream.receive_message(limit=1 << 19)):
+            found.append(_info(sandbox_id, reply))
     return found
 
 

@@ -18,7 +18,7 @@ from torpor.records.glimpses import table
 from torpor.records.sandboxes import RESTING, SandboxRecord, State
 
 _BEFORE_REST_SECONDS = 1  # it takes milliseconds, but a hostile guest must not hold up a pause
-_LOOK_SECONDS = 5
+_ANSWER_SECONDS = 5
 _DELETE, _INSERT = table.delete().where(table.c.sandbox_id == sa.bindparam("sandbox")), table.insert()
 
 _Text = Annotated[str, AfterValidator(lambda text: text[-8192:].replace("\0", "\ufffd"))]
@@ -52,13 +52,13 @@ class LastSeen(Feature):
         self._taken: dict[str, Glimpse] = {}  # on their way into the transaction that begins a rest
 
     async def take(
-        self, guest: Guest, seconds: float = _LOOK_SECONDS, process: str | None = None
+        self, guest: Guest, seconds: float = _ANSWER_SECONDS, process: str | None = None
     ) -> Glimpse | None:
         with contextlib.suppress(TorporError, TimeoutError, ValidationError, ValueError):
             async with asyncio.timeout(seconds):
                 with guest.channel.open("glimpse", {"process": process}) as stream:
-                    said = await stream.receive_message(limit=1 << 20) or {}
-            found = Glimpse(at=self.host.clock.now(), processes=said.get("processes", []))
+                    reply = await stream.receive_message(limit=1 << 20) or {}
+            found = Glimpse(at=self.host.clock.now(), processes=reply.get("processes", []))
             found.model_dump_json()  # fails on text that is not Unicode
             return found
         return None

@@ -22,17 +22,17 @@ _HEADROOM = 64 * MIB  # past the limit, for the responses to requests that have 
 class Allowance:
     def __init__(self, host: Host, slot: Slot) -> None:
         self._host, self._slot, self._journal = host, slot, host.use(Journal)
-        self._journal_state = self._journal.journal_state(slot)
+        self._state = self._journal.state(slot)
         self._limit = slot.record.spec.disk_mb * MIB
 
     async def load(self) -> None:
         """Also asks for a checkpoint, which frees most requests, well before the limit."""
-        while self._journal_state.recorded is None:
-            saves, size = self._journal_state.saves, await self._count()
-            if self._journal_state.recorded is None and saves == self._journal_state.saves:
-                self._journal_state.recorded = size
-        if self._journal_state.size >= self._limit // 4:
-            self._journal_state.outgrown.set()
+        while self._state.recorded is None:
+            saves, size = self._state.saves, await self._count()
+            if self._state.recorded is None and saves == self._state.saves:
+                self._state.recorded = size
+        if self._state.size >= self._limit // 4:
+            self._state.outgrown.set()
 
     async def _count(self) -> int:
         head = sa.func.length(sa.cast(effects.c.outcome, sa.Text))
@@ -51,7 +51,7 @@ class Allowance:
 
     @property
     def _used(self) -> int:
-        return (self._journal_state.recorded or 0) + self._journal_state.spooled
+        return (self._state.recorded or 0) + self._state.spooled
 
     def require_room(self, size: int) -> None:
         """Before a request is sent."""
@@ -66,8 +66,8 @@ class Allowance:
         return self._used + size <= self._limit + _HEADROOM
 
     def recorded(self, size: int) -> None:
-        if self._journal_state.recorded is not None:
-            self._journal_state.recorded += size
+        if self._state.recorded is not None:
+            self._state.recorded += size
 
     @contextlib.contextmanager
     def spooling(self) -> Iterator[Callable[[int], None]]:
@@ -77,9 +77,9 @@ class Allowance:
         def add(size: int) -> None:
             nonlocal total
             total += size
-            self._journal_state.spooled += size
+            self._state.spooled += size
 
         try:
             yield add
         finally:
-            self._journal_state.spooled -= total
+            self._state.spooled -= total

@@ -20,38 +20,34 @@ from torpor.records.sandboxes import State
 
 Wanted = Callable[[], Awaitable[bool]]
 
-_LOOK_SECONDS = 0.5
+_SAMPLE_SECONDS = 0.5
 _QUIET_CPU = 0.1  # of one core
 _CONNECTION_AGES = 10  # how many times its age a checkpoint waits for connections that it would reset
 _ASKING_SECONDS = 10
 
 
-async def keep_up(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> None:
+async def run_periodically(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> None:
     """Runs for as long as the guest is the sandbox's."""
     journal = host.use(Journal)
-    journal_state, age = journal.journal_state(slot), journal.settings.recovery_checkpoint_age
+    state, age = journal.state(slot), journal.settings.recovery_checkpoint_age
     async with slot.lock:  # whoever attached the guest holds it until the guest is ready for calls
         pass
     saved_activity = None if adopted else await _activity(slot, guest)
     while True:
-        saves = journal_state.saves
-        await host.clock.wait(journal_state.outgrown, host.clock.now() + age)
+        saves = state.saves
+        await host.clock.wait(state.outgrown, host.clock.now() + age)
         if slot.record.state is not State.RUNNING:
             await slot.next_change().wait()
             continue
-        if saves != journal_state.saves:
+        if saves != state.saves:
             continue
-        if (
-            not journal_state.size
-            and saved_activity is not None
-            and await _activity(slot, guest) == saved_activity
-        ):
+        if not state.size and saved_activity is not None and await _activity(slot, guest) == saved_activity:
             continue
-        await _await_lull(host, slot, guest, 2 * _LOOK_SECONDS if journal_state.outgrown.is_set() else age)
+        await _await_lull(host, slot, guest, 2 * _SAMPLE_SECONDS if state.outgrown.is_set() else age)
         activity = await _activity(slot, guest)
-        if saves == journal_state.saves and await take(host, slot):
+        if saves == state.saves and await take(host, slot):
             saved_activity = activity
-        journal_state.outgrown.clear()
+        state.outgrown.clear()
 
 
 async def _activity(slot: Slot, guest: Guest) -> object:
@@ -65,24 +61,24 @@ async def _activity(slot: Slot, guest: Guest) -> object:
         return None
 
 
-async def _await_lull(host: Host, slot: Slot, guest: Guest, patience: float) -> None:
+async def _await_lull(host: Host, slot: Slot, guest: Guest, max_wait: float) -> None:
     """A guest that waits loses nothing by being frozen, unless it has a connection that avoids the proxy."""
     began = host.clock.steady()
     while True:
         before = guest.reading().cpu_seconds
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_SAMPLE_SECONDS)
         waited = host.clock.steady() - began
         if direct_flows(host, slot.id):
-            if waited > _CONNECTION_AGES * patience:
+            if waited > _CONNECTION_AGES * max_wait:
                 return
-        elif waited > patience or guest.reading().cpu_seconds - before <= _QUIET_CPU * _LOOK_SECONDS:
+        elif waited > max_wait or guest.reading().cpu_seconds - before <= _QUIET_CPU * _SAMPLE_SECONDS:
             return
 
 
 def direct_flows(host: Host, sandbox_id: str) -> list[Flow]:
     """The outside connections that a checkpoint would reset."""
-    egress_state = host.use(Egress).egress_states.get(sandbox_id)
-    return [flow for flow in egress_state.outbound.flows if not flow.proxied] if egress_state else []
+    egress = host.use(Egress).sandboxes.get(sandbox_id)
+    return [flow for flow in egress.outbound.flows if not flow.proxied] if egress else []
 
 
 async def take(host: Host, slot: Slot, wanted: Wanted | None = None) -> bool:
@@ -110,17 +106,13 @@ async def _take(host: Host, sandbox_id: str, guest: Guest, wanted: Wanted | None
             return False
         with contextlib.suppress(OvertakenError):
             async with saving.draft(host, slot.record, CheckpointKind.AUTO) as new:
-                made, journal_state = (
+                made, state = (
                     await saving.capture(host, slot, new),
-                    host.use(Journal).journal_state(slot),
+                    host.use(Journal).state(slot),
                 )
                 if host.fleet is not None:
-                    position = (
-                        journal_state.position
-                    )  # a later save takes its place, even one that then fails
-                    await host.fleet.replicator.share_aside(
-                        slot, made, lambda: journal_state.position is position
-                    )
+                    position = state.position  # a later save takes its place, even one that then fails
+                    await host.fleet.replicator.share_aside(slot, made, lambda: state.position is position)
                 await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
             return True
         return False

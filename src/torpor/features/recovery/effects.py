@@ -26,7 +26,7 @@ from torpor.features.egress.requests import NEVER_SENT
 from torpor.features.recovery.allowance import ROW_BYTES, Allowance
 from torpor.features.recovery.bodies import INLINE_BYTES, Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Incarnation, Journal
-from torpor.features.recovery.unrecorded import IS_MARK, Unrecorded
+from torpor.features.recovery.unrecorded import IS_MARK, UnrecordedTraffic
 from torpor.network import messages, pipes
 from torpor.network.messages import Forward, Request, Response, header, without
 from torpor.records import approvals, journal
@@ -103,9 +103,9 @@ class Effects:
         owned, allowance, repeating = (
             new_id,
             Allowance(host, slot),
-            self._journal.journal_state(slot).repeating,
+            self._journal.state(slot).repeating,
         )
-        place, since = self._fingerprint(request), host.use(Unrecorded).refusing_since()
+        place, since = self._fingerprint(request), host.use(UnrecordedTraffic).refusing_since()
         try:
             effect = await host.records.write(lambda c: _claim(c, fresh, allowance, place, repeating, since))
             if effect.differs:
@@ -136,8 +136,8 @@ class Effects:
 
     def _fingerprint(self, request: Request, *more: str) -> str:
         """A digest of its method, its URL and `more`. It is keyed, since a URL may hold a short secret."""
-        said = " ".join((request.method, request.url, *more))
-        return hmac.digest(self._host.operator_key, said.encode(), "sha256").hex()
+        text = " ".join((request.method, request.url, *more))
+        return hmac.digest(self._host.operator_key, text.encode(), "sha256").hex()
 
     async def _stand_in(
         self, slot: Slot, incarnation: Incarnation, effect: _Effect, request: Request, *, answered: bool
@@ -230,7 +230,7 @@ class Effects:
                     self._journal.grew(slot, size)
                     allowance.recorded(size)
                 else:
-                    await self._host.use(Unrecorded).mark_loss(slot)
+                    await self._host.use(UnrecordedTraffic).mark_loss(slot)
 
     async def _record(self, slot: Slot, effect: _Effect, outcome: dict[str, Any], body: Body) -> None:
         query = effects.update().where(effects.c.id == effect.id)
@@ -238,7 +238,7 @@ class Effects:
         faults.point("response-recorded")
         Allowance(self._host, slot).recorded(len(json.dumps(outcome)))
         if effect.is_new:
-            self._journal.journal_state(slot).progressed()
+            self._journal.state(slot).progressed()
 
     async def _delivered(
         self, incarnation: Incarnation, effect: _Effect, body: AsyncIterator[bytes]

@@ -17,7 +17,7 @@ from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.egress.feature import Egress
-from torpor.features.egress.requests import Requests
+from torpor.features.egress.requests import OutboundRequests
 from torpor.features.recovery import checkpointing, effects, unrecorded
 from torpor.features.recovery.journal import Journal, JournalState
 from torpor.features.recovery.replay import Replay
@@ -40,7 +40,7 @@ class Recovery(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._behind: dict[str, dict[str, Any]] = {}  # sandboxes with a replay to do, and what it is about
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._checkpointers: dict[str, asyncio.Task[None]] = {}
         self._back_at: dict[str, float] = {}
         self._adopting = True
 
@@ -49,7 +49,7 @@ class Recovery(Feature):
         hooks = self.host.use(Egress).hooks
         hooks.wrappers.append(self._effects.around)
         hooks.intercepts.append(self._intercepts)
-        self.host.use(Requests).on_delivered.append(self._effects.settle_ticket)
+        self.host.use(OutboundRequests).on_delivered.append(self._effects.settle_ticket)
         await self._read_marks(self.host.owns(entries.c.sandbox_id))
 
     async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
@@ -93,8 +93,8 @@ class Recovery(Feature):
             self._behind.pop(after.id, None)
             self._back_at.pop(after.id, None)
             if slot := self.host.slots.get(after.id):
-                self._journal.journal_state(slot).progressed()
-                _stop_replay(self._journal.journal_state(slot), slot)
+                self._journal.state(slot).progressed()
+                _stop_replay(self._journal.state(slot), slot)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         if not slot.record.spec.recover:
@@ -104,35 +104,35 @@ class Recovery(Feature):
             if adopted:  # nobody knows how far it had come
                 guest.death = "the daemon ended in the middle of its recovery"
                 return
-            self._journal.journal_state(slot).replay_at = 0
+            self._journal.state(slot).replay_at = 0
             slot.replay = self.host.tasks.spawn(self._catch_up(slot.id, self._behind[slot.id]))
-        self._keepers[slot.id] = self.host.tasks.spawn(
-            checkpointing.keep_up(self.host, slot, guest, adopted=adopted)
+        self._checkpointers[slot.id] = self.host.tasks.spawn(
+            checkpointing.run_periodically(self.host, slot, guest, adopted=adopted)
         )
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if keeper := self._keepers.pop(slot.id, None):
-            keeper.cancel()
+        if task := self._checkpointers.pop(slot.id, None):
+            task.cancel()
 
     async def recover(self, slot: Slot, reason: str) -> bool:
         if not slot.record.spec.recover:
             return False
-        host, journal_state, noticed_at = (
+        host, state, noticed_at = (
             self.host,
-            self._journal.journal_state(slot),
+            self._journal.state(slot),
             self.host.clock.steady(),
         )
-        journal_state.deaths += 1
-        _stop_replay(self._journal.journal_state(slot), slot)
+        state.deaths += 1
+        _stop_replay(self._journal.state(slot), slot)
         if noticed_at - self._back_at.pop(slot.id, noticed_at) > _PROVEN_SECONDS:
-            journal_state.progressed()
+            state.progressed()
         unseen = slot.guest is None and slot.record.state is State.RUNNING
         await attaching.detach(host, slot, UnavailableError("the sandbox is recovering", code="stream_reset"))
         last = reason
-        while journal_state.failures < MAX_FAILURES and journal_state.fruitless < MAX_FRUITLESS:
-            journal_state.failures, journal_state.fruitless = (
-                journal_state.failures + 1,
-                journal_state.fruitless + 1,
+        while state.failures < MAX_FAILURES and state.fruitless < MAX_FRUITLESS:
+            state.failures, state.fruitless = (
+                state.failures + 1,
+                state.fruitless + 1,
             )
             try:
                 with coded_errors():
@@ -144,10 +144,8 @@ class Recovery(Feature):
                 host.events.note(
                     slot.record.project_id, slot.id, "recovery_failed", {"reason": error.message}
                 )
-                await asyncio.sleep(
-                    _RETRY_SECONDS * journal_state.failures * (journal_state.failures < MAX_FAILURES)
-                )
-        count = MAX_FAILURES if journal_state.failures >= MAX_FAILURES else MAX_FRUITLESS
+                await asyncio.sleep(_RETRY_SECONDS * state.failures * (state.failures < MAX_FAILURES))
+        count = MAX_FAILURES if state.failures >= MAX_FAILURES else MAX_FRUITLESS
         await attaching.fail(host, slot, f"{count} recoveries in a row have failed: {last}")
         return True
 
@@ -164,7 +162,7 @@ class Recovery(Feature):
         def rewind(connection: sa.Connection) -> None:
             for feature in host.features:
                 feature.rewinding(connection, record, head)
-            hosts = host.use(unrecorded.Unrecorded).rewind(connection, record.id)
+            hosts = host.use(unrecorded.UnrecordedTraffic).rewind(connection, record.id)
             about["may_repeat"] = sorted({*earlier, *hosts})
             effects.rewind(connection, record.id)
             _unmark(connection, record.id)
@@ -178,7 +176,7 @@ class Recovery(Feature):
             self._behind[slot.id] = about
             for feature in host.features:
                 await feature.rewound(slot.record, guest, head)
-        self._journal.journal_state(slot).rewound()
+        self._journal.state(slot).rewound()
         attaching.attach(host, slot, guest)
 
     async def _catch_up(self, sandbox_id: str, about: dict[str, Any]) -> None:
@@ -197,18 +195,18 @@ class Recovery(Feature):
                 await _abandon(host, sandbox_id, asyncio.current_task(), str(error))
 
     def caught_up(self, slot: Slot, replay: Replay) -> None:
-        journal_state = self._journal.journal_state(slot)
-        slot.replay = journal_state.replay_at = None
+        state = self._journal.state(slot)
+        slot.replay = state.replay_at = None
         del self._behind[slot.id]
         self._back_at[slot.id] = self.host.clock.steady()
         if not replay.leaves_an_exec:  # which may be what killed the guest, and may do so again
-            journal_state.failures = 0
+            state.failures = 0
 
 
-def _stop_replay(journal_state: JournalState, slot: Slot) -> None:
+def _stop_replay(state: JournalState, slot: Slot) -> None:
     if slot.replay is not None:
         slot.replay.cancel()
-    slot.replay = journal_state.replay_at = journal_state.repeating = None
+    slot.replay = state.replay_at = state.repeating = None
 
 
 def _unmark(connection: sa.Connection, sandbox_id: str) -> None:

@@ -84,14 +84,14 @@ class JournalState:
 class Incarnation:
     """A sandbox's run from now until it next dies with unsaved state. A rest on disk is part of it."""
 
-    def __init__(self, slot: Slot, journal_state: JournalState) -> None:
-        self._slot, self._journal_state, self._deaths = slot, journal_state, journal_state.deaths
+    def __init__(self, slot: Slot, state: JournalState) -> None:
+        self._slot, self._state, self._deaths = slot, state, state.deaths
 
     @property
     def is_over(self) -> bool:
         guest = self._slot.guest
         dying = guest is not None and guest.death is not None and not self._slot.record.saved
-        return dying or self._journal_state.deaths != self._deaths
+        return dying or self._state.deaths != self._deaths
 
 
 def is_current(connection: sa.Connection, record: SandboxRecord) -> bool:
@@ -119,7 +119,7 @@ class Journal(Feature):
         super().__init__(host)
         self.settings = RecoverySettings.load()
         self.bodies = Bodies(host.home / "journal")
-        self._journal_states: weakref.WeakKeyDictionary[Slot, JournalState] = weakref.WeakKeyDictionary()
+        self._states: weakref.WeakKeyDictionary[Slot, JournalState] = weakref.WeakKeyDictionary()
 
     async def start(self) -> None:
         files = sa.union(sa.select(entries.c.body_file), sa.select(effects.c.body_file))
@@ -127,19 +127,19 @@ class Journal(Feature):
             self.bodies.sweep, await self.host.records.read(lambda c: set(c.scalars(files)))
         )
 
-    def journal_state(self, slot: Slot) -> JournalState:
-        if slot not in self._journal_states:
-            self._journal_states[slot] = JournalState()
-        return self._journal_states[slot]
+    def state(self, slot: Slot) -> JournalState:
+        if slot not in self._states:
+            self._states[slot] = JournalState()
+        return self._states[slot]
 
     def incarnation(self, slot: Slot) -> Incarnation:
-        return Incarnation(slot, self.journal_state(slot))
+        return Incarnation(slot, self.state(slot))
 
     def grew(self, slot: Slot, size: int) -> None:
-        journal_state = self.journal_state(slot)
-        journal_state.size += size
-        if journal_state.size >= self.settings.recovery_journal_size:
-            journal_state.outgrown.set()
+        state = self.state(slot)
+        state.size += size
+        if state.size >= self.settings.recovery_journal_size:
+            state.outgrown.set()
 
     def row(self, record: SandboxRecord, entry_id: str, body: Body | None = None) -> dict[str, Any]:
         own = {"project_id": record.project_id, "sandbox_id": record.id, "at": self.host.clock.now()}
@@ -172,11 +172,11 @@ class Journal(Feature):
     async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
         if not slot.record.spec.recover:
             return
-        journal_state, mine = self.journal_state(slot), entries.c.sandbox_id == slot.id
+        state, mine = self.state(slot), entries.c.sandbox_id == slot.id
         unfinished, replay_at, size = (
-            [*journal_state.unanswered, *journal_state.replaying],
-            journal_state.replay_at,
-            journal_state.size,
+            [*state.unanswered, *state.replaying],
+            state.replay_at,
+            state.size,
         )
         asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((Use.OPEN, Use.SETTLED))
 
@@ -188,27 +188,24 @@ class Journal(Feature):
             return _Position(checkpoint.id, last, unfinished, requests, size)
 
         # As a write, so that it comes after every entry that has been begun.
-        journal_state.position = await self.host.records.write(look)
+        state.position = await self.host.records.write(look)
 
     def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
         if not after.spec.recover or (slot := self.host.slots.get(after.id)) is None:
             return
-        journal_state = self._journal_states.get(slot) or JournalState()
+        state = self._states.get(slot) or JournalState()
         if after.generation != before.generation or after.state in _WITHOUT_JOURNAL:
             files = journal.delete(connection, entries, entries.c.sandbox_id == after.id)
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
-            size = journal_state.size
-        elif (
-            journal_state.position
-            and journal_state.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id
-        ):
+            size = state.size
+        elif state.position and state.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id:
             files, size = (
-                self._trim(connection, after.id, journal_state.position),
-                journal_state.position.size,
+                self._trim(connection, after.id, state.position),
+                state.position.size,
             )
         else:
             return
-        after_commit(connection, lambda: self._trimmed(journal_state, files, size))
+        after_commit(connection, lambda: self._trimmed(state, files, size))
 
     def _trim(self, connection: sa.Connection, sandbox_id: str, position: _Position) -> list[str]:
         held = entries.c.number <= position.last, entries.c.id.not_in(position.unfinished)
@@ -224,18 +221,18 @@ class Journal(Feature):
         old = effects.c.use == Use.RESERVED, effects.c.at < self.host.clock.now() - _RESERVED_SECONDS
         return files + journal.delete(connection, effects, effects.c.sandbox_id == sandbox_id, *old)
 
-    def _trimmed(self, journal_state: JournalState, files: Collection[str], size: int) -> None:
+    def _trimmed(self, state: JournalState, files: Collection[str], size: int) -> None:
         """Calls that came while the checkpoint was uploaded stay in the journal."""
-        journal_state.size, journal_state.position = max(0, journal_state.size - size), None
-        journal_state.saves, journal_state.recorded, journal_state.has_marks = (
-            journal_state.saves + 1,
+        state.size, state.position = max(0, state.size - size), None
+        state.saves, state.recorded, state.has_marks = (
+            state.saves + 1,
             None,
             None,
         )
-        journal_state.outgrown.clear()
-        journal_state.ended.clear()
-        if not journal_state.size:
-            journal_state.driven.clear()
-        journal_state.progressed()
+        state.outgrown.clear()
+        state.ended.clear()
+        if not state.size:
+            state.driven.clear()
+        state.progressed()
         if files:
             self.host.tasks.spawn(asyncio.to_thread(self.bodies.remove, files))

@@ -17,7 +17,7 @@ from torpor.errors import LimitError, TorporError, UnavailableError
 from torpor.features.recovery import output_digests
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, JournalState, perform
-from torpor.features.recovery.unrecorded import Unrecorded
+from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.records.journal import Step
 from torpor.units import MIB
 
@@ -25,7 +25,7 @@ START, RUN_CODE = "process.start", "code.run"
 CUT_OFF = ("stream_reset", "sandbox_died")  # what a call gets when its guest dies
 
 
-def made_as(method: str) -> str:
+def guest_method(method: str) -> str:
     return "recovery.start" if method == START else method
 
 
@@ -82,28 +82,30 @@ async def mutate(
         except BaseException:
             host.tasks.spawn(asyncio.to_thread(journal.bodies.remove, [kept.body_file]))
             raise
-        with _unanswered(journal.journal_state(slot)) as entry_id:
-            await _intend(journal, slot, entry_id, method, params, kept, size)
+        with _unanswered(journal.state(slot)) as entry_id:
+            await _record_call(journal, slot, entry_id, method, params, kept, size)
             sent = None if body is None else journal.bodies.read(kept)
-            outcome = await _outcome(host, slot, entry_id, perform(channel, made_as(method), params, sent))
-        return await _answer(journal, slot, entry_id, method, params, outcome)
+            outcome = await _outcome(
+                host, slot, entry_id, perform(channel, guest_method(method), params, sent)
+            )
+        return await _record_outcome(journal, slot, entry_id, method, params, outcome)
 
 
 @contextlib.contextmanager
-def _unanswered(journal_state: JournalState) -> Iterator[str]:
-    journal_state.unanswered.add(entry_id := secrets.token_hex(8))
+def _unanswered(state: JournalState) -> Iterator[str]:
+    state.unanswered.add(entry_id := secrets.token_hex(8))
     try:
         yield entry_id
     finally:
-        journal_state.unanswered.discard(entry_id)
-        journal_state.replayed.pop(entry_id, None)
+        state.unanswered.discard(entry_id)
+        state.replayed.pop(entry_id, None)
 
 
-async def _intend(
+async def _record_call(
     journal: Journal, slot: Slot, entry_id: str, method: str, params: dict[str, Any], body: Body, size: int
 ) -> None:
-    journal_state = journal.journal_state(slot)
-    read_to, journal_state.read_to = journal_state.read_to, {}
+    state = journal.state(slot)
+    read_to, state.read_to = state.read_to, {}
     await journal.add(
         slot, entry_id, Step.CALL, {"method": method, "params": params, "read_to": read_to}, body
     )
@@ -115,7 +117,7 @@ async def _outcome(
     host: Host, slot: Slot, entry_id: str, attempt: Awaitable[dict[str, Any]]
 ) -> dict[str, Any] | TorporError:
     """If the guest dies first, the replay makes the call again, and its result is the caller's."""
-    journal_state, again = host.use(Journal).journal_state(slot), None
+    state, again = host.use(Journal).state(slot), None
     while True:
         try:
             return await attempt
@@ -125,12 +127,12 @@ async def _outcome(
             if error.code not in CUT_OFF:
                 return error
             await caught_up(host, slot.id, wake=False)
-            if journal_state.replayed.get(entry_id, again) is again:
+            if state.replayed.get(entry_id, again) is again:
                 raise
-        attempt = asyncio.shield(again := journal_state.replayed[entry_id])
+        attempt = asyncio.shield(again := state.replayed[entry_id])
 
 
-async def _answer(
+async def _record_outcome(
     journal: Journal,
     slot: Slot,
     entry_id: str,
@@ -141,17 +143,17 @@ async def _answer(
     if isinstance(outcome, TorporError):
         await journal.add(slot, entry_id, Step.DONE, {"error": outcome.code})
         raise outcome
-    journal_state = journal.journal_state(slot)
+    state = journal.state(slot)
     if method == START and not params["spec"].get("background"):
         return outcome  # an exec is complete when it has exited
     if method in (START, "process.write"):
-        journal_state.driven.add(params["spec"]["id"] if method == START else params["process"])
+        state.driven.add(params["spec"]["id"] if method == START else params["process"])
     done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
     if method == RUN_CODE and (digest := output_digests.checked(outcome.get("printed"))):
         done["printed"] = digest
     await journal.add(slot, entry_id, Step.DONE, done)
     faults.point("completion-journalled")
-    journal_state.progressed()
+    state.progressed()
     return outcome
 
 
@@ -171,14 +173,14 @@ async def joinable(
             return
         journal = host.use(Journal)
         params = params | {"generation": None}
-        with _unanswered(journal.journal_state(slot)) as entry_id:
-            await _intend(journal, slot, entry_id, method, params, Body(body), len(body))
+        with _unanswered(journal.state(slot)) as entry_id:
+            await _record_call(journal, slot, entry_id, method, params, Body(body), len(body))
             yield result
-        await _answer(journal, slot, entry_id, method, params, result)
+        await _record_outcome(journal, slot, entry_id, method, params, result)
 
 
-def _number(said: object) -> int | None:
-    return said if type(said) is int and abs(said) < 1 << 31 else None
+def _number(value: object) -> int | None:
+    return value if type(value) is int and abs(value) < 1 << 31 else None
 
 
 class JournalObserver:
@@ -186,10 +188,8 @@ class JournalObserver:
 
     def __init__(self, host: Host, slot: Slot) -> None:
         self._journal, self._slot = host.use(Journal), slot
-        self._journal_state: JournalState | None = (
-            self._journal.journal_state(slot) if slot.record.spec.recover else None
-        )
-        self._incarnation = self._journal.incarnation(slot) if self._journal_state else None
+        self._state: JournalState | None = self._journal.state(slot) if slot.record.spec.recover else None
+        self._incarnation = self._journal.incarnation(slot) if self._state else None
 
     def interrupted(self, error: TorporError) -> bool:
         """Whether the look is worth repeating, because the sandbox is coming back."""
@@ -201,34 +201,34 @@ class JournalObserver:
             raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
 
     def read(self, process_id: str, offset: int) -> None:
-        if self._journal_state and process_id in self._journal_state.driven:
-            self._journal_state.read_to[process_id] = offset
+        if self._state and process_id in self._state.driven:
+            self._state.read_to[process_id] = offset
 
     def printed(self, process_id: str, digest: object) -> None:
-        if self._journal_state and (checked := output_digests.checked(digest)):
+        if self._state and (checked := output_digests.checked(digest)):
             output_digests.note(self._journal, self._slot, process_id[:64], checked)
 
     async def finishing(self) -> None:
         """Before a caller hears that a command or a cell has ended."""
         self.require_current()
-        await self._journal.host.use(Unrecorded).make_safe(self._slot)
+        await self._journal.host.use(UnrecordedTraffic).make_safe(self._slot)
         self.require_current()
 
     async def ended(self, process_id: str, pid: int, exit_code: int | None, digest: str | None) -> None:
         """Before a caller hears that a process has exited."""
-        if (journal_state := self._journal_state) is None:
+        if (state := self._state) is None:
             return
-        if process_id not in journal_state.ended:
+        if process_id not in state.ended:
             await self.finishing()
         self.require_current()
-        if process_id in journal_state.ended:
+        if process_id in state.ended:
             await self._journal.host.records.write(lambda connection: None)  # the entry may be on its way
             return
-        journal_state.ended.add(process_id)
+        state.ended.add(process_id)
         data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
         data |= {"printed": output_digests.checked(digest)}
-        journal_state.printed.pop(process_id[:64], None)
+        state.printed.pop(process_id[:64], None)
         await self._journal.add(self._slot, "", Step.ENDED, data)
         faults.point("completion-journalled")
         self._journal.grew(self._slot, 1)
-        journal_state.progressed()
+        state.progressed()

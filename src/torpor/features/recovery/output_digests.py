@@ -16,29 +16,29 @@ _GATHER_SECONDS = 0.05  # most commands end sooner, and then their exit holds th
 _DIGEST = re.compile(r"\d{1,19}:[0-9a-f]{8}(,\d{1,19}:[0-9a-f]{8}){2}", re.ASCII)
 
 
-def checked(said: object) -> str | None:
+def checked(value: object) -> str | None:
     """A digest as `guest.digest` writes it, or None."""
-    return said if isinstance(said, str) and _DIGEST.fullmatch(said) else None
+    return value if isinstance(value, str) and _DIGEST.fullmatch(value) else None
 
 
-def note(keeper: Journal, slot: Slot, process_id: str, digest: str) -> None:
+def note(store: Journal, slot: Slot, process_id: str, digest: str) -> None:
     """Nobody waits for this to be durable. Each process has one entry, which the next replaces."""
-    journal_state = keeper.journal_state(slot)
-    if not journal_state.printed:
-        keeper.host.tasks.spawn(_write_later(keeper, slot))
-    journal_state.printed[process_id] = slot.record.generation, digest
+    state = store.state(slot)
+    if not state.printed:
+        store.host.tasks.spawn(_write_later(store, slot))
+    state.printed[process_id] = slot.record.generation, digest
 
 
-async def _write_later(keeper: Journal, slot: Slot) -> None:
+async def _write_later(store: Journal, slot: Slot) -> None:
     await asyncio.sleep(_GATHER_SECONDS)
-    await write(keeper, slot)
+    await write(store, slot)
 
 
-async def write(keeper: Journal, slot: Slot) -> None:
-    journal_state = keeper.journal_state(slot)
-    record, noted, journal_state.printed = slot.record, journal_state.printed, {}
+async def write(store: Journal, slot: Slot) -> None:
+    state = store.state(slot)
+    record, noted, state.printed = slot.record, state.printed, {}
     rows = [
-        keeper.row(record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
+        store.row(record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
         for process_id, (generation, digest) in noted.items()
         if generation == record.generation
     ]
@@ -50,4 +50,4 @@ async def write(keeper: Journal, slot: Slot) -> None:
             connection.execute(entries.insert(), rows)
 
     if rows:
-        await keeper.host.records.write(replace)
+        await store.host.records.write(replace)

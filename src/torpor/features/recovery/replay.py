@@ -19,7 +19,7 @@ from torpor.errors import ConflictError, TorporError
 from torpor.features.recovery import output_digests
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, perform
-from torpor.features.recovery.journaled import CUT_OFF, RUN_CODE, START, made_as
+from torpor.features.recovery.journaled import CUT_OFF, RUN_CODE, START, guest_method
 from torpor.records import journal
 from torpor.records.journal import Entry, Step, entries
 from torpor.records.sandboxes import State
@@ -36,7 +36,7 @@ class Replay:
     def __init__(self, host: Host, slot: Slot, since: float) -> None:
         """`since` is when the guest began to run on from its checkpoint, the first time."""
         self._host, self._slot, self._journal = host, slot, host.use(Journal)
-        self._journal_state = self._journal.journal_state(slot)
+        self._state = self._journal.state(slot)
         self._name = secrets.token_hex(4)
         self._since = self._last_at = since
         self._pids: dict[str, int | None] = {}
@@ -55,14 +55,14 @@ class Replay:
         except BaseException:
             for _, task in self._calls.values():  # or they might reach the next guest, out of turn
                 task.cancel()
-            self._journal_state.replayed.clear()
+            self._state.replayed.clear()
             raise
 
     async def _follow_journal(self) -> None:
         await output_digests.write(self._journal, self._slot)
         answers = await self._host.records.read(self._answers)
         self._pids = {row.data["process"]: row.data["pid"] for row in answers if "process" in row.data}
-        self._journal_state.repeating = (self._since, answers[0].at) if answers else None
+        self._state.repeating = (self._since, answers[0].at) if answers else None
         await self._call("recovery.mark", {"recovery": self._name})
         steps = {Step.CALL: self._make, Step.DONE: self._await_call, Step.ENDED: self._await_exit}
         async for entry in self._entries():
@@ -72,9 +72,9 @@ class Replay:
                 faults.point("entry-replayed")
             elif entry.step is Step.PRINTED:
                 self._printed[entry.id] = entry
-            self._journal_state.replay_at = entry.number
+            self._state.replay_at = entry.number
             if answers and entry.number >= answers[0].number:
-                self._journal_state.repeating = None
+                self._state.repeating = None
         # These go on by themselves for as long as their processes need.
         comparing = [self._host.tasks.spawn(self._compare(each)) for each in self._printed.values()]
         if unanswered := [task for _, task in self._calls.values()]:
@@ -84,15 +84,13 @@ class Replay:
 
     def _answers(self, connection: sa.Connection) -> Sequence[sa.Row[Any, Any, Any]]:
         """The completions that callers were told of, newest first."""
-        told = entries.c.sandbox_id == self._slot.id, entries.c.step.in_((Step.DONE, Step.ENDED))
-        query = sa.select(entries.c.number, entries.c.at, entries.c.data).where(*told)
+        answered = entries.c.sandbox_id == self._slot.id, entries.c.step.in_((Step.DONE, Step.ENDED))
+        query = sa.select(entries.c.number, entries.c.at, entries.c.data).where(*answered)
         return connection.execute(query.order_by(entries.c.number.desc())).all()
 
     async def _entries(self) -> AsyncIterator[Entry]:
         while page := await self._host.records.read(
-            lambda connection: journal.page(
-                connection, self._slot.id, self._journal_state.replay_at or 0, _PAGE
-            )
+            lambda connection: journal.page(connection, self._slot.id, self._state.replay_at or 0, _PAGE)
         ):
             for entry in page:
                 yield entry
@@ -117,12 +115,12 @@ class Replay:
             params = params | {"pid": pid, "recovery": self._name}
         sent = None if body == Body() else self._journal.bodies.read(body)
         # Its own task, since the call may outlast the replay, and its caller may be waiting for it.
-        task = asyncio.create_task(self._call(made_as(method), params, sent))
-        self._journal_state.replaying.add(entry.id)
+        task = asyncio.create_task(self._call(guest_method(method), params, sent))
+        self._state.replaying.add(entry.id)
         task.add_done_callback(lambda _: self._finished(entry.id, task))
         self._calls[entry.id] = entry, task
-        if entry.id in self._journal_state.unanswered:
-            self._journal_state.replayed[entry.id] = task
+        if entry.id in self._state.unanswered:
+            self._state.replayed[entry.id] = task
         self._journal.grew(self._slot, ENTRY_BYTES)
         self.replayed += 1
         await asyncio.wait([task], timeout=_BLOCKED_SECONDS)
@@ -130,7 +128,7 @@ class Replay:
             _error_of(task)
 
     def _finished(self, entry_id: str, task: asyncio.Task[dict[str, Any]]) -> None:
-        self._journal_state.replaying.discard(entry_id)
+        self._state.replaying.discard(entry_id)
         if not task.cancelled():
             task.exception()  # whoever cares asks again
 
@@ -138,7 +136,7 @@ class Replay:
         if done.id not in self._calls:
             return
         entry, task = self._calls.pop(done.id)
-        await asyncio.wait([task], timeout=_patience(done.at - entry.at))
+        await asyncio.wait([task], timeout=_time_limit(done.at - entry.at))
         expected, found = done.data.get("error"), _error_of(task) if task.done() else "no_answer"
         if expected is not None and entry.data["method"] == START:
             self._commands.pop(entry.data["params"]["spec"]["id"], None)
@@ -154,7 +152,7 @@ class Replay:
         ending: dict[str, Any] = {}
         found = problem = None
         try:
-            async with asyncio.timeout(_patience(ended.at - (entry.at if entry else self._since))):
+            async with asyncio.timeout(_time_limit(ended.at - (entry.at if entry else self._since))):
                 ending = await self._call("recovery.output", {"process": process_id, "offset": _PAST_THE_END})
             found = ending.get("exit_code") if type(ending.get("exit_code")) is int else None
         except TimeoutError:
@@ -174,7 +172,7 @@ class Replay:
             return
         params = {"process": read.id, "printed": read.data["printed"]}
         try:
-            async with asyncio.timeout(_patience(read.at - (entry.at if entry else self._since))):
+            async with asyncio.timeout(_time_limit(read.at - (entry.at if entry else self._since))):
                 found = await guest.channel.call("recovery.printed", params)
         except TimeoutError:
             if not incarnation.is_over and self._slot.record.state is State.RUNNING:
@@ -214,7 +212,7 @@ def _differs(first: Entry, again: dict[str, Any]) -> bool:
     return expected is not None and found is not None and found != expected
 
 
-def _patience(seconds: float) -> float:
+def _time_limit(seconds: float) -> float:
     return 2 * max(seconds, 0) + _SLACK_SECONDS
 
 

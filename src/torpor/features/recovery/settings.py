@@ -17,13 +17,13 @@ from torpor.settings import Duration, Section, Size
 EXTRA = "recovery"  # in `Spec.extra`: a sandbox's own `intercept` and `idempotent` hosts
 
 
-def spelt(hosts: Sequence[object]) -> list[str]:
+def normalise_hosts(hosts: Sequence[object]) -> list[str]:
     return [str(rule) for rule in parse_rules(hosts, "host")]
 
 
 def _listed(value: Any) -> list[str]:
     try:
-        return spelt(value.replace(",", " ").split() if isinstance(value, str) else value)
+        return normalise_hosts(value.replace(",", " ").split() if isinstance(value, str) else value)
     except InvalidError as error:
         raise ValueError(error.message) from error
 

@@ -39,13 +39,13 @@ class Mark(enum.StrEnum):
 
 IS_MARK = effects.c.fingerprint.in_(list(Mark))
 
-_CLOSING_SECONDS, _CLOSING_LOOKS = 0.01, 25  # for the connections of a command that has just exited
-_HOSTS_TOLD = 100
+_CLOSING_SECONDS, _CLOSING_CHECKS = 0.01, 25  # for the connections of a command that has just exited
+_HOSTS_REPORTED = 100
 _SOONEST_SECONDS = 5
 _SAVE_SHARE = 20  # a checkpoint that nobody waits for comes this many times its last duration later
 
 
-class Unrecorded(Feature, Observer):
+class UnrecordedTraffic(Feature, Observer):
     async def start(self) -> None:
         self._journal = self.host.use(Journal)
         self.host.use(Egress).hooks.observers.append(self)
@@ -67,8 +67,8 @@ class Unrecorded(Feature, Observer):
         slot = self.host.slots.get(flow.sandbox_id)
         if slot is None or not slot.record.spec.recover:
             return
-        journal_state, record, host = self._journal.journal_state(slot), slot.record, str(flow.target)
-        if not is_new and flow in journal_state.marked:
+        state, record, host = self._journal.state(slot), slot.record, str(flow.target)
+        if not is_new and flow in state.marked:
             return
         await (allowance := Allowance(self.host, slot)).load()
         if is_new:
@@ -77,7 +77,7 @@ class Unrecorded(Feature, Observer):
         repeatable = flow.approved or self.host.use(CommandActivity).pending[slot.id]
         row = self._row(record, Mark.REPEATABLE if repeatable else Mark.ONCE, host)
         checked = is_new and not flow.approved
-        again = checked and journal_state.repeating is not None and host in journal_state.refused
+        again = checked and state.repeating is not None and host in state.refused
         since = self.refusing_since()
 
         def write(connection: sa.Connection) -> bool:
@@ -87,15 +87,15 @@ class Unrecorded(Feature, Observer):
                 connection.execute(effects.insert(), row)
             return True
 
-        journal_state.marked.add(flow)
-        journal_state.has_marks = True
+        state.marked.add(flow)
+        state.has_marks = True
         if again or not await self.host.records.write(write):
-            journal_state.refused.add(host)
+            state.refused.add(host)
             raise self._refusal(slot, host)
         allowance.recorded(ROW_BYTES)
         self._journal.grew(slot, ENTRY_BYTES)
-        if not repeatable and journal_state.saving_soon is None:
-            journal_state.saving_soon = self.host.tasks.spawn(self._save_soon(slot))
+        if not repeatable and state.saving_soon is None:
+            state.saving_soon = self.host.tasks.spawn(self._save_soon(slot))
 
     def _row(self, record: SandboxRecord, mark: Mark, host: str) -> dict[str, object]:
         own = {"host": host, "fingerprint": mark, "keyed": False, "use": Use.SETTLED}
@@ -124,29 +124,29 @@ class Unrecorded(Feature, Observer):
 
     async def mark_loss(self, slot: Slot) -> None:
         """The guest is given an outcome that no replay could give it again. One mark stands for many."""
-        journal_state, record = self._journal.journal_state(slot), slot.record
+        state, record = self._journal.state(slot), slot.record
         stretch = (
-            journal_state.saves,
-            journal_state.deaths,
-            journal_state.position and journal_state.position.checkpoint_id,
+            state.saves,
+            state.deaths,
+            state.position and state.position.checkpoint_id,
         )
 
         def write(connection: sa.Connection) -> None:
             if is_current(connection, record):
                 self._mark_unsaved(connection, slot)
 
-        if journal_state.unsaved_in != stretch:
+        if state.unsaved_in != stretch:
             await self.host.records.write(write)
-            journal_state.unsaved_in = stretch
+            state.unsaved_in = stretch
 
     def _mark_unsaved(self, connection: sa.Connection, slot: Slot) -> None:
-        journal_state = self._journal.journal_state(slot)
+        state = self._journal.state(slot)
         connection.execute(effects.insert(), self._row(slot.record, Mark.UNSAVED, ""))
-        after_commit(connection, lambda: setattr(journal_state, "has_marks", True))
+        after_commit(connection, lambda: setattr(state, "has_marks", True))
 
     async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
         if slot.record.spec.recover:
-            self._journal.journal_state(slot).marked.clear()
+            self._journal.state(slot).marked.clear()
 
     async def make_safe(self, slot: Slot, *, at_any_cost: bool = False) -> None:
         """Before a caller hears that something has ended: see that no recovery will repeat its traffic.
@@ -163,17 +163,17 @@ class Unrecorded(Feature, Observer):
             await self.host.records.write(lambda connection: forbid_repeats(connection, slot.id))
 
     async def _has_marks(self, slot: Slot) -> bool:
-        journal_state = self._journal.journal_state(slot)
-        if journal_state.has_marks is None:
+        state = self._journal.state(slot)
+        if state.has_marks is None:
             made = sa.exists().where(effects.c.sandbox_id == slot.id, IS_MARK, effects.c.use != Use.WAITING)
             # As a write, so that it comes after every mark that has been begun.
             found = await self.host.records.write(lambda connection: connection.scalar(sa.select(made)))
-            journal_state.has_marks = journal_state.has_marks or bool(found)
-        return journal_state.has_marks
+            state.has_marks = state.has_marks or bool(found)
+        return state.has_marks
 
     async def _direct_flows_end(self, slot: Slot) -> bool:
-        lasting = self._journal.journal_state(slot).lasting
-        for _ in range(_CLOSING_LOOKS):
+        lasting = self._journal.state(slot).lasting
+        for _ in range(_CLOSING_CHECKS):
             direct = checkpointing.direct_flows(self.host, slot.id)
             if not direct or any(flow in lasting for flow in direct):
                 return not direct
@@ -182,20 +182,20 @@ class Unrecorded(Feature, Observer):
         return False
 
     async def _save(self, slot: Slot) -> bool:
-        journal_state, began = self._journal.journal_state(slot), self.host.clock.steady()
+        state, began = self._journal.state(slot), self.host.clock.steady()
         saved = await checkpointing.take(self.host, slot, wanted=lambda: self._has_marks(slot))
-        journal_state.save_seconds = self.host.clock.steady() - began
+        state.save_seconds = self.host.clock.steady() - began
         return saved
 
     async def _save_soon(self, slot: Slot) -> None:
         """The fewer marks there are at a death, the fewer connections are refused after it."""
-        journal_state = self._journal.journal_state(slot)
+        state = self._journal.state(slot)
         try:
-            await asyncio.sleep(max(_SOONEST_SECONDS, _SAVE_SHARE * journal_state.save_seconds))
+            await asyncio.sleep(max(_SOONEST_SECONDS, _SAVE_SHARE * state.save_seconds))
             if slot.guest is not None and not checkpointing.direct_flows(self.host, slot.id):
                 await self._save(slot)
         finally:
-            journal_state.saving_soon = None
+            state.saving_soon = None
 
     def rewind(self, connection: sa.Connection, sandbox_id: str) -> list[str]:
         """Keep the marks that will refuse a connection. Returns the hosts that may get something twice."""
@@ -203,7 +203,9 @@ class Unrecorded(Feature, Observer):
             forbid_repeats(connection, sandbox_id)
         mine = effects.c.sandbox_id == sandbox_id, IS_MARK
         repeatable = sa.select(effects.c.host).where(*mine, effects.c.fingerprint == Mark.REPEATABLE)
-        hosts = list(connection.scalars(repeatable.distinct().order_by(effects.c.host).limit(_HOSTS_TOLD)))
+        hosts = list(
+            connection.scalars(repeatable.distinct().order_by(effects.c.host).limit(_HOSTS_REPORTED))
+        )
         lapsed = (effects.c.use == Use.WAITING) & (effects.c.at < self.refusing_since())
         connection.execute(effects.delete().where(*mine, (effects.c.fingerprint != Mark.ONCE) | lapsed))
         connection.execute(effects.update().where(*mine), {"at": self.host.clock.now()})
@@ -214,9 +216,9 @@ class Unrecorded(Feature, Observer):
         return self.host.clock.now() - 2 * max(self._journal.settings.recovery_checkpoint_age, 60)
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        if slot.record.spec.recover and (task := self._journal.journal_state(slot).saving_soon):
+        if slot.record.spec.recover and (task := self._journal.state(slot).saving_soon):
             task.cancel()
-            self._journal.journal_state(slot).saving_soon = None
+            self._journal.state(slot).saving_soon = None
 
 
 def _waiting(sandbox_id: str) -> tuple[sa.ColumnElement[bool], ...]:

@@ -40,7 +40,7 @@ _UNDATED = (
 )
 
 
-class Rebuilding:
+class Rebuilder:
     def __init__(self, home: Path, host: str, connection: sa.Connection, bases: dict[str, ImageInfo]) -> None:
         self._home, self._host, self._connection = home, host, connection
         self._guests, self._folders = home_contents.guests(home), home_contents.checkpoints(home)

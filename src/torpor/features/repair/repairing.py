@@ -16,7 +16,7 @@ from torpor.core import home_checks, home_contents, open_records
 from torpor.core.settings import FleetSettings, HostSettings, existing_key
 from torpor.errors import DamagedError, InvalidError
 from torpor.features.repair import describing, salvage
-from torpor.features.repair.rebuilding import Rebuilding
+from torpor.features.repair.rebuilding import Rebuilder
 from torpor.features.storage.settings import StorageSettings
 from torpor.records import checkpoints, files, journal, mirror, sandboxes, stamp
 from torpor.records.database import HomeRecords, sqlite_engine
@@ -119,7 +119,7 @@ class _Job:
         home, result = self._home, self.result
         bases = describing.base_images(self._cache) if self._found or not current else {}
         work, folders = (
-            Rebuilding(home, self._settings.host_name, connection, bases),
+            Rebuilder(home, self._settings.host_name, connection, bases),
             home_contents.checkpoints(home),
         )
         if not current:
@@ -151,7 +151,7 @@ class _Job:
             if name in kept and name not in folders:
                 durable.publish(folder, home / "checkpoints" / name)
 
-    def _search_archive(self, work: Rebuilding) -> None:
+    def _search_archive(self, work: Rebuilder) -> None:
         storage, key = StorageSettings.load(), existing_key(self._home, self._settings)
         if storage.archive_url is None and not (self._home / "archive").exists():
             return

@@ -26,7 +26,7 @@ class Source:
 
 
 def best(home: Path, *, records_are_right: bool) -> Source | None:
-    found = {name: source for name in (mirror.NAME, files.NAME) if (source := _look_at(home, name))}
+    found = {name: source for name in (mirror.NAME, files.NAME) if (source := _inspect(home, name))}
     own, copy = found.get(files.NAME), found.get(mirror.NAME)
     if own and records_are_right:
         return dataclasses.replace(own, current=bool(copy or stamp.read(home)))
@@ -38,7 +38,7 @@ def best(home: Path, *, records_are_right: bool) -> Source | None:
     return max(found.values(), key=lambda source: (source.commits, source.name == files.NAME), default=None)
 
 
-def _look_at(home: Path, name: str) -> Source | None:
+def _inspect(home: Path, name: str) -> Source | None:
     position = stamp.read(home)
     with contextlib.suppress(sa.exc.DatabaseError), files.peek(home / name) as connection:
         if not sa.inspect(connection).has_table(sandboxes.table.name):

@@ -152,8 +152,8 @@ class Secrets(Feature):
 
     async def _credentials(self, sandbox_id: str) -> Sequence[Credential]:
         """Read for each request, so that a rotation on any host counts from the next one."""
-        egress_state = self.host.use(Egress).egress_states.get(sandbox_id)
-        own = await self._of(egress_state.record) if egress_state else []
+        egress = self.host.use(Egress).sandboxes.get(sandbox_id)
+        own = await self._of(egress.record) if egress else []
         for record, _ in own:  # parsing many long lists at one go would stall the event loop
             sealing.hosts_of(record)
             await asyncio.sleep(0)
@@ -165,7 +165,7 @@ class Secrets(Feature):
             header_rules.refuse_other_host(by_name[name][0], host)
             return self._sealer.open(*by_name[name]).decode()
 
-        found = header_rules.credentials(self.headers_of(egress_state.record), reveal) if egress_state else []
+        found = header_rules.credentials(self.headers_of(egress.record), reveal) if egress else []
         for record, sealed in own:
             try:
                 found.append(sealing.credential(record, self._sealer.open(record, sealed)))

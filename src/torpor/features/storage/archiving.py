@@ -23,7 +23,7 @@ from torpor.records import archived, checkpoints, copies, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
-_LOOK_SECONDS = 60  # others fill the disk too
+_CHECK_SECONDS = 60  # others fill the disk too
 _BUSY_SECONDS = 5
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5, 900
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class Archiver:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers, self._host, self._settings = transfers, transfers.host, transfers.settings
-        self._put_off: dict[str, float] = {}  # checkpoints that are in use or damaged, and until when
+        self._postponed: dict[str, float] = {}  # checkpoints that are in use or damaged, and until when
         self._retry_seconds = 0.0
         self._retry_at = 0.0
         self.problem: str | None = None
@@ -43,25 +43,25 @@ class Archiver:
         now = self._host.clock.now()
         if now < self._retry_at:
             return self._retry_at
-        self._put_off = {name: until for name, until in self._put_off.items() if until > now}
-        oldest, held_bytes = await self._host.records.read(self._look)
+        self._postponed = {name: until for name, until in self._postponed.items() if until > now}
+        oldest, held_bytes = await self._host.records.read(self._oldest_unused)
         if oldest is None:
-            return min(self._put_off.values(), default=None)
+            return min(self._postponed.values(), default=None)
         checkpoint_id, since = oldest
         due = since + self._settings.disk_tier_time
         if due > now and not self._pressed(held_bytes):
-            return min(due, now + _LOOK_SECONDS, *self._put_off.values())
+            return min(due, now + _CHECK_SECONDS, *self._postponed.values())
         try:
             with coded_errors():
                 await self.sink(checkpoint_id, why="age" if due <= now else "disk pressure")
             self._retry_seconds, self.problem = 0, None
         except NotFoundError:
-            self._put_off[checkpoint_id] = now + _BUSY_SECONDS
+            self._postponed[checkpoint_id] = now + _BUSY_SECONDS
         except TorporError as error:
             log.warning("checkpoint %s stays on disk: %s", checkpoint_id, error)
             self.problem = error.message
             if isinstance(error, DamagedError):  # the others need not wait for this one
-                self._put_off[checkpoint_id] = now + _LAST_RETRY_SECONDS
+                self._postponed[checkpoint_id] = now + _LAST_RETRY_SECONDS
             else:
                 self._retry_seconds = min(
                     2 * self._retry_seconds or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS
@@ -69,7 +69,7 @@ class Archiver:
                 self._retry_at = self._host.clock.now() + self._retry_seconds
         return now
 
-    def _look(self, connection: sa.Connection) -> tuple[tuple[str, float] | None, int]:
+    def _oldest_unused(self, connection: sa.Connection) -> tuple[tuple[str, float] | None, int]:
         point, box = checkpoints.table.c, sandboxes.table.c
         # A guest in memory is about to need its checkpoint, and a running one is about to supersede it.
         passing = sa.and_(box.state == State.RUNNING, point.kind.in_(checkpoints.PASSING))
@@ -81,7 +81,7 @@ class Archiver:
         wanted |= (point.kind == checkpoints.CheckpointKind.AUTOSAVE) & ~sa.exists().where(*last_files)
         since = sa.func.coalesce(archived.table.c.since, point.created_at)
         joined = checkpoints.table.outerjoin(archived.table, archived.table.c.checkpoint_id == point.id)
-        free = self._host.holds(), ~wanted, point.id.not_in(list(self._put_off))
+        free = self._host.holds(), ~wanted, point.id.not_in(list(self._postponed))
         row = connection.execute(
             sa.select(point.id, since).select_from(joined).where(*free).order_by(since).limit(1)
         ).first()
@@ -103,24 +103,24 @@ class Archiver:
                 new_bytes = await self._transfers.save(checkpoint)
             except TorporError as error:
                 if locked is not None or error.message != self.problem:
-                    data = {"checkpoint": checkpoint.id, "code": error.code, "reason": error.message}
-                    host.events.note(checkpoint.project_id, checkpoint.sandbox_id, "archive_failed", data)
+                    failure = {"checkpoint": checkpoint.id, "code": error.code, "reason": error.message}
+                    host.events.note(checkpoint.project_id, checkpoint.sandbox_id, "archive_failed", failure)
                 raise
             await host.records.write(lambda connection: archived.update(connection, checkpoint_id, since=0))
-            told = {"tier": Tier.ARCHIVE, "checkpoint": checkpoint_id, "new_bytes": new_bytes, "why": why}
+            data = {"tier": Tier.ARCHIVE, "checkpoint": checkpoint_id, "new_bytes": new_bytes, "why": why}
             if locked is not None:
-                await self._record(locked, checkpoint, told)
+                await self._record(locked, checkpoint, data)
             else:
                 for sandbox in await self._standing_on(checkpoint):
                     async with host.slots.locked(sandbox.id) as slot:
-                        await self._record(slot, checkpoint, told)
+                        await self._record(slot, checkpoint, data)
             faults.point("archive-recorded")
             if not await self._drop_folder(checkpoint, locked):
-                self._put_off[checkpoint_id] = host.clock.now() + _BUSY_SECONDS
+                self._postponed[checkpoint_id] = host.clock.now() + _BUSY_SECONDS
 
-    async def _record(self, slot: Slot, checkpoint: CheckpointRecord, told: dict[str, object]) -> None:
+    async def _record(self, slot: Slot, checkpoint: CheckpointRecord, data: dict[str, object]) -> None:
         if slot.record.tier is Tier.DISK and slot.record.checkpoint_id == checkpoint.id:
-            await commit(self._host, Change(slot, "sank", told, tier=Tier.ARCHIVE))
+            await commit(self._host, Change(slot, "sank", data, tier=Tier.ARCHIVE))
 
     async def _standing_on(self, checkpoint: CheckpointRecord) -> list[SandboxRecord]:
         standing = (sandboxes.table.c.checkpoint_id == checkpoint.id) & self._host.owns()
@@ -129,7 +129,7 @@ class Archiver:
     async def _drop_folder(self, checkpoint: CheckpointRecord, locked: Slot | None) -> bool:
         """Whoever reads a folder has pinned it, or holds the lock of a sandbox that stands on it."""
         host = self._host
-        async with self._transfers.turn(checkpoint.id):
+        async with self._transfers.lock_for(checkpoint.id):
             slots = [host.slots.get(each.id) for each in await self._standing_on(checkpoint)]
             if host.pinned[checkpoint.id] > 1 or any(
                 s and s is not locked and s.lock.locked() for s in slots

@@ -124,4 +124,4 @@ async def step(transfers: Transfers) -> float | None:
         return None
     if (due := float(row[1]) + delay * (1 + _GATHERING)) <= (now := host.clock.now()):
         await collect(transfers, row[0], unwanted_by=now - delay)
-    return pressure.next_look(transfers, due)
+    return pressure.next_check(transfers, due)

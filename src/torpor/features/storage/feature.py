@@ -32,16 +32,16 @@ class Storage(Feature):
         super().__init__(host)
         self.transfers = Transfers(host)
         self.archiver = Archiver(self.transfers)
-        self._sinker: Job | None = None
-        self._collector: Job | None = None
+        self._archiving: Job | None = None
+        self._collecting: Job | None = None
 
     async def start(self) -> None:
         if self.host.fleet is None:  # which has done so before it joined
             await self.transfers.check()
 
     async def started(self) -> None:
-        self._sinker = self.host.tasks.job(self.archiver.step)
-        self._collector = self.host.tasks.job(self._collect)
+        self._archiving = self.host.tasks.job(self.archiver.step)
+        self._collecting = self.host.tasks.job(self._collect)
         self.host.tasks.job(self._retain)
         if self.host.fleet is not None:
             self.host.tasks.spawn(self._tidy())
@@ -61,7 +61,7 @@ class Storage(Feature):
 
     def look_again(self) -> None:
         """Other hosts have changed the records."""
-        for job in filter(None, (self._sinker, self._collector)):
+        for job in filter(None, (self._archiving, self._collecting)):
             job.run_by()
 
     async def _collect(self) -> float | None:
@@ -75,18 +75,18 @@ class Storage(Feature):
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if before is not None:
-            self._look_soon()
+            self._archive_soon()
 
-    def _look_soon(self) -> None:
-        if self._sinker is not None:
-            self._sinker.run_by(self.host.clock.now() + _SOON_SECONDS)
+    def _archive_soon(self) -> None:
+        if self._archiving is not None:
+            self._archiving.run_by(self.host.clock.now() + _SOON_SECONDS)
 
     async def archive(self, slot: Slot) -> None:
         await self.archiver.sink(slot.record.checkpoint_id or "", why="asked", locked=slot)
 
     async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
         await self.transfers.fetch(checkpoint)
-        self._look_soon()
+        self._archive_soon()
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
         await self.transfers.fetch_artifact(project_id, digest)
@@ -94,6 +94,6 @@ class Storage(Feature):
     def checkpoint_removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         now = self.host.clock.now()
         archived.disown(connection, checkpoint.id, now)
-        if (collector := self._collector) is not None:
-            due = pressure.next_look(self.transfers, now + pressure.gc_delay(self.transfers))
+        if (collector := self._collecting) is not None:
+            due = pressure.next_check(self.transfers, now + pressure.gc_delay(self.transfers))
             after_commit(connection, lambda: collector.run_by(due))

@@ -41,24 +41,24 @@ class ImportRequest:
     trust_runtime: bool = False
 
 
-async def take_in(
-    transfers: Transfers, order: ImportRequest, stream: AsyncIterator[bytes], key: str | None = None
+async def import_sandbox(
+    transfers: Transfers, request: ImportRequest, stream: AsyncIterator[bytes], key: str | None = None
 ) -> SandboxRecord:
     """Once for an idempotency key. The header has every file's digest, so it stands for the export."""
     host, reader = transfers.host, file_format.Reader(stream)
     with coded_errors():
         about, contents = _parse(await reader.read_header(), reader)
-        fingerprint = blake3(f"import {order} {about.model_dump_json()}".encode()).hexdigest()
+        fingerprint = blake3(f"import {request} {about.model_dump_json()}".encode()).hexdigest()
 
         async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
-            return await host.tasks.shielded(_take_in(transfers, order, reader, about, contents, receipt))
+            return await host.tasks.shielded(_import(transfers, request, reader, about, contents, receipt))
 
-        return await host.receipts.once(order.project_id, key, fingerprint, SandboxRecord, work)
+        return await host.receipts.once(request.project_id, key, fingerprint, SandboxRecord, work)
 
 
-async def _take_in(
+async def _import(
     transfers: Transfers,
-    order: ImportRequest,
+    request: ImportRequest,
     reader: file_format.Reader,
     about: CheckpointMetadata,
     contents: Manifest,
@@ -67,11 +67,11 @@ async def _take_in(
     host = transfers.host
     manifest.refuse_other_cpu(contents)
     host.runtime(about.build.runtime)
-    if contents.memory and not order.trust_runtime:
+    if contents.memory and not request.trust_runtime:
         await _refuse_other_runtime(host, about)
     checkpoint = CheckpointRecord(
         id=new_id("cp"),
-        project_id=order.project_id,
+        project_id=request.project_id,
         sandbox_id="",
         parent_id=None,
         name=None,
@@ -83,12 +83,12 @@ async def _take_in(
         build=about.build,
         created_at=host.clock.now(),
     )
-    planned = await _plan(host, order, about, checkpoint)
+    planned = await _plan(host, request, about, checkpoint)
     checkpoint = dataclasses.replace(checkpoint, sandbox_id=planned.id, spec=planned.spec)
 
     def also(connection: sa.Connection) -> None:
         commits.add_checkpoint(host, connection, checkpoint)
-        host.events.add(connection, order.project_id, planned.id, "imported", {"from": about.sandbox_id})
+        host.events.add(connection, request.project_id, planned.id, "imported", {"from": about.sandbox_id})
 
     needed = metadata.needs(about.build, contents.memory)
     with _arriving(transfers, needed):
@@ -164,18 +164,18 @@ async def _refuse_other_runtime(host: Host, about: CheckpointMetadata) -> None:
 
 
 async def _plan(
-    host: Host, order: ImportRequest, about: CheckpointMetadata, checkpoint: CheckpointRecord
+    host: Host, request: ImportRequest, about: CheckpointMetadata, checkpoint: CheckpointRecord
 ) -> SandboxRecord:
     def choose_name(connection: sa.Connection) -> str | None:
-        sandboxes.refuse_taken_name(connection, order.project_id, order.name, "")
-        free = about.name and not sandboxes.named(connection, order.project_id, about.name)
-        return order.name or (about.name if free else None)
+        sandboxes.refuse_taken_name(connection, request.project_id, request.name, "")
+        free = about.name and not sandboxes.named(connection, request.project_id, about.name)
+        return request.name or (about.name if free else None)
 
-    wish = creating.CreateRequest(
-        order.project_id, name=await host.records.read(choose_name), labels=about.labels
+    create = creating.CreateRequest(
+        request.project_id, name=await host.records.read(choose_name), labels=about.labels
     )
     build = await host.builds.to_restore(about.spec, checkpoint)
-    return await creating.new_record(host, wish, about.spec, build, checkpoint)
+    return await creating.new_record(host, create, about.spec, build, checkpoint)
 
 
 def _has_digest(path: Path, digest: str) -> bool:

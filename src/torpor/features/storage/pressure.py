@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torpor.features.storage.transfers import Transfers
 
-_LOOK_SECONDS = 60
+_CHECK_SECONDS = 60
 
 
 def _shares_disk(transfers: Transfers) -> bool:
@@ -26,6 +26,6 @@ def gc_delay(transfers: Transfers) -> float:
     return 0 if pressed else settings.gc_delay
 
 
-def next_look(transfers: Transfers, due: float) -> float:
+def next_check(transfers: Transfers, due: float) -> float:
     """The disk may fill before a collection is due."""
-    return min(due, transfers.host.clock.now() + _LOOK_SECONDS) if _shares_disk(transfers) else due
+    return min(due, transfers.host.clock.now() + _CHECK_SECONDS) if _shares_disk(transfers) else due

@@ -14,7 +14,7 @@ from torpor.records import checkpoints, sandboxes
 from torpor.records.sandboxes import RESTING, State
 
 _KEPT = (*RESTING, State.STOPPED)
-_LOOK_SECONDS = 600
+_CHECK_SECONDS = 600
 
 
 async def step(host: Host, settings: StorageSettings) -> float | None:
@@ -23,7 +23,7 @@ async def step(host: Host, settings: StorageSettings) -> float | None:
         due.append(await _end_sandboxes(host, settings.resting_retention))
     if settings.checkpoint_retention is not None:
         due.append(await _delete_checkpoints(host, settings.checkpoint_retention))
-    return min(*due, host.clock.now() + _LOOK_SECONDS) if due else None
+    return min(*due, host.clock.now() + _CHECK_SECONDS) if due else None
 
 
 async def _end_sandboxes(host: Host, seconds: float) -> float:

@@ -58,7 +58,7 @@ class Transfers:
         self.workers = jobs.Workers(kept=int(host.settings.database_url is not None))
         self.running: list[Transfer] = []
         self.arriving: Counter[str] = Counter()  # artifacts that an import needs, and no record names yet
-        self._turns = {"save": asyncio.Semaphore(_AT_ONCE), "fetch": asyncio.Semaphore(_AT_ONCE)}
+        self._limits = {"save": asyncio.Semaphore(_AT_ONCE), "fetch": asyncio.Semaphore(_AT_ONCE)}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def check(self) -> None:
@@ -82,7 +82,7 @@ class Transfers:
                 log.warning("%s; what rests on disk stays there until it is back", error)
 
     @contextlib.contextmanager
-    def watched(self, job: str, project_id: str, of: CheckpointRecord | None = None) -> Iterator[Transfer]:
+    def tracked(self, job: str, project_id: str, of: CheckpointRecord | None = None) -> Iterator[Transfer]:
         transfer = Transfer(
             job, project_id, of.id if of else None, of.sandbox_id if of else None, self.host.clock.now()
         )
@@ -93,13 +93,13 @@ class Transfers:
             self.running.remove(transfer)
 
     async def run(self, job: str, project_id: str, of: CheckpointRecord | None = None, **options: Any) -> Any:
-        with self.watched(job, project_id, of) as transfer:
-            async with self._turns.get(job, contextlib.nullcontext()):
+        with self.tracked(job, project_id, of) as transfer:
+            async with self._limits.get(job, contextlib.nullcontext()):
                 return await self.workers.run(
                     self.location, job, transfer.report, project=project_id, **options
                 )
 
-    def turn(self, name: str) -> asyncio.Lock:
+    def lock_for(self, name: str) -> asyncio.Lock:
         """Held while a checkpoint's folder, or an artifact, comes or goes."""
         return self._locks.setdefault(name, asyncio.Lock())
 
@@ -165,7 +165,7 @@ class Transfers:
             if host.fleet is not None:
                 copies.add(connection, checkpoint, host.name)
 
-        async with self.turn(checkpoint.id):
+        async with self.lock_for(checkpoint.id):
             if host.checkpoints.folder(checkpoint.id).exists() or not await self.has(checkpoint.id):
                 return
             targets = {metadata.CHECKPOINT: str(staged)}
@@ -183,7 +183,7 @@ class Transfers:
     async def fetch_artifact(self, project_id: str, digest: str) -> None:
         stored = await self.host.records.read(lambda connection: archived.complete(connection, project_id))
         holder = next((each for each in stored if digest in metadata.needs(each.build, each.memory)), None)
-        async with self.turn(digest):
+        async with self.lock_for(digest):
             if holder is not None and not self.host.artifacts.path(digest).exists():
                 staged = self.partial / digest
                 await self.run("fetch", project_id, holder, name=holder.id, targets={digest: str(staged)})

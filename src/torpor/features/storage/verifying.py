@@ -48,9 +48,9 @@ class _Check:
         self.report = Verification()
 
     async def run(self) -> None:
-        await self._look()
+        await self._read_records()
         local = [each for each in self._points if each.tier is Tier.DISK]
-        with self._transfers.watched("verify", self._project_id) as transfer:
+        with self._transfers.tracked("verify", self._project_id) as transfer:
             for checkpoint in local:
                 transfer.report(self.report.bytes, sum(each.size_bytes for each in local))
                 await self._checkpoint(checkpoint)
@@ -59,7 +59,7 @@ class _Check:
                 await self._artifact(part, digest)
         await self._archive()
 
-    async def _look(self) -> None:
+    async def _read_records(self) -> None:
         points = checkpoints.table.c.project_id == self._project_id
         living = sandboxes.table.c.project_id == self._project_id, sandboxes.table.c.state != State.TERMINATED
         self._points, self._living = await self._host.records.read(
@@ -114,7 +114,7 @@ class _Check:
             return
         self.report.objects += found["objects"]
         self.report.bytes += found["bytes"]
-        await self._look()
+        await self._read_records()
         present = {each.id for each in self._points}
         for each in found["damage"]:
             points = present.intersection(each["checkpoints"])

@@ -35,9 +35,9 @@ def timeout_of(record: SandboxRecord) -> RunTimeout | None:
 
 
 def end_of(record: SandboxRecord) -> float | None:
-    if record.state is not State.RUNNING or (lease := timeout_of(record)) is None:
+    if record.state is not State.RUNNING or (timeout := timeout_of(record)) is None:
         return None
-    return lease.ends_at if lease.stretch == record.changed_at else record.changed_at + lease.seconds
+    return timeout.ends_at if timeout.stretch == record.changed_at else record.changed_at + timeout.seconds
 
 
 async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: bool = False) -> SandboxRecord:
@@ -46,13 +46,13 @@ async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: boo
     def amend(spec: Spec) -> Spec:
         assert slot.known is not None
         record, ends_at = slot.known, host.clock.now() + seconds
-        lease, former_end = timeout_of(record), end_of(record)
-        if extend_only and (lease is None or (former_end or 0) >= ends_at):
+        timeout, former_end = timeout_of(record), end_of(record)
+        if extend_only and (timeout is None or (former_end or 0) >= ends_at):
             return spec
-        lease = lease or RunTimeout(seconds=seconds)
+        timeout = timeout or RunTimeout(seconds=seconds)
         running = record.state is State.RUNNING
         changes = {"stretch": record.changed_at, "ends_at": ends_at} if running else {"seconds": seconds}
-        return spec.changed(extra=spec.extra | {EXTRA: lease.model_dump() | changes})
+        return spec.changed(extra=spec.extra | {EXTRA: timeout.model_dump() | changes})
 
     with host.slots.pinned(sandbox_id) as slot:
         return await updating.update(host, sandbox_id, {"timeout": seconds}, amend=amend)
@@ -76,14 +76,16 @@ class RunTimeouts(Feature):
 
     def before_transition(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
         """A sleep that only takes a sandbox to another host is part of its stretch."""
-        if (lease := timeout_of(after)) is None:
+        if (timeout := timeout_of(after)) is None:
             return after.spec
         if after.in_transit and before.state is State.RUNNING:
-            lease.ends_at = end_of(before)
-        elif not (before.in_transit and after.state is State.RUNNING and lease.stretch == before.changed_at):
+            timeout.ends_at = end_of(before)
+        elif not (
+            before.in_transit and after.state is State.RUNNING and timeout.stretch == before.changed_at
+        ):
             return after.spec
-        lease.stretch = after.changed_at
-        return after.spec.changed(extra=after.spec.extra | {EXTRA: lease.model_dump()})
+        timeout.stretch = after.changed_at
+        return after.spec.changed(extra=after.spec.extra | {EXTRA: timeout.model_dump()})
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         self._due.changed(after.id)
@@ -105,17 +107,17 @@ class RunTimeouts(Feature):
 
 @operation
 async def _run_out(host: Host, sandbox_id: str) -> None:
-    lease = timeout_of(slot.record) if (slot := host.slots.get(sandbox_id)) else None
-    ends = lease is not None and lease.then == "terminate"
+    timeout = timeout_of(slot.record) if (slot := host.slots.get(sandbox_id)) else None
+    ends = timeout is not None and timeout.then == "terminate"
     async with ending.locked_to_end(host, sandbox_id) if ends else host.slots.locked(sandbox_id) as slot:
         await attaching.reconcile(host, slot)
-        lease, end = timeout_of(slot.record), end_of(slot.record)
-        if lease is None or end is None or end > host.clock.now():
+        timeout, end = timeout_of(slot.record), end_of(slot.record)
+        if timeout is None or end is None or end > host.clock.now():
             return
-        if lease.then == "terminate":
+        if timeout.then == "terminate":
             await ending.end(host, slot, "its timeout ran out")
-        elif lease.then != "stop":
-            state = State.PAUSED if lease.then == "pause" else State.SLEEPING
+        elif timeout.then != "stop":
+            state = State.PAUSED if timeout.then == "pause" else State.SLEEPING
             await resting.rest(host, slot, state, data={"why": "timeout"})
-    if lease.then == "stop":
+    if timeout.then == "stop":
         await stopping.stop(host, sandbox_id)

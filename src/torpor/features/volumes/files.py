@@ -25,14 +25,16 @@ _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlin
 _PLACE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
-class Given(NamedTuple):
+class Permissions(NamedTuple):
     uid: int | None = None
     gid: int | None = None
     mode: int | None = None
 
-    def or_defaults(self, mode: int) -> Given:
+    def or_defaults(self, mode: int) -> Permissions:
         defaults = (_DEFAULT_ID, _DEFAULT_ID, mode)
-        return Given(*(own if own is not None else usual for own, usual in zip(self, defaults, strict=True)))
+        return Permissions(
+            *(own if own is not None else usual for own, usual in zip(self, defaults, strict=True))
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _describe(descriptor: int, parts: list[str]) -> Entry:
     )
 
 
-def _apply(descriptor: int, given: Given) -> None:
+def _apply(descriptor: int, given: Permissions) -> None:
     if stat.S_IFMT(os.fstat(descriptor).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
         raise InvalidError("only a file or a folder can be given an owner or a mode", code="not_a_file")
     if (given.uid, given.gid) != (None, None):
@@ -124,7 +126,7 @@ class VolumeFiles:
         file.write(data)
         file.flush()
 
-    def _reach(self, parts: list[str], *, make: Given | None = None) -> int:
+    def _reach(self, parts: list[str], *, make: Permissions | None = None) -> int:
         """With `make`, every part is a folder, and is made if it is missing."""
         here = os.open(self._root, _PLACE)
         for part in parts:
@@ -147,13 +149,13 @@ class VolumeFiles:
         """A guest does this when it mounts an empty volume, and would not once there is something in it."""
         with closing(self._reach([])) as root, os.scandir(self._root) as entries:
             if _owner(root)[0] == 0 and next(entries, None) is None:
-                _apply(root, Given(_DEFAULT_ID, _DEFAULT_ID))
+                _apply(root, Permissions(_DEFAULT_ID, _DEFAULT_ID))
 
     def stat(self, path: str) -> Entry:
         with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             return _describe(found, parts)
 
-    def change(self, path: str, given: Given) -> Entry:
+    def change(self, path: str, given: Permissions) -> Entry:
         with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             _apply(found, given)
             return _describe(found, parts)
@@ -179,7 +181,7 @@ class VolumeFiles:
             add(top, parts, depth)
         return entries
 
-    def mkdir(self, path: str, given: Given, *, parents: bool) -> Entry:
+    def mkdir(self, path: str, given: Permissions, *, parents: bool) -> Entry:
         parts, given = _parts(path), given.or_defaults(0o755)
         self._give_if_empty()
         with _explained(path):
@@ -205,7 +207,9 @@ class VolumeFiles:
                 raise InvalidError(f"{path[:200]!r} is not a regular file", code="not_a_file")
             return open(_link(found), "rb")
 
-    async def write(self, path: str, body: AsyncIterable[bytes], given: Given, *, replace: bool) -> Entry:
+    async def write(
+        self, path: str, body: AsyncIterable[bytes], given: Permissions, *, replace: bool
+    ) -> Entry:
         """The file appears whole or not at all. Folders above it are made."""
         if not (parts := _parts(path)):
             raise InvalidError("give the path of a file", code="bad_path")

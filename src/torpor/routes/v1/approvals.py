@@ -12,7 +12,7 @@ from torpor.core.principal import Role
 from torpor.errors import NotFoundError
 from torpor.features.approvals import asking, views
 from torpor.features.approvals.asks import Ask, Comment
-from torpor.features.approvals.decisions import Decisions
+from torpor.features.approvals.decisions import ApprovalDecisions
 from torpor.features.approvals.store import ApprovalStore
 from torpor.features.approvals.views import ApprovalView, Exhibits
 from torpor.features.processes.last_seen import Glimpse, LastSeen
@@ -90,7 +90,10 @@ async def get_approval(
 ) -> ApprovalView:
     found = await _find(call, approval)
     if wait:
-        found = await while_connected(request.receive, call.host.use(Decisions).outcome(found, wait)) or found
+        found = (
+            await while_connected(request.receive, call.host.use(ApprovalDecisions).outcome(found, wait))
+            or found
+        )
     return _shown(call, found)
 
 
@@ -123,7 +126,7 @@ async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
 
 
 async def _decide(call: Call, approval: str, status: Status, body: Deny) -> ApprovalView:
-    found, decide = await _find(call, approval), call.host.use(Decisions).decide
+    found, decide = await _find(call, approval), call.host.use(ApprovalDecisions).decide
     return await _view(
         call, await call.once(str, lambda r: decide(found, status, call.who.name, **vars(body), receipt=r))
     )

@@ -18,7 +18,7 @@ from torpor.features.egress.requests import (
     MAX_METHOD,
     MAX_SECONDS,
     MAX_URL,
-    Requests,
+    OutboundRequests,
 )
 from torpor.features.recovery import effects
 from torpor.features.recovery.journal import Journal
@@ -77,7 +77,7 @@ async def set_egress(call: Run, sandbox: str, body: SetEgress) -> SandboxView:
 @router.post("/sandboxes/{sandbox}/requests")
 async def make_request(call: Run, incoming: Incoming, sandbox: str, body: MakeRequest) -> ReplyView:
     """Under the sandbox's rules and with its secrets. With an idempotency key, the reply is stored."""
-    found, requests = await call.sandbox(sandbox), call.host.use(Requests)
+    found, requests = await call.sandbox(sandbox), call.host.use(OutboundRequests)
     request = dataclasses.replace(Request.to(body.method, body.url, body.headers, body.content), origin="sdk")
 
     unrepeatable_key = call.key

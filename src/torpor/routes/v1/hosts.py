@@ -88,7 +88,7 @@ async def list_hosts(call: Operator) -> list[HostView]:
         url=host.use(Serving).listen_url,
         version=torpor.__version__,
         runtimes=list(host.runtimes),
-        free_bytes=max(0, host.use(Limits).room.free()),
+        free_bytes=max(0, host.use(Limits).admission.free()),
         guests=len(host.slots.living()),
         sandboxes=sum(counts.values()),
         lease_left=None,

@@ -14,7 +14,7 @@ from torpor.bounds import AtMost
 from torpor.core.idempotency import Receipt
 from torpor.core.principal import Role
 from torpor.errors import ForbiddenError
-from torpor.features.auth.keys import Keys, spell
+from torpor.features.auth.keys import Keys, format_key
 from torpor.network.rules import RuleList
 from torpor.records.keys import KeyRecord
 from torpor.records.spec import Name, Seconds
@@ -92,7 +92,9 @@ async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
     filed = dataclasses.replace(call, key=call.key and hashlib.sha256(seed).hexdigest())
 
     def key_of(record: KeyRecord) -> str:
-        return spell(hmac.digest(call.host.operator_key, b"api key " + record.id.encode() + seed, "sha256"))
+        return format_key(
+            hmac.digest(call.host.operator_key, b"api key " + record.id.encode() + seed, "sha256")
+        )
 
     async def create(receipt: Receipt[KeyRecord]) -> KeyRecord:
         record = keys.plan(project, **asked.model_dump(exclude={"project"}))

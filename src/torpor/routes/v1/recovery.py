@@ -6,7 +6,7 @@ from pydantic import Field
 
 from torpor.core.lifecycle import updating
 from torpor.errors import ConflictError
-from torpor.features.recovery.settings import EXTRA, spelt
+from torpor.features.recovery.settings import EXTRA, normalise_hosts
 from torpor.network.rules import RuleList
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Spec
@@ -29,7 +29,7 @@ async def get_recovery_hosts(call: Read, sandbox: str) -> RecoveryHosts:
 @router.put("/sandboxes/{sandbox}/recovery")
 async def set_recovery_hosts(call: Run, sandbox: str, body: RecoveryHosts) -> RecoveryHosts:
     """It applies to the connections that the guest opens from now on."""
-    found, hosts = await call.sandbox(sandbox), {name: spelt(listed) for name, listed in body}
+    found, hosts = await call.sandbox(sandbox), {name: normalise_hosts(listed) for name, listed in body}
     if not found.spec.recover:
         message = "it keeps no journal; create it with recover=True"
         raise ConflictError(message, code="not_recoverable", sandbox_id=found.id)

@@ -89,5 +89,5 @@ async def import_sandbox(
             return
 
     host, order = call.host, importing.ImportRequest(call.project_id, name, trust_runtime)
-    record = await importing.take_in(host.use(Storage).transfers, order, body(), call.key)
+    record = await importing.import_sandbox(host.use(Storage).transfers, order, body(), call.key)
     return sandbox_view(host, record)
