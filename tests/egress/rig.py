@@ -13,12 +13,12 @@ from torpor.network.authority import Authority
 from torpor.network.credentials import Credential
 from torpor.network.dialer import Dialer
 from torpor.network.flows import Hooks
+from torpor.network.host_proxy import HostProxy
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import SocketPipe, readable, stop
 from torpor.network.proxy import serve_direct, serve_proxy
 from torpor.network.rules import Policy, parse_rules
 from torpor.network.trust import Trust
-from torpor.network.upstream import HostProxy
 
 TORPOR_CA = Authority(b"k" * 32)
 VALUE = "s3cr3t-value-0123456789"

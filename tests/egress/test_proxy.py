@@ -11,9 +11,9 @@ from egress.servers import WEB_CA, dead_port, trusting
 from torpor.errors import ForbiddenError, InvalidError
 from torpor.network import http_server
 from torpor.network.flows import Observer
+from torpor.network.host_proxy import HostProxy
 from torpor.network.messages import Request, Response, read
 from torpor.network.rules import Policy, Target, parse_rules
-from torpor.network.upstream import HostProxy
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

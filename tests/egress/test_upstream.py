@@ -8,9 +8,9 @@ from egress.rig import TORPOR_CA, VALUE, Rig
 from egress.servers import WEB_CA, CompanyProxy
 
 from torpor.errors import InvalidError
+from torpor.network.host_proxy import HostProxy
 from torpor.network.rules import Policy, Target
 from torpor.network.trust import Trust
-from torpor.network.upstream import HostProxy
 from torpor.toolchain.mirror import Mirror
 
 

@@ -18,11 +18,11 @@ import h11
 
 from torpor.errors import ForbiddenError, UnavailableError
 from torpor.network.addresses import Address, daemon_listens_on, family, is_local
+from torpor.network.host_proxy import Endpoint, HostProxy
 from torpor.network.pipes import Pipe, Rewindable, SocketPipe
 from torpor.network.rules import Rule, Target, parse_host
 from torpor.network.tls import TlsPipe
 from torpor.network.trust import Trust
-from torpor.network.upstream import Endpoint, HostProxy
 
 _CONNECT_SECONDS = 10.0  # for each address
 _HANDSHAKE_SECONDS = 30.0

@@ -9,9 +9,9 @@ from urllib.parse import quote, urlsplit
 import h11
 
 from torpor.errors import InvalidError, LimitError
+from torpor.network.host_proxy import DEFAULT_PORTS
 from torpor.network.pipes import Pipe
 from torpor.network.rules import Target
-from torpor.network.upstream import DEFAULT_PORTS
 
 MAX_HEAD = 64 * 1024
 FORWARDED = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto")

@@ -13,11 +13,11 @@ from torpor.network import credentials
 from torpor.network.addresses import Address, is_closed
 from torpor.network.dialer import Dialer, Link, Route
 from torpor.network.flows import Flow, Hooks
+from torpor.network.host_proxy import DEBIAN
 from torpor.network.http_client import Client
 from torpor.network.messages import Forward, Request, Response, header, without
 from torpor.network.redaction import responses
 from torpor.network.rules import Policy, Rule, Target, naming
-from torpor.network.upstream import DEBIAN
 
 _LOOKUPS_AT_ONCE = 8  # of the dialer's threads, which all sandboxes share
 

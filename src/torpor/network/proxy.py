@@ -15,13 +15,13 @@ from torpor.errors import ForbiddenError, InvalidError, TorporError
 from torpor.network import http_server, tls
 from torpor.network.dialer import Link
 from torpor.network.flows import Flow, GatedPipe, WatchedPipe
+from torpor.network.host_proxy import DEBIAN
 from torpor.network.http_client import Client
 from torpor.network.http_server import Server, refusal
 from torpor.network.messages import Request, Response, end_to_end, header, once, split_url, without
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Pipe, Rewindable, first, relay
 from torpor.network.rules import Target
-from torpor.network.upstream import DEBIAN
 
 _HTTP = re.compile(rb"[A-Z]{3,10} (/|\* |https?://)\S* ?(HTTP/1\.|$)")
 _GREETING_SECONDS = 0.25  # how long a refused client has to show which protocol it would understand

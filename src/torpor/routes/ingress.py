@@ -11,7 +11,7 @@ from typing import Any, cast
 from torpor.core.host import Host
 from torpor.errors import InvalidError
 from torpor.features.listeners.feature import Domain, Listeners
-from torpor.network.ingress.front import host_name
+from torpor.network.ingress.reverse_proxy import host_name
 from torpor.network.messages import MAX_HEAD
 from torpor.routes.heads import BoundedHttp
 

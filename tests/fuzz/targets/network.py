@@ -10,12 +10,12 @@ from torpor.errors import TorporError, UnauthorizedError
 from torpor.network import proxy, tls
 from torpor.network.dialer import Link
 from torpor.network.flows import Hooks
+from torpor.network.host_proxy import HostProxy
 from torpor.network.ingress.auth import Gate
 from torpor.network.messages import Request
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Rewindable
 from torpor.network.rules import Policy, Rule, parse_rules
-from torpor.network.upstream import HostProxy
 
 POLICY = Policy(parse_rules(["*.allowed.test", "192.0.2.1"]))
 REPLY = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nA: b\r\n\r\n"

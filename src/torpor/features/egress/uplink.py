@@ -11,9 +11,9 @@ from torpor.guest import proxy_env
 from torpor.network.addresses import Address
 from torpor.network.authority import Authority
 from torpor.network.dialer import Dialer
+from torpor.network.host_proxy import HostProxy
 from torpor.network.rules import Rule
 from torpor.network.trust import Trust
-from torpor.network.upstream import HostProxy
 from torpor.settings import Section
 
 _HANDSHAKE_BYTES = 64 * 1024  # of certificates, beside the variables that the handshake also carries

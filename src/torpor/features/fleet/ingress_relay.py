@@ -17,7 +17,7 @@ from torpor.features.fleet.link import Head, Wire
 from torpor.features.listeners.feature import Listeners
 from torpor.network import pipes
 from torpor.network.ingress.clients import Client
-from torpor.network.ingress.front import Front, host_name
+from torpor.network.ingress.reverse_proxy import Front, host_name
 from torpor.network.messages import header, without
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ from torpor.features.listeners.ports import Ports
 from torpor.guest.proxy_env import PROXY_PORT
 from torpor.network.ingress import auth
 from torpor.network.ingress.clients import Client, Clients, bind
-from torpor.network.ingress.front import Front, Site
+from torpor.network.ingress.reverse_proxy import Front, Site
 from torpor.records import listeners
 from torpor.records.listeners import ListenerRecord, table
 from torpor.records.sandboxes import SandboxRecord, State
