@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from torpor.errors import ForbiddenError
-from torpor.network.flows import Flow, Hooks
+from torpor.network.flows import EgressHooks, Flow
 from torpor.network.outbound import Outbound
 from torpor.network.rules import Policy, Target, parse_rules
 
@@ -22,7 +22,7 @@ async def route(rules, address):
 
     upstream = SimpleNamespace(mirrors=(), proxy_for=lambda *_, **__: None)
     policy = Policy(parse_rules(rules), denied=(ip_network("8.8.8.0/24"),))
-    outbound = Outbound("sb", policy, SimpleNamespace(resolve=resolve, upstream=upstream), Hooks())
+    outbound = Outbound("sb", policy, SimpleNamespace(resolve=resolve, host_proxy=upstream), EgressHooks())
     return await outbound.route(Flow("sb", False, lambda: None), Target("name.test", 443))
 
 

@@ -12,7 +12,7 @@ from torpor.errors import TorporError
 from torpor.network.authority import Authority
 from torpor.network.credentials import Credential
 from torpor.network.dialer import Dialer
-from torpor.network.flows import Hooks
+from torpor.network.flows import EgressHooks
 from torpor.network.host_proxy import HostProxy
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import SocketPipe, readable, stop
@@ -28,7 +28,7 @@ class Rig:
     def __init__(self, upstream=None):
         self.names = {name: ["127.0.0.1"] for name in ("api.test", "other.test", "unlisted.test")}
         self.looked_up, self.denied, self.secrets, self.daemon_ports = [], [], [], set()
-        self.hooks = Hooks(
+        self.hooks = EgressHooks(
             credentials=self._credentials, denied=lambda _, to, why: self.denied.append(str(to))
         )
         trust = Trust("", WEB_CA.certificate.decode())

@@ -10,7 +10,7 @@ from egress.servers import WEB_CA, dead_port, trusting
 
 from torpor.errors import ForbiddenError, InvalidError
 from torpor.network import http_server
-from torpor.network.flows import Observer
+from torpor.network.flows import FlowObserver
 from torpor.network.host_proxy import HostProxy
 from torpor.network.messages import Request, Response, read
 from torpor.network.rules import Policy, Target, parse_rules
@@ -199,7 +199,7 @@ async def test_an_unlisted_host_can_be_asked_about_and_granted(rig, echo):
 
 @pytest.mark.parametrize("way", ["plain", "tls 1.2", "tls 1.3", "intercepted"])
 async def test_observers_see_a_guest_wait_for_its_reply(rig, web, way):
-    class Gate(Observer):
+    class Gate(FlowObserver):
         held = 0
 
         async def delivering(self, flow):

@@ -38,15 +38,17 @@ _HELLO_BYTES = 160  # of a handshake, beside its config
 
 
 def check_config(config: dict[str, Any]) -> None:
-    """Refuse one that would not fit in a handshake."""
+    """Refuse a config that would not fit in a handshake."""
     if len(dump(config)) > MAX_PAYLOAD - _HELLO_BYTES:
         raise errors.LimitError("the sandbox's environment is over 256 KiB", code="env_too_large")
 
 
 class Channel:
-    """Outlives any one pipe, so that its streams can go on after the guest has been to disk.
+    """The daemon's calls and streams to one guest agent.
 
-    `handler` serves the guest's calls. `broken` is told when the pipe ends or carries garbage.
+    It outlives any one pipe, so that its streams can go on after the guest has been to disk.
+
+    `handler` serves the guest's calls. `broken` is called when the pipe ends or carries garbage.
     """
 
     def __init__(self, sandbox_id: str, handler: Handler, broken: Callable[[str], None]) -> None:
@@ -56,13 +58,13 @@ class Channel:
         self._decoder = Decoder()
         self._nonce = self._tail = b""
         self._skipped = 0
-        self._greeted: asyncio.Future[None] | None = None
+        self._handshake: asyncio.Future[None] | None = None
         self.connected = False
-        self.on_send: Callable[[], None] | None = None  # told of every frame for the guest
+        self.on_send: Callable[[], None] | None = None  # called at every frame for the guest
         self.sent = asyncio.Event()  # set by every such frame, and cleared by whoever waits for one
         self._quiet = False
         self._descriptors: tuple[int, ...] = ()
-        self._relieved_at = 0.0  # when a read may last have made room for an agent that waited to write
+        self._drained_at = 0.0  # when a read last emptied a pipe that may have blocked the guest agent
         self._begin_session()
 
     @property
@@ -85,7 +87,10 @@ class Channel:
             stream.reset(CallError(error.code, error.message, type(error).__name__))
 
     def open(self, method: str, params: dict[str, Any] | None = None, *, quietly: bool = False) -> Stream:
-        """With `quietly`, the call is no sign of activity: it can wait until the guest next runs."""
+        """Start a call.
+
+        With `quietly` it does not count as activity, and can wait until the guest next runs.
+        """
         self._quiet = quietly
         try:
             return self._session.open(method, params)
@@ -101,7 +106,7 @@ class Channel:
         self._pipe, self._descriptors = Pipe(reader, writer, self._received), (reader, writer)
 
     async def greet(self, config: dict[str, Any]) -> None:
-        """Shake hands. The streams go on if the guest stands where it was left, and are reset if not."""
+        """Do the handshake. The streams go on if the guest is where it was left, and are reset if not."""
         if self._pipe is None:
             raise self._translate(reset_error("the guest has gone"))
         self._session.disconnect()
@@ -110,14 +115,14 @@ class Channel:
         hello = {"version": VERSION, "nonce": self._nonce.decode(), "session": self._name}
         check_config(config)
         payload = dump(hello | {"received": self._session.received, "config": config})
-        self._greeted = asyncio.get_running_loop().create_future()
+        self._handshake = asyncio.get_running_loop().create_future()
         self._pipe.discard()
         self._pipe.write(FILLER + encode(FrameKind.HELLO, 0, 0, payload))
-        await self._greeted
+        await self._handshake
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
-        """Inside the block no byte passes to or from a frozen guest. None is lost.
+        """Hold all traffic to and from a frozen guest during the block. No byte is lost.
 
         What the guest has written is read first, since a save would swallow it. If bytes have only just
         passed, the guest's kernel gets a moment to hear of them.
@@ -125,7 +130,7 @@ class Channel:
         with self._pipe.suspended() if self._pipe else contextlib.nullcontext():
             pipes = self._descriptors if self._pipe else ()
             unread = any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)) != bytes(4) for pipe in pipes)
-            if unread or time.monotonic() < self._relieved_at + _SETTLING_SECONDS:
+            if unread or time.monotonic() < self._drained_at + _SETTLING_SECONDS:
                 await asyncio.sleep(_SETTLING_SECONDS)
             yield
 
@@ -136,8 +141,8 @@ class Channel:
         if self._pipe is not None:
             self._pipe.close()
             self._pipe = None
-        if self._greeted is not None and not self._greeted.done():
-            self._greeted.set_exception(self._translate(reset_error("the guest ended before it answered")))
+        if self._handshake is not None and not self._handshake.done():
+            self._handshake.set_exception(self._translate(reset_error("the guest ended before it answered")))
 
     def close(self, error: errors.TorporError) -> None:
         """End every stream with this error."""
@@ -173,7 +178,7 @@ class Channel:
 
     def _received(self, data: bytes) -> None:
         if len(data) >= _FULL_PIPE_BYTES:
-            self._relieved_at = time.monotonic()
+            self._drained_at = time.monotonic()
         try:
             if not data:
                 self.detach()
@@ -222,5 +227,5 @@ class Channel:
             raise ProtocolError("it counts frames that were never sent")
         self.connected = self._used = True
         self._session.connect(self._write, received)
-        if self._greeted is not None and not self._greeted.done():
-            self._greeted.set_result(None)
+        if self._handshake is not None and not self._handshake.done():
+            self._handshake.set_result(None)

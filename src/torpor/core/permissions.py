@@ -17,7 +17,7 @@ from torpor.core import principal
 from torpor.core.ids import is_recovered_name
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
-from torpor.network.rules import Target, beyond, naming, parse_rules
+from torpor.network.rules import Target, beyond, parse_rules, rules_for
 from torpor.records import approvals, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import Records
@@ -88,7 +88,7 @@ async def _obstacle(records: Records, subject: Subject) -> str:
     asked = approvals.table.c
     always = asked.sandbox_id == _sandbox_id(subject), asked.always, asked.status == approvals.Status.APPROVED
     allowed = await records.read(lambda c: c.scalars(sa.select(asked.allow).where(*always)).all())
-    return _excess(who, subject, {str(rule) for each in allowed for rule in naming(Target.parse(each[0]))})
+    return _excess(who, subject, {str(rule) for each in allowed for rule in rules_for(Target.parse(each[0]))})
 
 
 async def require_usable(records: Records, subject: Subject) -> None:

@@ -36,7 +36,7 @@ def load(certificate: Path, key: Path | None) -> ssl.SSLContext:
 def server_context(serving: Serving) -> ssl.SSLContext | None:
     settings, authority = serving.settings, serving.authority
     if settings.tls_cert:
-        return self_signed.following(_from_files(settings.tls_cert, settings.tls_key))
+        return self_signed.renewing_context(_from_files(settings.tls_cert, settings.tls_key))
     if authority is None or serving.listening is None:
         return None
     durable.write(serving.host.home / authorities.FILE, authority.certificate, mode=0o644)
@@ -46,7 +46,7 @@ def server_context(serving: Serving) -> ssl.SSLContext | None:
     )
     urls = filter(None, (serving.listen_url, settings.public_url))
     names = [serving.host.name, *(urllib.parse.urlsplit(url).hostname for url in urls)]
-    return self_signed.following(
+    return self_signed.renewing_context(
         self_signed.contexts(authority, serving.listening, names, settings.listener_domain)
     )
 

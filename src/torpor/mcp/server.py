@@ -74,7 +74,7 @@ def _own_certificate(listener: socket.socket, name: str) -> ssl.SSLContext:
     authority = self_signed.authority_for(secret.read_bytes())
     durable.write(published := home / "mcp-ca.pem", authority.certificate, mode=0o644)
     print(f"this server has made its own certificate; its clients must trust {published}", file=sys.stderr)
-    return self_signed.following(self_signed.contexts(authority, listener, [name]))
+    return self_signed.renewing_context(self_signed.contexts(authority, listener, [name]))
 
 
 def serve_http(

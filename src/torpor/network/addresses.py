@@ -28,6 +28,7 @@ _LISTEN = "0A"
 
 
 def closed_range(address: Address) -> Range | None:
+    """The private or reserved range that holds the address, if any."""
     if address in _NAT64 and closed_range(IPv4Address(address.packed[-4:])) is None:
         return None  # how a host with only IPv6 reaches a public IPv4 address
     return next((closed for closed in _CLOSED if address in closed), None)
@@ -57,12 +58,15 @@ def is_local(address: Address) -> bool:
 
 
 def is_closed(address: Address) -> bool:
-    """The host's public address counts: from inside, it leads past the firewall to every local service."""
+    """Whether the address is private, reserved or this host's own.
+
+    The host's public address counts, since from inside it leads past the firewall to every local service.
+    """
     return closed_range(address) is not None or is_local(address)
 
 
 def daemon_listens_on(port: int) -> bool:
-    """Whether this process listens on the port. Asking the kernel leaves no list to keep up. It blocks."""
+    """Whether this process listens on the port. It asks the kernel, so no list has to be kept. Blocks."""
     sockets = set()
     for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
         with contextlib.suppress(FileNotFoundError), open(table) as rows:

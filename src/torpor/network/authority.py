@@ -1,7 +1,7 @@
 """The certificate authority that guests trust, and the certificates it issues for intercepted hosts.
 
 Its key is derived from the operator key. So it is stored nowhere, and every host of a fleet is the same
-authority to a sandbox that moves between them.
+authority to a sandbox that migrates between them.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class Authority:
         return key + certificate.public_bytes(_PEM)
 
     def context(self, *hosts: str) -> ssl.SSLContext:
-        """What a server needs to speak HTTP/1.1 as these hosts."""
+        """A server's TLS context for these hosts, offering HTTP/1.1."""
         return self._cached_context(hosts, int(time.time() // _DAY))
 
     def _context(self, hosts: tuple[str, ...], _day: int) -> ssl.SSLContext:

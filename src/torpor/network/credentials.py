@@ -1,4 +1,4 @@
-"""Puts a secret's real value into a request's headers, and says what must not come back."""
+"""Puts a secret's real value into a request's headers, and lists what to redact from the reply."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from torpor.network.redaction.patterns import SHORTEST, Pattern, patterns_for, w
 from torpor.network.rules import Rule, Target
 
 _SCHEME = re.compile(rb"[A-Za-z][A-Za-z0-9-]* ")
-_UNUSUAL = re.compile(rb"(?=.*[A-Za-z])(?=.*[^A-Za-z]).{6}")  # how neither a word nor a number begins
+_UNUSUAL = re.compile(rb"(?=.*[A-Za-z])(?=.*[^A-Za-z]).{6}")  # not a plain word or number
 _SHORTEST_IN_ERRORS = 4
-_MAX_AROUND_SHORT = 256  # a short value is looked for with all that the guest wrote around it
+_MAX_AROUND_SHORT = 256  # a short value is redacted together with the rest of its header
 
 
 @dataclass(frozen=True)
 class Credential:
+    """One secret as the proxy uses it: which hosts get it, in which header, and its placeholder."""
+
     hosts: tuple[Rule, ...]
     header: bytes
     placeholder: bytes
@@ -30,13 +32,16 @@ class Credential:
     plain_hosts: tuple[Rule, ...] = ()  # those that were written with http://
     failure: TorporError | None = None  # why there is no value
     verbatim: bool = False  # the value is the whole header
-    secrets: tuple[bytes, ...] | None = field(default=None, repr=False)  # if only parts of the value are
+    secrets: tuple[bytes, ...] | None = field(default=None, repr=False)  # set if only these parts are secret
 
     def is_for(self, target: Target) -> bool:
         return any(rule.matches(target) for rule in self.hosts)
 
     def fill(self, sent: bytes) -> bytes | None:
-        """The header with the value in the placeholder's place, if that place is one where tokens go."""
+        """The header that the guest sent, with the value in place of the placeholder.
+
+        None unless the placeholder stands where a token goes.
+        """
         if len(self.value) < SHORTEST and len(sent) > _MAX_AROUND_SHORT:
             return None
         scheme, _, token = sent.rpartition(b" ")
@@ -52,6 +57,7 @@ class Credential:
         return None
 
     def standard(self) -> bytes:
+        """The header's value when the guest gave no usable placeholder."""
         if self.basic_user is not None:
             return _basic(self.basic_user, self.value)
         if self.header.lower() == b"authorization" and not (self.verbatim or _SCHEME.match(self.value)):
@@ -59,7 +65,7 @@ class Credential:
         return self.value
 
     def confidential(self) -> list[bytes]:
-        """The value, and each other text that would give it away."""
+        """The value, and every derived text that would reveal it."""
         found = [self.value] if self.secrets is None else list(self.secrets)
         if self.secrets is None and (self.basic_user is not None or 0 < len(self.value) < SHORTEST):
             found.append(self.standard())
@@ -85,15 +91,15 @@ def add(headers: Headers, credentials: Sequence[Credential]) -> Headers:
         if each.failure is not None:
             raise each.failure
     for name in dict.fromkeys(each.header.lower() for each in credentials):
-        rivals = [each for each in credentials if each.header.lower() == name]
+        candidates = [each for each in credentials if each.header.lower() == name]
         sent = header(headers, name) or b""
-        value = next(filter(None, (each.fill(sent) for each in rivals)), None) or rivals[0].standard()
-        headers = [*without(headers, name), (rivals[0].header, value)]
+        value = next(filter(None, (each.fill(sent) for each in candidates)), None) or candidates[0].standard()
+        headers = [*without(headers, name), (candidates[0].header, value)]
     return headers
 
 
 def patterns(credentials: Sequence[Credential], headers: Headers | None = None) -> list[Pattern]:
-    """What must not come back in the reply to a request with the guest's `headers`."""
+    """The patterns to redact from the reply to a request with the guest's `headers`."""
     found: list[Pattern] = []
     for each in credentials:
         texts = each.confidential()
@@ -109,7 +115,11 @@ def patterns(credentials: Sequence[Credential], headers: Headers | None = None) 
 
 
 def patterns_in_errors(credentials: Sequence[Credential]) -> list[Pattern]:
-    """Short values that could be ordinary data in any other reply. A header rule's `true` is one anywhere."""
+    """The patterns to redact from error replies only.
+
+    These are short values, which could be ordinary data in any other reply. A header rule's plain value, such
+    as `true`, is ordinary even in an error, and is left out.
+    """
     return [
         word_pattern(text, each.placeholder)
         for each in credentials

@@ -1,4 +1,7 @@
-"""Looks names up and opens connections, directly or through the host's proxy. It knows no sandbox."""
+"""Resolves names and opens connections, directly or through the host's proxy.
+
+It applies no sandbox's rules.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ _FENCED = "this host has lost touch with its fleet"
 
 @dataclass(frozen=True)
 class Route:
-    """A way to a target that has been checked. The dialer uses these addresses and looks up no others."""
+    """A checked route to a target. The dialer uses these addresses and looks up no others."""
 
     target: Target
     addresses: tuple[Address, ...]
@@ -42,16 +45,19 @@ class Route:
 
 
 @dataclass
-class Link:
-    """An open connection. `pipe` is the top of whatever has been layered over `base`."""
+class ServerConnection:
+    """An open connection to a server. `pipe` is the top of whatever has been layered over `base`."""
 
     route: Route
     base: SocketPipe
     pipe: Pipe
 
 
-class _Outlet(SocketPipe):
-    """Checked at each write, since any wait between a guest and here may have been a long one."""
+class _FencedPipe(SocketPipe):
+    """A socket that refuses to send once this host has lost its lease in the fleet.
+
+    It checks at each write, since the bytes may have waited long on their way from the guest.
+    """
 
     def __init__(self, sock: socket.socket, may_send: Callable[[], bool]) -> None:
         super().__init__(sock)
@@ -78,13 +84,13 @@ def _look_up(name: str) -> tuple[Address, ...]:
 class Dialer:
     def __init__(
         self,
-        upstream: HostProxy,
+        host_proxy: HostProxy,
         trust: Trust,
         static_names: Sequence[tuple[Rule, Address]] = (),
         look_up: Callable[[str], tuple[Address, ...]] = _look_up,
         is_daemon_port: Callable[[int], bool] = daemon_listens_on,
     ) -> None:
-        self.upstream, self.trust = upstream, trust
+        self.host_proxy, self.trust = host_proxy, trust
         self.may_send: Callable[[], bool] = lambda: True  # in a fleet, whether the host's lease holds
         self._static_names, self._look_up, self._is_daemon_port = static_names, look_up, is_daemon_port
         self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
@@ -112,8 +118,11 @@ class Dialer:
         self._cache[target.host] = (time.monotonic() + _CACHE_SECONDS, addresses)
         return addresses
 
-    async def open(self, route: Route, *, tunnel: bool = True) -> Link:
-        """Without `tunnel`, a link through a proxy ends at the proxy, ready for plain HTTP."""
+    async def open(self, route: Route, *, tunnel: bool = True) -> ServerConnection:
+        """Connect along the route.
+
+        Without `tunnel`, a connection through a proxy ends at the proxy, ready for plain HTTP.
+        """
         target, proxy = route.target, route.proxy
         if any(map(is_local, route.addresses)) and await asyncio.to_thread(
             self._is_daemon_port, target.port or 0
@@ -124,28 +133,28 @@ class Dialer:
             raise _failure(target, _FENCED)
         if proxy is None:
             base = await _connect(target, route.addresses, self.may_send)
-            return Link(route, base, base)
+            return ServerConnection(route, base, base)
         try:
             base = await _connect(proxy.target, await self.resolve(proxy.target), self.may_send)
         except UnavailableError as error:
             raise _failure(target, f"the host's proxy is down ({error.message})") from None
-        link = Link(route, base, base)
+        connection = ServerConnection(route, base, base)
         try:
             if proxy.scheme == "https":
-                await self.secure(link, proxy.target)
+                await self.secure(connection, proxy.target)
             if tunnel:
-                link.pipe = await _tunnel(link.pipe, proxy, target)
+                connection.pipe = await _tunnel(connection.pipe, proxy, target)
         except BaseException:
             base.close()
             raise
-        return link
+        return connection
 
-    async def secure(self, link: Link, server: Target) -> None:
-        """Start TLS on the link and verify the server's certificate."""
+    async def secure(self, connection: ServerConnection, server: Target) -> None:
+        """Start TLS on the connection and verify the server's certificate."""
         context = await asyncio.to_thread(lambda: self.trust.context)
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                link.pipe = await TlsPipe(link.pipe, context, server.host).handshake()
+                connection.pipe = await TlsPipe(connection.pipe, context, server.host).handshake()
         except ssl.SSLCertVerificationError as error:
             why = f"its certificate is not trusted ({error.verify_message}); see SSL_CERT_FILE on the host"
             raise UnavailableError(
@@ -166,7 +175,7 @@ async def _connect(target: Target, addresses: Sequence[Address], may_send: Calla
 
 
 async def _connect_to(address: Address, port: int, may_send: Callable[[], bool]) -> SocketPipe:
-    pipe = _Outlet(socket.socket(family(address), socket.SOCK_STREAM), may_send)
+    pipe = _FencedPipe(socket.socket(family(address), socket.SOCK_STREAM), may_send)
     try:
         pipe.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A connection may be silent for as long as its sandbox sleeps. NATs forget silent connections.

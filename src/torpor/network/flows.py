@@ -17,39 +17,41 @@ _MAX_TICKET = 2048
 
 @dataclass(eq=False)
 class Flow:
+    """The state of one outbound connection."""
+
     sandbox_id: str
     proxied: bool  # it runs over the channel, and so outlives a sleep
     cut: Callable[[], None]
     route: Route | None = None
-    cut_because: str | None = None  # if not for the rules
+    cut_because: str | None = None  # set if something other than the rules cut it
     approved: bool = False  # a person let this one connection through
     awaiting: bool = False  # the guest has asked, and the reply is not complete
     parsed: bool = False  # the daemon reads its HTTP, so `awaiting` is known and not guessed
-    unwrapped: bool = False  # what it now carries goes past `Hooks.wrappers`
+    unwrapped: bool = False  # its present traffic bypasses `EgressHooks.wrappers`
 
     @property
     def target(self) -> Target | None:
         return self.route.asked if self.route else None
 
 
-class Observer:
-    """Told of every connection that a guest makes. Override what you need."""
+class FlowObserver:
+    """Callbacks for every connection that a guest makes. Override those that you need."""
 
     def opened(self, flow: Flow) -> None: ...
 
     def moved(self, flow: Flow, count: int, outward: bool) -> None: ...
 
     async def sending_unwrapped(self, flow: Flow) -> None:
-        """Bytes for the server that no wrapper has seen wait until this returns. Raise to refuse them."""
+        """Called before bytes that no wrapper has seen go to the server. Raise to refuse them."""
 
     async def failed(self, sandbox_id: str) -> None:
-        """The guest is about to be told that a look-up, a connection or a request has failed."""
+        """Called before the guest learns that a look-up, a connection or a request has failed."""
 
     async def delivering(self, flow: Flow) -> None:
-        """Bytes for the guest wait until this returns."""
+        """Called before bytes go to the guest. They wait until it returns."""
 
     def ending(self, flow: Flow) -> None:
-        """The guest is about to be told that the server has no more to send."""
+        """Called before the guest learns that the server has no more to send."""
 
     def closed(self, flow: Flow) -> None: ...
 
@@ -59,10 +61,10 @@ async def _no_credentials(sandbox_id: str) -> Sequence[Credential]:
 
 
 @dataclass
-class Hooks:
-    """Each is called with the sandbox's id first."""
+class EgressHooks:
+    """The points at which features take part in egress. Each function gets the sandbox's id first."""
 
-    observers: list[Observer] = field(default_factory=list)
+    observers: list[FlowObserver] = field(default_factory=list)
     decide: Callable[[str, Target], Awaitable[bool]] | None = None  # for `unlisted="ask"`
     grants: list[Callable[[str], Awaitable[Sequence[Rule]]]] = field(default_factory=list)
     intercepts: list[Callable[[str, Target], bool]] = field(default_factory=list)
@@ -71,22 +73,22 @@ class Hooks:
     denied: Callable[[str, Target, str], None] = lambda sandbox_id, target, message: None
 
 
-class Turns:
-    """Guesses, from bytes that it cannot read, whether the guest waits for a reply: it does if it spoke last.
+class TurnTracker:
+    """Guesses whether the guest awaits a reply on a connection that is not parsed: it does if it sent last.
 
     TLS 1.3 breaks that rule once. The server's session tickets cross the first request on the wire, and
     look like a reply. They are the first small record after the handshake, and any of its length after it.
     """
 
     def __init__(self) -> None:
-        self._greeted = self._tickets_due = self._settled = False
+        self._hello_sent = self._tickets_due = self._settled = False
         self._ticket_size: int | None = None
 
     def sent(self, data: bytes) -> None:
         if self._settled or self._tickets_due:
             return
-        if not self._greeted:
-            self._greeted = data.startswith(b"\x16\x03")
+        if not self._hello_sent:
+            self._hello_sent = data.startswith(b"\x16\x03")
         elif _ENCRYPTED in data[:16]:  # the client's Finished, perhaps behind a ChangeCipherSpec
             self._tickets_due = True
         elif data.startswith(b"\x16\x03") and b"\x14\x03\x03\x00\x01\x01" in data:
@@ -125,12 +127,12 @@ class GatedPipe:
         self._pipe.end()
 
 
-class WatchedPipe:
-    """The guest's end of a flow."""
+class ObservedPipe:
+    """The guest's end of a flow. It reports traffic to the observers, and keeps `Flow.awaiting` current."""
 
-    def __init__(self, pipe: Pipe, flow: Flow, observers: Sequence[Observer]) -> None:
+    def __init__(self, pipe: Pipe, flow: Flow, observers: Sequence[FlowObserver]) -> None:
         self._pipe, self._flow, self._observers = pipe, flow, observers
-        self._turns = Turns()
+        self._turns = TurnTracker()
 
     async def receive(self) -> bytes:
         if data := await self._pipe.receive():

@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 class Names(Protocol):
     """The table of synthetic addresses.
 
-    The guest keeps it, so it is part of every checkpoint and follows forks, rollbacks and moves between
-    hosts, at no cost to the daemon. A guest that lies gains nothing: the name is checked like any other.
+    The guest keeps it, so it is part of every checkpoint and follows forks, rollbacks and
+    migrations, at no cost to the daemon. A guest that lies gains nothing: the name is checked like any other.
     """
 
     async def address_of(self, name: str) -> object: ...
@@ -47,7 +47,7 @@ def original_destination(connection: socket.socket) -> tuple[IPv4Address, int]:
 
 
 class Gateway:
-    """Borrows the sockets until `close`."""
+    """Serves one guest's redirected TCP and DNS. It borrows the sockets until `close`."""
 
     def __init__(
         self, outbound: Outbound, certify: Certify, names: Names, tcp: socket.socket, udp: socket.socket
@@ -63,7 +63,7 @@ class Gateway:
         await stop(*self._loops, *self._connections, *self._queries)
 
     def cancel(self) -> None:
-        """`close`, for a caller who cannot wait. The sockets are free after one turn of the loop."""
+        """Stop serving without waiting. The sockets are free after one turn of the event loop."""
         for task in (*self._loops, *self._connections, *self._queries):
             task.cancel()
 
@@ -168,7 +168,7 @@ class Gateway:
         except ValueError:
             return None
         if name.endswith((".in-addr.arpa", ".ip6.arpa")):
-            return None  # programs look addresses up unasked, and that is no denial worth an event
+            return None  # many programs make reverse look-ups, which are not worth a denial event
         return name if _is_localhost(name) or await self._outbound.may_resolve(name) else None
 
     async def _address(self, name: str) -> IPv4Address:

@@ -66,12 +66,14 @@ class Endpoint:
 
     @property
     def guest_url(self) -> str:
-        """Without the login, which stays on the host."""
+        """The URL as a guest would use it. It has no login, which stays on the host."""
         return f"{self.scheme}://{replace(self, target=self.guest_target).authority}{self.path}"
 
 
 @dataclass(frozen=True)
 class HostProxy:
+    """The host's proxies and package mirrors, and the environment that points a guest at the mirrors."""
+
     http_proxy: Endpoint | None = None
     https_proxy: Endpoint | None = None
     apt_proxy: Endpoint | None = None
@@ -79,13 +81,16 @@ class HostProxy:
     mirrors: frozenset[Target] = frozenset()
     apt_hosts: frozenset[str] = frozenset()
     guest_env: Mapping[str, str] = field(default_factory=dict)
-    debian_mirror: Callable[[], mirror.Mirror] | None = None  # asking apt is slow, so it waits for a need
+    debian_mirror: Callable[[], mirror.Mirror] | None = None  # called on first use, as asking apt is slow
 
     @classmethod
     def of_host(
         cls, environ: Mapping[str, str], proxy: str | None, mirrors: Iterable[str], etc: Path = Path("/etc")
     ) -> HostProxy:
-        """It blocks. `proxy` and `mirrors` are Torpor's own settings."""
+        """Read the environment and the settings of pip, npm and apt.
+
+        `proxy` and `mirrors` are Torpor's own settings. Blocks.
+        """
         pip, npm = _pip_settings(environ, etc), _npm_registry(environ, etc)
         index, extra = (
             _endpoints([pip.get("index-url", "")]),
@@ -171,7 +176,7 @@ def _no_proxy(text: str) -> tuple[Rule, ...]:
 
 
 def _endpoints(urls: Iterable[str]) -> list[Endpoint]:
-    """Those that a guest could use: not `file:` and the like."""
+    """Parse the URLs that a guest could use, and skip `file:` and the like."""
     found = []
     for url in urls:
         with contextlib.suppress(ValueError):

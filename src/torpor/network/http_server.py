@@ -17,7 +17,10 @@ _STATUSES = {"headers_too_large": 431, "request_timeout": 408, "misdirected_requ
 
 
 def refusal(error: TorporError) -> Response:
-    """Most clients show only the status line of a refused CONNECT, so the cause is in there too."""
+    """The response for an error.
+
+    The status line repeats the cause, since most clients show nothing else of a refused CONNECT.
+    """
     status = 502 if error.code.startswith("upstream_") else _STATUSES.get(error.code, error.status)
     reason = "".join(char if " " <= char <= "~" else "?" for char in f"Torpor: {error.message}"[:500])
     headers = [
@@ -30,7 +33,7 @@ def refusal(error: TorporError) -> Response:
     )
 
 
-class Server:
+class HttpServer:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
@@ -39,7 +42,10 @@ class Server:
         self._body_read = asyncio.Event()
 
     async def next_request(self) -> h11.Request | None:
-        """None once the connection can carry no more. It may be silent for any time between requests."""
+        """The next request's head, or None once the connection can carry no more.
+
+        There is no timeout between requests.
+        """
         if self._http.our_state is h11.DONE and self._http.their_state is h11.DONE:
             self._http.start_next_cycle()
         if self._http.our_state is not h11.IDLE:
@@ -69,7 +75,7 @@ class Server:
 
     @property
     def unread(self) -> bytes:
-        """What has arrived behind the request's head, until its body is asked for."""
+        """The bytes that arrived after the request's head. Valid until the body is read."""
         return self._http.trailing_data[0]
 
     async def body(self) -> AsyncIterator[bytes]:

@@ -37,7 +37,7 @@ def without(headers: Headers, *names: bytes) -> Headers:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Drop what concerns one connection alone. An upgrade is passed on, since its bytes will be."""
+    """Drop the hop-by-hop headers. An upgrade is kept, since its bytes will be relayed."""
     upgrade = b"upgrade" in (header(headers, b"connection") or b"").lower() and header(headers, b"upgrade")
     return without(headers, *_HOP_BY_HOP) + ([(b"Connection", b"Upgrade")] if upgrade else [])
 

@@ -1,4 +1,4 @@
-"""One sandbox's way out: every decision on where it may go, and on what is added to its requests."""
+"""One sandbox's egress: every decision on where it may connect, and on what is added to its requests."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from dataclasses import replace
 from torpor.errors import ForbiddenError, InvalidError, TorporError, UnavailableError
 from torpor.network import credentials
 from torpor.network.addresses import Address, is_closed
-from torpor.network.dialer import Dialer, Link, Route
-from torpor.network.flows import Flow, Hooks
+from torpor.network.dialer import Dialer, Route, ServerConnection
+from torpor.network.flows import EgressHooks, Flow
 from torpor.network.host_proxy import DEBIAN
-from torpor.network.http_client import Client
+from torpor.network.http_client import HttpClient
 from torpor.network.messages import Forward, Request, Response, header, without
 from torpor.network.redaction import responses
-from torpor.network.rules import Policy, Rule, Target, naming
+from torpor.network.rules import Policy, Rule, Target, rules_for
 
 _LOOKUPS_AT_ONCE = 8  # of the dialer's threads, which all sandboxes share
 
 
 class Outbound:
     def __init__(
-        self, sandbox_id: str, policy: Policy, dialer: Dialer, hooks: Hooks, max_flows: int = 512
+        self, sandbox_id: str, policy: Policy, dialer: Dialer, hooks: EgressHooks, max_flows: int = 512
     ) -> None:
         self.sandbox_id, self.policy, self.dialer, self.hooks = sandbox_id, policy, dialer, hooks
         self.max_flows = max_flows
@@ -42,7 +42,7 @@ class Outbound:
             if (route := flow.route) is None:
                 continue
             listed = _lists(rules, route.asked) or (flow.approved and self.policy.unlisted == "ask")
-            own = naming(route.asked) if flow.approved else ()
+            own = rules_for(route.asked) if flow.approved else ()
             if not listed or not self._still_reachable((*rules, *own), route):
                 self._deny(route.asked, "the egress rules have changed, and its connection was ended")
                 flow.cut()
@@ -54,7 +54,7 @@ class Outbound:
 
     @contextlib.asynccontextmanager
     async def flow(self, *, proxied: bool, by_guest: bool = True) -> AsyncIterator[Flow]:
-        """The life of one connection. Its body is cancelled if the rules come to forbid it."""
+        """Register one connection during the block. The block is cancelled if the rules come to forbid it."""
         if len(self._all_flows) >= self.max_flows:
             message = f"this sandbox has {self.max_flows} outbound connections open, which is the limit"
             raise UnavailableError(message, code="too_many_connections")
@@ -93,7 +93,7 @@ class Outbound:
         target = Target(name, None)
         if self.policy.rules is None:
             # The address is made up in any case. This lets a misspelt name fail as it would anywhere else.
-            if name != DEBIAN.host and self.dialer.upstream.proxy_for(target, plain_http=False) is None:
+            if name != DEBIAN.host and self.dialer.host_proxy.proxy_for(target, plain_http=False) is None:
                 try:
                     await self._resolve(target)
                 except UnavailableError as error:
@@ -107,7 +107,7 @@ class Outbound:
     async def route(
         self, flow: Flow, target: Target, *, plain_http: bool = False, mirror: Target | None = None
     ) -> Route:
-        """Check the name, then look it up, then check its addresses."""
+        """Find a route to the target: check its name, resolve it, then check its addresses."""
         approved = flow.approved and flow.target == target
         flow.route, server = None, mirror or target
         while True:
@@ -118,7 +118,7 @@ class Outbound:
                 await self._ask(target)
                 approved = True
                 continue
-            proxy = self.dialer.upstream.proxy_for(server, plain_http=plain_http)
+            proxy = self.dialer.host_proxy.proxy_for(server, plain_http=plain_http)
             try:
                 found = await self._resolve(server)
             except UnavailableError:
@@ -127,7 +127,7 @@ class Outbound:
                 found = ()  # behind a proxy, a host often cannot resolve outside names at all
             if changes == self._changes:
                 break
-        rules = rules if listed else (*rules, *naming(target))
+        rules = rules if listed else (*rules, *rules_for(target))
         addresses = found if mirror else self._reachable(rules, target, found)
         # A proxy looks the name up again and may pick any of its addresses.
         if addresses != found and (proxy or not addresses):
@@ -141,7 +141,7 @@ class Outbound:
         flow.route, flow.approved = Route(server, addresses, proxy, target), not listed
         return flow.route
 
-    async def connect(self, flow: Flow, target: Target) -> Link:
+    async def connect(self, flow: Flow, target: Target) -> ServerConnection:
         try:
             return await self.open(await self.route(flow, target))
         except TorporError:
@@ -152,7 +152,7 @@ class Outbound:
         for observer in self.hooks.observers:
             await observer.failed(self.sandbox_id)
 
-    async def open(self, route: Route) -> Link:
+    async def open(self, route: Route) -> ServerConnection:
         try:
             return await self.dialer.open(route)
         except ForbiddenError as error:
@@ -160,7 +160,7 @@ class Outbound:
             raise
 
     async def check_claim(self, route: Route, name: str) -> None:
-        """One address often serves many hosts, so the name inside a connection must be allowed as well."""
+        """Check the name given inside a connection, as SNI or Host. One address often serves many hosts."""
         claimed = Target(Target.parse(name, route.target.port).host, route.target.port)
         if claimed.host == route.target.host or route.target.address is not None:
             return
@@ -178,8 +178,11 @@ class Outbound:
             await observer.sending_unwrapped(flow)
         flow.unwrapped = True
 
-    async def exchange(self, flow: Flow, client: Client, request: Request) -> Response:
-        """Wrappers see a request before its secrets are added, and may answer it with no server."""
+    async def exchange(self, flow: Flow, client: HttpClient, request: Request) -> Response:
+        """Send one request through the wrappers.
+
+        Wrappers see a request before its secrets are added, and may answer it with no server.
+        """
 
         async def send(request: Request) -> Response:
             asked, request = request.target, await self._mirrored(request)
@@ -208,32 +211,35 @@ class Outbound:
     async def request(self, request: Request) -> AsyncIterator[Response]:
         """Make a request as the guest would, though the guest need not be running."""
         async with self.flow(proxied=True, by_guest=False) as flow:
-            client = Client(self.dialer)
+            client = HttpClient(self.dialer)
             try:
                 yield await self.exchange(flow, client, request)
             finally:
                 await client.close()
 
     async def _mirrored(self, request: Request) -> Request:
-        """Images name Debian's own archive. Its packages are signed, so the host's mirror can stand in."""
+        """Redirect a request for Debian's archive to the host's mirror.
+
+        That is safe, as packages are signed.
+        """
         if request.target != DEBIAN or request.method not in ("GET", "HEAD"):
             return request
-        found = await asyncio.to_thread(self.dialer.upstream.debian_file, request.path.decode("latin-1"))
+        found = await asyncio.to_thread(self.dialer.host_proxy.debian_file, request.path.decode("latin-1"))
         if found is None:
             return request
         headers = [(b"Host", found.authority.encode()), *without(request.headers, b"host")]
         path = found.path.encode("latin-1")
         return replace(request, scheme=found.scheme, target=found.target, path=path, headers=headers)
 
-    async def _forward(self, client: Client, route: Route, request: Request) -> Response:
+    async def _forward(self, client: HttpClient, route: Route, request: Request) -> Response:
         target = route.target
         host = (header(request.headers, b"host") or b"").decode("latin-1")
         secrets = [each for each in await self.hooks.credentials(self.sandbox_id) if each.is_for(target)]
-        # Sent or not: the host may repeat an earlier request.
+        # Redact even the secrets that this request will not carry: the server may echo an earlier request.
         patterns = credentials.patterns(secrets, request.headers)
         in_errors = credentials.patterns_in_errors(secrets)
         if request.scheme == "http" and (route.proxy or not all(map(is_closed, route.addresses))):
-            # Or a guest could have a secret sent across the internet in the clear, just by asking for http.
+            # Otherwise a guest could have a secret sent across the internet in the clear, by asking for http.
             secrets = [each for each in secrets if any(rule.matches(target) for rule in each.plain_hosts)]
         if not secrets:
             await self.check_claim(route, host)
@@ -271,7 +277,7 @@ class Outbound:
     def _reachable(
         self, rules: Sequence[Rule], target: Target, found: Sequence[Address]
     ) -> tuple[Address, ...]:
-        mirror = target in self.dialer.upstream.mirrors
+        mirror = target in self.dialer.host_proxy.mirrors
         return tuple(
             address
             for address in found

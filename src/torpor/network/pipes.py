@@ -13,13 +13,16 @@ CHUNK = 256 * 1024
 
 
 class Pipe(Protocol):
-    """A broken pipe raises OSError or TorporError. Cancelling `receive` loses no bytes."""
+    """A duplex stream of bytes.
+
+    A broken pipe raises OSError or TorporError. Cancelling `receive` loses no bytes.
+    """
 
     async def receive(self) -> bytes:
         """The next bytes, or b"" once the peer has ended."""
 
     async def send(self, data: bytes) -> None:
-        """Wait until the peer has room, so that nothing piles up in between."""
+        """Send, waiting while the peer has no room, so that nothing piles up in between."""
 
     def end(self) -> None:
         """Send no more. The other direction stays open."""
@@ -59,7 +62,7 @@ class SocketPipe:
             self.socket.shutdown(socket.SHUT_WR)
 
     def is_quiet(self) -> bool:
-        """False once the peer has sent something, hung up or failed."""
+        """Whether the peer has not yet sent anything, hung up or failed."""
         try:
             self.socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -67,7 +70,7 @@ class SocketPipe:
         return False
 
     def close(self, *, reset: bool = False) -> None:
-        """A reset keeps the peer from taking a cut-off stream for a whole one."""
+        """Close the socket. A reset keeps the peer from taking a cut-off stream for a whole one."""
         if reset:
             with contextlib.suppress(OSError):
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

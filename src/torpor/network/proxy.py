@@ -13,11 +13,11 @@ import h11
 
 from torpor.errors import ForbiddenError, InvalidError, TorporError
 from torpor.network import http_server, tls
-from torpor.network.dialer import Link
-from torpor.network.flows import Flow, GatedPipe, WatchedPipe
+from torpor.network.dialer import ServerConnection
+from torpor.network.flows import Flow, GatedPipe, ObservedPipe
 from torpor.network.host_proxy import DEBIAN
-from torpor.network.http_client import Client
-from torpor.network.http_server import Server, refusal
+from torpor.network.http_client import HttpClient
+from torpor.network.http_server import HttpServer, refusal
 from torpor.network.messages import Request, Response, end_to_end, header, once, split_url, without
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Pipe, Rewindable, first, relay
@@ -31,13 +31,13 @@ Certify = Callable[[str], ssl.SSLContext]
 
 
 async def serve_proxy(outbound: Outbound, certify: Certify, pipe: Pipe) -> None:
-    """Returns at a clean end. After an error the caller must reset the guest's connection."""
+    """Serve a connection to the guest's HTTP proxy. After an error the caller must reset the connection."""
     opened = False
     try:
         async with outbound.flow(proxied=True) as flow:
             opened = True
-            guest = WatchedPipe(pipe, flow, outbound.hooks.observers)
-            await _Connection(outbound, certify, flow).speak_http(guest, None, "http", None)
+            guest = ObservedPipe(pipe, flow, outbound.hooks.observers)
+            await _GuestConnection(outbound, certify, flow).speak_http(guest, None, "http", None)
     except TorporError as error:
         if opened:
             raise
@@ -45,31 +45,34 @@ async def serve_proxy(outbound: Outbound, certify: Certify, pipe: Pipe) -> None:
 
 
 async def serve_direct(outbound: Outbound, certify: Certify, pipe: Pipe, target: Target) -> None:
-    """The same, for a guest that believes itself connected to the target already."""
+    """Serve a connection that the gateway caught on its way to `target`.
+
+    After an error the caller must reset it.
+    """
     async with outbound.flow(proxied=False) as flow:
-        guest = Rewindable(WatchedPipe(pipe, flow, outbound.hooks.observers))
-        connection = _Connection(outbound, certify, flow)
+        guest = Rewindable(ObservedPipe(pipe, flow, outbound.hooks.observers))
+        handler = _GuestConnection(outbound, certify, flow)
         # Proxies refuse a CONNECT to port 80, and which mirror to dial depends on the request.
         if target == DEBIAN or (
-            target.port == 80 and outbound.dialer.upstream.proxy_for(target, plain_http=True)
+            target.port == 80 and outbound.dialer.host_proxy.proxy_for(target, plain_http=True)
         ):
-            return await connection.speak_http(guest, target, "http", None)
+            return await handler.speak_http(guest, target, "http", None)
         try:
-            link = await outbound.connect(flow, target)
+            connection = await outbound.connect(flow, target)
         except TorporError as error:
             return await _explain(guest, error)
-        with _closing(link):
-            await connection.carry(guest, link)
+        with _closing(connection):
+            await handler.carry(guest, connection)
 
 
 @contextlib.contextmanager
-def _closing(link: Link) -> Iterator[None]:
+def _closing(connection: ServerConnection) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        link.base.close(reset=True)
+        connection.base.close(reset=True)
         raise
-    link.base.close()
+    connection.base.close()
 
 
 async def _explain(guest: Rewindable, error: TorporError) -> None:
@@ -81,14 +84,17 @@ async def _explain(guest: Rewindable, error: TorporError) -> None:
     if greeting.startswith(tls.HANDSHAKE) and isinstance(error, ForbiddenError):
         await guest.send(tls.ACCESS_DENIED)
     elif _HTTP.match(greeting) or greeting.startswith(b"CONNECT "):
-        await Server(guest).respond(refusal(error))
+        await HttpServer(guest).respond(refusal(error))
     else:
         raise error
     await _linger(guest)
 
 
 async def _linger(guest: Pipe) -> None:
-    """Closing with bytes unread would reset the connection, and the client would never see the answer."""
+    """End the output, and discard input for a moment.
+
+    Closing with bytes unread would reset the connection, and the client would never see the answer.
+    """
     guest.end()
     with contextlib.suppress(OSError):
         async with asyncio.timeout(_LINGER_SECONDS):
@@ -96,40 +102,42 @@ async def _linger(guest: Pipe) -> None:
                 pass
 
 
-class _Connection:
+class _GuestConnection:
     def __init__(self, outbound: Outbound, certify: Certify, flow: Flow) -> None:
         self._outbound, self._certify, self._flow = outbound, certify, flow
 
-    async def carry(self, guest: Rewindable, link: Link) -> None:
+    async def carry(self, guest: Rewindable, connection: ServerConnection) -> None:
         """Join the guest to a server. Only HTTP is read, and TLS is opened only for intercepted hosts."""
         self._flow.parsed = self._flow.unwrapped = False
-        target = link.route.target
+        target = connection.route.target
         intercepted = await self._outbound.intercepts(target)
-        server = Rewindable(link.pipe)
+        server = Rewindable(connection.pipe)
         if intercepted or target.port == 80:
             greeting = await _greeting(guest, server)
             if _HTTP.match(greeting):
-                return await self.speak_http(guest, target, "http", link)
+                return await self.speak_http(guest, target, "http", connection)
             if intercepted and greeting.startswith(tls.HANDSHAKE):
                 async with asyncio.timeout(http_server.HEAD_SECONDS):
                     opened = await tls.TlsPipe(guest, self._certify(target.host)).handshake()
-                return await self.speak_http(opened, target, "https", link)
-        await relay(guest, self._gated(server), lambda: self._check_hello(guest, link))
+                return await self.speak_http(opened, target, "https", connection)
+        await relay(guest, self._gated(server), lambda: self._check_hello(guest, connection))
 
     def _gated(self, server: Pipe) -> Pipe:
         return GatedPipe(server, lambda: self._outbound.sending_unwrapped(self._flow))
 
-    async def _check_hello(self, guest: Rewindable, link: Link) -> None:
+    async def _check_hello(self, guest: Rewindable, connection: ServerConnection) -> None:
         greeting = await guest.peek()
         if greeting == tls.HANDSHAKE[:1]:  # a client must not slip past by sending one byte at a time
             greeting = await guest.receive() + await guest.receive()
             guest.unread(greeting)
         if greeting.startswith(tls.HANDSHAKE) and (name := await tls.peek_server_name(guest)):
-            await self._outbound.check_claim(link.route, name)
+            await self._outbound.check_claim(connection.route, name)
 
-    async def speak_http(self, guest: Pipe, target: Target | None, scheme: str, link: Link | None) -> None:
+    async def speak_http(
+        self, guest: Pipe, target: Target | None, scheme: str, connection: ServerConnection | None
+    ) -> None:
         """Serve requests until the connection ends. Without a target, each request names its own."""
-        flow, server, client = self._flow, Server(guest), Client(self._outbound.dialer, link)
+        flow, server, client = self._flow, HttpServer(guest), HttpClient(self._outbound.dialer, connection)
         flow.parsed, flow.awaiting = True, False
         try:
             while head := await server.next_request():
@@ -152,7 +160,7 @@ class _Connection:
             await guest.finish()
         await _linger(guest)
 
-    async def _answer(self, server: Server, client: Client, request: Request) -> None:
+    async def _answer(self, server: HttpServer, client: HttpClient, request: Request) -> None:
         response = await self._outbound.exchange(self._flow, client, request)
         if response.upgraded is None:
             await server.respond(response)
@@ -162,15 +170,15 @@ class _Connection:
             self._flow.parsed = self._flow.awaiting = False
             await relay(switched, self._gated(response.upgraded))
 
-    async def _connect(self, server: Server, head: h11.Request, *, nested: bool) -> None:
+    async def _connect(self, server: HttpServer, head: h11.Request, *, nested: bool) -> None:
         if nested:
             raise InvalidError("CONNECT is understood only by the proxy itself", code="invalid_request")
         target = Target.parse(head.target.decode("latin-1"))
-        link = await self._outbound.connect(self._flow, target)
-        with _closing(link):
+        connection = await self._outbound.connect(self._flow, target)
+        with _closing(connection):
             guest = await server.switch(Response(200, b"", []))
             self._flow.awaiting = False
-            await self.carry(guest, link)
+            await self.carry(guest, connection)
 
 
 async def _greeting(guest: Rewindable, server: Rewindable) -> bytes:
@@ -180,7 +188,7 @@ async def _greeting(guest: Rewindable, server: Rewindable) -> bytes:
     return b"" if server.ahead else await guest.peek()
 
 
-async def _request(server: Server, head: h11.Request, target: Target | None, scheme: str) -> Request:
+async def _request(server: HttpServer, head: h11.Request, target: Target | None, scheme: str) -> Request:
     headers, path = end_to_end(head.headers.raw_items()), head.target
     if target is None or not path.startswith((b"/", b"*")):
         if path.startswith(b"/"):

@@ -108,7 +108,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Rule:
-    """`hosts` is a name, `*.name`, `*` or a range. No port means every port."""
+    """One egress rule. `hosts` is a name, `*.name`, `*` or a range. No port means every port."""
 
     hosts: str | Range
     port: int | None = None
@@ -209,7 +209,7 @@ def parse_rules(entries: Sequence[object], what: str = "egress rule") -> tuple[R
     return tuple(dict.fromkeys(Rule.parse(entry, what) for entry in entries))
 
 
-def naming(target: Target) -> tuple[Rule, ...]:
+def rules_for(target: Target) -> tuple[Rule, ...]:
     """The rules for exactly the destination that a person has approved. Cloud metadata stays closed."""
     if target.address is None or target.address.is_link_local:
         return (Rule(target.host, target.port),) if target.address is None else ()
@@ -218,7 +218,7 @@ def naming(target: Target) -> tuple[Rule, ...]:
 
 
 class RuleIndex:
-    """Rules that are looked up by what they could cover, so that comparing two lists is not quadratic."""
+    """An index of rules by what they could cover, so that comparing two lists is not quadratic."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._names: dict[tuple[str, int | None], Rule] = {}
@@ -234,7 +234,7 @@ class RuleIndex:
         self._suffix_lengths = {len(name) - 1 for name, _ in self._names if name.startswith("*.")}
 
     def covers(self, other: Rule) -> bool:
-        """Whether any of the rules does."""
+        """Whether any of the rules covers `other`."""
         return any(
             rule.covers(other) for port in {None, other.port} for rule in self._near(other.hosts, port)
         )
@@ -261,7 +261,7 @@ def beyond(rules: Iterable[Rule] | None, ceiling: Sequence[Rule] | None) -> list
 
 @dataclass(frozen=True)
 class Policy:
-    """No rules at all (None) leave the internet open. An empty tuple allows nothing."""
+    """A sandbox's egress policy. `rules=None` leaves the internet open, and an empty tuple allows nothing."""
 
     rules: tuple[Rule, ...] | None = None
     unlisted: Unlisted = "deny"

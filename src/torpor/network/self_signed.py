@@ -20,14 +20,21 @@ _ADDRESS_SECONDS = 10  # a machine may get its address after the server has star
 
 
 def authority_for(secret: bytes) -> Authority:
-    """Not the authority that guests trust: that one issues for any name that a guest may reach."""
+    """The authority for a server's own certificate.
+
+    It differs from the one that guests trust, which issues for any name that a guest may reach.
+    """
     return Authority(hmac.digest(secret, b"the server's own certificate", "sha256"))
 
 
 def contexts(
     authority: Authority, listener: socket.socket, names: Iterable[str | None], domain: str | None = None
 ) -> Callable[[], ssl.SSLContext]:
-    """For loopback, the machine's name, the addresses that `listener` answers at, `names` and `*.domain`."""
+    """A function that gives the server's current TLS context.
+
+    Its certificate covers loopback, the machine's name, the addresses that `listener` answers at, `names` and
+    `*.domain`.
+    """
     bound = ip_address(listener.getsockname()[0].partition("%")[0])
     fixed = ["localhost", "127.0.0.1", "::1"]
     for name in (socket.gethostname(), *names):
@@ -44,7 +51,7 @@ def contexts(
     return current
 
 
-def following(current: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+def renewing_context(current: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
     """A context that takes the current certificate at each handshake."""
     context = current()
     context.sni_callback = lambda connection, *_: setattr(connection, "context", current())

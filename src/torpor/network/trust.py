@@ -38,12 +38,14 @@ def _read(paths: Iterable[str | Path]) -> list[str]:
 
 @dataclass(frozen=True)
 class Trust:
+    """The host's trusted certificates in PEM, split into public and private authorities."""
+
     public: str  # what Mozilla lists or has listed, and so what images and programs already have
     private: str
 
     @classmethod
     def of_host(cls, environ: Mapping[str, str]) -> Trust:
-        """It blocks."""
+        """Read the system's bundles, and those that the environment names. Blocks."""
         paths: list[str | Path] = [environ[name] for name in _VARIABLES if environ.get(name)]
         for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
             paths += sorted(Path(folder).glob("????????.[0-9]"))
@@ -59,7 +61,7 @@ class Trust:
 
     @cached_property
     def context(self) -> ssl.SSLContext:
-        """For verifying servers. The first use blocks."""
+        """The TLS context that verifies servers. Its first use blocks."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=self.public + self.private)
         context.set_alpn_protocols(["http/1.1"])

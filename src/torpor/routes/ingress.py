@@ -41,7 +41,7 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
                 return listeners.clients.protocol(front.serve)
             return BoundedHttp(**options)
 
-        return _Switch(choose, front.patience)
+        return _Switch(choose, front.timeout)
 
     return {"http": protocol}
 

@@ -8,10 +8,10 @@ from fuzz.targets import CUT, target, text
 
 from torpor.errors import TorporError, UnauthorizedError
 from torpor.network import proxy, tls
-from torpor.network.dialer import Link
-from torpor.network.flows import Hooks
+from torpor.network.dialer import ServerConnection
+from torpor.network.flows import EgressHooks
 from torpor.network.host_proxy import HostProxy
-from torpor.network.ingress.auth import Gate
+from torpor.network.ingress.auth import Authenticator
 from torpor.network.messages import Request
 from torpor.network.outbound import Outbound
 from torpor.network.pipes import Rewindable
@@ -58,7 +58,7 @@ class Servers:
 
     async def open(self, route, tunnel=True):
         assert route.target.host.endswith(".allowed.test") or route.target.host == "192.0.2.1"
-        return Link(route, server := Script(self._reply), server)
+        return ServerConnection(route, server := Script(self._reply), server)
 
     async def secure(self, link, target):
         pass
@@ -88,7 +88,9 @@ def _hello():
 )
 async def proxy_request(data):
     request, _, reply = data.partition(CUT)
-    await proxy.serve_proxy(Outbound("sb", POLICY, Servers(reply), Hooks()), None, guest := Script(request))
+    await proxy.serve_proxy(
+        Outbound("sb", POLICY, Servers(reply), EgressHooks()), None, guest := Script(request)
+    )
     if b"Torpor-Error" in guest.heard:
         raise TorporError("it was refused in HTTP")
 
@@ -138,9 +140,9 @@ def listener_pass(data):
     path, *lines = data.split(b"\n")
     headers = [line.partition(b": ")[::2] for line in lines]
     token = "".join(map(chr, range(0x100, 0x140)))  # too long for the fuzzer to come by
-    Gate(token, 0, secure=False).admit(path, headers, public=True)
+    Authenticator(token, 0, secure=False).admit(path, headers, public=True)
     try:
-        Gate(token, 0, secure=False).admit(path, headers, public=False)
+        Authenticator(token, 0, secure=False).admit(path, headers, public=False)
     except UnauthorizedError:
         return
     assert token.encode() in data

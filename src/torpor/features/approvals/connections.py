@@ -17,7 +17,7 @@ from torpor.features.approvals import asking
 from torpor.features.approvals.asks import Ask
 from torpor.features.approvals.store import PENDING, ApprovalStore
 from torpor.features.egress.feature import Egress
-from torpor.network.rules import Rule, Target, naming
+from torpor.network.rules import Rule, Target, rules_for
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 
@@ -64,7 +64,9 @@ class ConnectionApprovals(Feature):
                     self._note(approval)
             self._known.add(sandbox_id)
         mine = self._open.get(sandbox_id, {}).values()
-        return [rule for approval in mine for each in approval.allow for rule in naming(Target.parse(each))]
+        return [
+            rule for approval in mine for each in approval.allow for rule in rules_for(Target.parse(each))
+        ]
 
     async def _close_overdue(self) -> float | None:
         for approval in [each for mine in self._open.values() for each in mine.values()]:

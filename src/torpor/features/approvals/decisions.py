@@ -17,7 +17,7 @@ from torpor.core.tasks import Job
 from torpor.errors import ConflictError, InvalidError, TorporError
 from torpor.features.approvals import guards
 from torpor.features.approvals.store import ApprovalStore
-from torpor.network.rules import Target, naming
+from torpor.network.rules import Target, rules_for
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.sandboxes import SandboxRecord, State
@@ -146,7 +146,7 @@ def _finished(approval: ApprovalRecord) -> ConflictError:
 
 
 def _allowing(destination: str, spec: Spec) -> Spec:
-    rules = map(str, naming(Target.parse(destination)))
+    rules = map(str, rules_for(Target.parse(destination)))
     return spec if spec.egress is None else spec.changed(egress=list(dict.fromkeys([*spec.egress, *rules])))
 
 

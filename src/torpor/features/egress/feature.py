@@ -21,7 +21,7 @@ from torpor.features.egress import adapters
 from torpor.features.egress.denials import DenialLimiter
 from torpor.features.egress.uplink import EgressSettings, Uplink
 from torpor.features.egress.waking import Waker
-from torpor.network.flows import Flow, Hooks, Observer
+from torpor.network.flows import EgressHooks, Flow, FlowObserver
 from torpor.network.gateway import Gateway
 from torpor.network.outbound import Outbound
 from torpor.network.rules import Policy, Target, Unlisted, parse_rules
@@ -58,13 +58,13 @@ def _normalised(rules: Sequence[str] | None) -> list[str] | None:
     return None if rules is None else [str(rule) for rule in parse_rules(rules)]
 
 
-class Egress(Feature, Observer):
+class Egress(Feature, FlowObserver):
     uplink: Uplink
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.settings = EgressSettings.load()
-        self.hooks = Hooks(observers=[self, Waker(host)], denied=self._denied)
+        self.hooks = EgressHooks(observers=[self, Waker(host)], denied=self._denied)
         self.sandboxes: dict[str, SandboxEgress] = {}
 
     async def start(self) -> None:
@@ -146,7 +146,7 @@ class Egress(Feature, Observer):
     async def lend(self, guest: Guest, rules: Sequence[str] | None = None) -> AsyncIterator[None]:
         """Give a greeted guest that is no sandbox the network, with its variables and without secrets."""
         policy = Policy(None if rules is None else parse_rules(rules))
-        outbound = Outbound(guest.instance.id, policy, self.uplink.dialer, Hooks())
+        outbound = Outbound(guest.instance.id, policy, self.uplink.dialer, EgressHooks())
 
         async def serve(stream: Stream) -> None:
             if stream.method == "proxy":

@@ -14,7 +14,7 @@ from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.errors import TorporError
 from torpor.features.egress.feature import Egress
-from torpor.network.flows import Flow, Observer
+from torpor.network.flows import Flow, FlowObserver
 from torpor.network.outbound import Outbound
 from torpor.records.sandboxes import SandboxRecord, State
 
@@ -103,7 +103,7 @@ class _Freezer:
         return False
 
 
-class WaitingGuestFreezer(Feature, Observer):
+class WaitingGuestFreezer(Feature, FlowObserver):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._freezers: dict[str, tuple[_Freezer, asyncio.Task[None]]] = {}

@@ -53,7 +53,7 @@ class Uplink:
     def configure(self, config: dict[str, Any]) -> None:
         """An image's own choice of package index stands. Its proxy and certificate variables do not."""
         config["env"] = {
-            **self.dialer.upstream.guest_env,
+            **self.dialer.host_proxy.guest_env,
             **config["env"],
             **proxy_env.variables(config["id"]),
         }

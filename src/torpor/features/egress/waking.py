@@ -7,14 +7,14 @@ import asyncio
 from torpor.core.guest import REST_HOLD
 from torpor.core.host import Host
 from torpor.core.lifecycle import resting
-from torpor.network.flows import Flow, Observer
+from torpor.network.flows import Flow, FlowObserver
 from torpor.records.sandboxes import State
 
 # A server that drops an idle TLS connection sends one small record first. That is worth no wake.
 _GOODBYE_BYTES, _GOODBYE_SECONDS = 128, 0.25
 
 
-class Waker(Observer):
+class Waker(FlowObserver):
     def __init__(self, host: Host) -> None:
         self._host = host
         self._waking: set[str] = set()

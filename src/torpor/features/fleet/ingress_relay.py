@@ -17,7 +17,7 @@ from torpor.features.fleet.link import Head, Wire
 from torpor.features.listeners.feature import Listeners
 from torpor.network import pipes
 from torpor.network.ingress.clients import Client
-from torpor.network.ingress.reverse_proxy import Front, host_name
+from torpor.network.ingress.reverse_proxy import ReverseProxy, host_name
 from torpor.network.messages import header, without
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class IngressRelay:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._host = fleet, fleet.host
 
-    def share(self, front: Front) -> Front:
-        front = dataclasses.replace(front, elsewhere=self._elsewhere)
+    def share(self, front: ReverseProxy) -> ReverseProxy:
+        front = dataclasses.replace(front, divert=self._elsewhere)
         self._fleet.link.handlers["visit"] = functools.partial(self._receive, front)
         return front
 
-    async def _receive(self, front: Front, wire: Wire, head: Head, body: bytes) -> None:
+    async def _receive(self, front: ReverseProxy, wire: Wire, head: Head, body: bytes) -> None:
         client = _Relayed(wire.reader, wire.writer)
         client.address = head["address"]
         await self._host.use(Listeners).clients.take(client, front.serve)

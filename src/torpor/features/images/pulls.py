@@ -26,8 +26,8 @@ from torpor.images.mirrors import with_mirrors
 from torpor.images.recipe import Login
 from torpor.network import pipes
 from torpor.network.addresses import is_closed
-from torpor.network.dialer import Dialer, Link, Route
-from torpor.network.flows import Hooks
+from torpor.network.dialer import Dialer, Route, ServerConnection
+from torpor.network.flows import EgressHooks
 from torpor.network.gateway import original_destination
 from torpor.network.outbound import Outbound
 from torpor.network.proxy import Certify, serve_direct, serve_proxy
@@ -60,12 +60,12 @@ class _Outbound(Outbound):
     refusal = failure = ""
 
     def __init__(self, rules: Sequence[Rule], dialer: Dialer) -> None:
-        super().__init__("pull", Policy(tuple(rules)), dialer, Hooks(denied=self._denied))
+        super().__init__("pull", Policy(tuple(rules)), dialer, EgressHooks(denied=self._denied))
 
     def _denied(self, sandbox_id: str, target: Target, message: str) -> None:
         self.refusal = message
 
-    async def open(self, route: Route) -> Link:
+    async def open(self, route: Route) -> ServerConnection:
         try:
             return await super().open(route)
         except UnavailableError as error:

@@ -30,7 +30,7 @@ from torpor.features.listeners.ports import Ports
 from torpor.guest.proxy_env import PROXY_PORT
 from torpor.network.ingress import auth
 from torpor.network.ingress.clients import Client, Clients, bind
-from torpor.network.ingress.reverse_proxy import Front, Site
+from torpor.network.ingress.reverse_proxy import ReverseProxy, Site
 from torpor.records import listeners
 from torpor.records.listeners import ListenerRecord, table
 from torpor.records.sandboxes import SandboxRecord, State
@@ -71,7 +71,7 @@ class Listeners(Feature):
         self.settings = ListenerSettings.load()
         self.ports = Ports(host, self.settings.listener_connections)
         self.clients = Clients(self.settings.listener_total_connections)
-        self.front = Front(self.clients, self._site, host.clock.now, self.settings.listener_patience)
+        self.front = ReverseProxy(self.clients, self._site, host.clock.now, self.settings.listener_patience)
         self.domain: Domain | None = None
         self.resolvers: list[Callable[[str], Site | None]] = []  # asked about a host that no listener has
         self._by_sandbox: dict[str, dict[str, ListenerRecord]] = {}

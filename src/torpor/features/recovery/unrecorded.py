@@ -22,7 +22,7 @@ from torpor.features.egress.feature import Egress
 from torpor.features.recovery import checkpointing
 from torpor.features.recovery.allowance import ROW_BYTES, Allowance
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, is_current
-from torpor.network.flows import Flow, Observer
+from torpor.network.flows import Flow, FlowObserver
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
 from torpor.records.journal import Step, Use, effects, entries
@@ -45,7 +45,7 @@ _SOONEST_SECONDS = 5
 _SAVE_SHARE = 20  # a checkpoint that nobody waits for comes this many times its last duration later
 
 
-class UnrecordedTraffic(Feature, Observer):
+class UnrecordedTraffic(Feature, FlowObserver):
     async def start(self) -> None:
         self._journal = self.host.use(Journal)
         self.host.use(Egress).hooks.observers.append(self)

@@ -1,4 +1,4 @@
-"""Who may use a private listener. Whatever proves it is taken out of the request before a guest sees it."""
+"""Checks a private listener's tokens, links and cookies, and strips them before a guest sees the request."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 
 
 def link_value(token: str, expires_at: float) -> str:
+    """The signed proof that a listener's link carries, valid until `expires_at`."""
     return _signed(token.encode(), b"%d" % math.ceil(expires_at * 1000)).decode()
 
 
@@ -30,13 +31,15 @@ def _signed(token: bytes, milliseconds: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Admitted:
+    """A request that may pass, with its proofs removed."""
+
     target: bytes
     headers: Headers
     cookie: bytes | None  # to set, if the proof came in the URL
 
 
-class Gate:
-    """Judges one request."""
+class Authenticator:
+    """Authenticates one request against a listener's token."""
 
     def __init__(self, token: str, now: float, *, secure: bool) -> None:
         self._token, self._now, self._secure = token.encode(), now, secure
@@ -88,7 +91,10 @@ class Gate:
         return not self._expired
 
     def _in_authorization(self, value: bytes) -> bytes | None:
-        """Any other value belongs to the guest's own application."""
+        """The listener's proof in an Authorization header, if any.
+
+        Other values belong to the guest's application.
+        """
         scheme, _, rest = value.partition(b" ")
         offered = [rest.strip()]
         if scheme.lower() == b"basic":
@@ -128,7 +134,10 @@ def is_navigation(headers: Headers) -> bool:
 
 
 def _refuse_other_origins(headers: Headers) -> None:
-    """Listeners under one domain are one site to a browser, so SameSite does not keep them apart."""
+    """Refuse a cookie that a page of another origin has sent.
+
+    Listeners under one domain are one site to a browser, so SameSite does not keep them apart.
+    """
     origin, site = header(headers, b"origin"), header(headers, b"sec-fetch-site")
     if site in (b"same-origin", b"none"):
         return
@@ -142,7 +151,7 @@ def _refuse_other_origins(headers: Headers) -> None:
 
 
 def confine_cookies(headers: Headers) -> Headers:
-    """A guest sets cookies for its own host alone, and never the listener's."""
+    """Limit a guest's cookies to its own host, and drop any that has the name of the listener's cookie."""
     return [
         (name, _DOMAIN.sub(b"", value) if name.lower() == b"set-cookie" else value)
         for name, value in headers

@@ -60,7 +60,10 @@ class Client:
             self._writer.write_eof()
 
     async def linger(self) -> None:
-        """Closing with input unread would reset the connection, and lose the response with it."""
+        """End the output, and discard input for a moment.
+
+        Closing with input unread would reset the connection, and lose the response with it.
+        """
         self.end()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
@@ -72,7 +75,7 @@ class Client:
         await self._writer.wait_closed()
 
     def reset(self) -> None:
-        """So that the client does not take a cut-off stream for a whole one."""
+        """Abort the connection, so that the client does not take a cut-off stream for a whole one."""
         with contextlib.suppress(OSError, AttributeError, RuntimeError, ValueError):
             raw = self._writer.get_extra_info("socket")
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -83,6 +86,8 @@ Serve = Callable[[Client], Awaitable[None]]
 
 
 class Clients:
+    """The open connections of clients, up to a limit."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._open: set[Client] = set()
@@ -115,7 +120,10 @@ class Clients:
 
     @contextlib.contextmanager
     def waiting(self, client: Client) -> Iterator[None]:
-        """Between requests a client has proved nothing, so it gives way to a newer one at the limit."""
+        """Mark the client as between requests.
+
+        It is not authenticated then, so at the limit it is dropped for a newer one.
+        """
         self._waiting[client] = None
         try:
             yield

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import h11
 
 from torpor.errors import InvalidError, NotFoundError, TorporError
-from torpor.network.http_server import Server, refusal
+from torpor.network.http_server import HttpServer, refusal
 from torpor.network.ingress import auth
 from torpor.network.ingress.clients import Client, Clients
 from torpor.network.ingress.upstream import GuestUpstream, Port
@@ -23,7 +23,7 @@ _HUNG_UP_SECONDS = 5  # a client that has closed its sending side may still be r
 
 @dataclass(frozen=True)
 class Site:
-    """What a host name stands for."""
+    """The listener that a host name leads to."""
 
     id: str
     port: Port
@@ -37,30 +37,32 @@ def host_name(authority: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Front:
+class ReverseProxy:
     clients: Clients
     find: Callable[[str], Site | None]
     now: Callable[[], float]
-    patience: float  # seconds for a request's head, and between the pieces of its body
+    timeout: float  # seconds for a request's head, and between the pieces of its body
     secure: bool = False
-    # Asked about each request, with the bytes behind its head. True if it has served the connection.
-    elsewhere: Callable[[Client, h11.Request, bytes], Awaitable[bool]] | None = None
+    # Offered each request, with the bytes after its head. Returns True if it has taken over the connection.
+    divert: Callable[[Client, h11.Request, bytes], Awaitable[bool]] | None = None
 
     async def serve(self, client: Client) -> None:
-        await _Conversation(self, client).run()
+        await _ClientSession(self, client).run()
 
 
-class _Conversation:
-    def __init__(self, front: Front, client: Client) -> None:
-        self._front, self._client = front, client
-        self._server = Server(client)
+class _ClientSession:
+    """The requests of one client's connection."""
+
+    def __init__(self, proxy: ReverseProxy, client: Client) -> None:
+        self._proxy, self._client = proxy, client
+        self._server = HttpServer(client)
         self._upstream: GuestUpstream | None = None
 
     async def run(self) -> None:
         try:
             while request := await self._next_request():
-                elsewhere = self._front.elsewhere
-                if elsewhere and await elsewhere(self._client, request, self._server.unread):
+                divert = self._proxy.divert
+                if divert and await divert(self._client, request, self._server.unread):
                     break
                 await self._answer(request)
         except TorporError as error:
@@ -72,14 +74,14 @@ class _Conversation:
         finally:
             if self._upstream is not None:
                 await self._upstream.close()
-        with self._front.clients.waiting(self._client):
+        with self._proxy.clients.waiting(self._client):
             await self._client.linger()
 
     async def _next_request(self) -> h11.Request | None:
         self._client.listener_id = None
-        with self._front.clients.waiting(self._client):
+        with self._proxy.clients.waiting(self._client):
             try:
-                async with asyncio.timeout(self._front.patience):
+                async with asyncio.timeout(self._proxy.timeout):
                     return await self._server.next_request()
             except TimeoutError:
                 raise self._too_slow("headers") from None
@@ -88,7 +90,7 @@ class _Conversation:
         pieces = self._server.body()
         while True:
             try:
-                async with asyncio.timeout(self._front.patience):
+                async with asyncio.timeout(self._proxy.timeout):
                     piece = await anext(pieces, None)
             except TimeoutError:
                 raise self._too_slow("body") from None
@@ -97,19 +99,19 @@ class _Conversation:
             yield piece
 
     def _too_slow(self, part: str) -> InvalidError:
-        message = f"waited {self._front.patience:g} s for the request's {part}"
+        message = f"waited {self._proxy.timeout:g} s for the request's {part}"
         return InvalidError(message, code="request_timeout")
 
     async def _answer(self, request: h11.Request) -> None:
         headers = request.headers.raw_items()
-        site = self._front.find(host_name(header(headers, b"host") or b""))
+        site = self._proxy.find(host_name(header(headers, b"host") or b""))
         if site is None:
             message = "no listener has this address; it may be closed, or its sandbox terminated"
             raise NotFoundError(message, code="listener_not_found")
         if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
             raise InvalidError("a listener is not a proxy; ask it for a path", code="invalid_request")
-        gate = auth.Gate(site.token, self._front.now(), secure=self._front.secure)
-        admitted = gate.admit(request.target, headers, public=site.public)
+        authenticator = auth.Authenticator(site.token, self._proxy.now(), secure=self._proxy.secure)
+        admitted = authenticator.admit(request.target, headers, public=site.public)
         self._client.listener_id = site.id
         if admitted.cookie and request.method == b"GET" and auth.is_navigation(headers):
             async for _ in self._body():
@@ -157,7 +159,7 @@ class _Conversation:
 
     def _for_guest(self, headers: Headers, host_header: str | None) -> Headers:
         asked = header(headers, b"host") or b""
-        scheme = b"https" if self._front.secure else b"http"
+        scheme = b"https" if self._proxy.secure else b"http"
         headers = without(end_to_end(headers), *FORWARDED)
         if host_header is not None:
             # Servers that check Origin compare it with Host, so a page's own origin changes with it.
@@ -176,12 +178,12 @@ class _Conversation:
 
 
 async def _relay_upgraded(client: Pipe, guest: Pipe) -> None:
-    """The first side to end ends both: a guest that sleeps must not hold a client that has left."""
+    """Relay until either side ends, so that a sleeping guest does not hold a client that has left."""
     await first(copy(client, guest), copy(guest, client))
 
 
 def _to_clean_url(target: bytes, cookie: bytes) -> Response:
-    """The guest's scripts could read a token in the address bar."""
+    """A redirect that moves the token from the URL, where the guest's scripts could read it, to a cookie."""
     # To a browser, a path that begins with two slashes names another host.
     location = b"/." + target if target[1:2] in (b"/", b"\\") else target
     headers = [(b"Location", location), (b"Set-Cookie", cookie), (b"Cache-Control", b"no-store")]

@@ -15,18 +15,26 @@ from torpor.network.messages import MAX_HEAD, Headers, Response, end_to_end, hea
 from torpor.network.pipes import Pipe, Rewindable, stop
 
 # Less than any common server waits before it drops a silent connection, so that the two never cross.
-_KEPT_SECONDS = 1.0
+_IDLE_SECONDS = 1.0
 _SAFE_TO_REPEAT = (b"GET", b"HEAD", b"OPTIONS")
 _MAX_INTERIM_RESPONSES = 100
 
 
 class Tunnel(Pipe, Protocol):
+    """A connection to a port in a guest."""
+
     @property
     def is_fresh(self) -> bool:
-        """False once the guest has rested, after which its server's timers may all fire at once."""
+        """Whether the guest has not rested since this was opened.
+
+        After a rest, its server's timers may all fire.
+        """
 
     async def opened(self) -> None:
-        """Raises if the port refused the connection. Bytes can be sent before this, and not received."""
+        """Wait until the port accepts, and raise if it refuses.
+
+        Before that, bytes can be sent but not received.
+        """
 
     def close(self) -> None: ...
 
@@ -38,13 +46,16 @@ class Port(Protocol):
     def number(self) -> int: ...
 
     async def connect(self) -> Tunnel:
-        """Wakes the sandbox if it sleeps. It does not wait for the guest, which saves a round trip."""
+        """Open a tunnel, waking the sandbox if it sleeps.
+
+        It does not wait for the guest, which saves a round trip.
+        """
 
     def visit(self) -> AbstractContextManager[None]:
-        """Around a request or a raw connection. Refuses one too many."""
+        """Count a request or a raw connection as open during the block. Raises at the limit."""
 
     def awaited(self) -> AbstractContextManager[None]:
-        """Around the wait for a response's head."""
+        """Mark the block as a wait for a response's head."""
 
 
 class GuestUpstream:
@@ -52,22 +63,22 @@ class GuestUpstream:
         self.port = port
         self._tunnel: Tunnel | None = None
         self._upload: asyncio.Task[None] | None = None
-        self._keeping: asyncio.Task[None] | None = None
-        self._http = _connection()
-        self._heard = False
+        self._idle_timer: asyncio.Task[None] | None = None
+        self._http = _new_parser()
+        self._got_bytes = False
 
     async def send(
         self, method: bytes, target: bytes, headers: Headers, body: AsyncIterator[bytes]
     ) -> Response:
-        """Returns at the response's head. Call `rest` after its body, or `close`."""
+        """Send a request, and return at the response's head. After its body, call `rest` or `close`."""
         request = h11.Request(method=method, target=target, headers=headers)
         with self.port.awaited():
-            if await self._take_kept():
+            if await self._take_idle():
                 try:
                     return await self._exchange(request, body)
                 except UnavailableError:
                     length = header(headers, b"content-length") or header(headers, b"transfer-encoding")
-                    if self._heard or method not in _SAFE_TO_REPEAT or length not in (None, b"0"):
+                    if self._got_bytes or method not in _SAFE_TO_REPEAT or length not in (None, b"0"):
                         raise
                     body = once()
             await self.close()
@@ -79,35 +90,35 @@ class GuestUpstream:
         done = self._http.our_state is h11.DONE and self._http.their_state is h11.DONE
         if done and self._tunnel and self._upload and self._upload.done() and not self._http.trailing_data[0]:
             self._http.start_next_cycle()
-            self._keeping = asyncio.create_task(_close_when_stale(self._tunnel))
+            self._idle_timer = asyncio.create_task(_close_when_stale(self._tunnel))
         else:
             await self.close()
 
     async def close(self) -> None:
-        tasks = [task for task in (self._upload, self._keeping) if task is not None]
+        tasks = [task for task in (self._upload, self._idle_timer) if task is not None]
         if self._tunnel is not None:
             self._tunnel.close()
-        self._tunnel = self._upload = self._keeping = None
-        self._http = _connection()
+        self._tunnel = self._upload = self._idle_timer = None
+        self._http = _new_parser()
         if tasks:
             await stop(*tasks)
 
-    async def _take_kept(self) -> bool:
-        keeping, self._keeping = self._keeping, None
-        if keeping is None:
+    async def _take_idle(self) -> bool:
+        idle_timer, self._idle_timer = self._idle_timer, None
+        if idle_timer is None:
             return False
-        await stop(keeping)
-        return keeping.cancelled() and self._tunnel is not None and self._tunnel.is_fresh
+        await stop(idle_timer)
+        return idle_timer.cancelled() and self._tunnel is not None and self._tunnel.is_fresh
 
     async def _exchange(self, request: h11.Request, body: AsyncIterator[bytes]) -> Response:
         tunnel = self._tunnel
         assert tunnel is not None
-        self._heard = False
+        self._got_bytes = False
         self._upload = asyncio.create_task(_upload(self._http, tunnel, request, body))
         try:
             await tunnel.opened()
         except TorporError:
-            self._blame_client()
+            self._raise_upload_error()
             raise
         for _ in range(_MAX_INTERIM_RESPONSES):
             event = await self._next(tunnel)
@@ -132,16 +143,16 @@ class GuestUpstream:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 self._http.receive_data(data := await tunnel.receive())
-                self._heard |= bool(data)
+                self._got_bytes |= bool(data)
         except (TorporError, h11.RemoteProtocolError) as error:
-            self._blame_client()
+            self._raise_upload_error()
             if isinstance(error, TorporError) and error.code.startswith("sandbox_"):
                 raise
             raise self._failure() from None
         return event
 
-    def _blame_client(self) -> None:
-        """If the client's body broke off, that is why the tunnel was closed."""
+    def _raise_upload_error(self) -> None:
+        """Raise the error of the client's body, if it broke off: that is why the tunnel was closed."""
         if self._upload and self._upload.done() and (cause := self._upload.exception()):
             raise cause from None
 
@@ -174,10 +185,10 @@ async def _upload(
 
 async def _close_when_stale(tunnel: Tunnel) -> None:
     with contextlib.suppress(TimeoutError, TorporError):
-        async with asyncio.timeout(_KEPT_SECONDS):
+        async with asyncio.timeout(_IDLE_SECONDS):
             await tunnel.receive()
     tunnel.close()
 
 
-def _connection() -> h11.Connection:
+def _new_parser() -> h11.Connection:
     return h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)

@@ -34,14 +34,14 @@ def coding_of(headers: Headers) -> bytes | None:
 
 
 class Decompressor:
-    """Holds one piece of output at a time, however far the input expands."""
+    """Decompresses a stream. It holds one piece of output at a time, however far the input expands."""
 
     def __init__(self) -> None:
         self._member: zlib._Decompress | None = None  # gzip may have several, one after another
         self._is_first = True
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """No bytes mean the end."""
+        """Yield what the data expands to. Empty data marks the end of the input."""
         if not data and self._member is not None:
             raise unreadable("its compressed body is cut off")
         more = False
@@ -63,7 +63,7 @@ class Decompressor:
 
 
 async def compressed(body: AsyncIterator[bytes], coding: bytes) -> AsyncIterator[bytes]:
-    """Each piece can be decompressed as soon as it arrives."""
+    """Compress a stream, flushing each piece so that it can be decompressed as soon as it arrives."""
     compressor = zlib.compressobj(1, wbits=_WINDOWS[coding])
     async for data in body:
         yield compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)

@@ -44,7 +44,7 @@ class Pattern:
         self._initial = re.compile(_either(tuple({each[:1] for each in parts[0]})))
 
     def matches(self, text: bytes) -> Iterator[tuple[int, int]]:
-        """The start and the end of each, overlapping ones included."""
+        """The start and the end of each match, overlapping ones included."""
         if self._anchor not in text:  # several times faster than the expression
             return
         for start, end, _ in self._tried(self._head, text):
@@ -72,7 +72,7 @@ class Pattern:
                 places = {at + len(each) for at in places for each in part if text.startswith(each, at)}
                 if not places:
                     break
-            if steps < 0:  # or a value that repeats itself would take time by the square of its length
+            if steps < 0:  # a value that repeats itself would otherwise take quadratic time
                 raise unreadable("it repeats a part of the value too often to be searched")
             yield start, max(places, default=0), ran_out
 
@@ -87,7 +87,7 @@ def patterns_for(value: bytes, placeholder: bytes) -> tuple[Pattern, ...]:
 
 
 def word_pattern(value: bytes, placeholder: bytes) -> Pattern:
-    """A short value, where no letter or digit adjoins it."""
+    """A pattern for a short value, which matches only where no letter or digit adjoins it."""
     return Pattern(_as_text(value), placeholder, whole_word=True)
 
 
@@ -119,7 +119,11 @@ def _escapes(char: str) -> Part:
 
 
 def _in_base64(value: bytes, offset: int) -> list[Part]:
-    """From the first digit that is the value's alone. The last may share bits with what follows, and vary."""
+    """The parts of the value in Base64, when `offset` bytes precede it.
+
+    They start at the first digit that depends on the value alone. The last digit may share bits with what
+    follows, so it has several forms.
+    """
     first, end = math.ceil(offset * 8 / 6), math.ceil((offset + len(value)) * 8 / 6)
     low, high = (base64.b64encode(bytes(offset) + value + fill)[first:end] for fill in (b"\0", b"\xff"))
 

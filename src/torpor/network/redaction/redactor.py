@@ -17,7 +17,7 @@ _TO_LAST_SPACE = re.compile(rb".*[\x00-\x20]", re.DOTALL)
 
 
 class Redactor:
-    """Its output is the same however its input was split.
+    """Replaces values with their placeholders. The output is the same however the input was split.
 
     `feed` holds back the last word whatever it is. If it held back only what begins like a value, a guest
     could have a server repeat guesses, and read the value letter by letter from where the pieces end.
@@ -38,7 +38,7 @@ class Redactor:
         return self._replace(text, gap.end() if gap else earliest)
 
     def release(self) -> bytes:
-        """For a server that has gone quiet: all that is held, but for the beginning of a value."""
+        """Give up what is held, except the beginning of a value. It is for a server that has gone quiet."""
         return self._replace(self.held, min(each.unfinished(self.held) for each in self._patterns))
 
     def finish(self, data: bytes = b"") -> bytes:
@@ -46,7 +46,10 @@ class Redactor:
         return self._replace(text, len(text))
 
     def _replace(self, text: bytes, settled: int) -> bytes:
-        """No match that begins before `settled` depends on what is still to come."""
+        """Redact the text up to `settled`, and hold the rest.
+
+        The caller ensures that no match which begins before `settled` depends on what is still to come.
+        """
         matches = [(*span, each.placeholder) for each in self._patterns for span in each.matches(text)]
         pieces, done = [], 0
         for start, end, placeholder in sorted(matches, key=lambda match: (match[0], -match[1])):
@@ -63,15 +66,15 @@ async def redacted(
     receive: Receive, redactor: Redactor, decode: Callable[[bytes], Iterable[bytes]] = lambda data: [data]
 ) -> AsyncIterator[bytes]:
     """A stream without its secrets. If it breaks, what was held back is dropped."""
-    patience = None
+    timeout = None
     while True:
         try:
-            async with asyncio.timeout(patience) as scope:
+            async with asyncio.timeout(timeout) as scope:
                 data = await receive()
         except TimeoutError:
             if not scope.expired():
                 raise
-            patience = None
+            timeout = None
             if clean := redactor.release():
                 yield clean
             continue
@@ -81,6 +84,6 @@ async def redacted(
             await asyncio.sleep(0)  # a few bytes may expand to many pieces
         if not data:
             break
-        patience = QUIET_SECONDS if redactor.held else None
+        timeout = QUIET_SECONDS if redactor.held else None
     if clean := redactor.finish():
         yield clean

@@ -1,4 +1,4 @@
-"""A response from a secret's host, as the guest, the caller and the journal get it."""
+"""Redacts a response from a secret's host, before the guest, the caller or the journal sees it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def asking_for_readable(headers: Headers) -> Headers:
 async def redact(
     response: Response, method: str, in_all: Sequence[Pattern], in_errors: Sequence[Pattern]
 ) -> Response:
-    """`response.body` must lose nothing when a wait for it is cancelled."""
+    """The response without its secrets. `response.body` must lose nothing when a wait for it is cancelled."""
     if not (patterns := [*in_all, *(in_errors if response.status >= 400 else ())]):
         return response
     headers, reason = _fields(response.headers, in_all), Redactor(patterns).finish(response.reason)
@@ -73,7 +73,11 @@ def _receiver(body: AsyncIterator[bytes], ahead: bytes = b"") -> Receive:
 
 
 async def _plain(response: Response, length: int | None, patterns: Sequence[Pattern]) -> Response:
-    """A stated length is kept, since programs rely on it. Once it is passed on, it must stay true."""
+    """Redact an uncompressed body.
+
+    A stated length is kept, since programs rely on it. Once that header is passed on, placeholders are fitted
+    to keep it true.
+    """
     arrived, is_part = bytearray(), response.status == 206
     if length is not None and length <= WHOLE_BYTES and not is_part:
         with contextlib.suppress(TimeoutError):
@@ -90,7 +94,10 @@ async def _plain(response: Response, length: int | None, patterns: Sequence[Patt
 async def _compressed(
     response: Response, length: int | None, coding: bytes, patterns: Sequence[Pattern]
 ) -> Response:
-    """What may be a stored file with a checksum keeps its bytes if it is clean."""
+    """Redact a compressed body.
+
+    One that may be a stored file with a checksum keeps its bytes if it is clean.
+    """
     is_part = response.status == 206
     body, search = response.body, _Search(patterns, is_part=is_part)
     if is_part or (length or 0) > WHOLE_BYTES:
@@ -117,7 +124,7 @@ class _Search:
         self._outside, self._inside = Redactor(patterns), Redactor(patterns)
 
     async def finds(self, data: bytes) -> bool:
-        """No bytes mean the end."""
+        """Whether a value has been seen, counting this data. Empty data marks the end of the input."""
         self._outside.feed(data)  # gzip has room for a name and a comment
         for piece in self._decompressor.feed(data) if data or not self._is_part else ():
             self._inside.feed(piece)
@@ -133,7 +140,10 @@ class _Search:
 async def _while_clean(
     body: AsyncIterator[bytes], search: _Search, ahead: bytes = b""
 ) -> AsyncIterator[bytes]:
-    """It stays behind the search by more than the longest value, so that no part of one gets through."""
+    """Pass a compressed body on unchanged, and fail if it holds a value.
+
+    The output lags the search by more than the longest value, so that no part of one gets through.
+    """
     held, receive = b"", _receiver(body, ahead)
     while True:
         if await search.finds(data := await receive()):

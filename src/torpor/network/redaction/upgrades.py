@@ -44,7 +44,7 @@ class RedactedPipe:
 
 
 async def _frames(pipe: Pipe, patterns: Sequence[Pattern]) -> AsyncIterator[bytes]:
-    """`websockets` parses only whole frames, and a frame may be of any size."""
+    """Redact WebSocket frames. They are parsed here, as `websockets` buffers a whole frame of any size."""
     message, buffer = Redactor(patterns), bytearray()
 
     async def take(count: int) -> bytes:
