@@ -11,11 +11,11 @@ import pytest
 from egress.servers import Web
 from support.archives import entry
 from support.homes import Home
-from support.images import busybox_recipe
+from support.images import busybox_recipe, cache_without_steps
 from support.serving import serve
 from support.waiting import refused
 
-from torpor import Image, Sandbox, config
+from torpor import Image, Sandbox
 from torpor.checkpoints.archive import export
 from torpor.images.cache import Blob, BuildCache, StepCache
 
@@ -141,11 +141,7 @@ def test_a_build_argument_is_kept_nowhere(server, tiny, tmp_path):
 
 
 def test_an_earlier_releases_images_keep_their_makers_and_its_steps_are_not_reused(new_home, tiny, tmp_path):
-    (cache := tmp_path / "cache").mkdir()
-    for part in config.cache().iterdir():
-        if part.name != "builds":
-            (cache / part.name).symlink_to(part)
-    home = new_home(TORPOR_CACHE=str(cache))
+    home = new_home(TORPOR_CACHE=cache_without_steps(cache := tmp_path / "cache"))
     recipe = tiny.run("head -c12 /dev/urandom | base64 > /got")
     drawn = read(built := recipe.build("old"))
     Image.from_image("old").build("agents")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.homes import TORPOR
+from support.images import cache_without_steps
 from support.waiting import until
 
-from torpor import Sandbox, Volume, config
+from torpor import Sandbox, Volume
 
 CHECKS = "no_internal_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
@@ -17,10 +18,7 @@ CHECKS = "no_internal_error,status_code_conformance,content_type_conformance,res
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_no_request_gives_a_500_or_a_reply_outside_the_schema(new_home, tmp_path):
-    (cache := tmp_path / "cache").mkdir()  # one route empties the cache of builds, which other tests need
-    for part in ("artifacts", "records"):
-        (cache / part).symlink_to(config.cache() / part)
-    home = new_home(TORPOR_MEMORY_BUDGET="1G", TORPOR_CACHE=str(cache))
+    home = new_home(TORPOR_MEMORY_BUDGET="1G", TORPOR_CACHE=cache_without_steps(tmp_path / "cache"))
     as_root = ["--map-root-user"] if os.geteuid() else []
     script = 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"'
     serve = [

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from support.archives import busybox, tar
-from torpor import Image
+from torpor import Image, config
 
 # Unpacked and not installed, which spares dpkg's work on a hundred packages and the drivers for a GPU.
 _CHROMIUM = """set -e
@@ -33,3 +33,16 @@ def busybox_recipe(folder: Path, *entries):
     """A tiny image that needs no network."""
     (path := folder / "busybox.tar").write_bytes(tar(*busybox(), *entries))
     return Image.from_archive(path)
+
+
+def cache_without_steps(folder: Path):
+    """A `TORPOR_CACHE` with the shared toolchain and a step cache of its own.
+
+    It is for a test that empties the step cache, as `DELETE /image-cache` does, since other tests take
+    minutes to build their images again.
+    """
+    folder.mkdir(exist_ok=True)
+    for part in config.cache().iterdir():
+        if part.name != "builds":
+            (folder / part.name).symlink_to(part)
+    return str(folder)
