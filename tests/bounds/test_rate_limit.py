@@ -18,9 +18,8 @@ from torpor import AsyncSandbox, RateLimitError, Sandbox, WaitTimeoutError
 from torpor.features.auth.rate_limit import BURST_SECONDS, Buckets
 from torpor.sdk import transport
 from torpor.sdk.client import Client
-from torpor.sdk.modes import finish
 from torpor.sdk.terminal import Terminal
-from torpor.sdk.transport import Endpoint
+from torpor.sdk.transport import Endpoint, finish
 
 RATE = 2
 BURST = RATE * BURST_SECONDS

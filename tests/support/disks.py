@@ -10,7 +10,7 @@ import pytest
 from support.homes import TORPOR
 from support.waiting import until
 from torpor.sdk.client import connect
-from torpor.sdk.modes import finish
+from torpor.sdk.transport import finish
 
 
 @contextlib.contextmanager

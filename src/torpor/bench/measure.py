@@ -17,7 +17,7 @@ from typing import Any
 from torpor import Sandbox, config, wire
 from torpor.sdk.client import connect
 from torpor.sdk.local import stop_daemon
-from torpor.sdk.modes import finish
+from torpor.sdk.transport import finish
 
 _POOL_SECONDS = 60
 # Holds half random bytes and half text, and says when it has them.

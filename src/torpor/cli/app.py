@@ -65,6 +65,6 @@ def megabytes(size: str) -> int:
 def request(method: str, path: str, body: Any = None, **options: Any) -> Any:
     """A call under /v1 that the SDK has no name for."""
     from torpor.sdk.client import connect
-    from torpor.sdk.modes import finish
+    from torpor.sdk.transport import finish
 
     return finish(connect(blocking=True).json(method, path, body, **options))

@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, Self
 
-from torpor.sdk.modes import Handle, M, call, finish
+from torpor.sdk.modes import Handle, M, call
+from torpor.sdk.transport import finish
 from torpor.sdk.values import Value
 
 

@@ -10,6 +10,8 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, overload
 
+from torpor.sdk.transport import finish
+
 if TYPE_CHECKING:
     from torpor.sdk.client import Client
 
@@ -39,15 +41,6 @@ class Handle(Generic[M]):
         from torpor.sdk.client import connect
 
         return connect(blocking=bool(cls._blocking))
-
-
-def finish(work: Awaitable[R]) -> R:
-    try:
-        work.__await__().send(None)
-    except StopIteration as done:
-        result: R = done.value
-        return result
-    raise RuntimeError("a blocking call tried to suspend")
 
 
 def _blocking(body: Callable[P, Awaitable[R]]) -> Callable[P, R]:

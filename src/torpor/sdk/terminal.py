@@ -17,8 +17,9 @@ from torpor import errors, wire
 from torpor.errors import RateLimitError, TorporError, UnavailableError
 from torpor.sdk import backoff
 from torpor.sdk.client import _error
-from torpor.sdk.modes import Sync, finish
+from torpor.sdk.modes import Sync
 from torpor.sdk.processes import Process, ProcessInfo
+from torpor.sdk.transport import finish
 
 
 class Terminal:

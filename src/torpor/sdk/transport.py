@@ -9,7 +9,7 @@ import socket
 import ssl
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,6 @@ import httpx
 
 from torpor import wire
 from torpor.errors import InvalidError
-from torpor.sdk.modes import finish
 
 T = TypeVar("T")
 
@@ -110,6 +109,16 @@ def peer_is_gone(error: BaseException | None) -> bool:
     while error is not None and getattr(error, "errno", None) != errno.ETIMEDOUT:
         error = error.__cause__ or error.__context__
     return error is not None
+
+
+def finish(work: Awaitable[T]) -> T:
+    """Run a blocking client's coroutine to its end. It never suspends, so it needs no event loop."""
+    try:
+        work.__await__().send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise RuntimeError("a blocking call tried to suspend")
 
 
 def blocking_body(pieces: AsyncGenerator[bytes, None]) -> Iterator[bytes]:

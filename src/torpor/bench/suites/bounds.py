@@ -11,7 +11,7 @@ from typing import Any
 from torpor.bench.measure import Bench, Row, timed
 from torpor.errors import InvalidError, LimitError, TorporError
 from torpor.sdk.client import connect
-from torpor.sdk.modes import finish
+from torpor.sdk.transport import finish
 
 _LIMIT_MS, _LIMIT_MIB = 100, 64
 

@@ -82,7 +82,7 @@ class _Daemon:
 
     def while_prepared(self, work: Callable[[], None]) -> list[str]:
         from torpor.sdk.client import connect
-        from torpor.sdk.modes import finish
+        from torpor.sdk.transport import finish
 
         async def run() -> list[str]:
             async with connect(blocking=True).stream("POST", "/backup/prepare", {}) as reply:

@@ -26,8 +26,7 @@ _KEY_NAME = "e2b"
 def _local_key(home: Path, url: str) -> str:
     """The same key each time, for as long as it works. Only its hash is in the records."""
     from torpor.sdk.client import Client
-    from torpor.sdk.modes import finish
-    from torpor.sdk.transport import Endpoint
+    from torpor.sdk.transport import Endpoint, finish
 
     with contextlib.suppress(OSError, ValueError, InvalidError, UnauthorizedError):
         if kept := (home / _KEY_FILE).read_text("utf-8-sig").strip():

@@ -79,7 +79,7 @@ def _try_servers() -> list[Outcome]:
 
 def _try_server(client: Client) -> Outcome:
     from torpor.cli.checks import Outcome
-    from torpor.sdk.modes import finish
+    from torpor.sdk.transport import finish
 
     try:
         who = finish(client.json("GET", "/whoami", timeout=30))

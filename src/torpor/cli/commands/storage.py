@@ -29,7 +29,7 @@ def export(
     """Write a sandbox, with all that it runs on, to one file."""
     from torpor.sdk import exports
     from torpor.sdk.client import connect
-    from torpor.sdk.modes import finish
+    from torpor.sdk.transport import finish
 
     default = f"{os.path.basename(source)}.torpor"
     path = to or file or default
