@@ -8,22 +8,22 @@ import dataclasses
 import hashlib
 import os
 import shutil
-import weakref
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LocalCheckpoints
 from torpor.core.builds import BASE, image_of
+from torpor.core.clock import Clock
 from torpor.core.guest import Guest
+from torpor.core.hooks import Hooks
+from torpor.core.locks import NamedLocks
 from torpor.errors import DamagedError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.records.spec import GuestBuild
-from torpor.runtime.base import Launch
-
-if TYPE_CHECKING:
-    from torpor.core.host import Host
+from torpor.runtime.base import Launch, Runtime
 
 KEPT = 32  # for each project
 START = "start"  # the id and the name of a warm image's process
@@ -65,17 +65,18 @@ def _hash(value: object) -> str:
 
 
 class Booted:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._store = LocalCheckpoints(host.home / "booted")
-        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+    def __init__(
+        self, root: Path, runtime: Callable[[str], Runtime], clock: Clock, features: Sequence[Hooks]
+    ) -> None:
+        self._runtime, self._clock, self._features = runtime, clock, features
+        self._store = LocalCheckpoints(root)
+        self._locks = NamedLocks()
         self._trim()
 
     async def folder(self, project_id: str, build: GuestBuild, launch: Launch, *, warm: bool) -> Path:
         """A checked checkpoint of this build, just booted. With `warm`, its `start` command has run."""
         key = key_of(project_id, build, warm=warm)
-        lock = self._locks.setdefault(key, asyncio.Lock())
-        async with lock:
+        async with self._locks[key]:
             try:
                 manifest.refuse_other_cpu(
                     await asyncio.to_thread(self._store.verify, key, None, to_restore=True)
@@ -89,12 +90,12 @@ class Booted:
     async def _make(self, key: str, build: GuestBuild, launch: Launch, warm: bool) -> None:
         image, staged = image_of(build), self._store.stage()
         try:
-            guest = Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)
+            guest = Guest(await self._runtime(build.runtime).prepare(launch), self._clock)
             try:
                 await guest.instance.boot()
                 await guest.greet(image_config(image))
                 if warm and image.start:
-                    for feature in self._host.features:
+                    for feature in self._features:
                         await feature.warm_up(guest, image)
                 await guest.hold("booted")
                 await guest.save(staged)

@@ -6,21 +6,19 @@ import asyncio
 import logging
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torpor import durable, toolchain
+from torpor.checkpoints.artifacts import Artifacts
+from torpor.core.hooks import Hooks
 from torpor.errors import DamagedError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.spec import GuestBuild, Spec
-from torpor.runtime.base import Launch, Mount
+from torpor.runtime.base import Launch, Mount, Runtime
 from torpor.toolchain import Artifact
 from torpor.toolchain.agent import write_agent
-
-if TYPE_CHECKING:
-    from torpor.core.host import Host
 
 BASE = "base"
 
@@ -28,8 +26,10 @@ log = logging.getLogger(__name__)
 
 
 class Builds:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(
+        self, cache: Path, artifacts: Artifacts, runtime: Callable[[str], Runtime], features: Sequence[Hooks]
+    ) -> None:
+        self._cache, self._artifacts, self._runtime, self._features = cache, artifacts, runtime, features
         self._digests: dict[str, str] = {}  # of what this version of Torpor uses
         self._makers: dict[str, Callable[[], str]] = {}  # by digest: how to get it into the home again
         self._reported: set[str] = set()
@@ -49,7 +49,7 @@ class Builds:
         if name == BASE:
             digest = await self._current(BASE, lambda: self._from_cache(toolchain.ensure_base))
             return ImageInfo(name=BASE, digest=digest, user="user")
-        for feature in self._host.features:
+        for feature in self._features:
             if found := await feature.find_image(project_id, name):
                 return await self.take_image(*found)
         message = (
@@ -60,7 +60,7 @@ class Builds:
 
     async def fresh(self, spec: Spec, image: ImageInfo) -> GuestBuild:
         """The image with today's runtime and agent."""
-        runtime = self._host.runtime(spec.runtime)
+        runtime = self._runtime(spec.runtime)
         return GuestBuild(
             runtime=runtime.name,
             variant=runtime.variant(),
@@ -82,7 +82,7 @@ class Builds:
         return checkpoint.build if checkpoint.memory else await self.fresh(spec, image_of(checkpoint.build))
 
     async def launch(self, project_id: str, build: GuestBuild, memory_mb: int, mounts: list[Mount]) -> Launch:
-        artifacts = self._host.artifacts
+        artifacts = self._artifacts
         for part, digest in build.digests.items():
             if not artifacts.known_whole(digest):
                 await self._check(project_id, build.runtime, part, digest)
@@ -93,7 +93,7 @@ class Builds:
         )
 
     async def _check(self, project_id: str, runtime: str, part: str, digest: str) -> None:
-        artifacts = self._host.artifacts
+        artifacts = self._artifacts
         if await asyncio.to_thread(artifacts.whole, digest):
             return
         path = artifacts.path(digest)
@@ -116,8 +116,8 @@ class Builds:
             await self.fresh(Spec(runtime=runtime), await self.image(project_id, BASE))
         if (make := self._makers.get(digest)) and await asyncio.to_thread(make) != digest:
             self._digests = {name: each for name, each in self._digests.items() if each != digest}
-        for feature in self._host.features:
-            if not self._host.artifacts.path(digest).exists():
+        for feature in self._features:
+            if not self._artifacts.path(digest).exists():
                 await feature.fetch_artifact(project_id, digest)
 
     async def _current(self, name: str, make: Callable[[], str]) -> str:
@@ -139,7 +139,7 @@ class Builds:
 
         if image.digest not in self._digests.values():
             self._makers[image.digest] = make  # first, so that nothing collects the copy
-        if not self._host.artifacts.path(image.digest).exists():
+        if not self._artifacts.path(image.digest).exists():
             await asyncio.to_thread(make)
         return image
 
@@ -149,15 +149,15 @@ class Builds:
             self._makers.pop(digest, None)
 
     def _pin(self, artifact: Artifact) -> bool:
-        artifacts = self._host.artifacts
+        artifacts = self._artifacts
         if artifacts.path(artifact.digest).exists():
             return True
         return artifact.path.exists() and artifacts.pin(artifact.path, artifact.digest)
 
     def _from_cache(self, obtain: Callable[[Path, toolchain.Progress], Artifact]) -> str:
-        artifact = obtain(self._host.cache, log.info)
+        artifact = obtain(self._cache, log.info)
         if not self._pin(artifact):
-            toolchain.forget(self._host.cache, artifact)
+            toolchain.forget(self._cache, artifact)
             message = f"{artifact.path} was damaged and has been removed; repeat the call to make it again"
             raise DamagedError(
                 message, code="image_damaged" if "image" in artifact.path.name else "runtime_damaged"
@@ -165,7 +165,7 @@ class Builds:
         return artifact.digest
 
     def _write_agent(self) -> str:
-        with tempfile.TemporaryDirectory(prefix=".staged-", dir=self._host.artifacts.root) as scratch:
+        with tempfile.TemporaryDirectory(prefix=".staged-", dir=self._artifacts.root) as scratch:
             write_agent(folder := Path(scratch, "agent"))
             self._pin(artifact := Artifact(folder, durable.digest(folder)))
         return artifact.digest

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,12 +22,14 @@ _INSERT = events.table.insert()
 
 
 class Events:
-    def __init__(self, records: Records, clock: Clock) -> None:
+    def __init__(
+        self, records: Records, clock: Clock, poll_seconds: Callable[[], float | None] = lambda: None
+    ) -> None:
         self._records, self._clock = records, clock
         self._news: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
         self._news = weakref.WeakValueDictionary()
         self._limits = EventLimits()
-        self.look_again: float | None = None  # seconds, where other hosts write events too
+        self._poll_seconds = poll_seconds  # set where other hosts write events too
 
     def add(
         self,
@@ -100,7 +102,7 @@ class Events:
                 if ended or not follow:
                     return
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self.look_again):
+                    async with asyncio.timeout(self._poll_seconds()):
                         await news.wait()
 
     def _announce(self, project_id: str, sandbox_id: str | None) -> None:

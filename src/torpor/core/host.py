@@ -8,7 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -19,33 +19,49 @@ from torpor.core import open_records, permissions, settings
 from torpor.core.booted import Booted
 from torpor.core.builds import Builds
 from torpor.core.clock import Clock
+from torpor.core.cluster import Cluster
 from torpor.core.events import Events
-from torpor.core.feature import Feature
+from torpor.core.hooks import Hooks
 from torpor.core.idempotency import IdempotencyKeys
+from torpor.core.locks import NamedLocks
 from torpor.core.meter import Meter
 from torpor.core.pool import Pool
 from torpor.core.slots import Slots, not_found
 from torpor.core.tasks import Tasks
 from torpor.errors import InvalidError, TorporError, UnavailableError
-from torpor.records import checkpoints, copies, sandboxes
-from torpor.records.sandboxes import SandboxRecord, Tier
+from torpor.records import sandboxes
+from torpor.records.sandboxes import SandboxRecord
 from torpor.runtime.base import Runtime
 from torpor.runtime.registry import RUNTIMES
 
-if TYPE_CHECKING:
-    from torpor.features.fleet.feature import Fleet
-
-F = TypeVar("F", bound=Feature)
+F = TypeVar("F", bound=Hooks)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 GuestMethod = Callable[[SandboxRecord, Stream], Awaitable[dict[str, Any] | None]]
+FeatureFactory = Callable[["Host"], Hooks]
+
+
+class RuntimeFactory(Protocol):
+    """A runtime's class."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __call__(self, root: Path, cache: Path, /) -> Runtime: ...
 
 
 class Host:
     """Open one with `startup.open_host`."""
 
-    def __init__(self, home: Path, cache: Path, features: Sequence[type[Feature]], clock: Clock) -> None:
+    def __init__(
+        self,
+        home: Path,
+        cache: Path,
+        features: Sequence[FeatureFactory],
+        clock: Clock,
+        runtimes: Sequence[RuntimeFactory] = RUNTIMES,
+    ) -> None:
         self.home, self.cache, self.clock = home, cache, clock
         self.settings = settings.HostSettings.load()
         self.name = self.settings.host_name
@@ -55,9 +71,10 @@ class Host:
         for name in ("checkpoints", "booted", "instances"):  # private even in a home that others can enter
             (home / name).mkdir(mode=0o700, exist_ok=True)
         self.records = open_records.open_records(home, self.settings)
-        self.fleet: Fleet | None = None  # set by that feature, which only a fleet's host has
-        self.slots = Slots(self.records)
-        self.events = Events(self.records, clock)
+        self.cluster = Cluster(self.records)  # the fleet's feature replaces it, so do not keep a reference
+        self.slots = Slots(lambda slot: self.cluster.load_slot(slot))
+        self.locks = NamedLocks()  # each name begins with its subject, as in "volume/ID"
+        self.events = Events(self.records, clock, lambda: self.cluster.poll_seconds)
         self.receipts = IdempotencyKeys(self.records, clock, self.tasks)
         self.meter = Meter(self.records, clock, self.slots)
         self.artifacts = Artifacts(home / "artifacts")
@@ -65,26 +82,14 @@ class Host:
         self.pinned: Counter[str] = Counter()  # checkpoints that are being read, and so may not go
         self.guest_methods: dict[str, GuestMethod] = {}  # what a guest may call
         self.runtimes: Mapping[str, Runtime] = {
-            kind.name: kind(home / "instances" / kind.name, cache) for kind in RUNTIMES
+            kind.name: kind(home / "instances" / kind.name, cache) for kind in runtimes
         }
-        self.builds = Builds(self)
-        self.booted = Booted(self)
-        self.pool = Pool(self)
-        self._features = {kind: kind(self) for kind in features}
-        self.features = list(self._features.values())
-
-    def owns(self, sandbox_id: sa.ColumnElement[str] | None = None) -> sa.ColumnElement[bool]:
-        """A condition: the sandbox of the query's row, or the one with this id, is this host's."""
-        if self.fleet is None:
-            return sa.true()
-        mine = sandboxes.table.c.host == self.name
-        return mine if sandbox_id is None else sa.exists().where(sandboxes.table.c.id == sandbox_id, mine)
-
-    def holds(self) -> sa.ColumnElement[bool]:
-        """A condition: the checkpoint of the query's row may have a folder on this host."""
-        if self.fleet is None:
-            return checkpoints.table.c.tier == Tier.DISK
-        return checkpoints.table.c.id.in_(copies.held_by(self.name))
+        self.features: list[Hooks] = []  # filled last, since a feature may use any part
+        self.builds = Builds(cache, self.artifacts, self.runtime, self.features)
+        self.booted = Booted(home / "booted", self.runtime, clock, self.features)
+        self.pool = Pool(self.settings.pool_size, self.booted, self.runtime, self.tasks, clock)
+        self._features: dict[object, Hooks] = {kind: kind(self) for kind in features}
+        self.features += self._features.values()
 
     def use(self, kind: type[F]) -> F:
         """This host's instance of a feature."""

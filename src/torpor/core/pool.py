@@ -10,17 +10,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from torpor.core import booted
+from torpor.core.booted import Booted, image_config, key_of
 from torpor.core.builds import image_of
+from torpor.core.clock import Clock
 from torpor.core.guest import Guest
+from torpor.core.tasks import Tasks
 from torpor.errors import TorporError
 from torpor.records.spec import GuestBuild
-from torpor.runtime.base import Launch
-
-if TYPE_CHECKING:
-    from torpor.core.host import Host
+from torpor.runtime.base import Launch, Runtime
 
 _POOLED = "pooled"
 _QUIET_SECONDS = 0.15  # refilling at once would compete with the new guest's first commands
@@ -45,9 +43,11 @@ class PoolStatus:
 
 
 class Pool:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._size = host.settings.pool_size
+    def __init__(
+        self, size: int, booted: Booted, runtime: Callable[[str], Runtime], tasks: Tasks, clock: Clock
+    ) -> None:
+        self._booted, self._runtime, self._tasks, self._clock = booted, runtime, tasks, clock
+        self._size = size
         self._guests: list[tuple[_PoolKey, Guest]] = []
         self._wanted: dict[
             bool, tuple[_PoolKey, GuestBuild]
@@ -63,7 +63,7 @@ class Pool:
 
     async def booted(self, project_id: str, build: GuestBuild, launch: Launch, *, warm: bool) -> Guest:
         """A running guest, as its image boots. It has no identity until it is greeted."""
-        kind = _PoolKey(build.runtime, launch, booted.key_of(project_id, build, warm=warm), project_id)
+        kind = _PoolKey(build.runtime, launch, key_of(project_id, build, warm=warm), project_id)
         if warm or not image_of(build).start:
             self._want(_PoolKey(build.runtime, launch, None), build)
             while guest := self._claim(kind, build):
@@ -72,7 +72,7 @@ class Pool:
                     return guest
                 except TorporError:
                     await guest.kill()
-        folder = await self._host.booted.folder(project_id, build, launch, warm=warm)
+        folder = await self._booted.folder(project_id, build, launch, warm=warm)
         guest = await self.prepared(build, launch)
         try:
             await guest.instance.restore(folder)
@@ -109,10 +109,10 @@ class Pool:
             self._wanted[kind.booted_key is not None] = kind, build
             self._quiet_at = asyncio.get_running_loop().time() + _QUIET_SECONDS
             if self._filler is None or self._filler.done():
-                self._filler = self._host.tasks.spawn(self._fill())
+                self._filler = self._tasks.spawn(self._fill())
 
     async def _prepare(self, build: GuestBuild, launch: Launch) -> Guest:
-        return Guest(await self._host.runtime(build.runtime).prepare(launch), self._host.clock)
+        return Guest(await self._runtime(build.runtime).prepare(launch), self._clock)
 
     def _most_lacking(self) -> tuple[_PoolKey, GuestBuild] | None:
         def count(wanted: tuple[_PoolKey, GuestBuild]) -> int:
@@ -139,10 +139,10 @@ class Pool:
         guest = await self._prepare(build, kind.launch)
         try:
             if kind.booted_key is not None:
-                folder = await self._host.booted.folder(kind.project_id, build, kind.launch, warm=True)
+                folder = await self._booted.folder(kind.project_id, build, kind.launch, warm=True)
                 await guest.instance.restore(folder)
                 # These touch the pages that the real handshake and the first command need.
-                await guest.greet(booted.image_config(image_of(build)) | {"id": "pooled"})
+                await guest.greet(image_config(image_of(build)) | {"id": "pooled"})
                 await guest.call("process.warm_up")
                 await guest.hold(_POOLED)
                 guest.metered = guest.reading()

@@ -10,8 +10,6 @@ from torpor.channel import Channel
 from torpor.core.guest import Guest
 from torpor.core.waits import Waits
 from torpor.errors import NotFoundError
-from torpor.records import sandboxes
-from torpor.records.database import Records
 from torpor.records.sandboxes import SandboxRecord
 
 
@@ -58,13 +56,9 @@ def not_found(reference: str) -> NotFoundError:
 
 
 class Slots:
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, load: Callable[[Slot], Awaitable[None]]) -> None:
+        self._load = load  # reads the record of a locked slot
         self._slots: dict[str, Slot] = {}
-        self.load: Callable[[Slot], Awaitable[None]] = self._read
-
-    async def _read(self, slot: Slot) -> None:
-        slot.known = await self._records.read_inline(lambda connection: sandboxes.get(connection, slot.id))
 
     def get(self, sandbox_id: str) -> Slot | None:
         slot = self._slots.get(sandbox_id)
@@ -101,7 +95,7 @@ class Slots:
         with self.pinned(sandbox_id) as slot:
             async with slot.lock:
                 if slot.foreign or (slot.known is None and new is None):
-                    await self.load(slot)
+                    await self._load(slot)
                     if slot.known is None:
                         raise not_found(sandbox_id)
                 yield slot

@@ -143,10 +143,11 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
         settings.refuse_unknown_keys()
         serving = host.use(Serving)
         local, remote = (wrap(app, host.use(Keys), local=each) for each in (True, False))
-        if host.fleet is not None:
+        if host.cluster.shared:
             from torpor.daemon import forwarding
+            from torpor.features.fleet.feature import Fleet
 
-            local, remote = forwarding.join(host.fleet, local, remote, stopping)
+            local, remote = forwarding.join(host.use(Fleet), local, remote, stopping)
         with _local_socket(home) as listener:
             servers = [(Server(local, stopping), listener)]
             if serving.listening is not None:

@@ -38,12 +38,12 @@ class Signals:
                 if await asyncio.to_thread(systemd.host_is_stopping):
                     self._terminate()
 
-        if host.fleet is None:
+        if not host.cluster.shared:
             host.tasks.spawn(watch())
 
     async def finish(self, host: Host) -> None:
         """Once the daemon takes no more calls."""
-        saves = self._terminated and host.fleet is None
+        saves = self._terminated and not host.cluster.shared
         if saves and not await asyncio.to_thread(systemd.service_is_restarting):
             await host.use(Shutdown).save_all()
 

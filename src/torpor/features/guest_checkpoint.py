@@ -40,13 +40,12 @@ class GuestCheckpoints(Feature):
             raise InvalidError("a checkpoint takes a key and, if you like, a name")
 
         async def work(receipt: Receipt[CheckpointRecord]) -> CheckpointRecord:
-            with self.host.slots.pinned(f"checkpoint/{record.id}") as turn:
-                async with turn.lock:
-                    _refuse_too_many(record, await history.of(self.host, record))
-                    checked = None if name is None else check_name(name)
-                    return await history.checkpoint(
-                        self.host, record.id, name=checked, kind=CheckpointKind.GUEST, receipt=receipt
-                    )
+            async with self.host.locks[f"checkpoint/{record.id}"]:
+                _refuse_too_many(record, await history.of(self.host, record))
+                checked = None if name is None else check_name(name)
+                return await history.checkpoint(
+                    self.host, record.id, name=checked, kind=CheckpointKind.GUEST, receipt=receipt
+                )
 
         made = await self.host.receipts.once(
             record.project_id, f"guest:{key}", "checkpoint", CheckpointRecord, work

@@ -31,8 +31,10 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
     listeners = host.use(Listeners)
     listeners.domain = Domain(scheme, name, port)
     front = dataclasses.replace(listeners.front, secure=scheme == "https")
-    if host.fleet is not None:
-        front = host.fleet.ingress_relay.share(front)
+    if host.cluster.shared:
+        from torpor.features.fleet.feature import Fleet
+
+        front = host.use(Fleet).ingress_relay.share(front)
     ours = re.compile(rf"\d+-[a-z0-9]+\.{re.escape(name)}")
 
     def protocol(**options: Any) -> asyncio.Protocol:

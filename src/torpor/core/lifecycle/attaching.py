@@ -11,6 +11,7 @@ from torpor import durable, faults
 from torpor.channel import Stream
 from torpor.core import moves, principal
 from torpor.core.guest import Guest
+from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
@@ -59,7 +60,8 @@ def attach(host: Host, slot: Slot, guest: Guest) -> None:
     guest.on_death, guest.waits = died, slot.waits
     guest.admit(serve)
     for feature in host.features:
-        feature.attached(slot, guest)
+        with failure_logged(feature):
+            feature.attached(slot, guest)
     if guest.death is not None:
         died(guest.death)
 
@@ -70,14 +72,13 @@ async def detach(host: Host, slot: Slot, ending: TorporError | None) -> None:
     if guest is not None:
         slot.parked = guest.channel
         for feature in host.features:
-            feature.detached(slot, guest)
+            with failure_logged(feature):
+                feature.detached(slot, guest)
     if ending is not None and slot.parked is not None:
         slot.parked.close(ending)
         slot.parked = None
     if guest is not None:
         await guest.kill()
-        for feature in host.features:
-            feature.killed(guest)
 
 
 @operation

@@ -58,7 +58,7 @@ async def fork(
         return await creating.register(host, started, ttl, receipt, also)
 
     async with contextlib.AsyncExitStack() as pins:
-        if host.fleet is not None and (lent := await host.fleet.placement.lent(sandbox_id)):
+        if lent := await host.cluster.lent(sandbox_id):
             source, point = lent[0], await pins.enter_async_context(launching.pinned(host, lent[1]))
             await launching.verify(host, point)
             return await register(await start(point), point)

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.core.guest import Guest
+from torpor.core.hooks import failure_logged
 from torpor.core.host import Host
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.meter import Sample
@@ -111,9 +112,8 @@ async def commit(
     The files of checkpoints that are no longer needed go in the background, unless `wait_for_files`.
     """
     changes = change, *others
-    if host.fleet is not None:
-        for checkpoint in (checkpoint for each in changes for checkpoint in each.adds):
-            await host.fleet.replicator.share(checkpoint)
+    for checkpoint in (checkpoint for each in changes for checkpoint in each.adds):
+        await host.cluster.share_checkpoint(checkpoint)
     at = host.clock.steady()
 
     def write(connection: sa.Connection) -> list[CheckpointRecord]:
@@ -135,7 +135,8 @@ async def commit(
         if each.sample is not None:
             each.sample.written()
         for feature in host.features:
-            feature.after_commit(each.before, each.after)
+            with failure_logged(feature):
+                feature.after_commit(each.before, each.after)
     if gone and wait_for_files:
         await remove_files(host, gone)
     elif gone:

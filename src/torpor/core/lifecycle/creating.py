@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from torpor.core import principal
 from torpor.core.guest import Guest
+from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, coded_errors
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.ids import new_id
@@ -51,15 +52,14 @@ async def _create_or_get(host: Host, order: CreateRequest, receipt: Receipt[Sand
     if (name := order.name) is None:
         return await _create(host, order, receipt)
     # The transaction is what keeps names unique. This spares the losers of a race their guests.
-    with host.slots.pinned(f"{order.project_id}/{name}") as turn:
-        async with turn.lock:
-            try:
-                await host.records.read(lambda c: sandboxes.refuse_taken_name(c, order.project_id, name, ""))
-                return await _create(host, order, receipt)
-            except ConflictError as error:
-                if error.code != "name_taken" or not order.or_get:
-                    raise
-                return await host.find(order.project_id, error.sandbox_id or name)
+    async with host.locks[f"name/{order.project_id}/{name}"]:
+        try:
+            await host.records.read(lambda c: sandboxes.refuse_taken_name(c, order.project_id, name, ""))
+            return await _create(host, order, receipt)
+        except ConflictError as error:
+            if error.code != "name_taken" or not order.or_get:
+                raise
+            return await host.find(order.project_id, error.sandbox_id or name)
 
 
 async def _create(host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
@@ -68,15 +68,13 @@ async def _create(host: Host, order: CreateRequest, receipt: Receipt[SandboxReco
         if order.checkpoint is None:
             spec = Spec(**order.settings)
             host.runtime(spec.runtime)
-            if host.fleet is not None:
-                await host.fleet.placement.new(order.project_id, spec, None)
+            await host.cluster.place(order.project_id, spec, None)
             build = await host.builds.fresh(spec, await host.builds.image(order.project_id, spec.image))
         else:
             found = await history.find(host, order.project_id, order.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
             spec = _inherit(checkpoint, order.settings)
-            if host.fleet is not None:
-                await host.fleet.placement.new(order.project_id, spec, checkpoint)
+            await host.cluster.place(order.project_id, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
         record = await new_record(host, order, spec, build, checkpoint)
         guest = await launching.start_guest(host, record, checkpoint)
@@ -153,9 +151,9 @@ async def register(
     also: Callable[[sa.Connection], object] | None = None,
 ) -> list[SandboxRecord]:
     """Put new sandboxes on record, in one transaction. If that fails, their guests are killed."""
-    if host.fleet is not None:
+    if host.cluster.shared:
         async with attaching.committing(*(guest for _, guest in started)):
-            await host.fleet.replicator.share_build(started[0][0])
+            await host.cluster.share_build(started[0][0])
     at, expires_at = host.clock.steady(), None if ttl is None else host.clock.now() + ttl
 
     def write(connection: sa.Connection) -> list[SandboxRecord]:
@@ -186,5 +184,6 @@ async def register(
             slot.record = record
             attaching.attach(host, slot, guest)
             for feature in host.features:
-                feature.after_commit(None, record)
+                with failure_logged(feature):
+                    feature.after_commit(None, record)
     return records

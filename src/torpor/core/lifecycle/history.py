@@ -145,7 +145,7 @@ async def delete(
         checkpoints.update(connection, target.id, kind=CheckpointKind.DELETED, name=None)
         # Its owner has asked for the space, and so gives up coming back to it after a failure.
         for sandbox in sandboxes.where(connection, *standing, sandboxes.table.c.id == target.sandbox_id):
-            if not sandbox.spec.recover and (host.fleet is None or sandbox.host == host.name):
+            if not sandbox.spec.recover and (not host.cluster.shared or sandbox.host == host.name):
                 moved.append(sandbox.id)
         host.events.add(
             connection, target.project_id, target.sandbox_id, "checkpoint_deleted", {"checkpoint": target.id}

@@ -93,7 +93,7 @@ async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
 async def check_start(
     host: Host, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
 ) -> None:
-    """Refuse now what would be refused once the guests had started. See `Feature.before_start`."""
+    """Refuse now what would be refused once the guests had started. See `Hooks.before_start`."""
     for feature in host.features:
         await feature.before_start(record, checkpoint, count)
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from torpor import faults
 from torpor.core.guest import REST_HOLD
+from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import attaching, launching, saving
@@ -86,7 +87,8 @@ async def rest(
             adds = []
             if guest is not None:
                 for feature in host.features if was_running else ():
-                    await feature.before_rest(slot, guest)
+                    with failure_logged(feature):
+                        await feature.before_rest(slot, guest)
                 await guest.hold(REST_HOLD)
                 faults.point("guest-frozen")
                 if wait and not record.saved:
@@ -134,8 +136,8 @@ async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> N
     if slot.record.state in RESTING and not slot.record.saved:
         async with saving.draft(host, slot.record, CheckpointKind.PAUSE) as new:
             made = await saving.capture(host, slot, new)
-            if background and host.fleet is not None:
-                await host.fleet.replicator.share_aside(slot, made)
+            if background:
+                await host.cluster.share_aside(slot, made)
             values: dict[str, Any] = {"saved": True, "checkpoint_id": made.id, "reason": None}
             await commit(host, Change(slot, "saved", {"checkpoint": made.id}, adds=[made], **values))
 

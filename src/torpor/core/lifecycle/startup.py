@@ -11,15 +11,16 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from torpor.core.clock import Clock
-from torpor.core.feature import Feature
 from torpor.core.guest import REST_HOLD, Guest
-from torpor.core.host import Host, coded_errors, operation
+from torpor.core.hooks import failure_logged
+from torpor.core.host import FeatureFactory, Host, RuntimeFactory, coded_errors, operation
 from torpor.core.lifecycle import attaching, commits, launching, resting
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.errors import TorporError, UnavailableError
 from torpor.records import checkpoints, sandboxes
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 from torpor.runtime.base import Instance
+from torpor.runtime.registry import RUNTIMES
 
 _GREETING_SECONDS = 20
 
@@ -28,12 +29,17 @@ log = logging.getLogger(__name__)
 
 @contextlib.asynccontextmanager
 async def open_host(
-    home: Path, cache: Path, features: Sequence[type[Feature]], clock: Clock | None = None
+    home: Path,
+    cache: Path,
+    features: Sequence[FeatureFactory],
+    clock: Clock | None = None,
+    *,
+    runtimes: Sequence[RuntimeFactory] = RUNTIMES,
 ) -> AsyncIterator[Host]:
     """The caller must be the only one with this home. Guests go on after the block."""
     async with contextlib.AsyncExitStack() as stack:
         with coded_errors():
-            host = Host(home, cache, features, clock or Clock())
+            host = Host(home, cache, features, clock or Clock(), runtimes)
             stack.callback(host.records.close)
             stack.callback(_release_guests, host)
             stack.push_async_callback(host.pool.empty)
@@ -45,8 +51,7 @@ async def open_host(
             await _adopt(host)
             for feature in host.features:
                 await feature.started()
-            if host.fleet is not None:
-                await host.fleet.open()
+            await host.cluster.open()
         yield host
 
 
@@ -56,7 +61,8 @@ async def _wind_down(host: Host) -> None:
         await host.meter.beat()
     for slot, guest in host.slots.living():
         for feature in host.features:
-            feature.detached(slot, guest)
+            with failure_logged(feature):
+                feature.detached(slot, guest)
         if slot.record.state is State.RUNNING:  # nobody would thaw it until the next daemon starts
             for reason in guest.holds:
                 with contextlib.suppress(TorporError):
@@ -71,7 +77,7 @@ def _release_guests(host: Host) -> None:
 
 
 async def _sweep(host: Host) -> None:
-    here = host.holds() if host.fleet else sa.true()
+    here = host.cluster.holds() if host.cluster.shared else sa.true()
 
     def write(connection: sa.Connection) -> set[str]:
         commits.collect(host, connection, here)
@@ -82,7 +88,7 @@ async def _sweep(host: Host) -> None:
 
 async def _adopt(host: Host) -> None:
     instances = {each.id: each for runtime in host.runtimes.values() for each in await runtime.adopt()}
-    named = sandboxes.table.c.instance_id.is_not(None) & host.owns()
+    named = sandboxes.table.c.instance_id.is_not(None) & host.cluster.owns()
     for record in await host.records.read(lambda connection: sandboxes.where(connection, named)):
         locked = asyncio.Event()
         host.tasks.spawn(_take_up(host, record.id, instances.pop(record.instance_id or "", None), locked))

@@ -42,7 +42,7 @@ async def update(
 
 @operation
 async def reconfigure(host: Host, sandbox_id: str) -> None:
-    """Something that `Feature.configure` reads has changed. A resting sandbox hears of it when it wakes."""
+    """Something that `Hooks.configure` reads has changed. A resting sandbox hears of it when it wakes."""
     async with host.slots.locked(sandbox_id) as slot:
         await attaching.reconcile(host, slot)
         await _tell(host, slot)

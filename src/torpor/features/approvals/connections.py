@@ -101,17 +101,16 @@ class ConnectionApprovals(Feature):
             table.c.key == target,
         )
         usable = PENDING | (_UNUSED & (table.c.decided_at > host.clock.now() - _ONCE_SECONDS))
-        with host.slots.pinned(f"ask/{sandbox_id}") as turn:
-            async with turn.lock:
-                if found := await host.records.read(lambda c: approvals.latest(c, *same, usable)):
-                    return found
-                if (slot := host.slots.get(sandbox_id)) is None:
-                    return None
-                ask = Ask(question=f"Allow a connection to {target}?")
-                last = await host.records.read(lambda c: approvals.latest(c, *same))
-                fields: dict[str, Any] = {"key": target, "allow": [target]}
-                if last and last.undone:
-                    fields |= {"previous_id": last.id, "may_have_run": True}
-                new = await asking.draft(host, slot.record, ApprovalKind.CONNECTION, ask, **fields)
-                async with host.slots.locked(sandbox_id) as slot:
-                    return await asking.put(host, new) if slot.record.instance_id else None
+        async with host.locks[f"ask/{sandbox_id}"]:
+            if found := await host.records.read(lambda c: approvals.latest(c, *same, usable)):
+                return found
+            if (slot := host.slots.get(sandbox_id)) is None:
+                return None
+            ask = Ask(question=f"Allow a connection to {target}?")
+            last = await host.records.read(lambda c: approvals.latest(c, *same))
+            fields: dict[str, Any] = {"key": target, "allow": [target]}
+            if last and last.undone:
+                fields |= {"previous_id": last.id, "may_have_run": True}
+            new = await asking.draft(host, slot.record, ApprovalKind.CONNECTION, ask, **fields)
+            async with host.slots.locked(sandbox_id) as slot:
+                return await asking.put(host, new) if slot.record.instance_id else None

@@ -92,7 +92,7 @@ class ApprovalDecisions(Feature):
 
     async def _begin_due(self) -> float | None:
         now, busy = self.host.clock.now(), list(self._busy)
-        mine = self.host.owns(table.c.sandbox_id)
+        mine = self.host.cluster.owns(table.c.sandbox_id)
         query = sa.select(table.c.id).where(table.c.due_at <= now, mine, table.c.id.not_in(busy))
         later = sa.select(sa.func.min(table.c.due_at)).where(table.c.due_at > now, mine)
         due, moment = await self.host.records.read(

@@ -119,9 +119,8 @@ class GuestAsks(Feature):
         self._waiting.setdefault(record.id, set()).add(stream)
         try:
             while True:
-                with host.slots.pinned(f"ask/{record.id}") as turn:
-                    async with turn.lock:
-                        approval, awake = await _join(host, record, call)
+                async with host.locks[f"ask/{record.id}"]:
+                    approval, awake = await _join(host, record, call)
                 if not call.ask.wait and (approval.status is Status.PENDING or _is_early(host, approval)):
                     return _answer(approval, status=Status.PENDING, comment=None, decided_by=None)
                 if (
@@ -169,9 +168,9 @@ class GuestAsks(Feature):
                 # Also if a checkpoint holds the yes: only one from now on holds the command's end.
                 self.host.use(UnrecordedTraffic).mark_approval(connection, slot, knowing=False)
 
-        with self.host.slots.pinned(f"ask/{record.id}") as turn:  # behind an ask that is being written
-            async with turn.lock, self.host.slots.locked(record.id) as slot:
-                await self.host.records.write(write)
+        # behind an ask that is being written
+        async with self.host.locks[f"ask/{record.id}"], self.host.slots.locked(record.id) as slot:
+            await self.host.records.write(write)
         await self.host.use(ConnectionApprovals).refresh(record.id)
         with self.host.slots.pinned(record.id) as slot:
             # Before its next line runs, so that a recovery need not ask again.

@@ -143,8 +143,7 @@ class Transfer:
             async with host.slots.locked_to_save(slot.id):
                 if slot.guest is not self._guest or slot.record.state is not State.RUNNING or slot.replay:
                     raise OvertakenError
-                if host.fleet is not None:
-                    await host.fleet.replicator.share_aside(slot, made)
+                await host.cluster.share_aside(slot, made)
                 made = dataclasses.replace(made, parent_id=slot.record.checkpoint_id, created_at=self._moment)
                 newest = slot.record.checkpoint_id == self._head or slot.record.autosave_id is not None
                 values: dict[str, Any] = {"autosave_id": made.id, "files_saved_at": made.created_at}

@@ -69,8 +69,7 @@ class Egress(Feature, FlowObserver):
 
     async def start(self) -> None:
         self.uplink = await asyncio.to_thread(Uplink, self.settings, self.host.operator_key)
-        if self.host.fleet is not None:
-            self.host.fleet.guard(self.uplink.dialer)
+        self.uplink.dialer.may_send = self.host.cluster.may_send
         self.host.guest_methods["proxy"] = self._proxy
         self.host.guest_methods["denials"] = self._denials
         self.host.guest_methods["trust"] = lambda _, stream: adapters.send_trust(self.uplink, stream)

@@ -68,7 +68,7 @@ class OutboundRequests(Feature):
         self.host.guest_methods["request"] = self._for_guest
 
     async def started(self) -> None:
-        await self._wake_waiters(self.host.owns())
+        await self._wake_waiters(self.host.cluster.owns())
 
     async def arrived(self, record: SandboxRecord) -> None:
         if record.wake_at is not None:

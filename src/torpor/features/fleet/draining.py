@@ -53,7 +53,7 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
                 stay[record.id] = error
 
     await fleet.set_state(HostState.DRAINING)
-    here = host.owns(), hosts.UNENDED
+    here = host.cluster.owns(), hosts.UNENDED
     living = sandboxes.table.c.instance_id.is_not(None)
     while fleet.lease.state is HostState.DRAINING:
         # Again and again, since a create or a move may have been on its way here.

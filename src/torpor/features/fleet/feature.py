@@ -26,6 +26,7 @@ from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.approvals.webhooks import Webhooks
 from torpor.features.auth.keys import Keys
+from torpor.features.fleet.cluster import FleetCluster
 from torpor.features.fleet.ingress_relay import IngressRelay
 from torpor.features.fleet.lease import Lease, Renewal
 from torpor.features.fleet.link import Head, PeerLink
@@ -36,15 +37,12 @@ from torpor.features.fleet.routing import Routing
 from torpor.features.secrets.feature import Secrets
 from torpor.features.serving import Serving, split_address
 from torpor.features.storage.feature import Storage
-from torpor.network.dialer import Dialer
-from torpor.records import checkpoints, hosts, sandboxes
+from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.postgres import SharedRecords
 from torpor.records.sandboxes import SandboxRecord, State
 
-_FOLLOWING_SECONDS = 0.25  # how often a follower of events looks for those of other hosts
-_TELLING_SECONDS = 10
 _CHORES_SECONDS = 60
 _DISOWN_SECONDS = 3600
 
@@ -70,7 +68,7 @@ class Fleet(Feature):
         self._renewing = asyncio.Lock()
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._chores_at = self._disown_at = 0.0
-        host.fleet, host.slots.load, host.events.look_again = self, self.migration.load, _FOLLOWING_SECONDS
+        host.cluster = FleetCluster(self)
         self.link.on_told("nudge", self._nudged)
         self.link.on_told("secret", lambda to: host.use(Secrets).tell_own_guests(to["project"], to["name"]))
 
@@ -98,14 +96,6 @@ class Fleet(Feature):
         # Not among the host's tasks, since it must go on while those finish.
         self._beating = asyncio.create_task(self._beat())
         await self.replicator.take_stock()
-
-    def guard(self, dialer: Dialer) -> None:
-        """Nothing leaves for any sandbox without the lease, be it the guest's bytes or a request for it."""
-        dialer.may_send = lambda: self.lease.holds
-
-    async def open(self) -> None:
-        """Every feature has started, and every guest is adopted."""
-        await self.set_state(HostState.UP)
 
     async def set_state(self, state: HostState) -> None:
         self.lease.state = state
@@ -190,11 +180,6 @@ class Fleet(Feature):
             self._disown_at = now + _DISOWN_SECONDS
             await self.replicator.disown()
 
-    def tends(self, sandbox_id: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-        """A condition: this host looks after the sandbox's things. Once it has ended, the leader does."""
-        living = sa.exists().where(sandboxes.table.c.id == sandbox_id, hosts.UNENDED)
-        return (living & self.host.owns(sandbox_id)) | (~living if self.leads else sa.false())
-
     async def _given_up(self) -> None:
         log.warning("the fleet has given this host up, so it discards its guests and joins again")
         self.rejoins = not self.leaving
@@ -210,14 +195,6 @@ class Fleet(Feature):
             await self.migration.take_in_all()
         elif (await self.migration.take_in(head["sandbox"])).in_transit:
             await resting.wake(self.host, head["sandbox"], "move")
-
-    async def tell_of_secret(self, project_id: str, name: str) -> None:
-        """Its variable has changed. A guest whose host does not hear gets it at its next wake."""
-        box, head = sandboxes.table.c, {"type": "secret", "project": project_id, "name": name}
-        running = box.project_id == project_id, box.state == State.RUNNING, box.host != self.host.name
-        query = sa.select(box.host).where(*running, box.spec["secrets"].as_string().contains(f'"{name}"'))
-        names = await self.records.read(lambda connection: connection.scalars(query.distinct()).all())
-        await asyncio.gather(*(self.link.tell(each, head, _TELLING_SECONDS) for each in names))
 
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int

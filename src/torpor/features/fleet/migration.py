@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from torpor import faults
+from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, resting
 from torpor.core.lifecycle.commits import Change, commit
@@ -167,6 +168,7 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
         if egress_state := host.use(Egress).sandboxes.get(sandbox_id):
             egress_state.outbound.cut_all(f"the sandbox has moved to host {to}")
         for feature in host.features:
-            feature.departed(slot.record)
+            with failure_logged(feature):
+                feature.departed(slot.record)
         await attaching.detach(host, slot, placement.moved(to, sandbox_id))
         faults.point("move-recorded")

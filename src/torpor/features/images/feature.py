@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import weakref
 from collections.abc import AsyncIterable
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.lifecycle import creating
+from torpor.core.locks import NamedLocks
 from torpor.errors import LimitError
 from torpor.features.images import catalogue, pulls, warming
 from torpor.features.images.catalogue import Image
@@ -45,7 +45,7 @@ class Images(Feature):
         self.settings = ImageSettings.load()
         self.cache = BuildCache(host.cache)
         self._running = asyncio.Semaphore(_BUILDS_AT_ONCE)
-        self._first_uses: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._first_uses = NamedLocks()
 
     async def start(self) -> None:
         with contextlib.suppress(OSError):  # a cache that cannot be written matters only to a build
@@ -61,11 +61,11 @@ class Images(Feature):
 
     async def _find(self, project_id: str, name: str) -> Image | None:
         found = await catalogue.find(self.host, project_id, name)
-        if found and self.host.fleet is not None:  # another host may have built it
-            await self.host.fleet.fetch_artifact(project_id, found.info.digest)
+        if found:  # another host may have built it
+            await self.host.cluster.fetch_artifact(project_id, found.info.digest)
         if found or name not in catalogue.BUILT_IN:
             return found
-        async with self._first_uses.setdefault(f"{project_id}/{name}", asyncio.Lock()):
+        async with self._first_uses[f"{project_id}/{name}"]:
             caller = principal.current.set(None)  # its recipe is Torpor's, and so is the image
             try:
                 return await catalogue.find(self.host, project_id, name) or await self._build(
@@ -120,8 +120,7 @@ class Images(Feature):
             raise LimitError(f"{message}; raise TORPOR_BUILD_TIMEOUT", code="build_timeout") from None
         finally:
             self.host.tasks.spawn(asyncio.to_thread(self.cache.trim, self.settings.image_cache_size))
-        if self.host.fleet is not None:
-            await self.host.fleet.replicator.share_artifacts(project_id, [image.info.digest])
+        await self.host.cluster.share_artifacts(project_id, [image.info.digest])
         return await self.host.tasks.shielded(catalogue.put(self.host, project_id, image, [image.name]))
 
     async def _make(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:

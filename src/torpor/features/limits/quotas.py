@@ -41,7 +41,7 @@ class Quotas(Feature):
 
     async def start(self) -> None:
         first = await self.host.records.read(lambda c: c.scalar(sa.select(table.c.project_id).limit(1)))
-        self._any = first is not None or self.host.fleet is not None
+        self._any = first is not None or self.host.cluster.shared
 
     def of(self, connection: sa.Connection, project_id: str) -> Amounts:
         row = self._any and connection.execute(table.select().where(table.c.project_id == project_id)).first()

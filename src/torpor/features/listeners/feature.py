@@ -82,7 +82,7 @@ class Listeners(Feature):
         self._changing = asyncio.Lock()
 
     async def started(self) -> None:
-        await self._load(self.host.owns(table.c.sandbox_id))
+        await self._load(self.host.cluster.owns(table.c.sandbox_id))
 
     async def arrived(self, record: SandboxRecord) -> None:
         await self._load(table.c.sandbox_id == record.id)

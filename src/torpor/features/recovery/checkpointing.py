@@ -106,13 +106,10 @@ async def _take(host: Host, sandbox_id: str, guest: Guest, wanted: Wanted | None
             return False
         with contextlib.suppress(OvertakenError):
             async with saving.draft(host, slot.record, CheckpointKind.AUTO) as new:
-                made, state = (
-                    await saving.capture(host, slot, new),
-                    host.use(Journal).state(slot),
-                )
-                if host.fleet is not None:
-                    position = state.position  # a later save takes its place, even one that then fails
-                    await host.fleet.replicator.share_aside(slot, made, lambda: state.position is position)
+                made = await saving.capture(host, slot, new)
+                state = host.use(Journal).state(slot)
+                position = state.position  # a later save takes its place, even one that then fails
+                await host.cluster.share_aside(slot, made, lambda: state.position is position)
                 await commit(host, Change(slot, None, adds=[made], checkpoint_id=made.id))
             return True
         return False

@@ -50,7 +50,7 @@ class Recovery(Feature):
         hooks.wrappers.append(self._effects.around)
         hooks.intercepts.append(self._intercepts)
         self.host.use(OutboundRequests).on_delivered.append(self._effects.settle_ticket)
-        await self._read_marks(self.host.owns(entries.c.sandbox_id))
+        await self._read_marks(self.host.cluster.owns(entries.c.sandbox_id))
 
     async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
         marks = sa.select(entries.c.sandbox_id, entries.c.data).where(entries.c.step == Step.REPLAYING, among)

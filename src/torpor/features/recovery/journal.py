@@ -147,17 +147,17 @@ class Journal(Feature):
 
     async def share(self, slot: Slot, body: Body) -> Body:
         """In a fleet, put a body's file where the host that takes over will find it."""
-        if self.host.fleet is not None and body.body_file is not None:
+        if body.body_file is not None:
             path = self.bodies.path(body.body_file)
-            await self.host.fleet.replicator.share_file(slot.record.project_id, path)
+            await self.host.cluster.share_file(slot.record.project_id, path)
         return body
 
     async def arrived(self, record: SandboxRecord) -> None:
-        if self.host.fleet is not None and record.spec.recover:
+        if self.host.cluster.shared and record.spec.recover:
             own = (sa.select(t.c.body_file).where(t.c.sandbox_id == record.id) for t in (entries, effects))
             files = sa.union(*own)
             for name in filter(None, await self.host.records.read(lambda c: c.scalars(files).all())):
-                await self.host.fleet.replicator.fetch_file(record.project_id, self.bodies.path(name))
+                await self.host.cluster.fetch_file(record.project_id, self.bodies.path(name))
 
     async def add(
         self, slot: Slot, entry_id: str, step: Step, data: dict[str, Any], body: Body | None = None

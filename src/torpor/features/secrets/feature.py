@@ -135,8 +135,7 @@ class Secrets(Feature):
 
     async def _tell_guests(self, project_id: str, name: str) -> None:
         await self.tell_own_guests(project_id, name)
-        if self.host.fleet is not None:
-            await self.host.fleet.tell_of_secret(project_id, name)
+        await self.host.cluster.secret_changed(project_id, name)
 
     async def tell_own_guests(self, project_id: str, name: str) -> None:
         for slot, _ in self.host.slots.living():

@@ -81,13 +81,16 @@ class Archiver:
         wanted |= (point.kind == checkpoints.CheckpointKind.AUTOSAVE) & ~sa.exists().where(*last_files)
         since = sa.func.coalesce(archived.table.c.since, point.created_at)
         joined = checkpoints.table.outerjoin(archived.table, archived.table.c.checkpoint_id == point.id)
-        free = self._host.holds(), ~wanted, point.id.not_in(list(self._postponed))
+        free = self._host.cluster.holds(), ~wanted, point.id.not_in(list(self._postponed))
         row = connection.execute(
             sa.select(point.id, since).select_from(joined).where(*free).order_by(since).limit(1)
         ).first()
         held = 0
         if self._settings.disk_tier_size is not None:
-            held = connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(self._host.holds())) or 0
+            held = (
+                connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(self._host.cluster.holds()))
+                or 0
+            )
         return (row[0], row[1]) if row else None, int(held)
 
     def _pressed(self, held_bytes: int) -> bool:
@@ -123,7 +126,7 @@ class Archiver:
             await commit(self._host, Change(slot, "sank", data, tier=Tier.ARCHIVE))
 
     async def _standing_on(self, checkpoint: CheckpointRecord) -> list[SandboxRecord]:
-        standing = (sandboxes.table.c.checkpoint_id == checkpoint.id) & self._host.owns()
+        standing = (sandboxes.table.c.checkpoint_id == checkpoint.id) & self._host.cluster.owns()
         return await self._host.records.read(lambda connection: sandboxes.where(connection, standing))
 
     async def _drop_folder(self, checkpoint: CheckpointRecord, locked: Slot | None) -> bool:

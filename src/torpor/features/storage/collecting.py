@@ -48,7 +48,7 @@ async def collect(
         await transfers.run("forget", project_id, names=unwanted)
         faults.point("gc-forgotten")
     spare_since = min([host.clock.now(), *(t.started_at for t in transfers.running if t.job == "save")])
-    if host.fleet is not None:  # or other hosts' pauses would have to send their packs again
+    if host.cluster.shared:  # or other hosts' pauses would have to send their packs again
         begun = own, table["copy"] == Copy.BEGUN, table.since > spare_since - _UPLOAD_SECONDS
         first = await host.records.read(lambda c: c.scalar(sa.select(sa.func.min(table.since)).where(*begun)))
         spare_since = min(spare_since, first or spare_since)
@@ -84,7 +84,7 @@ async def tidy_home(transfers: Transfers, *, dry_run: bool = False) -> tuple[int
 async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], list[Path]]:
     """Artifacts, and what cut-off fetches left of things that are gone. These belong to no one project."""
     host = transfers.host
-    if host.fleet is not None:  # a write fails if the database has been swapped for an older one
+    if host.cluster.shared:  # a write fails if the database has been swapped for an older one
         await host.records.write(lambda connection: None)
     artifacts, partial = host.artifacts.digests(), {path.name for path in transfers.partial.iterdir()}
     needed = set(transfers.arriving) | await host.records.read(named_by_records)

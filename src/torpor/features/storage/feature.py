@@ -36,14 +36,14 @@ class Storage(Feature):
         self._collecting: Job | None = None
 
     async def start(self) -> None:
-        if self.host.fleet is None:  # which has done so before it joined
+        if not self.host.cluster.shared:  # in a fleet, `Fleet.start` has already checked the archive
             await self.transfers.check()
 
     async def started(self) -> None:
         self._archiving = self.host.tasks.job(self.archiver.step)
         self._collecting = self.host.tasks.job(self._collect)
         self.host.tasks.job(self._retain)
-        if self.host.fleet is not None:
+        if self.host.cluster.shared:
             self.host.tasks.spawn(self._tidy())
 
     async def _tidy(self) -> None:
@@ -65,7 +65,7 @@ class Storage(Feature):
             job.run_by()
 
     async def _collect(self) -> float | None:
-        if self.host.fleet is not None and not self.host.fleet.leads:
+        if not self.host.cluster.leads():
             return None
         try:
             return await collecting.step(self.transfers)

@@ -98,8 +98,7 @@ async def _import(
             claimed = {digest for digest in needed - lacking if not host.builds.is_built_in(digest)}
             await _unpack(host, reader, checkpoint, lacking, claimed)
             faults.point("import-unpacked")
-            if host.fleet is not None:
-                await host.fleet.replicator.share(checkpoint)
+            await host.cluster.share_checkpoint(checkpoint)
             guest = await launching.start_guest(host, planned, checkpoint, verified=True)
             started = [(planned, guest)]
             (record,) = await creating.register(

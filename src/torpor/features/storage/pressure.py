@@ -14,7 +14,7 @@ _CHECK_SECONDS = 60
 def _shares_disk(transfers: Transfers) -> bool:
     scheme, _, path = transfers.location.url.partition("://")
     with contextlib.suppress(OSError):
-        if scheme == "file" and transfers.host.fleet is None:
+        if scheme == "file" and not transfers.host.cluster.shared:
             return Path(path).stat().st_dev == transfers.host.home.stat().st_dev
     return False
 

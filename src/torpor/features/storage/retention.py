@@ -28,10 +28,10 @@ async def step(host: Host, settings: StorageSettings) -> float | None:
 
 async def _end_sandboxes(host: Host, seconds: float) -> float:
     box, now = sandboxes.table.c, host.clock.now()
-    old = sa.select(box.id).where(box.state.in_(_KEPT), box.changed_at <= now - seconds, host.owns())
+    old = sa.select(box.id).where(box.state.in_(_KEPT), box.changed_at <= now - seconds, host.cluster.owns())
     for sandbox_id in await host.records.read(lambda connection: list(connection.scalars(old))):
         await _end(host, sandbox_id, now - seconds)
-    first = sa.select(sa.func.min(box.changed_at)).where(box.state.in_(_KEPT), host.owns())
+    first = sa.select(sa.func.min(box.changed_at)).where(box.state.in_(_KEPT), host.cluster.owns())
     return float(await host.records.read(lambda connection: connection.scalar(first)) or now) + seconds
 
 
@@ -44,7 +44,7 @@ async def _end(host: Host, sandbox_id: str, before: float) -> None:
 
 async def _delete_checkpoints(host: Host, seconds: float) -> float:
     point, now = checkpoints.table.c, host.clock.now()
-    named = point.name.is_not(None) & (host.fleet.tends(point.sandbox_id) if host.fleet else sa.true())
+    named = point.name.is_not(None) & host.cluster.tends(point.sandbox_id)
     old = point.created_at <= now - seconds
     for each in await host.records.read(lambda connection: checkpoints.where(connection, named, old)):
         with contextlib.suppress(ConflictError, NotFoundError):  # a sandbox rests on it, or it has just gone

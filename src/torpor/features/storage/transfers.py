@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import jobs
 from torpor.checkpoints.artifacts import discard
 from torpor.core.host import Host
+from torpor.core.locks import NamedLocks
 from torpor.errors import DamagedError, InvalidError, UnavailableError
 from torpor.features.storage import metadata
 from torpor.features.storage.settings import StorageSettings
@@ -59,7 +59,7 @@ class Transfers:
         self.running: list[Transfer] = []
         self.arriving: Counter[str] = Counter()  # artifacts that an import needs, and no record names yet
         self._limits = {"save": asyncio.Semaphore(_AT_ONCE), "fetch": asyncio.Semaphore(_AT_ONCE)}
-        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks = NamedLocks()
 
     async def check(self) -> None:
         """Wrong settings stop the daemon. An archive that is only down does not: much runs without it."""
@@ -77,7 +77,7 @@ class Transfers:
                 hasty = dataclasses.replace(self.location, patience=1, timeout=_CHECK_SECONDS)
                 await self.workers.run(hasty, "check")
             except UnavailableError as error:
-                if self.host.fleet is not None:
+                if self.host.cluster.shared:
                     raise
                 log.warning("%s; what rests on disk stays there until it is back", error)
 
@@ -101,7 +101,7 @@ class Transfers:
 
     def lock_for(self, name: str) -> asyncio.Lock:
         """Held while a checkpoint's folder, or an artifact, comes or goes."""
-        return self._locks.setdefault(name, asyncio.Lock())
+        return self._locks[name]
 
     async def save(self, checkpoint: CheckpointRecord, *, read_back: bool = True) -> int:
         """Make the archive's copy complete, and return the bytes that this added. Pin the checkpoint first.
@@ -162,7 +162,7 @@ class Transfers:
         def record(connection: sa.Connection) -> None:
             checkpoints.update(connection, checkpoint.id, tier=Tier.DISK)
             archived.update(connection, checkpoint.id, since=host.clock.now())
-            if host.fleet is not None:
+            if host.cluster.shared:
                 copies.add(connection, checkpoint, host.name)
 
         async with self.lock_for(checkpoint.id):

@@ -97,7 +97,7 @@ class _Check:
                 return
             problem = f"this {part} has changed; delete it, and it is replaced from the cache or the archive"
         except OSError as error:
-            if self._host.fleet is not None and not path.exists():  # only other hosts have needed it
+            if self._host.cluster.shared and not path.exists():  # only other hosts have needed it
                 return
             problem = f"this {part} cannot be read ({error.strerror}); the cache or the archive may have it"
         points = [each.id for each in self._points if digest in each.build.digests.values()]

@@ -32,7 +32,7 @@ class _Timer:
             self.due_runner.poll_by(moment)
 
     async def _begin_due(self) -> float | None:
-        now, mine, column = self._host.clock.now(), self._host.owns(), table.c[self._field]
+        now, mine, column = self._host.clock.now(), self._host.cluster.owns(), table.c[self._field]
         busy, places = set(self.due_runner.busy), _AT_ONCE - self.due_runner.places_taken
         due = sa.select(table.c.id).where(column <= now, mine).order_by(column).limit(len(busy) + places)
         later = sa.select(sa.func.min(column)).where(column > now, mine)

@@ -21,10 +21,9 @@ from torpor.units import MIB
 async def ledger(host: Host, volume_id: str) -> Path:
     """The volume's ledger, made to agree with its record."""
     path, size = store.ledgers(host) / volume_id, sa.select(table.c.size_mb).where(table.c.id == volume_id)
-    with host.slots.pinned(f"volume/{volume_id}") as turn:
-        async with turn.lock:
-            size_mb = await host.records.read(lambda connection: connection.scalar(size))
-            await asyncio.to_thread(quota.set_limit, path, size_mb and size_mb * MIB)
+    async with host.locks[f"volume/{volume_id}"]:
+        size_mb = await host.records.read(lambda connection: connection.scalar(size))
+        await asyncio.to_thread(quota.set_limit, path, size_mb and size_mb * MIB)
     return path
 
 

@@ -34,7 +34,7 @@ class Fetch(Body):
 
 
 def _require_single_host(call: Call) -> None:
-    if call.host.fleet is not None:
+    if call.host.cluster.shared:
         message = "a backup is of a single host; for a fleet, back up its database, its bucket and its key"
         raise ConflictError(message, code="single_host_only")
 

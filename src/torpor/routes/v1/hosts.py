@@ -79,7 +79,7 @@ async def list_hosts(call: Operator) -> list[HostView]:
     host, box = call.host, sandboxes.table.c
     query = sa.select(box.host, sa.func.count()).where(hosts.UNENDED).group_by(box.host)
     counts = dict(await host.records.read(lambda connection: connection.execute(query).all()))
-    if host.fleet is not None:
+    if host.cluster.shared:
         found = sorted(await host.records.read(hosts.where), key=lambda each: each.name)
         return [HostView(**vars(each), sandboxes=counts.get(each.name, 0)) for each in found]
     only = HostView(
@@ -98,11 +98,13 @@ async def list_hosts(call: Operator) -> list[HostView]:
 
 async def _this(call: Call, name: str) -> Fleet:
     """The call has been forwarded to the host that it names, if that one is there."""
-    if (fleet := call.host.fleet) is not None and name == call.host.name:
-        return fleet
+    if call.host.cluster.shared and name == call.host.name:
+        from torpor.features.fleet.feature import Fleet
+
+        return call.host.use(Fleet)
     if name == call.host.name:
         raise ConflictError("a single host has nowhere to move sandboxes to", code="not_a_fleet")
-    if fleet is not None and (found := await call.host.records.read(lambda c: hosts.get(c, name))):
+    if call.host.cluster.shared and (found := await call.host.records.read(lambda c: hosts.get(c, name))):
         raise ConflictError(
             f"host {name} is {found.state}, and the others have its sandboxes", code="host_gone"
         )

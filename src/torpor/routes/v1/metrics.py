@@ -61,8 +61,8 @@ def _of_sandboxes(connection: sa.Connection, host: Host, project_id: str, leads:
     """This host's sandboxes. The leader also counts those whose host is gone."""
     from prometheus_client.core import GaugeMetricFamily
 
-    own, columns = host.owns(), sandboxes.table.c
-    if host.fleet is not None and leads:
+    own, columns = host.cluster.owns(), sandboxes.table.c
+    if host.cluster.shared and leads:
         own |= ~sa.exists().where(hosts.table.c.name == columns.host, _REPORTING)
     counts = _count(connection, project_id, own, columns.state, columns.tier)
     by_state = GaugeMetricFamily("torpor_sandboxes", "Sandboxes in each state.", labels=["state"])
@@ -117,7 +117,7 @@ async def get_metrics(call: Read) -> Response:
     from prometheus_client import generate_latest
 
     host, project_id = call.host, call.project_id
-    leads = host.fleet is None or await host.records.read(lambda c: c.scalar(_LEADER)) == host.name
+    leads = not host.cluster.shared or await host.records.read(lambda c: c.scalar(_LEADER)) == host.name
     families = await host.records.read(lambda c: list(_of_sandboxes(c, host, project_id, leads)))
     if leads:
         used = await reports.total(host, reports.Query(project_id))
