@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import homes
 from support.homes import Home
-from support.misbehaving import create, eventually, own_host, run
+from support.misbehaving import create, eventually, own_host, reaches, run
 
 from torpor import config
 from torpor.core import event_limits
@@ -142,3 +142,32 @@ async def test_a_new_daemon_knows_of_dead_guests_before_it_answers(shared_home):
         homes.kill(home.keepers()[record.instance_id])
         async with open_host(home.path, config.cache(), registry.features()) as host:
             assert (await host.find("default", record.id)).state is State.FAILED
+
+
+async def test_a_notification_that_fails_stops_neither_the_move_nor_other_features(
+    shared_home, monkeypatch, caplog
+):
+    async with own_host(shared_home) as (_, host):
+        (first, *_, last), heard = host.features, []
+        for hook in ("after_commit", "attached", "detached", "before_rest"):
+            monkeypatch.setattr(first, hook, lambda *_: 1 / 0)
+        monkeypatch.setattr(last, "after_commit", lambda before, after: heard.append(after.state))
+        record = await create(host)
+        await resting.pause(host, record.id, tier=Tier.DISK)
+        assert heard == [State.RUNNING, State.PAUSED] and not host.slots.living()
+    assert caplog.text.count(f"a hook of {type(first).__name__} failed") == 5
+
+
+async def test_a_sandbox_migrates_only_until_somebody_decides_otherwise(shared_home):
+    async with own_host(shared_home) as (_, host):
+        record = await create(host)
+        async with host.slots.locked(record.id) as slot:  # which keeps the timer from waking it
+            for state, wake_at, migrating in [
+                (State.SLEEPING, 0, True),
+                (State.SLEEPING, 1e12, False),
+                (State.PAUSED, None, False),
+            ]:
+                assert (await resting.rest(host, slot, State.SLEEPING, migrating=True)).migrating
+                assert (await resting.rest(host, slot, state, wake_at=wake_at)).migrating == migrating
+            await resting.rest(host, slot, State.SLEEPING, migrating=True)
+        await reaches(host, record, state=State.RUNNING, migrating=False)

@@ -52,6 +52,13 @@ def test_older_records_date_a_sandboxs_files_by_its_checkpoint():
         assert upgrade("SELECT id, files_saved_at FROM sandboxes") == {"paused": 12.5, "fresh": None}
 
 
+def test_older_records_are_migrating_where_they_sleep_until_time_zero():
+    with upgraded_from("spine") as (insert, upgrade):
+        for name, wake_at in (("migrating", 0), ("timed", 12.5), ("asleep", None)):
+            insert("sandboxes", id=name, state="sleeping", wake_at=wake_at)
+        assert upgrade("SELECT id, migrating FROM sandboxes") == {"migrating": 1, "timed": 0, "asleep": 0}
+
+
 def test_older_records_are_an_agents_only_where_the_trail_says_so():
     with upgraded_from("keys", "volumes", "listeners") as (insert, upgrade):
         for number, (name, role) in enumerate([("bot", "agent"), ("both", "admin"), ("both", "agent")]):

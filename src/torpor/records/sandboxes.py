@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import sqlalchemy as sa
 
@@ -61,6 +61,7 @@ table = sa.Table(
     sa.Column("files_saved_at", sa.Double),
     sa.Column("warning", sa.Text),
     sa.Column("agent_id", sa.String),
+    sa.Column("migrating", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("ix_sandboxes_name", "project_id", "name"),
     sa.Index("ix_sandboxes_state", "state", "tier"),
 )
@@ -103,12 +104,35 @@ class SandboxRecord:
     files_saved_at: float | None = None  # the moment of its newest saved files
     warning: str | None = None  # what it lost, from a start after a failure until its next start or rollback
     agent_id: str | None = None  # the agent key that made it; None if an admin did
+    # The daemon put it to sleep only to run it again: on another host, or on this one after a restart.
+    # It keeps its place in quotas and its run timeout.
+    migrating: bool = False
     number: int = 0
 
-    @property
-    def in_transit(self) -> bool:
-        """The daemon has put it to sleep only to run it afresh, as on another host. Nobody asked for that."""
-        return self.state is State.SLEEPING and self.wake_at == 0
+
+class SandboxFields(TypedDict, total=False):
+    """The fields of `SandboxRecord` that an update may set."""
+
+    host: str
+    spec: Spec
+    build: GuestBuild
+    changed_at: float
+    name: str | None
+    labels: dict[str, str]
+    state: State
+    tier: Tier | None
+    saved: bool
+    reason: str | None
+    generation: int
+    instance_id: str | None
+    checkpoint_id: str | None
+    expires_at: float | None
+    sink_at: float | None
+    wake_at: float | None
+    autosave_id: str | None
+    files_saved_at: float | None
+    warning: str | None
+    migrating: bool
 
 
 def _from_row(row: sa.Row[Any]) -> SandboxRecord:
@@ -157,16 +181,19 @@ def insert(connection: sa.Connection, record: SandboxRecord) -> SandboxRecord:
     return dataclasses.replace(record, number=number)
 
 
-def update(connection: sa.Connection, record: SandboxRecord, **changes: Any) -> SandboxRecord:
+def update(
+    connection: sa.Connection, record: SandboxRecord, **changes: Unpack[SandboxFields]
+) -> SandboxRecord:
     """Write the changes, unless somebody else has written since `record` was read."""
-    changes["epoch"] = record.epoch + 1
+    epoch = record.epoch + 1
     if "name" in changes:
         refuse_taken_name(connection, record.project_id, changes["name"], record.id)
-    if connection.execute(_update, _to_row(changes) | {"own": record.id, "seen": record.epoch}).rowcount != 1:
+    row = _to_row(changes) | {"epoch": epoch, "own": record.id, "seen": record.epoch}
+    if connection.execute(_update, row).rowcount != 1:
         raise ConflictError(
             "another owner has changed it", code="stale_epoch", retryable=True, sandbox_id=record.id
         )
-    record = dataclasses.replace(record, **changes)
+    record = dataclasses.replace(record, epoch=epoch, **changes)
     if "labels" in changes:
         connection.execute(label_table.delete().where(label_table.c.sandbox_id == record.id))
         _index_labels(connection, record)

@@ -18,12 +18,17 @@ from torpor.core.moves import Move
 from torpor.core.principal import Principal, Role
 from torpor.core.slots import Slot
 from torpor.errors import NotFoundError, TorporError, UnavailableError
-from torpor.records.sandboxes import RESTING, State, Tier
+from torpor.records.sandboxes import RESTING, SandboxFields, State, Tier
 
-NO_TIMERS: dict[str, Any] = {"sink_at": None, "wake_at": None}
-RUNNING: dict[str, Any] = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None, **NO_TIMERS}
+NO_TIMERS: SandboxFields = {"sink_at": None, "wake_at": None, "migrating": False}
 
 _DURING_A_REPLAY = (Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
+
+
+def running(guest: Guest) -> SandboxFields:
+    """The fields of a sandbox that runs in this guest."""
+    fields: SandboxFields = {"state": State.RUNNING, "tier": None, "saved": False, "reason": None}
+    return {**fields, **NO_TIMERS, "instance_id": guest.instance.id}
 
 
 @contextlib.asynccontextmanager
@@ -113,15 +118,10 @@ async def reconcile(host: Host, slot: Slot) -> None:
 
 
 async def fail(host: Host, slot: Slot, why: str) -> None:
-    values: dict[str, Any] = {
-        "state": State.FAILED,
-        "tier": None,
-        "saved": False,
-        "instance_id": None,
-        **NO_TIMERS,
-    }
+    values: SandboxFields = {"state": State.FAILED, "tier": None, "saved": False, "reason": why}
+    values |= {"instance_id": None, **NO_TIMERS}
     unseen = slot.guest is None and slot.record.state is State.RUNNING
-    change = Change(slot, "failed", {"reason": why}, unseen=unseen, reason=why, **values)
+    change = Change(slot, "failed", {"reason": why}, unseen=unseen, **values)
     try:
         await commit(host, change)
     finally:

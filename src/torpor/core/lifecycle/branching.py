@@ -162,12 +162,8 @@ async def _replace(
             adds, undo_id = [*adds, await saving.capture(host, slot, new)], new.id
         guest = await launching.start_guest(host, planned, target, verified=True)
         async with attaching.committing(guest):
-            values: dict[str, Any] = {
-                "build": build,
-                "generation": planned.generation,
-                "checkpoint_id": target.id,
-            }
-            values |= {"instance_id": guest.instance.id, **attaching.RUNNING}
+            values = attaching.running(guest)
+            values |= {"build": build, "generation": planned.generation, "checkpoint_id": target.id}
             data = {"checkpoint": target.id, "undo": undo_id, **data}
             changes = [Change(slot, event, data, adds=adds, guest=guest, **values)]
             if ends is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import sqlalchemy as sa
 
@@ -17,7 +17,7 @@ from torpor.core.meter import Sample
 from torpor.core.slots import Slot
 from torpor.records import checkpoints, sandboxes
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 
 
 class Change:
@@ -36,7 +36,7 @@ class Change:
         adds: Sequence[CheckpointRecord] = (),
         guest: Guest | None = None,
         unseen: bool = False,
-        **values: Any,
+        **values: Unpack[SandboxFields],
     ) -> None:
         self.slot, self.event, self.data = slot, event, data
         self.adds, self.guest, self.unseen, self.values = adds, guest, unseen, values
@@ -48,15 +48,15 @@ class Change:
         remeters = self.moves or resizes or (running and guest is not None)
         self.sample = Sample(slot.guest, running=running) if remeters else None
 
-    def _entering(self, host: Host) -> dict[str, Any]:
-        values: dict[str, Any] = self.values | {"changed_at": host.clock.now()}
+    def _transition(self, host: Host) -> SandboxFields:
+        values: SandboxFields = self.values | {"changed_at": host.clock.now()}
         after = dataclasses.replace(self.before, **values)
         for feature in host.features:
             if (spec := feature.before_transition(self.before, after)) is not after.spec:
                 values["spec"], after = spec, dataclasses.replace(after, spec=spec)
         return values
 
-    def _newest_files(self, connection: sa.Connection) -> dict[str, Any]:
+    def _newest_files(self, connection: sa.Connection) -> SandboxFields:
         """The values that say where the sandbox's newest files are, if the change moves them."""
         before, head = self.before, self.values.get("checkpoint_id", self.before.checkpoint_id)
         replaced = self.values.get("generation", before.generation) != before.generation
@@ -68,7 +68,7 @@ class Change:
             for saved in checkpoints.autosaves(connection, before.id)[-1:]:
                 if found is None or saved.created_at > found.created_at:
                     return {"autosave_id": saved.id, "files_saved_at": saved.created_at}
-        values = {"autosave_id": None, "files_saved_at": found and found.created_at}
+        values: SandboxFields = {"autosave_id": None, "files_saved_at": found.created_at if found else None}
         return values | {"warning": None} if replaced else values
 
     def write(self, host: Host, connection: sa.Connection, at: float) -> list[CheckpointRecord]:
@@ -76,7 +76,7 @@ class Change:
         before = self.before
         for checkpoint in self.adds:
             add_checkpoint(host, connection, checkpoint)
-        values = self._entering(host) if self.moves else self.values
+        values = self._transition(host) if self.moves else self.values
         after = self.after = sandboxes.update(connection, before, **self._newest_files(connection) | values)
         if self.sample is not None:
             host.meter.advance(connection, before.id, self.sample, None if self.unseen else at, close=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 from torpor import faults
 from torpor.core import moves
@@ -17,16 +16,14 @@ from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
 from torpor.records.database import freeing_space
-from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State
 
 
 def change(slot: Slot, reason: str | None) -> Change:
-    values: dict[str, Any] = (
-        dict.fromkeys(("tier", "instance_id", "checkpoint_id", "autosave_id", "expires_at"))
-        | attaching.NO_TIMERS
-    )
-    data = {"reason": reason} if reason else {}
-    return Change(slot, "terminated", data, state=State.TERMINATED, saved=False, reason=reason, **values)
+    """The change that terminates a sandbox."""
+    values: SandboxFields = {"state": State.TERMINATED, "tier": None, "saved": False, "reason": reason}
+    values |= {"instance_id": None, "checkpoint_id": None, "autosave_id": None, "expires_at": None}
+    return Change(slot, "terminated", {"reason": reason} if reason else {}, **values | attaching.NO_TIMERS)
 
 
 @contextlib.asynccontextmanager

@@ -20,8 +20,9 @@ from torpor.core.moves import Move
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import TorporError
 from torpor.records.checkpoints import CheckpointKind
-from torpor.records.sandboxes import RESTING, SandboxRecord, State, Tier
+from torpor.records.sandboxes import RESTING, SandboxFields, SandboxRecord, State, Tier
 
+_AT_ONCE = 0.0  # a deadline that is due by any host's clock
 _EVENTS = {State.PAUSED: "paused", State.SLEEPING: "slept"}
 _RETRY_SECONDS = 30
 
@@ -66,21 +67,30 @@ async def rest(
     tier: Tier = Tier.MEMORY,
     wait: bool = True,
     wake_at: float | None = None,
+    migrating: bool = False,
     data: Mapping[str, Any] | None = None,
     kind: CheckpointKind = CheckpointKind.PAUSE,
     receipt: Receipt[SandboxRecord] = no_receipt,
     first: Callable[[sa.Connection], object] | None = None,
 ) -> SandboxRecord:
-    """Under the lock: pause or sleep. `first` joins the transaction. A failure leaves the state as it was."""
+    """Pause a locked sandbox or put it to sleep. A failure leaves the state as it was.
+
+    A `migrating` sandbox wakes as soon as a daemon can run it. `first` joins the transaction.
+    """
     if wait and tier is not Tier.MEMORY:
         await _verify_before_evict(host, slot)
     record, guest = slot.record, slot.guest
     was_running = record.state is State.RUNNING
-    values: dict[str, Any] = {"state": state, "wake_at": wake_at}
+    migrating |= record.migrating and state is record.state and wake_at == record.wake_at  # nothing new
+    values: SandboxFields = {"state": state, "wake_at": _AT_ONCE if migrating else wake_at}
+    values["migrating"] = migrating
     if was_running:
         values |= {"tier": Tier.MEMORY, "sink_at": host.clock.now() + host.settings.memory_tier_time}
     if guest is not None and tier is not Tier.MEMORY:
-        values |= {"tier": Tier.DISK, "instance_id": None, "sink_at": None} if wait else {"sink_at": 0}
+        if wait:
+            values |= {"tier": Tier.DISK, "instance_id": None, "sink_at": None}
+        else:
+            values["sink_at"] = _AT_ONCE
     event = _EVENTS[state] if state is not record.state else None
     try:
         async with saving.draft(host, record, kind) as new:
@@ -138,7 +148,7 @@ async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> N
             made = await saving.capture(host, slot, new)
             if background:
                 await host.cluster.share_aside(slot, made)
-            values: dict[str, Any] = {"saved": True, "checkpoint_id": made.id, "reason": None}
+            values: SandboxFields = {"saved": True, "checkpoint_id": made.id, "reason": None}
             await commit(host, Change(slot, "saved", {"checkpoint": made.id}, adds=[made], **values))
 
 
@@ -161,7 +171,9 @@ async def put_away(host: Host, sandbox_id: str) -> None:
     async with host.slots.locked_to_save(sandbox_id) as slot:
         await attaching.reconcile(host, slot)
         if slot.record.state is State.RUNNING:
-            await rest(host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "host stopped"})
+            await rest(
+                host, slot, State.SLEEPING, tier=Tier.DISK, migrating=True, data={"why": "host stopped"}
+            )
         elif slot.record.tier is Tier.MEMORY:
             await _save_and_evict(host, slot, evict=True)
 
@@ -233,7 +245,7 @@ async def wake_locked(
     if guest is not None:
         config = await launching.config_of(host, record)
         # The record first: once the guest has run, its checkpoint no longer holds its state.
-        await commit(host, Change(slot, event, data, **attaching.RUNNING), receipt=receipt)
+        await commit(host, Change(slot, event, data, **attaching.running(guest)), receipt=receipt)
         faults.point("wake-recorded")
         await guest.release(REST_HOLD)
         with launching.fail_streams_on_exit(guest):
@@ -243,6 +255,6 @@ async def wake_locked(
         return
     guest = await launching.start_guest(host, record, await saving.head(host, record), channel=slot.parked)
     async with attaching.committing(guest):
-        change = Change(slot, event, data, guest=guest, instance_id=guest.instance.id, **attaching.RUNNING)
+        change = Change(slot, event, data, guest=guest, **attaching.running(guest))
         await commit(host, change, receipt=receipt)
     attaching.attach(host, slot, guest)

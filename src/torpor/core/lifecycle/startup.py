@@ -120,7 +120,7 @@ async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locke
                 # A crash in the middle of a freeze leaves no way to tell whether it happened.
                 log.warning("sandbox %s is silent, and goes on from a checkpoint", sandbox_id)
                 await resting.rest(
-                    host, slot, State.SLEEPING, tier=Tier.DISK, wake_at=0, data={"why": "silent"}
+                    host, slot, State.SLEEPING, tier=Tier.DISK, migrating=True, data={"why": "silent"}
                 )
     finally:
         locked.set()

@@ -17,7 +17,7 @@ from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 
 
 @operation
@@ -36,7 +36,7 @@ async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] =
                 made = await saving.seal(host, new)
             else:
                 made = await saving.capture(host, slot, new)
-            values: dict[str, Any] = {
+            values: SandboxFields = {
                 "state": State.STOPPED,
                 "tier": Tier.DISK,
                 "saved": True,
@@ -64,12 +64,9 @@ async def start(
             files = await _newest_files(host, slot, new)
             guest = await launching.start_guest(host, planned, files)
             async with attaching.committing(guest):
-                values: dict[str, Any] = {
-                    "build": build,
-                    "generation": planned.generation,
-                    **attaching.RUNNING,
-                }
-                values |= {"instance_id": guest.instance.id, "checkpoint_id": files.id if files else None}
+                values = attaching.running(guest)
+                values |= {"build": build, "generation": planned.generation}
+                values["checkpoint_id"] = files.id if files else None
                 data: dict[str, Any] = {}
                 if record.state is State.FAILED:
                     values["warning"] = _loss(record, files)

@@ -12,7 +12,7 @@ from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
-from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State
 from torpor.records.spec import Spec
 
 
@@ -28,14 +28,19 @@ async def update(
 ) -> SandboxRecord:
     """`fields` holds `name`, `labels`, `ttl` and fields of `Spec`. `amend` changes the spec further."""
     async with locked_for(host, sandbox_id, Move.UPDATE) as slot:
-        values = {key: fields[key] for key in ("name", "labels") if key in fields}
+        values: SandboxFields = {}
+        if "name" in fields:
+            values["name"] = fields["name"]
+        if "labels" in fields:
+            values["labels"] = fields["labels"]
         if "ttl" in fields:
             values["expires_at"] = None if fields["ttl"] is None else host.clock.now() + fields["ttl"]
         spec = amend(slot.record.spec.changed(**{k: v for k, v in fields.items() if k in Spec.model_fields}))
         if "memory_mb" in fields and slot.record.state is not State.STOPPED:
             slot.record.build.require_room(spec)
-        told = {key: sorted(value) if key == "env" else value for key, value in fields.items()}
-        await commit(host, Change(slot, event, told, spec=spec, **values), receipt=receipt)
+        values["spec"] = spec
+        data = {key: sorted(value) if key == "env" else value for key, value in fields.items()}
+        await commit(host, Change(slot, event, data, **values), receipt=receipt)
         await _tell(host, slot)
         return slot.record
 

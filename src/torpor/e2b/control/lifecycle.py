@@ -42,7 +42,7 @@ class NewNetwork(network.Outward):
 async def _settled(call: Call, reference: str) -> SandboxRecord:
     """One that is between two hosts would pass for a paused one."""
     record = await views.existing(call, reference)
-    return await resting.wake(call.host, record.id, "move") if record.in_transit else record
+    return await resting.wake(call.host, record.id, "move") if record.migrating else record
 
 
 async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxRecord:

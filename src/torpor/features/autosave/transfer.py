@@ -29,7 +29,7 @@ from torpor.errors import DamagedError, TorporError
 from torpor.guest.autosave import wire
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import State
+from torpor.records.sandboxes import SandboxFields, State
 from torpor.units import MIB
 
 T = TypeVar("T")
@@ -146,7 +146,7 @@ class Transfer:
                 await host.cluster.share_aside(slot, made)
                 made = dataclasses.replace(made, parent_id=slot.record.checkpoint_id, created_at=self._moment)
                 newest = slot.record.checkpoint_id == self._head or slot.record.autosave_id is not None
-                values: dict[str, Any] = {"autosave_id": made.id, "files_saved_at": made.created_at}
+                values: SandboxFields = {"autosave_id": made.id, "files_saved_at": made.created_at}
                 await commit(host, Change(slot, None, adds=[made], **values if newest else {}))
         faults.point("autosave-recorded")
         return made.id, newest

@@ -193,7 +193,7 @@ class Fleet(Feature):
     async def _nudged(self, head: Head) -> None:
         if head["sandbox"] is None:
             await self.migration.take_in_all()
-        elif (await self.migration.take_in(head["sandbox"])).in_transit:
+        elif (await self.migration.take_in(head["sandbox"])).migrating:
             await resting.wake(self.host, head["sandbox"], "move")
 
     async def before_start(

@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
@@ -22,7 +22,7 @@ from torpor.features.fleet import placement
 from torpor.features.fleet.placement import Needs
 from torpor.records import copies, hosts, sandboxes
 from torpor.records.hosts import HostState, arrivals
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 
 if TYPE_CHECKING:
     from torpor.features.fleet.feature import Fleet
@@ -33,7 +33,7 @@ _AT_ONCE = 8
 log = logging.getLogger(__name__)
 
 
-def _new_place(connection: sa.Connection, record: SandboxRecord, to: str) -> dict[str, Any]:
+def _new_place(connection: sa.Connection, record: SandboxRecord, to: str) -> SandboxFields:
     if record.tier is Tier.DISK and to not in copies.holders(connection, record.checkpoint_id):
         return {"host": to, "tier": Tier.ARCHIVE}
     return {"host": to}
@@ -156,8 +156,15 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
         if slot.guest is not None:
             runs = slot.record.state is State.RUNNING
             state = State.SLEEPING if runs else slot.record.state
-            wake_at = 0 if runs and wake else slot.record.wake_at
-            await resting.rest(host, slot, state, tier=Tier.DISK, wake_at=wake_at, data={"why": "move"})
+            await resting.rest(
+                host,
+                slot,
+                state,
+                tier=Tier.DISK,
+                wake_at=slot.record.wake_at,
+                migrating=runs and wake,
+                data={"why": "move"},
+            )
         faults.point("move-saved")
         values = await host.records.read(lambda connection: _new_place(connection, slot.record, to))
         change, after = Change(slot, "moved", {"from": host.name, "to": to}, **values), slot.record

@@ -94,14 +94,13 @@ class Quotas(Feature):
 
 def _is_down(record: SandboxRecord) -> bool:
     """Whether it has no place among those that run."""
-    return record.state is not State.RUNNING and not record.in_transit
+    return record.state is not State.RUNNING and not record.migrating
 
 
 def running(connection: sa.Connection, project_id: str) -> tuple[int, int]:
     box = sandboxes.table.c
     query = sa.select(sa.func.count(), sa.func.sum(box.spec["memory_mb"].as_integer()))
-    moving = (box.state == State.SLEEPING) & (box.wake_at == 0)  # which keeps its place
-    runs = (box.state == State.RUNNING) | moving
+    runs = (box.state == State.RUNNING) | ((box.state == State.SLEEPING) & box.migrating)
     count, size = connection.execute(query.where(box.project_id == project_id, runs)).one()
     return count, int(size or 0) * MIB
 

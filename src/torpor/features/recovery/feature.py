@@ -171,7 +171,7 @@ class Recovery(Feature):
 
         guest = await launching.start_guest(host, record, head)
         async with attaching.committing(guest):
-            values = {"instance_id": guest.instance.id, **attaching.RUNNING}
+            values = attaching.running(guest)
             await commit(host, Change(slot, None, guest=guest, unseen=unseen, **values), first=rewind)
             self._behind[slot.id] = about
             for feature in host.features:

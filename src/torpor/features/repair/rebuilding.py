@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from torpor.core import home_contents
 from torpor.core.builds import image_of
 from torpor.core.ids import recovered_name
+from torpor.core.lifecycle.attaching import NO_TIMERS
 from torpor.core.principal import DEFAULT_PROJECT
 from torpor.errors import ConflictError, DamagedError
 from torpor.features.images.catalogue import Image
@@ -26,7 +27,7 @@ from torpor.images.model import ImageInfo
 from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 from torpor.records.volumes import Access
 from torpor.runtime import quota
 from torpor.units import MIB
@@ -141,7 +142,9 @@ class Rebuilder:
                 *(point.created_at or time.time(), time.time()),
                 name=point.name,
             )
-            owner = self._add_sandbox(dataclasses.replace(described or plain, host=self._host, **resting))
+            owner = self._add_sandbox(
+                dataclasses.replace(described or plain, **resting | {"host": self._host})
+            )
             if not point.created_at:
                 self.lost.append(f"sandbox {owner.name}: {_UNDATED}")
         elif self._is_behind(owner, point):
@@ -221,10 +224,10 @@ class Rebuilder:
                 self.lost.append(f"volume {volume.name}: its folder is gone")
 
 
-def _resting_on(point: CheckpointRecord) -> dict[str, Any]:
+def _resting_on(point: CheckpointRecord) -> SandboxFields:
     """The values of a sandbox whose newest state is this checkpoint."""
-    values: dict[str, Any] = dict.fromkeys(("tier", "reason", "instance_id", "checkpoint_id", "autosave_id"))
-    values |= dict.fromkeys(("expires_at", "sink_at", "wake_at"))
+    values: SandboxFields = {"tier": None, "reason": None, "expires_at": None, **NO_TIMERS}
+    values |= {"instance_id": None, "checkpoint_id": None, "autosave_id": None}
     values |= {"build": point.build, "changed_at": time.time(), "files_saved_at": point.created_at or None}
     if point.kind is CheckpointKind.AUTOSAVE:  # so that a start says how far back its files go
         reason = "its record was lost while it ran"

@@ -78,10 +78,10 @@ class RunTimeouts(Feature):
         """A sleep that only takes a sandbox to another host is part of its stretch."""
         if (timeout := timeout_of(after)) is None:
             return after.spec
-        if after.in_transit and before.state is State.RUNNING:
+        if after.migrating and before.state is State.RUNNING:
             timeout.ends_at = end_of(before)
         elif not (
-            before.in_transit and after.state is State.RUNNING and timeout.stretch == before.changed_at
+            before.migrating and after.state is State.RUNNING and timeout.stretch == before.changed_at
         ):
             return after.spec
         timeout.stretch = after.changed_at
