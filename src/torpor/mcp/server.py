@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import os
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 from ipaddress import ip_address
 from pathlib import Path
@@ -19,7 +17,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import torpor
-from torpor import config, durable, plugins
+from torpor import plugins
 from torpor.errors import InvalidError, TorporError, UnauthorizedError
 from torpor.mcp.toolbox import TOOLS, as_agent
 
@@ -62,26 +60,12 @@ def _behind_a_key(app: ASGIApp) -> ASGIApp:
     return guarded
 
 
-def _own_certificate(listener: socket.socket, name: str) -> ssl.SSLContext:
-    """Under an authority of its own, since this may be a client's machine, with no operator key."""
-    if sys.platform != "linux":
-        raise InvalidError("beyond loopback, give --tls-cert and --tls-key, or else --no-tls")
-    from torpor.network import self_signed
-
-    home = config.ensure_home(config.home())
-    if not (secret := home / "mcp.key").exists():
-        durable.write(secret, os.urandom(32))
-    authority = self_signed.authority_for(secret.read_bytes())
-    durable.write(published := home / "mcp-ca.pem", authority.certificate, mode=0o644)
-    print(f"this server has made its own certificate; its clients must trust {published}", file=sys.stderr)
-    return self_signed.renewing_context(self_signed.contexts(authority, listener, [name]))
-
-
 def serve_http(
     listen: str,
     certificate: Path | None,
     key: Path | None,
     ready: Callable[[str], None],
+    own_certificate: Callable[[socket.socket, str], ssl.SSLContext],
     *,
     no_tls: bool = False,
 ) -> None:
@@ -107,7 +91,7 @@ def serve_http(
     )
     options.load()
     if not (certificate or no_tls or ip_address(listener.getsockname()[0]).is_loopback):
-        options.ssl = _own_certificate(listener, host)
+        options.ssl = own_certificate(listener, host)
     shown = f"[{host}]" if ":" in host else host
     ready(f"{'https' if options.ssl else 'http'}://{shown}:{listener.getsockname()[1]}/mcp")
     uvicorn.Server(options).run([listener])

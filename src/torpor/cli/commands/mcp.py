@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from torpor import config
 from torpor.cli.app import app
+from torpor.errors import InvalidError
+
+if TYPE_CHECKING:
+    import socket
+    import ssl
 
 
 @app.command()
@@ -28,4 +36,22 @@ def mcp(
     if listen is None:
         server.build_server().run("stdio")
     else:
-        server.serve_http(listen, tls_cert, tls_key, lambda url: print(url, flush=True), no_tls=no_tls)
+        server.serve_http(
+            listen, tls_cert, tls_key, lambda url: print(url, flush=True), _own_certificate, no_tls=no_tls
+        )
+
+
+def _own_certificate(listener: socket.socket, name: str) -> ssl.SSLContext:
+    """Make a certificate under an authority of its own, since a client's machine has no operator key."""
+    if sys.platform != "linux":
+        raise InvalidError("beyond loopback, give --tls-cert and --tls-key, or else --no-tls")
+    from torpor import durable
+    from torpor.network import self_signed
+
+    home = config.ensure_home(config.home())
+    if not (secret := home / "mcp.key").exists():
+        durable.write(secret, os.urandom(32))
+    authority = self_signed.authority_for(secret.read_bytes())
+    durable.write(published := home / "mcp-ca.pem", authority.certificate, mode=0o644)
+    print(f"this server has made its own certificate; its clients must trust {published}", file=sys.stderr)
+    return self_signed.renewing_context(self_signed.contexts(authority, listener, [name]))

@@ -80,9 +80,7 @@ class RunTimeouts(Feature):
             return after.spec
         if after.migrating and before.state is State.RUNNING:
             timeout.ends_at = end_of(before)
-        elif not (
-            before.migrating and after.state is State.RUNNING and timeout.stretch == before.changed_at
-        ):
+        elif not (before.migrating and after.state is State.RUNNING and timeout.stretch == before.changed_at):
             return after.spec
         timeout.stretch = after.changed_at
         return after.spec.changed(extra=after.spec.extra | {EXTRA: timeout.model_dump()})
