@@ -1,11 +1,16 @@
 import contextlib
 import signal
+import subprocess
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import settings
+from support import forkserver
 from support.homes import Home
 
 from torpor import Sandbox
+from torpor.sdk import local
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +19,9 @@ settings.load_profile("seeded")
 for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, handler)
+
+# The daemons that the SDK starts for a test come from the fork server.
+local.subprocess = types.SimpleNamespace(run=forkserver.run, DEVNULL=subprocess.DEVNULL)
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +54,11 @@ def new_home(shared_home):
             return homes.enter_context(Home(name, like, **{"TORPOR_POOL_SIZE": "0", **env}))
 
         yield make
+
+
+@pytest.fixture
+def threads():
+    """A pool for calls that run beside the test. Nothing waits for those that a failure leaves."""
+    pool = ThreadPoolExecutor()
+    yield pool
+    pool.shutdown(wait=False, cancel_futures=True)

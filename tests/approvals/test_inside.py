@@ -1,9 +1,8 @@
 """`torpor ask`, through forks, rollbacks and crashes."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from support.asking import asks, falls_asleep, kinds, pending
+from support.threads import Threads
 from support.waiting import until
 
 from torpor import Approval, Sandbox
@@ -18,7 +17,7 @@ def runs(sandbox):
 @pytest.mark.parametrize("tier", ["memory", "disk"])
 def test_the_same_process_goes_on(sandbox, tier):
     script = "x=$RANDOM; echo $x; torpor ask 'Go?' -- sh -c 'echo inside; exit 7'; echo $? $x"
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         running = pool.submit(sandbox.exec, ["bash", "-c", script])
         asked = pending(sandbox)
         assert (sandbox.info().state, asked.command[0], asked.cwd) == ("sleeping", "sh", "/home/user")
@@ -42,7 +41,7 @@ def test_the_same_process_goes_on(sandbox, tier):
 
 
 def test_a_sandbox_that_was_woken_sleeps_again_though_its_exec_still_waits(sandbox):
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         running = pool.submit(sandbox.exec, "torpor ask Go?")
         asked = pending(sandbox)
         try:
@@ -160,7 +159,7 @@ def test_a_second_question_lets_an_approved_command_finish(sandbox):
     until(lambda: asked.refresh().delivered_at)
     asks(sandbox, "Two?")
     assert sandbox.info().state == "running"
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         ending = pool.submit(process.wait, 60)
         sandbox.spawn("sleep 1; touch go")
         falls_asleep(sandbox)

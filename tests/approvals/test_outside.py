@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.asking import kinds
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import Approval, AsyncApproval, AsyncSandbox, Sandbox, TorporError
@@ -27,7 +27,7 @@ def test_asking_sleeps_and_a_decision_wakes(sandbox):
         found.wait(timeout=0.1)
     assert sandbox.info().state == "sleeping"
 
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         waiting = pool.submit(asked.wait, 60)
         found.approve("go ahead")
         answer = waiting.result()
@@ -47,7 +47,7 @@ def test_the_first_decision_wins(sandbox):
         except TorporError as error:
             return error.code
 
-    with ThreadPoolExecutor(8) as pool:
+    with Threads(8) as pool:
         outcomes = list(pool.map(decide, range(8)))
     final = asked.refresh()
     assert sorted(outcomes) == sorted([final.status, "approval_decided"] * 4)

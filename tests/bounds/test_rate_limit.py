@@ -3,13 +3,13 @@
 import asyncio
 import http.server
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import e2b
 import pytest
 from support.homes import Home
 from support.serving import serve
+from support.threads import Threads
 from support.waiting import refused
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -132,7 +132,7 @@ def test_every_client_gets_through_in_the_end(server, box):
         use_up(server, key)
         return [sandbox.commands.run("echo b").stdout for _ in range(3)]
 
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         running = [pool.submit(each) for each in (blocking, piped, lambda: asyncio.run(together()), theirs)]
     expected = [b"once\n" * 3, b"cannot be repeated", ["a\n"] * 3, ["b\n"] * 3]
     assert [each.result() for each in running] == expected

@@ -2,9 +2,9 @@
 
 import asyncio
 import io
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.threads import Threads
 
 from torpor import AsyncSandbox, Sandbox, TorporError
 
@@ -66,7 +66,7 @@ def test_one_of_the_callers_that_race_has_made_it_and_a_repeat_says_the_same(new
     def create(key):
         return Sandbox.create(name="one", if_exists="get", idempotency_key=key)
 
-    with ThreadPoolExecutor(4) as pool:
+    with Threads(4) as pool:
         first = list(pool.map(create, "abcd"))
     assert len(set(first)) == 1 and sum(each.created for each in first) == 1
     home.kill_daemon()
@@ -103,7 +103,7 @@ def test_a_repeat_of_a_service_that_once_started_does_not_terminate_it(home):
 
 
 def test_callers_that_race_share_one_service(home):
-    with ThreadPoolExecutor(4) as pool:
+    with Threads(4) as pool:
         calls = [
             pool.submit(Sandbox.create_service, SERVE, [3000], name="web", if_exists="get") for _ in "abcd"
         ]

@@ -4,11 +4,11 @@ import random
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 from support.misbehaving import create, eventually, own_host
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import Sandbox, TorporError
@@ -24,7 +24,7 @@ def at_once(calls):
         except TorporError as error:
             return error
 
-    with ThreadPoolExecutor(len(calls)) as threads:
+    with Threads(len(calls)) as threads:
         return list(threads.map(attempt, calls))
 
 

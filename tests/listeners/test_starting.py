@@ -1,10 +1,9 @@
 """A request waits for a service that is starting, and for nothing else."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from support.ordinary_programs import SLOW_SERVER, holds_a_request_after_a_start
 from support.programs import shell
 from support.sites import PORT, RAW_PORT, dial, get, read_all
+from support.threads import Threads
 
 from torpor import Sandbox
 
@@ -32,7 +31,7 @@ def test_after_a_recovery(home):
 
 def test_the_wait_ends_with_the_service(sandbox):
     service = sandbox.spawn("sleep 600", service=True)
-    with ThreadPoolExecutor(1) as threads:
+    with Threads(1) as threads:
         held = threads.submit(get, sandbox.listener(RAW_PORT), timeout=20)  # less than the whole wait
         shell(sandbox, "sleep 0.5")
         assert not held.done()

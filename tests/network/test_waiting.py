@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from egress.servers import BLOCK
@@ -12,12 +11,6 @@ from support.waiting import refused, until
 from torpor import Sandbox
 
 FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor() as pool:
-        yield pool
 
 
 def frozen_seconds(sandbox, began):

@@ -1,7 +1,7 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import AsyncSandbox, Sandbox
@@ -89,7 +89,7 @@ def test_contexts(box):
     assert box.run_code("import os; only = 1; os.getcwd()", context).text == "'/tmp'"
     assert box.run_code("only").error.name == "NameError"
     assert {"default", context.id} <= {each.id for each in box.contexts()}
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         stuck = pool.submit(box.run_code, f"open('began', 'w').close()\n{GATE}", context)
         until(lambda: box.exec("ls /tmp/began").exit_code == 0)
         assert box.run_code("2").text == "2"
@@ -148,7 +148,7 @@ def test_a_fork_copies_the_generator_and_a_new_sandbox_reseeds_it(sandbox):
 
 def test_a_cell_goes_on_across_a_sleep_and_a_restart(home, sandbox):
     seen = []
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         call = pool.submit(sandbox.run_code, f"print('a')\n{GATE}print('b'); 3", on_stdout=seen.append)
         until(lambda: seen)
         sandbox.sleep(tier="disk")

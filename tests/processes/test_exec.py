@@ -2,10 +2,10 @@ import asyncio
 import hashlib
 import random
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
 import pytest
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import AsyncSandbox, Sandbox
@@ -98,7 +98,7 @@ def test_a_stuck_command_and_a_stalled_reader_hold_up_no_other(box):
     next(stalled)
     deaf = box.spawn("sleep 4200")
     deaf.write(bytes(MIB))
-    with ThreadPoolExecutor(8) as pool:
+    with Threads(8) as pool:
         answers = pool.map(lambda number: box.exec(f"echo {number}").stdout, range(24))
         assert list(answers) == [f"{number}\n" for number in range(24)]
     assert sum(len(getattr(item, "data", b"")) for item in stalled) == 32 * MIB

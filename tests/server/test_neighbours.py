@@ -2,7 +2,6 @@
 
 import json
 import ssl
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pytest
 from egress.servers import Web
 from support.asking import pending
 from support.routes import WITH_E2B, call, fits, kind_of, roles_of
+from support.threads import Threads
 from support.waiting import refused, until
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -194,7 +194,7 @@ def test_a_persons_yes_widens_a_sandbox_only_for_the_key_that_made_it(server, wo
     with server.acting_as(world.agent):
         sandbox = Sandbox.create(egress=[], unlisted="ask", env={"MODE": "own"})
         token = server.http(world.agent).post(f"/sandboxes/{sandbox.id}/connect").json()["envdAccessToken"]
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         waiting = pool.submit(sandbox.exec, f"curl -f http://host.torpor.internal:{web.port}/ && sleep 0.5")
         Approval.get(pending(sandbox).id).approve(always=True)
         assert waiting.result().exit_code == 0
@@ -254,7 +254,7 @@ def test_widening_a_sandbox_ends_an_agents_open_calls(server, world):
     admins, path = Sandbox.get(sandbox.id), f"/v1/sandboxes/{sandbox.id}"
     with (
         websocket(server, f"{path}/processes/{shell.id}/terminal", world.agent) as terminal,
-        ThreadPoolExecutor() as pool,
+        Threads() as pool,
     ):
         waiting = pool.submit(server.http(world.agent).post, f"{path}/exec", json={"command": "sleep 30"})
         until(lambda: "sleep 30" in server.local.get(f"{path}/processes").text)

@@ -1,8 +1,8 @@
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.sites import dial, get, kinds, serving, websocket
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import Sandbox
@@ -45,7 +45,7 @@ def test_an_early_wake_cancels_the_timer(sandbox):
 def test_calls_that_already_wait_neither_block_a_sleep_nor_end_it(sandbox):
     loop = "touch /tmp/$$.began; until [ -e /tmp/go ]; do sleep 0.1; done; echo done"
     process = sandbox.spawn(loop)
-    with ThreadPoolExecutor(3) as threads:
+    with Threads(3) as threads:
         waits = [
             threads.submit(lambda: process.wait().stdout),
             threads.submit(lambda: b"".join(chunk.data for chunk in process.output()).decode()),
@@ -78,7 +78,7 @@ def test_torpor_sleep_without_a_time_waits_for_a_call_and_is_not_repeated_in_a_f
 
 def test_a_handler_can_put_its_own_sandbox_to_sleep(home):
     sandbox, web = serving()
-    with ThreadPoolExecutor(1) as threads:
+    with Threads(1) as threads:
         response = threads.submit(get, web, "/nap")
         asleep(sandbox)
         time.sleep(0.5)
@@ -119,7 +119,7 @@ def test_a_silent_computation_keeps_it_awake_and_is_named(sandbox, command, name
 
 def test_a_pending_exec_and_an_unanswered_request_keep_it_awake(home):
     sandbox, web = serving()
-    with ThreadPoolExecutor(1) as threads:
+    with Threads(1) as threads:
         waiting = threads.submit(lambda: (sandbox.exec("sleep 3"), get(web, "/slow/4")))
         until(lambda: "a pending exec" in (sandbox.info().awake_because or ""))
         sandbox.update(idle_timeout=2)

@@ -2,7 +2,6 @@ import math
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.shelves import Depot, flip, pages
+from support.threads import Threads
 
 from torpor import durable
 from torpor.checkpoints.archive import fetch, gc, save
@@ -176,7 +176,7 @@ def test_two_collections_a_save_and_a_fetch_may_interleave_in_any_way(no_flushin
             finally:
                 turns.leave(party)
 
-        with ThreadPoolExecutor(len(parties)) as pool:
+        with Threads(len(parties)) as pool:
             list(pool.map(play, range(len(parties))))
         assert (target / "pages.img").read_bytes() == pages(2, 40)
         depot.assert_whole()

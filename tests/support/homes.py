@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from support import forkserver
 from torpor import config, wire
 from torpor.sdk.local import ensure_daemon, stop_daemon
 
@@ -65,7 +66,7 @@ class Home:
         options = {"capture_output": True, "text": True, "timeout": 120, **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
-        done = subprocess.run([*TORPOR, *map(str, arguments)], **options)
+        done = forkserver.run([*TORPOR, *map(str, arguments)], **options)
         assert not check or done.returncode == 0, done.stderr
         return done
 

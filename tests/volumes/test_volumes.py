@@ -1,9 +1,9 @@
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.commands import out
 from support.ordinary import OrdinaryHome
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import AsyncVolume, Sandbox, TorporError, Volume
@@ -43,7 +43,7 @@ def test_of_racing_writers_one_wins(volume):
         except TorporError as error:
             return error.code
 
-    with ThreadPoolExecutor(3) as threads:
+    with Threads(3) as threads:
         results = list(threads.map(create, range(3)))
     assert sorted(results) == [Volume.get(volume.name).writer, "volume_in_use", "volume_in_use"]
 
