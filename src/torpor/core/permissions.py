@@ -29,7 +29,7 @@ HIDDEN = "[hidden]"  # stands for a value that the caller may not read
 Subject = SandboxRecord | CheckpointRecord
 _Rules = tuple[str, ...] | None
 
-# By id, the sandboxes that the present request has looked up as an agent. `AgentCalls` watches them.
+# By id, the sandboxes that the present request has looked up as an agent. `OpenRequests` watches them.
 admitted: ContextVar[dict[str, Principal] | None] = ContextVar("admitted", default=None)
 
 _FEW_RULES = 8  # quicker to compare than to hand to a thread

@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from torpor.core import principal
 from torpor.e2b import addressing
 from torpor.errors import TorporError
-from torpor.features.auth.agent_calls import AgentCalls
 from torpor.features.auth.keys import Keys
+from torpor.features.auth.open_requests import OpenRequests
 from torpor.features.auth.rate_limit import RateLimit
 from torpor.routes.access import LOCAL
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def wrap(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
-    limit, agents = keys.host.use(RateLimit), keys.host.use(AgentCalls)
+    limit, requests = keys.host.use(RateLimit), keys.host.use(OpenRequests)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         # A connection's next request can begin in the context that its last one left.
@@ -37,7 +37,7 @@ def wrap(app: ASGIApp, keys: Keys, *, local: bool) -> ASGIApp:
 
         try:
             with limit.request(_address(scope) or "", held=_cannot_repeat(scope), local=local):
-                async with keys.request(lapsed.append), agents.request(lapsed.append):
+                async with requests.track(lapsed.append):
                     await app(scope, receive, sending)
             if lapsed and scope["type"] == "websocket":
                 await send({"type": "websocket.close", "code": _POLICY_VIOLATION})

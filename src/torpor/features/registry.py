@@ -11,9 +11,9 @@ from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.approvals.rewinding import ApprovalRewinds
 from torpor.features.approvals.store import ApprovalStore
 from torpor.features.approvals.webhooks import Webhooks
-from torpor.features.auth.agent_calls import AgentCalls
 from torpor.features.auth.key_policy import KeyPolicy
 from torpor.features.auth.keys import Keys
+from torpor.features.auth.open_requests import OpenRequests
 from torpor.features.auth.rate_limit import RateLimit
 from torpor.features.auth.sign_ins import SignIns
 from torpor.features.autosave.feature import Autosave
@@ -47,7 +47,7 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     RateLimit,
     Keys,
     Serving,
-    AgentCalls,
+    OpenRequests,
     Autosave,
     Storage,
     CommandActivity,

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import dataclasses
 import hashlib
 import math
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from torpor.core.feature import Feature
-from torpor.core.host import Host
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.ids import new_id
 from torpor.core.principal import RESERVED_NAMES, Principal, Role
 from torpor.errors import ConflictError, InvalidError, NotFoundError, UnauthorizedError
+from torpor.features.auth.open_requests import OpenRequests
 from torpor.features.auth.rate_limit import RateLimit
 from torpor.network.rules import parse_rules
 from torpor.records import keys
@@ -31,8 +28,6 @@ PREFIX = "torpor_"
 _KEY = re.compile(r"(?:torpor|e2b)_([0-9a-f]{40})")
 _USE_NOTED_SECONDS = 60
 _NO_SESSION = table.c.session_of.is_(None)
-
-_request: ContextVar[asyncio.Timeout | None] = ContextVar("request", default=None)
 
 
 def format_key(entropy: bytes) -> str:
@@ -46,10 +41,6 @@ def _digest(key: str) -> str:
 
 
 class Keys(Feature):
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._requests: dict[asyncio.Timeout, str] = {}  # those under way, and the id of each one's key
-
     def plan(
         self,
         project_id: str,
@@ -121,7 +112,7 @@ class Keys(Feature):
             if not (ended := await self.host.records.write(lambda c: keys.update(c, own, revoked_at=now))):
                 message = "the caller is no session of the console; `torpor key revoke` ends an API key"
                 raise InvalidError(message, code="not_a_session")
-            self._cut(ended)
+            self.host.use(OpenRequests).cancel_for_keys(ended)
 
         with freeing_space():  # a full disk must not keep anybody signed in
             await self.host.tasks.shielded(end())
@@ -148,35 +139,15 @@ class Keys(Feature):
             return record
 
         record = await self.host.records.write(write)
-        self._cut(ended)
+        self.host.use(OpenRequests).cancel_for_keys(ended)
         return record
 
     async def cut_revoked(self) -> None:
         """End the requests whose key another host has revoked."""
-        if in_use := set(self._requests.values()):
+        requests = self.host.use(OpenRequests)
+        if in_use := requests.keys_in_use():
             query = sa.select(table.c.id).where(table.c.id.in_(in_use), table.c.revoked_at.is_not(None))
-            self._cut(await self.host.records.read(lambda connection: connection.scalars(query).all()))
-
-    def _cut(self, ended: Sequence[str]) -> None:
-        for request, key_id in self._requests.items():
-            if key_id in ended and request is not _request.get() and not request.expired():
-                request.reschedule(0)
-
-    @contextlib.asynccontextmanager
-    async def request(self, on_lapse: Callable[[UnauthorizedError], None]) -> AsyncIterator[None]:
-        """Cancel the block when the key that is identified in it expires or is revoked."""
-        limit = asyncio.timeout(None)
-        token = _request.set(limit)
-        try:
-            async with limit:
-                yield
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            on_lapse(UnauthorizedError("the API key expired or was revoked during the call"))
-        finally:
-            _request.reset(token)
-            self._requests.pop(limit, None)
+            requests.cancel_for_keys(await self.host.records.read(lambda c: c.scalars(query).all()))
 
     async def identify(self, secret: str | None) -> Principal:
         if not secret:
@@ -202,10 +173,8 @@ class Keys(Feature):
             raise UnauthorizedError(message, code=f"key_{status}")
         if abs(now - (key.last_used_at or 0)) > _USE_NOTED_SECONDS:
             self.host.records.write_later(lambda c: keys.update(c, table.c.id == key.id, last_used_at=now))
-        if (request := _request.get()) is not None:
-            self._requests[request] = key.id
-            if key.expires_at is not None:
-                request.reschedule(asyncio.get_running_loop().time() + key.expires_at - now)
+        seconds_left = None if key.expires_at is None else key.expires_at - now
+        self.host.use(OpenRequests).bind_key(key.id, seconds_left)
         await self.host.use(RateLimit).count(key.session_of or key.id)
         ceiling = None if key.egress is None else tuple(key.egress)
         return Principal(key.project_id, Role(key.role), key.name, key.id, ceiling, tuple(key.secrets))
