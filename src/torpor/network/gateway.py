@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any, Protocol
 
@@ -46,6 +46,43 @@ def original_destination(connection: socket.socket) -> tuple[IPv4Address, int]:
     return IPv4Address(original[4:8]), int.from_bytes(original[2:4])
 
 
+class Acceptor:
+    """Serves each connection of a listening socket in a task of its own, up to `limit` at once.
+
+    A connection is closed when `serve` returns. It is reset if `serve` fails or is cancelled, or if it is
+    over the limit.
+    """
+
+    def __init__(self, serve: Callable[[SocketPipe], Awaitable[None]], limit: int) -> None:
+        self._serve, self._limit = serve, limit
+        self.connections: set[asyncio.Task[None]] = set()
+
+    async def run(self, listener: socket.socket) -> None:
+        """Accept until cancelled. The caller then ends the open `connections`."""
+        listener.setblocking(False)
+        while True:
+            await readable(listener)
+            try:
+                self._begin(SocketPipe(listener.accept()[0]))
+            except BlockingIOError:
+                pass
+            except OSError:  # out of descriptors, most likely
+                await asyncio.sleep(0.1)
+
+    def _begin(self, pipe: SocketPipe) -> None:
+        if len(self.connections) >= self._limit:
+            pipe.close(reset=True)
+        else:
+            # The callback runs even if the task is cancelled before its first step.
+            _spawn(self.connections, self._carry(pipe)).add_done_callback(lambda _: pipe.close(reset=True))
+
+    async def _carry(self, pipe: SocketPipe) -> None:
+        with contextlib.suppress(OSError, TorporError):
+            pipe.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._serve(pipe)
+            pipe.close()
+
+
 class Gateway:
     """Serves one guest's redirected TCP and DNS. It borrows the sockets until `close`."""
 
@@ -53,50 +90,29 @@ class Gateway:
         self, outbound: Outbound, certify: Certify, names: Names, tcp: socket.socket, udp: socket.socket
     ) -> None:
         self._outbound, self._certify, self._names = outbound, certify, names
-        self._connections: set[asyncio.Task[None]] = set()
+        self._tcp = Acceptor(self._serve, outbound.max_flows)
         self._queries: set[asyncio.Task[None]] = set()
-        tcp.setblocking(False)
         udp.setblocking(False)
-        self._loops = [asyncio.create_task(self._accept(tcp)), asyncio.create_task(self._listen(udp))]
+        self._loops = [asyncio.create_task(self._tcp.run(tcp)), asyncio.create_task(self._listen(udp))]
 
     async def close(self) -> None:
-        await stop(*self._loops, *self._connections, *self._queries)
+        await stop(*self._loops, *self._tcp.connections, *self._queries)
 
     def cancel(self) -> None:
         """Stop serving without waiting. The sockets are free after one turn of the event loop."""
-        for task in (*self._loops, *self._connections, *self._queries):
+        for task in (*self._loops, *self._tcp.connections, *self._queries):
             task.cancel()
 
     def reset_connections(self) -> None:
-        for task in self._connections:
+        for task in self._tcp.connections:
             task.cancel()
 
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            await readable(listener)
-            try:
-                pipe = SocketPipe(listener.accept()[0])
-            except BlockingIOError:
-                continue
-            except OSError:  # out of descriptors, most likely
-                await asyncio.sleep(0.1)
-                continue
-            if len(self._connections) >= self._outbound.max_flows:
-                pipe.close(reset=True)
-            else:
-                # The callback runs even if the task is cancelled before its first step.
-                task = _spawn(self._connections, self._serve(pipe))
-                task.add_done_callback(lambda _, pipe=pipe: pipe.close(reset=True))  # type: ignore[misc]
-
     async def _serve(self, pipe: SocketPipe) -> None:
-        with contextlib.suppress(OSError, TorporError):
-            pipe.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            target = await self._destination(pipe.socket)
-            if target == NAME_SERVER:
-                await self._answer_over_tcp(pipe)
-            else:
-                await serve_direct(self._outbound, self._certify, pipe, target)
-            pipe.close()
+        target = await self._destination(pipe.socket)
+        if target == NAME_SERVER:
+            await self._answer_over_tcp(pipe)
+        else:
+            await serve_direct(self._outbound, self._certify, pipe, target)
 
     async def _destination(self, connection: socket.socket) -> Target:
         address, port = original_destination(connection)

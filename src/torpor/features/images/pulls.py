@@ -18,7 +18,7 @@ from pathlib import Path
 
 from torpor.core import principal
 from torpor.core.host import Host
-from torpor.errors import ForbiddenError, InvalidError, TorporError, UnavailableError
+from torpor.errors import ForbiddenError, InvalidError, UnavailableError
 from torpor.features.egress.feature import Egress
 from torpor.images import registry
 from torpor.images.builder import Log
@@ -28,7 +28,7 @@ from torpor.network import pipes
 from torpor.network.addresses import is_closed
 from torpor.network.dialer import Dialer, Route, ServerConnection
 from torpor.network.flows import EgressHooks
-from torpor.network.gateway import original_destination
+from torpor.network.gateway import Acceptor, original_destination
 from torpor.network.outbound import Outbound
 from torpor.network.proxy import Certify, serve_direct, serve_proxy
 from torpor.network.rules import Policy, Rule, Target, beyond, parse_rules
@@ -125,22 +125,19 @@ async def _serve(link: socket.socket, outbound: Outbound, certify: Certify) -> N
     """Carry the connections of the namespace at the other end of `link`, until cancelled."""
 
     async def carry(pipe: pipes.SocketPipe) -> None:
-        with contextlib.suppress(OSError, TorporError):
-            address, port = original_destination(pipe.socket)
-            if (target := Target(str(address), port)) == _PROXY:
-                await serve_proxy(outbound, certify, pipe)
-            else:
-                await serve_direct(outbound, certify, pipe, target)
-            pipe.close()
+        address, port = original_destination(pipe.socket)
+        if (target := Target(str(address), port)) == _PROXY:
+            await serve_proxy(outbound, certify, pipe)
+        else:
+            await serve_direct(outbound, certify, pipe, target)
 
     await pipes.readable(link)
     if not (descriptors := socket.recv_fds(link, 1, 1)[1]):
         raise UnavailableError("the daemon has too many files open to pull", code="daemon_busy")
     with socket.socket(fileno=descriptors[0]) as listener:
         listener.set_inheritable(False)
-        listener.setblocking(False)
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                pipe = pipes.SocketPipe((await asyncio.get_running_loop().sock_accept(listener))[0])
-                task = tasks.create_task(carry(pipe))
-                task.add_done_callback(lambda _, pipe=pipe: pipe.close(reset=True))  # type: ignore[misc]
+        acceptor = Acceptor(carry, outbound.max_flows)
+        try:
+            await acceptor.run(listener)
+        finally:
+            await pipes.stop(*acceptor.connections)
