@@ -18,9 +18,11 @@ from torpor.core.slots import Slot
 from torpor.errors import InvalidError, TorporError, UnavailableError
 from torpor.features.egress.feature import Egress
 from torpor.features.egress.requests import OutboundRequests
-from torpor.features.recovery import checkpointing, effects, unrecorded
+from torpor.features.recovery import checkpointing, matching, unrecorded
+from torpor.features.recovery.effects import Effects
 from torpor.features.recovery.journal import Journal, JournalState
 from torpor.features.recovery.replay import Replay
+from torpor.features.recovery.responses import Responses
 from torpor.network.rules import Target
 from torpor.records import journal
 from torpor.records.checkpoints import CheckpointRecord
@@ -45,11 +47,11 @@ class Recovery(Feature):
         self._adopting = True
 
     async def start(self) -> None:
-        self._journal, self._effects = self.host.use(Journal), effects.Effects(self.host)
+        self._journal, responses = self.host.use(Journal), Responses(self.host)
         hooks = self.host.use(Egress).hooks
-        hooks.wrappers.append(self._effects.around)
+        hooks.wrappers.append(Effects(self.host, responses).around)
         hooks.intercepts.append(self._intercepts)
-        self.host.use(OutboundRequests).on_delivered.append(self._effects.settle_ticket)
+        self.host.use(OutboundRequests).on_delivered.append(responses.settle_ticket)
         await self._read_marks(self.host.cluster.owns(entries.c.sandbox_id))
 
     async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
@@ -164,7 +166,7 @@ class Recovery(Feature):
                 feature.rewinding(connection, record, head)
             hosts = host.use(unrecorded.UnrecordedTraffic).rewind(connection, record.id)
             about["may_repeat"] = sorted({*earlier, *hosts})
-            effects.rewind(connection, record.id)
+            matching.rewind(connection, record.id)
             _unmark(connection, record.id)
             mark = self._journal.row(record, "") | {"step": Step.REPLAYING, "data": about}
             connection.execute(entries.insert(), mark)
