@@ -1,6 +1,7 @@
-"""What Torpor does, whichever API asks for it.
+"""The kernel: the state of one host, and the lifecycle of its sandboxes. It knows no feature by name.
 
-`host.Host` holds the parts. The lifecycle is plain functions on it, one module for each kind of move:
-`creating`, `resting`, `stopping`, `branching`, `history`, `updating` and `ending`. Everything that
-stands on the lifecycle is a `feature.Feature` in `features`.
+`host` holds the parts: `slots` (sandboxes in memory), `guest`, `pool`, `booted`, `builds`, `meter`, `events`,
+`idempotency`, `tasks` and `locks`. `lifecycle` is plain functions on a host, and `moves` is the table of what
+each state allows. Features join through `hooks`, and a fleet through `cluster`. `open_records` and
+`home_checks` refuse records that do not match the home.
 """

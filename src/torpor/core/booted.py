@@ -1,4 +1,4 @@
-"""Each image's booted checkpoint. Creating a sandbox restores one. They are a cache, made again at need."""
+"""The cache of booted checkpoints, one for each image. Creating a sandbox restores one instead of booting."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ START = "start"  # the id and the name of a warm image's process
 
 
 def image_config(image: ImageInfo) -> dict[str, Any]:
-    """The agent's config before the guest is any sandbox."""
+    """The guest agent's configuration for a guest that belongs to no sandbox yet."""
     return {
         "id": "torpor",
         "generation": 0,
@@ -45,14 +45,17 @@ def start_spec(image: ImageInfo) -> dict[str, Any]:
 
 
 async def start_again(guest: Guest, image: ImageInfo) -> None:
-    """After a fresh boot on a sandbox's own files, which may no longer hold the program."""
+    """Run the image's `start` command after a fresh boot.
+
+    The sandbox's files may no longer hold the program.
+    """
     if image.start:
         with contextlib.suppress(InvalidError, NotFoundError):
             await guest.call("process.start", {"spec": start_spec(image)})
 
 
 def key_of(project_id: str, build: GuestBuild, *, warm: bool) -> str:
-    """`OWNER-HASH`. A guest's memory holds its image's settings, so projects share only that of `base`."""
+    """The cache key, `OWNER-HASH`. Projects share only `base`, since memory holds the image's settings."""
     image = image_of(build)
     owner = "all" if image.name == BASE and not image.start else _hash(project_id)
     recipe = image.model_dump(exclude={"name"}) if warm and image.start else image_config(image)

@@ -1,4 +1,7 @@
-"""What a guest is made of: obtained into the cache, copied into the home, and checked before it runs."""
+"""The artifacts that a guest is made of: runtime, image, interpreter and guest agent.
+
+Each is obtained into the cache, copied into the home, and checked before it runs.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +62,7 @@ class Builds:
         raise NotFoundError(message, code="image_not_found")
 
     async def fresh(self, spec: Spec, image: ImageInfo) -> GuestBuild:
-        """The image with today's runtime and agent."""
+        """A build of the image with this version's runtime and guest agent."""
         runtime = self._runtime(spec.runtime)
         return GuestBuild(
             runtime=runtime.name,

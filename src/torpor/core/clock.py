@@ -1,4 +1,4 @@
-"""Time, as one object that a test can replace."""
+"""The daemon's clock, as one object that a test can replace."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Clock:
         return time.time()
 
     def steady(self) -> float:
-        """Seconds that nobody can step. Readings compare only under one `boot_id`."""
+        """Monotonic seconds, which include a suspend. Readings compare only under one `boot_id`."""
         return time.clock_gettime(time.CLOCK_BOOTTIME)
 
     async def wait(self, event: asyncio.Event, until: float) -> None:

@@ -1,4 +1,4 @@
-"""A bound in bytes on the events that a guest can cause by itself: the oldest of each kind give way."""
+"""A limit in bytes on the events that a guest can cause by itself. The oldest of each kind are deleted."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class EventLimits:
         self._added: OrderedDict[tuple[str, str], int] = OrderedDict()  # since the last trim, latest last
 
     def count(self, sandbox_id: str, kind: str, data: Mapping[str, Any]) -> bool:
-        """After an event is committed. True if it is time for a `trim`."""
+        """Count a committed event, and return whether it is time for a `trim`."""
         if kind not in KINDS:
             return False
         added = self._added.pop((sandbox_id, kind), 0) + _ROW_BYTES + len(json.dumps(data, default=str))
@@ -44,7 +44,7 @@ class EventLimits:
 
 
 def trim(connection: sa.Connection, sandbox_id: str, kind: str) -> dict[str, int] | None:
-    """If older events go, returns the data of the new `DROPPED` event."""
+    """Delete a sandbox's oldest events of one kind. If any go, return the data of the new `DROPPED` event."""
     own, size = table.c.sandbox_id == sandbox_id, sa.func.length(sa.cast(table.c.data, sa.Text))
     newer = sa.func.sum(size + _ROW_BYTES).over(order_by=table.c.id.desc()).label("bytes")
     rows = sa.select(table.c.id, newer).where(own, table.c.kind == kind).subquery()

@@ -1,4 +1,4 @@
-"""Writing and following the trail of events."""
+"""The event log: writing events, and reading or following them."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Events:
         self, records: Records, clock: Clock, poll_seconds: Callable[[], float | None] = lambda: None
     ) -> None:
         self._records, self._clock = records, clock
-        self._news: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
-        self._news = weakref.WeakValueDictionary()
+        self._followers: weakref.WeakValueDictionary[tuple[str, str | None], asyncio.Event]
+        self._followers = weakref.WeakValueDictionary()
         self._limits = EventLimits()
         self._poll_seconds = poll_seconds  # set where other hosts write events too
 
@@ -41,7 +41,7 @@ class Events:
         *,
         at: float | None = None,
     ) -> None:
-        """Write an event in the transaction of the change that it tells of."""
+        """Write an event in the transaction of the change that it describes."""
         who = principal.current.get()
         row = {"project_id": project_id, "sandbox_id": sandbox_id, "kind": kind, "data": dict(data or {})}
         connection.execute(
@@ -62,7 +62,7 @@ class Events:
     def note(
         self, project_id: str, sandbox_id: str | None, kind: str, data: Mapping[str, Any] | None = None
     ) -> None:
-        """Write an event without waiting. It keeps its place before every later write."""
+        """Queue an event without waiting. It is written before every later write."""
         at = self._clock.now()
         self._records.write_later(lambda c: self.add(c, project_id, sandbox_id, kind, data, at=at))
 
@@ -84,7 +84,10 @@ class Events:
     async def pages(
         self, project_id: str, sandbox_id: str | None, after: int, only: Filter = EVERYTHING, *, follow: bool
     ) -> AsyncGenerator[list[EventRecord], None]:
-        """Every event after this one. With `follow`, for ever, or for one sandbox until it is terminated."""
+        """Yield the events after this one.
+
+        `follow` waits for more, until the sandbox, if any, is terminated.
+        """
 
         def read(connection: sa.Connection) -> tuple[list[EventRecord], bool]:
             record = sandboxes.get(connection, sandbox_id) if follow and sandbox_id else None
@@ -92,7 +95,7 @@ class Events:
             return events.page(connection, project_id, sandbox_id, after, PAGE, only), ended
 
         while True:
-            news = self._news.setdefault((project_id, sandbox_id), asyncio.Event())
+            written = self._followers.setdefault((project_id, sandbox_id), asyncio.Event())
             await self._records.flush()
             found, ended = await self._records.read(read)
             if found:
@@ -103,9 +106,9 @@ class Events:
                     return
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._poll_seconds()):
-                        await news.wait()
+                        await written.wait()
 
     def _announce(self, project_id: str, sandbox_id: str | None) -> None:
         for key in ((project_id, sandbox_id), (project_id, None)):
-            if news := self._news.pop(key, None):
-                news.set()
+            if written := self._followers.pop(key, None):
+                written.set()

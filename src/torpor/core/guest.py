@@ -1,4 +1,4 @@
-"""One living guest: a runtime instance and the channel to its agent."""
+"""One living guest: a runtime instance and the channel to its guest agent."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NO_CEILING = 1 << 60
 
 @dataclass(frozen=True)
 class Reading:
-    """Totals since the guest began."""
+    """A guest's frozen time and CPU time, as totals since it started."""
 
     frozen_seconds: float = 0
     cpu_seconds: float = 0
@@ -57,14 +57,14 @@ class Guest:
         return frozenset(self._holds)
 
     def use_channel(self, sandbox_id: str, channel: Channel | None = None) -> None:
-        """Go on with a former guest's streams, or with none. `greet` comes next."""
+        """Attach a former guest's channel, to continue its streams, or a new one. Call `greet` next."""
         self.channel.detach()
         self.channel = channel or Channel(sandbox_id, self._serve, self._broken)
         self.channel.handler, self.channel.broken = self._serve, self._broken
         self.channel.attach(self.instance.reader, self.instance.writer)
 
     def admit(self, handler: Handler | None) -> None:
-        """Begin to answer the guest's calls. They wait until its sandbox is on record."""
+        """Begin to answer the guest's calls, which have waited for its sandbox to be committed."""
         self._handler = handler
         self._admitted.set()
 
@@ -74,7 +74,7 @@ class Guest:
     def deadline(
         self, what: str, seconds: float | None = None
     ) -> contextlib.AbstractAsyncContextManager[None]:
-        """See `Waits.deadline`."""
+        """Limit a wait for this guest, as `Waits.deadline` does."""
         seconds = waits.ANSWER_SECONDS if seconds is None else seconds
         return self.waits.deadline(what, seconds, self.starvation(seconds))
 
@@ -89,12 +89,15 @@ class Guest:
         self.config = config
 
     async def call(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
-        """A call that the agent answers at once. Under the sandbox's lock, use this and not the channel's."""
+        """Make a quick call to the guest agent, with a deadline.
+
+        Use it for any call under the sandbox's lock.
+        """
         async with self.deadline("answer"):
             return await self.channel.call(method, params)
 
     async def tell(self, config: dict[str, Any]) -> None:
-        """Bring a running agent's config up to date."""
+        """Bring a running guest agent's configuration up to date."""
         if not self.channel.connected:
             await self.greet(config)
         elif config != self.config:
@@ -113,13 +116,15 @@ class Guest:
         await self._switch("thaw", self._thaw(reason))
 
     async def _switch(self, what: str, work: Coroutine[Any, Any, None]) -> None:
-        """The work goes on, in its turn, when the wait ends: half a switch would leave the state unknown."""
+        """Run a freeze or a thaw, with a deadline on the wait.
+
+        The work goes on after the deadline, since half a switch would leave the state unknown.
+        """
         task = asyncio.create_task(work)
         self._switches.add(task)
         task.add_done_callback(self._switches.discard)
-        task.add_done_callback(
-            lambda done: done.cancelled() or done.exception()
-        )  # its channel reports a death
+        # Mark a failure as retrieved: if the guest has died, its channel reports that.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
         async with self.deadline(what):
             await asyncio.shield(task)
 
@@ -148,13 +153,16 @@ class Guest:
                 await self.release(reason)
 
     def limit_cpu(self, cpus: float | None) -> bool:
-        """False if the host's kernel cannot do it."""
+        """Limit the guest's CPU time. Returns False if the host's kernel cannot do it."""
         done = self.instance.limit_cpu(cpus)
         self._cpus = cpus if done else None
         return done
 
     async def limit_memory(self, size: int) -> bool:
-        """False if the host's kernel cannot do it. A save lifts the ceiling, and this waits for its end."""
+        """Limit the guest's memory. Returns False if the host's kernel cannot do it.
+
+        A save lifts the limit, so this waits for the save to end.
+        """
         async with self._saving:
             done = await asyncio.to_thread(self.instance.limit_memory, size)  # it may drop caches first
             self.ceiling = size if done else self.ceiling
@@ -187,7 +195,10 @@ class Guest:
                 self.waits.saves -= 1
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
-        """See `Instance.stall`. It waits until the guest is not frozen, and a freeze waits for it."""
+        """Run `work` under `Instance.stall`.
+
+        It waits until the guest is not frozen, and a freeze waits for it.
+        """
         while True:
             async with self._switching:
                 if not self._holds:
@@ -197,7 +208,7 @@ class Guest:
 
     @contextlib.contextmanager
     def _unthrottled(self) -> Iterator[None]:
-        """Saving is the host's work, not the guest's."""
+        """Lift the CPU limit, since saving is the host's work and not the guest's."""
         if self._cpus is not None:
             self.instance.limit_cpu(None)
         try:
@@ -215,14 +226,14 @@ class Guest:
         return Reading(self.frozen_seconds(), cpu_seconds)
 
     async def kill(self) -> None:
-        """The channel's streams stay open: close them, or hand them to the next guest."""
+        """End the guest's processes. Its streams stay open: close them, or hand them to the next guest."""
         self.on_death, self.death = None, self.death or "it was ended"
         if self.channel.handler == self._serve:
             self.channel.detach()
         await self.instance.kill()
 
     def declare_dead(self, why: str) -> None:
-        """Have its sandbox treat it as a guest that has died, which also ends its processes."""
+        """Report the guest as dead, so that its sandbox fails or recovers and its processes are ended."""
         if self.death is None:
             self._broken(why)
 

@@ -1,6 +1,6 @@
-"""Refusing records that do not account for the home. Nothing here writes.
+"""Checks that the records account for what is in the home. Nothing here writes.
 
-Every sweep and collection deletes what the records do not name, so this comes before all of them.
+Every sweep and collection deletes what the records do not name, so these checks come before all of them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _outdated(records: object) -> DamagedError:
 
 
 def check_place(home: Path) -> None:
-    """A living guest's runtime knows its files by their paths, so its home must be where it was."""
+    """Refuse a home that was moved while guests ran in it: their runtimes know their files by path."""
     for link in (folder / "program" for folder in home_contents.guests(home).values()):
         if link.is_symlink() and not link.exists() and (home / "artifacts" / link.readlink().name).exists():
             raise ConflictError(
@@ -56,7 +56,7 @@ def check_place(home: Path) -> None:
 
 
 def check_local(home: Path) -> bool:
-    """Raise unless `records.db` is this home's latest. False if it has no stamp or mirror to prove that."""
+    """Raise unless `records.db` is this home's latest. Returns False if no stamp or mirror proves that."""
     if (home / RESTORING).exists():
         message = f"a restore into {home} was cut short; run `torpor restore` again"
         raise DamagedError(message, code="restore_incomplete")
@@ -93,7 +93,10 @@ def _check_against(home: Path, mirrored: stamp.Position | None, kept: set[str | 
 
 
 def check_shared(home: Path, connection: sa.Connection) -> bool:
-    """Likewise for a fleet's database."""
+    """Raise unless the fleet's database is up to date for this home.
+
+    Returns False if no stamp proves that.
+    """
     records, position = "the database of TORPOR_DATABASE_URL", stamp.read(home)
     has_tables = sa.inspect(connection).has_table(sandboxes.table.name)
     if position is not None and has_tables:
@@ -122,7 +125,7 @@ def _read_mirror(home: Path) -> tuple[stamp.Position | None, set[str | None]]:
 
 
 def _shows_later_work(home: Path, connection: sa.Connection) -> bool:
-    """For a home without a stamp: whether it holds something that these records cannot have left behind."""
+    """Whether a home without a stamp holds something that is newer than these records."""
     kept, folders = _kept(connection), home_contents.checkpoints(home)
     unknown = [folder / manifest.NAME for name, folder in folders.items() if name not in kept]
     only_here = sa.select(_POINT.id).where(_POINT.id.not_in(sa.select(archived.table.c.checkpoint_id)))

@@ -1,4 +1,4 @@
-"""What a home holds, found without its records. Everything here blocks."""
+"""Lists what a home holds, without reading its records. Every function blocks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def checkpoints(parent: Path) -> dict[str, Path]:
-    """The folders in `parent`/checkpoints that were written to their end, by id."""
+    """The complete folders in `parent`/checkpoints, by id."""
     sealed = parent.glob(f"checkpoints/[!.]*/{manifest.NAME}")
     return {path.parent.name: path.parent for path in sealed}
 
@@ -40,7 +40,7 @@ def volumes(home: Path) -> dict[str, Path]:
 
 
 def set_aside_unknown(home: Path, connection: sa.Connection) -> None:
-    """Keep from the sweep the checkpoints that may be a crash's leftovers, but are not provably so."""
+    """Move checkpoints that have no record out of the sweep's way, when the records may be incomplete."""
     if not (folders := checkpoints(home)):
         return
     named = sa.union(sa.select(checkpoint_records.table.c.id), sa.select(copies.table.c.checkpoint_id))

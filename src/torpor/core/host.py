@@ -1,4 +1,4 @@
-"""The parts of one daemon."""
+"""The `Host`, which holds the parts of one daemon, and the decorator for operations on it."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class RuntimeFactory(Protocol):
 
 
 class Host:
-    """Open one with `startup.open_host`."""
+    """The parts of one daemon. Open one with `lifecycle.startup.open_host`."""
 
     def __init__(
         self,
@@ -110,7 +110,10 @@ class Host:
         return record
 
     async def find_any(self, project_id: str, reference: str) -> SandboxRecord:
-        """Like `find`, whatever the caller's ceiling. It is only for describing the sandbox."""
+        """The project's sandbox with this id or name, whatever the caller's ceiling.
+
+        Use it only to describe one.
+        """
         if (slot := self.slots.get(reference)) and not slot.writing and slot.record.project_id == project_id:
             return slot.record
 
@@ -147,7 +150,7 @@ def coded_errors(sandbox_id: str | None = None) -> Iterator[None]:
 def operation(
     body: Callable[Concatenate[Host, str, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Host, str, P], Coroutine[Any, Any, T]]:
-    """A move of one sandbox. It runs to its end even if the caller goes away."""
+    """Decorate an operation on one sandbox, so that it runs to its end even if the caller goes away."""
 
     @functools.wraps(body)
     async def run(host: Host, sandbox_id: str, /, *args: P.args, **kwargs: P.kwargs) -> T:

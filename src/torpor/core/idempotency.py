@@ -30,7 +30,7 @@ _INSERT = table.insert()
 
 
 class _AnsweredElsewhereError(Exception):
-    """Another host of the fleet has committed the same call first. This undoes the second's transaction."""
+    """Another host of the fleet has committed the same call first, so this transaction is undone."""
 
 
 def no_receipt(connection: sa.Connection, answer: object) -> None:

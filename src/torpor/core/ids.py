@@ -1,4 +1,4 @@
-"""Ids. They fit a host name and a URL, and begin with a letter so that nothing reads one as a number."""
+"""Random ids that fit a host name and a URL. They begin with a letter, so nothing reads one as a number."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def looks_like_id(prefix: str, text: str) -> bool:
 
 
 def recovered_name(thing_id: str) -> str:
-    """What a repair calls a thing that it found with no record, and so with no name and no project."""
+    """The name that a repair gives to something that it found with no record."""
     return f"recovered-{thing_id[:16]}"
 
 

@@ -1,4 +1,4 @@
-"""The meter: an interval for each stretch in one state, less the time that the guest was frozen."""
+"""The usage meter: one interval for each stretch in one state, less the time that the guest was frozen."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Prices(Section):
 
 
 class Sample:
-    """What a guest has used since the records last heard of it. Call `written` once they have."""
+    """What a guest has used since its usage was last recorded. Call `written` once this is recorded."""
 
     def __init__(self, guest: Guest | None, *, running: bool = True) -> None:
         self._guest = guest
@@ -86,7 +86,7 @@ class Meter:
             connection.execute(_UPDATE, changes | ending | {"row": row.id})
 
     async def adopt(self, sandbox_id: str, guest: Guest) -> None:
-        """Go on where the former daemon's records end. A guest that it left frozen has not run since."""
+        """Resume metering where the former daemon stopped. A guest that it left frozen has not run since."""
         row = await self._records.read(lambda c: c.execute(_OPEN, {"sandbox": sandbox_id}).first())
         if row is None or row.cpu_mark is None:
             guest.metered = Reading(0, guest.instance.usage().cpu_seconds)
@@ -96,11 +96,11 @@ class Meter:
         guest.metered = Reading(guest.frozen_seconds() - unseen if left_frozen else 0, row.cpu_mark)
 
     async def beat(self) -> None:
-        """Write down how far each running sandbox has got."""
+        """Record the usage of every running sandbox so far."""
         await self._write([slot for slot, _ in self._slots.living() if not slot.lock.locked()])
 
     async def catch_up(self, sandbox_id: str | None) -> None:
-        """Before reading the intervals of one sandbox, or of all. No crash takes back what was read."""
+        """Record the usage of one sandbox, or of all, before it is read, so that no crash takes it back."""
         if sandbox_id is None:
             return await self.beat()
         async with self._slots.locked(sandbox_id) as slot:
@@ -123,7 +123,7 @@ class Meter:
             await self._records.write(write)
 
     def seconds_of(self, row: sa.Row[Any]) -> float:
-        """A running interval counts as far as it is written down; any other, until now."""
+        """An interval's length: as far as it is recorded if it is running, and otherwise until now."""
         if row.is_open and row.state != State.RUNNING:
             return self._length(row, self._clock.steady())
         return float(row.seconds)

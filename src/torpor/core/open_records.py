@@ -1,4 +1,4 @@
-"""Choosing the records. A home belongs to a single host or to a fleet, and stays so."""
+"""Opens a home's records: SQLite for a single host, PostgreSQL for a fleet. A home never changes kind."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MARK = "fleet.id"
 
 
 def check_kind(home: Path, settings: HostSettings) -> None:
-    """Either kind of daemon would take the other's guests and checkpoints for leftovers, and remove them."""
+    """Refuse a home of the other kind, whose guests and checkpoints this daemon would remove as leftovers."""
     in_fleet = (home / _MARK).exists()
     if settings.database_url is None and in_fleet:
         message = f"{home} belongs to a fleet's host; set TORPOR_DATABASE_URL, TORPOR_URL or TORPOR_HOME"
@@ -39,7 +39,7 @@ def check_home(home: Path, settings: HostSettings) -> None:
 
 
 def open_records(home: Path, settings: HostSettings) -> Records:
-    """`check_home` comes first."""
+    """Open the records. Call `check_home` first."""
     if settings.database_url is None:
         return HomeRecords(home)
     from torpor.records.postgres import SharedRecords
@@ -62,7 +62,10 @@ def _has_sandboxes(path: Path) -> bool:
 
 
 def home_id(home: Path) -> str:
-    """Tells a restarted daemon from a second one with the same name. A copy of a home has another."""
+    """An id for this home, which tells a restarted daemon from a second one with the same host name.
+
+    A copy of the home has another id.
+    """
     if not (path := home / _MARK).exists():
         durable.write(path, secrets.token_hex(16).encode())
     return f"{path.read_text(errors='replace').strip()}-{path.stat().st_ino}"

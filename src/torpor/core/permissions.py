@@ -1,4 +1,4 @@
-"""Which sandboxes and checkpoints the caller may use, and whose values it may read.
+"""Checks which sandboxes and checkpoints the caller may use, and whose values it may read.
 
 `Host.find` and `history.find` ask here, so whatever looks one up for an agent key is held to its ceiling.
 """
@@ -37,7 +37,7 @@ _comparer = ThreadPoolExecutor(1, "ceilings")  # more threads would take the int
 
 
 def egress_excess(rules: Sequence[str] | None, limit: Sequence[str] | None) -> str:
-    """What the rules allow and the limit does not, in words. None stands for the open internet."""
+    """Describe what the rules allow and the limit does not. None stands for the open internet."""
     return _egress_excess(*(None if each is None else tuple(each) for each in (rules, limit)))
 
 
@@ -51,7 +51,10 @@ def _egress_excess(rules: _Rules, limit: _Rules) -> str:
 
 
 async def compared(records: Iterable[SandboxRecord]) -> AsyncIterator[SandboxRecord]:
-    """Each record, once its comparison with the caller's ceiling is cached. A page of them takes seconds."""
+    """Yield each record once its comparison with the caller's ceiling is cached.
+
+    A page of long rule lists takes seconds to compare, so that is done in a thread.
+    """
     who, loop = principal.agent(), asyncio.get_running_loop()
     for record in records:
         rules = record.spec.egress or ()
@@ -61,7 +64,7 @@ async def compared(records: Iterable[SandboxRecord]) -> AsyncIterator[SandboxRec
 
 
 def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) -> str:
-    """What it has and the key does not, in words."""
+    """Describe what the sandbox or checkpoint has beyond the key's ceiling. Empty if nothing."""
     if is_recovered_name(subject.name) and subject.agent_id is None:
         return "was found by a repair and may be another project's"
     spec = subject.spec
@@ -80,7 +83,7 @@ def _sandbox_id(subject: Subject) -> str:
 
 
 async def _obstacle(records: Records, subject: Subject) -> str:
-    """Like `_excess`, for the caller. What a person has allowed always in its own sandbox does not count."""
+    """The caller's `_excess`, less what a reviewer has allowed always in a sandbox that the caller made."""
     if (who := principal.agent()) is None or not (excess := _excess(who, subject)):
         return ""
     if subject.agent_id != principal.agent_id():

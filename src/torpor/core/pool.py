@@ -1,6 +1,6 @@
-"""Runtime processes that are started ahead of need, like the ones that were last asked for.
+"""The pool of runtime processes that are started ahead of need, like those that were last asked for.
 
-A prepared one waits for any checkpoint. A ready one is a booted checkpoint, restored and frozen, that
+A prepared guest waits for any checkpoint. A ready guest is a booted checkpoint, restored and frozen, that
 gets its identity when it is claimed. None outlives the daemon.
 """
 
@@ -49,9 +49,8 @@ class Pool:
         self._booted, self._runtime, self._tasks, self._clock = booted, runtime, tasks, clock
         self._size = size
         self._guests: list[tuple[_PoolKey, Guest]] = []
-        self._wanted: dict[
-            bool, tuple[_PoolKey, GuestBuild]
-        ] = {}  # the latest of each sort, by whether it is ready
+        # The ready kind (True) and the prepared kind (False) that were last asked for.
+        self._wanted: dict[bool, tuple[_PoolKey, GuestBuild]] = {}
         self._filler: asyncio.Task[None] | None = None
         self._quiet_at = 0.0
         self.starting = 0  # guests that callers are waiting for
@@ -89,7 +88,10 @@ class Pool:
         )
 
     async def empty(self) -> None:
-        """Give the memory back. The next create or resume begins to fill the pool again."""
+        """End the pooled guests to free their memory.
+
+        The next create or resume begins to fill the pool again.
+        """
         self._wanted.clear()
         if self._filler is not None:
             await asyncio.wait([self._filler])

@@ -1,4 +1,4 @@
-"""Who is acting."""
+"""The caller of the present request, and the checks on what an agent key may touch."""
 
 from __future__ import annotations
 
@@ -43,18 +43,18 @@ def agent() -> Principal | None:
 
 
 def agent_id() -> str | None:
-    """What to record as the `agent_id` of something that the caller makes."""
+    """The `agent_id` to record for something that the caller makes. None if the caller is no agent."""
     return (who.key_id or LOCAL.name) if (who := agent()) else None
 
 
 def require_agent_made(made_by: str | None, what: str, verb: str) -> None:
-    """Refuse an agent that would replace or delete something whose `agent_id`, `made_by`, is None."""
+    """Refuse an agent key that would replace or delete what an admin made, whose `made_by` is None."""
     if made_by is None and agent():
         raise ForbiddenError(f"an admin made {what}, so an agent key may not {verb} it; ask an admin")
 
 
 def require_known_project(name: str | None, kind: str) -> None:
-    """Refuse an agent what a repair found with no record, since it may be another project's."""
+    """Refuse an agent key the use of what a repair found with no record: it may be another project's."""
     if is_recovered_name(name) and agent():
         raise ForbiddenError(
             f"the {kind} {name} may be another project's, so an agent key may not use it; "

@@ -32,7 +32,7 @@ class FleetSettings(Section):
 
 
 def operator_key(home: Path, settings: HostSettings) -> bytes:
-    """A single host that has none makes one."""
+    """Read the operator key. A single host that has none makes one."""
     if (key := existing_key(home, settings)) is not None:
         return key
     if settings.database_url is not None:

@@ -1,4 +1,7 @@
-"""What the daemon holds in memory for a sandbox. One that rests on disk with nothing waiting has no slot."""
+"""Slots: what the daemon holds in memory for each sandbox.
+
+A sandbox that rests on disk, with nothing waiting for it, has no slot.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from torpor.records.sandboxes import SandboxRecord
 
 
 class OvertakenError(Exception):
-    """The sandbox moved on while a background save had let go of its lock, so that save is of no use."""
+    """The sandbox changed while a background save had released its lock, so that save is of no use."""
 
 
 class Slot:
@@ -46,7 +49,7 @@ class Slot:
         self._changed = asyncio.Event()
 
     def next_change(self) -> asyncio.Event:
-        """Set when the record is next written. Stay inside `Slots.pinned` while waiting for it."""
+        """An event that is set when the record is next written. Keep the slot pinned while waiting for it."""
         return self._changed
 
 
@@ -65,7 +68,7 @@ class Slots:
         return slot if slot and slot.known and not slot.foreign else None
 
     def known(self) -> list[Slot]:
-        """Every running sandbox is among these, even between two guests."""
+        """The slots of this host's sandboxes. They include every running one, even between two guests."""
         return [slot for slot in self._slots.values() if slot.known and not slot.foreign]
 
     def living(self) -> list[tuple[Slot, Guest]]:
@@ -73,6 +76,7 @@ class Slots:
 
     @contextlib.contextmanager
     def pinned(self, sandbox_id: str) -> Iterator[Slot]:
+        """Keep the sandbox's slot in memory for the block, without locking it or loading its record."""
         slot = self._slots.setdefault(sandbox_id, Slot(sandbox_id))
         slot.users += 1
         try:
@@ -84,14 +88,14 @@ class Slots:
 
     @contextlib.asynccontextmanager
     async def locked_to_save(self, sandbox_id: str) -> AsyncIterator[Slot]:
-        """Like `locked`, for a save that may let go of the lock. Two of those never overlap."""
+        """Lock a sandbox for a save that may release the lock midway. Two such saves never overlap."""
         with self.pinned(sandbox_id) as slot:
             async with slot.saving, self.locked(sandbox_id):
                 yield slot
 
     @contextlib.asynccontextmanager
     async def locked(self, sandbox_id: str, new: SandboxRecord | None = None) -> AsyncIterator[Slot]:
-        """Operations on a sandbox run one at a time. `new` is the record of one that is being created."""
+        """Lock a sandbox and load its record. `new` is the record of one that is being created."""
         with self.pinned(sandbox_id) as slot:
             async with slot.lock:
                 if slot.foreign or (slot.known is None and new is None):

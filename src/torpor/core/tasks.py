@@ -52,10 +52,10 @@ class Tasks:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._background: set[asyncio.Task[Any]] = set()
-        self._whole: set[asyncio.Task[Any]] = set()
+        self._shielded: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run as the daemon itself. A failure is logged, and shutting down cancels it."""
+        """Run work in the background, as the daemon. A failure is logged, and shutting down cancels it."""
         task = asyncio.create_task(
             work, name=getattr(work, "__qualname__", None), context=contextvars.Context()
         )
@@ -70,10 +70,10 @@ class Tasks:
         return job
 
     async def shielded(self, work: Coroutine[Any, Any, T], name: str | None = None) -> T:
-        """Run to the end even if the caller goes away, and then log a failure. Shutting down waits."""
+        """Run work to its end even if the caller goes away, and then log any failure. Shutting down waits."""
         task = asyncio.create_task(work, name=name or getattr(work, "__qualname__", None))
-        self._whole.add(task)
-        task.add_done_callback(self._whole.discard)
+        self._shielded.add(task)
+        task.add_done_callback(self._shielded.discard)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -82,12 +82,12 @@ class Tasks:
 
     @property
     def busy(self) -> bool:
-        """Whether any work that runs to its end has yet to reach it."""
-        return bool(self._whole)
+        """Whether any shielded work is still running."""
+        return bool(self._shielded)
 
     async def close(self) -> None:
         deadline = asyncio.get_running_loop().time() + _CLOSING_SECONDS
-        while tasks := self._background | self._whole:
+        while tasks := self._background | self._shielded:
             late = asyncio.get_running_loop().time() > deadline
             for task in tasks if late else self._background:
                 task.cancel()

@@ -1,4 +1,4 @@
-"""Deadlines on the waits for a guest, whose agent or runtime may never answer."""
+"""Deadlines on the waits for a guest, whose guest agent or runtime may never answer."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ def silent(what: str, seconds: float) -> UnavailableError:
 
 
 class Starvation:
-    """Tells a guest that is short of CPU from one that hangs. Its agent queues behind every busy process.
+    """Tells a guest that is short of CPU from one that hangs.
 
-    It is first asked halfway through a deadline of `seconds`, and then after each further half.
+    The guest agent competes with every busy process, so a busy guest answers late. `excuses` is first called
+    halfway through a deadline of `seconds`, and then after each further half.
     """
 
     def __init__(self, cpu_seconds: Callable[[], float], cpus: float | None, seconds: float) -> None:
@@ -35,7 +36,7 @@ class Starvation:
         self._readings: list[float] = []
 
     def excuses(self) -> bool:
-        """Whether to wait another half: it computes, and has not yet had `seconds` of CPU time."""
+        """Whether to wait another half: the guest is using CPU, and has not yet had `seconds` of it."""
         self._readings.append(now := self._cpu_seconds())
         if len(self._readings) == 1:
             return True
@@ -48,7 +49,7 @@ class Waits:
     def __init__(self) -> None:
         self._timeouts: dict[asyncio.Timeout, Path | None] = {}
         self.saves = 0  # of memory. Cutting one short kills its guest.
-        self._cuts = 0  # terminations that have run out of patience
+        self._cuts = 0  # terminations whose grace period is over
 
     @property
     def is_cut(self) -> bool:
@@ -81,7 +82,7 @@ class Waits:
 
     @contextlib.asynccontextmanager
     async def interruptible(self, filling: Path | None = None) -> AsyncIterator[None]:
-        """Around long work that a termination may cut short, unless the folder `filling` keeps growing."""
+        """Let a termination cut the block short, unless the folder `filling` keeps growing."""
         if self.is_cut:
             raise _terminating()
         try:
@@ -97,9 +98,10 @@ class Waits:
             raise _terminating() from None
 
     async def cut_short(self, *, certain: bool) -> None:
-        """For a termination that waits for the lock: after a time, fail every wait, until it is cancelled.
+        """Fail every wait after a grace period, for a termination that wants the lock. Runs until cancelled.
 
-        One that is not `certain` may yet be called off by a pause or a renewal, so it spares a save.
+        A termination that is not `certain` may yet be called off by a pause or a renewal, so it spares a
+        save.
         """
         while True:
             before = self._written()

@@ -22,7 +22,7 @@ from torpor.daemon import relay
 from torpor.errors import TorporError, UnauthorizedError, UnavailableError
 from torpor.features.fleet import draining, placement, routing
 from torpor.features.fleet.feature import Fleet
-from torpor.features.fleet.link import Head, Wire
+from torpor.features.fleet.link import Head, PeerConnection
 from torpor.features.fleet.placement import Detour
 from torpor.features.serving import Serving
 from torpor.records import hosts
@@ -115,7 +115,7 @@ class _Router:
 
         return serve
 
-    async def answer(self, wire: Wire, head: Head, body: bytes) -> None:
+    async def answer(self, wire: PeerConnection, head: Head, body: bytes) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             detour = Detour(head["tried"], head["placed"], head["lent"])
             scope = {**scope, LOCAL: head["local"], ENTRANCE: head.get("entrance", ())}

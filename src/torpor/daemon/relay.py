@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from torpor.features.fleet.link import Head, Wire
+from torpor.features.fleet.link import Head, PeerConnection
 from torpor.network import pipes
 
 _PLAIN = (
@@ -57,7 +57,7 @@ def _unpack(head: Head, body: bytes) -> Message:
     return head
 
 
-async def call(wire: Wire, about: Head, scope: Scope, receive: Receive, send: Send) -> None:
+async def call(wire: PeerConnection, about: Head, scope: Scope, receive: Receive, send: Send) -> None:
     async def pass_on() -> None:
         with contextlib.suppress(OSError):  # the other direction reports it
             while not (message := await receive())["type"].endswith(".disconnect"):
@@ -78,7 +78,7 @@ async def call(wire: Wire, about: Head, scope: Scope, receive: Receive, send: Se
     wire.reusable = True
 
 
-async def answer(wire: Wire, head: Head, app: ASGIApp) -> None:
+async def answer(wire: PeerConnection, head: Head, app: ASGIApp) -> None:
     scope = dict(_unpack(head["scope"], b""))
     scope |= {name: scope[name].encode("latin-1") for name in _BINARY if name in scope}
     scope |= {name: tuple(scope[name]) for name in ("client", "server") if scope.get(name)}

@@ -1,4 +1,4 @@
-"""Making a guest a sandbox's own, taking it away again, and what follows when it dies."""
+"""Locking a sandbox for a move, attaching and detaching its guest, and handling the guest's death."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def running(guest: Guest) -> SandboxFields:
 
 @contextlib.asynccontextmanager
 async def committing(*guests: Guest) -> AsyncIterator[None]:
-    """Around the commit that names these guests. After a crash inside, the next daemon ends the unnamed."""
+    """Wrap the commit that names these guests: they outlive the daemon from here, and die if it fails.
+
+    After a crash inside the block, the next daemon ends those that no record names.
+    """
     try:
         for guest in guests:
             guest.instance.keep()
@@ -94,7 +97,7 @@ async def on_guest_exit(host: Host, sandbox_id: str, guest: Guest, why: str) -> 
 
 
 async def reconcile(host: Host, slot: Slot) -> None:
-    """Under the lock: if the record names a guest that is dead, make the record say so."""
+    """Bring a locked sandbox's record up to date if its guest is dead: it sinks, recovers or fails."""
     guest, record = slot.guest, slot.record
     if record.instance_id is None or (guest is not None and guest.death is None):
         return
@@ -129,7 +132,7 @@ async def fail(host: Host, slot: Slot, why: str) -> None:
 
 
 async def replayed(slot: Slot) -> None:
-    """Not under the lock: wait until a recovered guest has caught up with its journal."""
+    """Wait until a recovered guest has caught up with its journal. Do not hold the lock."""
     while (replay := slot.replay) is not None:
         if replay.done():
             raise UnavailableError("the daemon stopped in the middle of its recovery", code="daemon_stopping")
@@ -138,9 +141,10 @@ async def replayed(slot: Slot) -> None:
 
 @contextlib.asynccontextmanager
 async def locked_for(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[Slot]:
-    """Lock a sandbox whose true state allows the move.
+    """Lock a sandbox, and raise unless its true state allows the move.
 
-    A caller waits out a replay. The guest and the daemon do not, since the replay may need their moves.
+    A caller waits for a replay to finish. The guest and the daemon do not, since the replay may need their
+    moves.
     """
     who = principal.current.get()
     waits = who is not None and who != _guest_of(who.project_id) and move not in _DURING_A_REPLAY
@@ -150,9 +154,10 @@ async def locked_for(host: Host, sandbox_id: str, move: Move) -> AsyncIterator[S
                 if move is not Move.TERMINATE:
                     await reconcile(host, slot)
                 moves.require(slot.record, move)
-                # A replay that rests needs its resume. One that runs may end in a pause, which would undo it.
-                rouses = move is Move.RESUME and slot.record.state in RESTING
-                if rouses or not (waits and slot.replay):
+                # A replay cannot finish while its sandbox rests, so a resume must not wait for it.
+                # A running replay may end in a pause, which would undo the resume, so that one waits.
+                resumes = move is Move.RESUME and slot.record.state in RESTING
+                if resumes or not (waits and slot.replay):
                     yield slot
                     return
             await replayed(slot)

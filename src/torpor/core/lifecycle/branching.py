@@ -1,4 +1,4 @@
-"""Moves along the tree of checkpoints: fork, rollback and promote."""
+"""Fork, rollback and promote: the moves along the tree of checkpoints."""
 
 from __future__ import annotations
 
@@ -37,13 +37,14 @@ async def fork(
     settings: Mapping[str, Any] | None = None,
     receipt: Receipt[list[SandboxRecord]] = no_receipt,
 ) -> list[SandboxRecord]:
-    """All of the forks, or none. They have the source's labels as well as `labels`."""
+    """Make `count` forks, all or none. They have the source's labels as well as `labels`."""
 
     async def start(point: CheckpointRecord) -> list[tuple[SandboxRecord, Guest]]:
-        order = creating.CreateRequest(source.project_id, labels={**source.labels, **(labels or {})})
+        request = creating.CreateRequest(source.project_id, labels={**source.labels, **(labels or {})})
         spec, origin = source.spec.changed(**settings or {}), dataclasses.replace(point, spec=source.spec)
         planned = [
-            await creating.new_record(host, order, spec, point.build, origin, source.id) for _ in range(count)
+            await creating.new_record(host, request, spec, point.build, origin, source.id)
+            for _ in range(count)
         ]
         return await creating.start_many(host, planned, point)
 
@@ -115,7 +116,7 @@ async def rollback(
 async def promote(
     host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    """The source takes this fork's state, and the fork ends. Returns the source."""
+    """Give the source this fork's state, and terminate the fork. Returns the source."""
     async with host.slots.locked(sandbox_id) as slot:
         moves.require(slot.record, Move.PROMOTE)
         if (source_id := slot.record.source_id) is None:

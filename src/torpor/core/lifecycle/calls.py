@@ -1,4 +1,4 @@
-"""Reaching a sandbox's agent from outside the lifecycle."""
+"""Reaching a sandbox's guest agent from outside the lifecycle."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ async def _woken(host: Host, sandbox_id: str, why: str) -> Channel:
 
 
 async def channel_once_awake(host: Host, sandbox_id: str) -> Channel:
-    """Like `channel`, for a caller who was already waiting: it waits out a rest and wakes nothing."""
+    """The sandbox's channel, once something else has woken it. It is for a caller who was already waiting."""
     with host.slots.pinned(sandbox_id) as slot:
         while True:
             async with host.slots.locked(sandbox_id):
@@ -54,7 +54,10 @@ async def channel_once_awake(host: Host, sandbox_id: str) -> Channel:
 
 
 async def connect(host: Host, sandbox_id: str, port: int, why: str = "traffic") -> Stream:
-    """A TCP connection to a port on the guest's loopback. The caller resets the stream when it is done."""
+    """Open a TCP connection to a port on the guest's loopback.
+
+    The caller resets the stream when it is done.
+    """
     await accepted(stream := await dial(host, sandbox_id, port, why))
     return stream
 
@@ -62,7 +65,7 @@ async def connect(host: Host, sandbox_id: str, port: int, why: str = "traffic") 
 async def dial(
     host: Host, sandbox_id: str, port: int, why: str = "traffic", *, patient: bool = False
 ) -> Stream:
-    """The first half of `connect`. Bytes can be sent at once; `accepted` comes before any are received.
+    """Begin a `connect`. Bytes can be sent at once, but await `accepted` before receiving any.
 
     With `patient`, the guest waits for a service that is starting to open the port.
     """

@@ -57,7 +57,7 @@ class Change:
         return values
 
     def _newest_files(self, connection: sa.Connection) -> SandboxFields:
-        """The values that say where the sandbox's newest files are, if the change moves them."""
+        """The fields that say where the sandbox's newest saved files are, if the change moves them."""
         before, head = self.before, self.values.get("checkpoint_id", self.before.checkpoint_id)
         replaced = self.values.get("generation", before.generation) != before.generation
         taken = any(each.id == head for each in self.adds)
@@ -72,7 +72,7 @@ class Change:
         return values | {"warning": None} if replaced else values
 
     def write(self, host: Host, connection: sa.Connection, at: float) -> list[CheckpointRecord]:
-        """Returns the checkpoints that nothing needs any more, whose rows are gone."""
+        """Write the change, and return the checkpoints whose rows it deleted because nothing needs them."""
         before = self.before
         for checkpoint in self.adds:
             add_checkpoint(host, connection, checkpoint)
@@ -151,7 +151,7 @@ def add_checkpoint(host: Host, connection: sa.Connection, checkpoint: Checkpoint
 
 
 def collect(host: Host, connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
-    """Delete the rows of those checkpoints that nothing needs. `remove_files` follows the commit."""
+    """Delete the rows of those checkpoints that nothing needs. Call `remove_files` after the commit."""
     gone = [each for each in checkpoints.unneeded(connection, among) if not host.pinned.get(each.id)]
     for checkpoint in gone:
         checkpoints.remove(connection, checkpoint.id)

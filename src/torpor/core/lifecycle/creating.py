@@ -1,4 +1,7 @@
-"""New sandboxes, from an image or a checkpoint. The record comes last, so a crash leaves no half of one."""
+"""Creating sandboxes from an image or a checkpoint.
+
+The record comes last, so a crash leaves none half made.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +33,7 @@ _FIXED_BY_A_CHECKPOINT = ("image", "runtime", "disk_mb")
 @dataclasses.dataclass(frozen=True)
 class CreateRequest:
     project_id: str
-    settings: Mapping[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # the fields of `Spec` that were given
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the given fields of `Spec`
     name: str | None = None
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ttl: float | None = None
@@ -41,44 +42,46 @@ class CreateRequest:
 
 
 async def create(
-    host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord] = no_receipt
+    host: Host, request: CreateRequest, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    """`receipt` is called for a sandbox that this makes, and not for one that `or_get` finds."""
+    """Create a sandbox, or find it with `or_get`. `receipt` is called only for a new one."""
     with coded_errors():
-        return await host.tasks.shielded(_create_or_get(host, order, receipt))
+        return await host.tasks.shielded(_create_or_get(host, request, receipt))
 
 
-async def _create_or_get(host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
-    if (name := order.name) is None:
-        return await _create(host, order, receipt)
+async def _create_or_get(
+    host: Host, request: CreateRequest, receipt: Receipt[SandboxRecord]
+) -> SandboxRecord:
+    if (name := request.name) is None:
+        return await _create(host, request, receipt)
     # The transaction is what keeps names unique. This spares the losers of a race their guests.
-    async with host.locks[f"name/{order.project_id}/{name}"]:
+    async with host.locks[f"name/{request.project_id}/{name}"]:
         try:
-            await host.records.read(lambda c: sandboxes.refuse_taken_name(c, order.project_id, name, ""))
-            return await _create(host, order, receipt)
+            await host.records.read(lambda c: sandboxes.refuse_taken_name(c, request.project_id, name, ""))
+            return await _create(host, request, receipt)
         except ConflictError as error:
-            if error.code != "name_taken" or not order.or_get:
+            if error.code != "name_taken" or not request.or_get:
                 raise
-            return await host.find(order.project_id, error.sandbox_id or name)
+            return await host.find(request.project_id, error.sandbox_id or name)
 
 
-async def _create(host: Host, order: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
+async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
     async with contextlib.AsyncExitStack() as stack:
         checkpoint = None
-        if order.checkpoint is None:
-            spec = Spec(**order.settings)
+        if request.checkpoint is None:
+            spec = Spec(**request.settings)
             host.runtime(spec.runtime)
-            await host.cluster.place(order.project_id, spec, None)
-            build = await host.builds.fresh(spec, await host.builds.image(order.project_id, spec.image))
+            await host.cluster.place(request.project_id, spec, None)
+            build = await host.builds.fresh(spec, await host.builds.image(request.project_id, spec.image))
         else:
-            found = await history.find(host, order.project_id, order.checkpoint)
+            found = await history.find(host, request.project_id, request.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
-            spec = _inherit(checkpoint, order.settings)
-            await host.cluster.place(order.project_id, spec, checkpoint)
+            spec = _inherit(checkpoint, request.settings)
+            await host.cluster.place(request.project_id, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
-        record = await new_record(host, order, spec, build, checkpoint)
+        record = await new_record(host, request, spec, build, checkpoint)
         guest = await launching.start_guest(host, record, checkpoint)
-        (record,) = await register(host, [(record, guest)], order.ttl, lambda c, made: receipt(c, made[0]))
+        (record,) = await register(host, [(record, guest)], request.ttl, lambda c, made: receipt(c, made[0]))
         return record
 
 
@@ -91,7 +94,7 @@ def _inherit(checkpoint: CheckpointRecord, settings: Mapping[str, Any]) -> Spec:
 
 async def new_record(
     host: Host,
-    order: CreateRequest,
+    request: CreateRequest,
     spec: Spec,
     build: GuestBuild,
     checkpoint: CheckpointRecord | None,
@@ -101,14 +104,14 @@ async def new_record(
     now = host.clock.now()
     record = SandboxRecord(
         id=new_id("sb"),
-        project_id=order.project_id,
+        project_id=request.project_id,
         host=host.name,
         spec=spec,
         build=build,
         created_at=now,
         changed_at=now,
-        name=order.name,
-        labels=dict(order.labels),
+        name=request.name,
+        labels=dict(request.labels),
         checkpoint_id=checkpoint.id if checkpoint else None,
         source_id=source_id,
         agent_id=principal.agent_id(),
@@ -123,7 +126,7 @@ async def new_record(
 async def start_many(
     host: Host, records: Sequence[SandboxRecord], checkpoint: CheckpointRecord
 ) -> list[tuple[SandboxRecord, Guest]]:
-    """A guest for each, from a checkpoint that is known to be whole. All of them, or none."""
+    """Start a guest for each record, all or none, from a checkpoint that has been verified."""
     await launching.check_start(host, records[0], checkpoint, len(records))
     turns, started = asyncio.Semaphore(2 * (os.cpu_count() or 1)), {}
     errors: list[Exception] = []
@@ -150,7 +153,7 @@ async def register(
     receipt: Receipt[list[SandboxRecord]],
     also: Callable[[sa.Connection], object] | None = None,
 ) -> list[SandboxRecord]:
-    """Put new sandboxes on record, in one transaction. If that fails, their guests are killed."""
+    """Insert the records of new sandboxes, in one transaction. If that fails, their guests are killed."""
     if host.cluster.shared:
         async with attaching.committing(*(guest for _, guest in started)):
             await host.cluster.share_build(started[0][0])

@@ -28,9 +28,9 @@ def change(slot: Slot, reason: str | None) -> Change:
 
 @contextlib.asynccontextmanager
 async def locked_to_end(host: Host, sandbox_id: str, *, certain: bool = False) -> AsyncIterator[Slot]:
-    """Lock a sandbox in order to terminate it. No agent can keep this waiting for long.
+    """Lock a sandbox in order to terminate it. No guest agent can keep this waiting for long.
 
-    `certain` says that it ends whatever the operations ahead do, which is not so for a deadline.
+    `certain` says that the sandbox ends whatever the operations ahead do, which is not so for a deadline.
     """
     with host.slots.pinned(sandbox_id) as slot:
         cutting = asyncio.ensure_future(slot.waits.cut_short(certain=certain))
@@ -53,7 +53,7 @@ async def terminate(
 async def end(
     host: Host, slot: Slot, reason: str | None, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    """Under the lock."""
+    """Terminate a locked sandbox."""
     if slot.record.state is not State.TERMINATED:
         with freeing_space():
             await commit(host, change(slot, reason), receipt=receipt, wait_for_files=True)

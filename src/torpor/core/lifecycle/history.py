@@ -39,8 +39,8 @@ async def checkpoint(
         await resting.ensure_saved(host, slot)
         async with saving.draft(host, slot.record, kind, name, memory=memory) as new:
             made = await saving.capture(host, slot, new)
-            # One that does not run goes on standing on the checkpoint that it will run from.
-            # So does one that would recover from it, if the new one has no processes.
+            # A sandbox that is not running keeps the head that it will resume from.
+            # So does one with `recover`, if the new checkpoint has no memory to recover from.
             moves_on = slot.record.state is State.RUNNING and (made.memory or not slot.record.spec.recover)
             head = made.id if moves_on else slot.record.checkpoint_id
             data = {"checkpoint": made.id, "name": name, "memory": made.memory}
@@ -54,7 +54,7 @@ async def of(host: Host, record: SandboxRecord) -> list[CheckpointRecord]:
 
 
 async def require_name(host: Host, project_id: str, name: str) -> None:
-    """Refuse a name under which a new checkpoint would pass for another."""
+    """Refuse a name under which a new checkpoint could be mistaken for another."""
     if looks_like_id("cp", name):
         raise InvalidError(f"{name!r} has the form of a checkpoint's id; choose another", code="invalid_name")
     if principal.agent():
@@ -66,7 +66,7 @@ async def require_name(host: Host, project_id: str, name: str) -> None:
 async def _matching(
     host: Host, project_id: str, reference: str, owner: str | None = None
 ) -> list[CheckpointRecord]:
-    """The one with this id, or else all with this name. With `owner`, only that sandbox's."""
+    """The checkpoint with this id, or else all with this name. With `owner`, only that sandbox's."""
     among = [table.c.project_id == project_id, table.c.kind.not_in(checkpoints.UNLISTED)]
     among += [table.c.sandbox_id == owner] if owner else []
     named = (table.c.name == reference) & (sa.true() if owner else checkpoints.SHARED_NAME)
@@ -84,7 +84,10 @@ async def _matching(
 
 
 async def _choose(host: Host, namesakes: list[CheckpointRecord]) -> CheckpointRecord:
-    """The newest, but a guest's never hides a key's, nor an agent's an admin's. The caller may use it."""
+    """Choose among checkpoints of one name, and check that the caller may use the choice.
+
+    The newest wins, but a guest's never hides one that a key made, nor an agent's an admin's.
+    """
     found = max(
         namesakes,
         key=lambda each: (each.kind is not CheckpointKind.GUEST, each.agent_id is None, each.number),
@@ -122,7 +125,10 @@ async def delete(
     *,
     owner: str | None = None,
 ) -> CheckpointRecord:
-    """With `owner`, only one of that sandbox's. Its files stay while another sandbox stands on them."""
+    """Delete a checkpoint. Its files stay while another sandbox depends on them.
+
+    With `owner`, the reference names only that sandbox's checkpoints.
+    """
     if len(found := await _matching(host, project_id, reference, owner)) > 1:
         ids = ", ".join(each.id for each in found[-9:])
         message = f"several checkpoints are named {reference}; give the sandbox too, or an id: {ids}"

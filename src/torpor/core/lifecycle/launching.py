@@ -1,4 +1,4 @@
-"""Getting a running guest: from an image, from a checkpoint's memory, or from its files."""
+"""Starting a guest: from an image, from a checkpoint's memory, or from its files."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ async def verify(
     to_restore: bool = True,
     wanted: Callable[[str], bool] = lambda name: True,
 ) -> None:
-    """Without `to_restore`, memory that a restore would only map is read too."""
+    """Check a checkpoint's files against its manifest. `to_restore` skips memory that a restore only maps."""
     await on_disk(host, checkpoint)
     manifest.refuse_other_cpu(
         await asyncio.to_thread(
@@ -81,7 +81,7 @@ async def verify(
 
 
 async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
-    """What the sandbox's agent is told. The sandbox's own variables win over all others."""
+    """The configuration for the sandbox's guest agent. The sandbox's own variables win over all others."""
     config = booted.image_config(image_of(record.build))
     config.update(id=record.id, generation=record.generation)
     for feature in host.features:
@@ -93,7 +93,7 @@ async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
 async def check_start(
     host: Host, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
 ) -> None:
-    """Refuse now what would be refused once the guests had started. See `Hooks.before_start`."""
+    """Run the `before_start` hooks, to refuse early what would be refused once the guests had started."""
     for feature in host.features:
         await feature.before_start(record, checkpoint, count)
 
@@ -107,9 +107,9 @@ async def start_guest(
     channel: Channel | None = None,
     halt: bool = False,
 ) -> Guest:
-    """A guest that answers as this sandbox, and that dies with the daemon. `record.build` must fit.
+    """Start a guest for this sandbox from `record.build`. It dies with the daemon until it is committed.
 
-    `channel` has streams to continue. With `halt`, every process but the agent is ended at once.
+    `channel` has streams to continue. With `halt`, every process but the guest agent is ended at once.
     """
     pending = slot.waits if (slot := host.slots.get(record.id)) else waits.Waits()
 
@@ -189,7 +189,7 @@ async def _obtain(
 
 
 def _layer(folder: Path) -> Iterator[bytes]:
-    """The tar of a checkpoint without memory, in large pieces. Blocks."""
+    """Read the tar of a checkpoint without memory, in large pieces. Blocks."""
     if chain.is_chain(folder):
         yield from filter(None, gather(chain.as_layer(folder), BULK_WINDOW))
     else:
@@ -210,7 +210,10 @@ async def _import_files(guest: Guest, folder: Path) -> None:
 
 @contextlib.contextmanager
 def fail_streams_on_exit(guest: Guest) -> Iterator[None]:
-    """End the guest's streams if it dies. Whoever holds the sandbox's lock cannot wait to be told."""
+    """Fail the guest's streams if it dies within the block.
+
+    A death is normally handled under the sandbox's lock, so whoever holds the lock would wait for ever.
+    """
     former = guest.on_death
 
     def died(why: str) -> None:
@@ -230,7 +233,7 @@ def fail_streams_on_exit(guest: Guest) -> Iterator[None]:
 
 @contextlib.asynccontextmanager
 async def scratch(host: Host, record: SandboxRecord, checkpoint: CheckpointRecord) -> AsyncIterator[Guest]:
-    """A throwaway guest with a checkpoint's files, in which only the agent runs. It has no network."""
+    """A throwaway guest with a checkpoint's files, in which only the guest agent runs. It has no network."""
     record = dataclasses.replace(record, build=await host.builds.to_restore(record.spec, checkpoint))
     guest = await start_guest(host, record, checkpoint, halt=True)
     try:

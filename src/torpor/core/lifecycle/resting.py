@@ -81,7 +81,8 @@ async def rest(
         await _verify_before_evict(host, slot)
     record, guest = slot.record, slot.guest
     was_running = record.state is State.RUNNING
-    migrating |= record.migrating and state is record.state and wake_at == record.wake_at  # nothing new
+    # A repeated sleep that keeps the timer does not call off a migration.
+    migrating |= record.migrating and state is record.state and wake_at == record.wake_at
     values: SandboxFields = {"state": state, "wake_at": _AT_ONCE if migrating else wake_at}
     values["migrating"] = migrating
     if was_running:
@@ -142,7 +143,7 @@ def save_later(host: Host, sandbox_id: str) -> None:
 
 
 async def ensure_saved(host: Host, slot: Slot, *, background: bool = False) -> None:
-    """Under the lock: finish the save of a sandbox that was put to rest without waiting."""
+    """Finish the save of a locked sandbox that was put to rest without waiting."""
     if slot.record.state in RESTING and not slot.record.saved:
         async with saving.draft(host, slot.record, CheckpointKind.PAUSE) as new:
             made = await saving.capture(host, slot, new)
@@ -167,7 +168,10 @@ async def sink(host: Host, sandbox_id: str, *, due_only: bool = False) -> Sandbo
 
 @operation
 async def put_away(host: Host, sandbox_id: str) -> None:
-    """Move a sandbox to disk because its host is stopping. One that ran wakes as soon as a daemon lets it."""
+    """Move a sandbox to disk because its host is stopping.
+
+    One that was running wakes when a daemon starts.
+    """
     async with host.slots.locked_to_save(sandbox_id) as slot:
         await attaching.reconcile(host, slot)
         if slot.record.state is State.RUNNING:
@@ -179,7 +183,7 @@ async def put_away(host: Host, sandbox_id: str) -> None:
 
 
 async def _verify_before_evict(host: Host, slot: Slot) -> None:
-    """Before an eviction: if the checkpoint has been damaged since, the only whole copy is in memory."""
+    """Mark the sandbox unsaved if its checkpoint is damaged, since the only whole copy is then in memory."""
     if slot.guest is not None and slot.record.saved:
         try:
             await launching.verify(host, await saving.head(host, slot.record), to_restore=False)
@@ -239,7 +243,7 @@ async def wake_locked(
     *,
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> None:
-    """Under the lock: make a resting sandbox run. A failure leaves it resting."""
+    """Make a locked, resting sandbox run. A failure leaves it resting."""
     record, guest = slot.record, slot.guest
     data = {"tier": record.tier, **(data or {})}
     if guest is not None:

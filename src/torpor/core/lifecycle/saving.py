@@ -1,4 +1,4 @@
-"""Writing a checkpoint's files. It counts only once a commit has added its record."""
+"""Writing a checkpoint's files. The checkpoint exists only once a commit has added its record."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _TAR_OVERHEAD = 1024 * MIB
 async def draft(
     host: Host, record: SandboxRecord, kind: CheckpointKind, name: str | None = None, *, memory: bool = True
 ) -> AsyncIterator[CheckpointRecord]:
-    """A checkpoint to be. Its files are removed if the block fails before it is on record."""
+    """A record for a new checkpoint. Its files are removed if the block fails before it is committed."""
     new = CheckpointRecord(
         id=new_id("cp"),
         project_id=record.project_id,
@@ -56,7 +56,7 @@ async def draft(
 
 
 async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
-    """The checkpoint that a sandbox stands on. Under its lock, nothing collects it."""
+    """The sandbox's latest checkpoint. Nothing collects it while the sandbox is locked."""
     found = await host.records.read_inline(
         lambda connection: checkpoints.get(connection, record.checkpoint_id or "")
     )
@@ -68,7 +68,7 @@ async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
 
 
 async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointRecord) -> None:
-    """`seal` comes next, and the guest may run meanwhile."""
+    """Freeze the guest and write its memory into a draft. Call `seal` next; the guest may run meanwhile."""
     async with guest.held():
         await guest.save(host.checkpoints.begin(new.id))
         for feature in host.features:
@@ -79,7 +79,10 @@ async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointReco
 async def seal(
     host: Host, new: CheckpointRecord, known: Mapping[str, File] | None = None
 ) -> CheckpointRecord:
-    """`known` are files that another checkpoint has already made durable."""
+    """Hash a draft's files and make them durable.
+
+    `known` are those that another checkpoint has done already.
+    """
     made, digest = await asyncio.to_thread(
         host.checkpoints.seal,
         host.checkpoints.folder(new.id),
@@ -135,7 +138,10 @@ async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
 
 
 async def _next_piece(guest: Guest, stream: Stream) -> bytes:
-    """An agent sends nothing while it looks for the holes of a sparse file, but it answers pings."""
+    """Receive the next piece of a tar.
+
+    The guest agent may send nothing while it scans a sparse file, so ping.
+    """
     async with guest.deadline("send more of its files", waits.PACKING_SECONDS):
         while True:
             with contextlib.suppress(TimeoutError):

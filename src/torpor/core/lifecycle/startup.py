@@ -1,4 +1,4 @@
-"""Opening a host: compare the records with what runs, adopt the living and clean up the rest."""
+"""Opening a host: compare the records with what runs, adopt the living guests and clean up the rest."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ async def open_host(
     *,
     runtimes: Sequence[RuntimeFactory] = RUNTIMES,
 ) -> AsyncIterator[Host]:
-    """The caller must be the only one with this home. Guests go on after the block."""
+    """Open the host of a home, which no other process may be using. Guests keep running after the block."""
     async with contextlib.AsyncExitStack() as stack:
         with coded_errors():
             host = Host(home, cache, features, clock or Clock(), runtimes)
@@ -91,13 +91,13 @@ async def _adopt(host: Host) -> None:
     named = sandboxes.table.c.instance_id.is_not(None) & host.cluster.owns()
     for record in await host.records.read(lambda connection: sandboxes.where(connection, named)):
         locked = asyncio.Event()
-        host.tasks.spawn(_take_up(host, record.id, instances.pop(record.instance_id or "", None), locked))
+        host.tasks.spawn(_adopt_one(host, record.id, instances.pop(record.instance_id or "", None), locked))
         await locked.wait()  # from here on, requests wait for this sandbox alone
     await asyncio.gather(*(orphan.kill() for orphan in instances.values()))
 
 
 @operation
-async def _take_up(host: Host, sandbox_id: str, instance: Instance | None, locked: asyncio.Event) -> None:
+async def _adopt_one(host: Host, sandbox_id: str, instance: Instance | None, locked: asyncio.Event) -> None:
     try:
         async with host.slots.locked(sandbox_id) as slot:
             if instance is None:

@@ -52,7 +52,10 @@ async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] =
 async def start(
     host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt
 ) -> SandboxRecord:
-    """A failed sandbox starts with the newest files that were saved, and is told how far back they go."""
+    """Boot a stopped or failed sandbox.
+
+    A failed one gets its newest saved files, and a warning of their age.
+    """
     async with locked_for(host, sandbox_id, Move.START) as slot:
         record = slot.record
         if record.state is State.RUNNING:
@@ -79,7 +82,7 @@ async def start(
 
 
 async def _newest_files(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRecord | None:
-    """A checkpoint without memory, dated as its files are. It is the draft, filled, unless one exists."""
+    """A checkpoint of the sandbox's newest files, dated as they are. It fills the draft if none exists."""
     record = slot.record
     if record.autosave_id is not None:
         async with launching.pinned(host, record.autosave_id) as saved:

@@ -26,7 +26,10 @@ async def update(
     event: str = "updated",
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> SandboxRecord:
-    """`fields` holds `name`, `labels`, `ttl` and fields of `Spec`. `amend` changes the spec further."""
+    """Update `name`, `labels`, `ttl` and fields of `Spec`, from `fields`.
+
+    `amend` changes the spec further.
+    """
     async with locked_for(host, sandbox_id, Move.UPDATE) as slot:
         values: SandboxFields = {}
         if "name" in fields:
@@ -47,7 +50,7 @@ async def update(
 
 @operation
 async def reconfigure(host: Host, sandbox_id: str) -> None:
-    """Something that `Hooks.configure` reads has changed. A resting sandbox hears of it when it wakes."""
+    """Send the guest agent its configuration again. A resting sandbox gets it when it wakes."""
     async with host.slots.locked(sandbox_id) as slot:
         await attaching.reconcile(host, slot)
         await _tell(host, slot)

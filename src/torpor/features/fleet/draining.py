@@ -1,4 +1,4 @@
-"""Moving every sandbox off this host, with its processes alive."""
+"""Draining a host: migrating every sandbox off it, with its processes alive."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, str], dict[str, TorporError]]:
-    """Where each sandbox went, and why each of the others stays."""
+    """Migrate this host's sandboxes. Returns where each went, and why each of the others stays."""
     host, turns, spent = fleet.host, asyncio.Semaphore(_AT_ONCE), Counter[str]()
     went: dict[str, str] = {}
     stay: dict[str, TorporError] = {}
@@ -71,9 +71,9 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
 
 
 async def leave(fleet: Fleet) -> None:
-    """Before the daemon stops. What cannot move is saved, and goes on when a host can run it.
+    """Drain the host before its daemon stops. What cannot migrate is saved, and runs when a host has room.
 
-    Those that rest on disk are in shared storage already, and are shared out once the lease is released.
+    Those that rest on disk are in shared storage already, and are reassigned once the lease is released.
     """
     fleet.leaving = True
     with contextlib.suppress(TimeoutError, TorporError):

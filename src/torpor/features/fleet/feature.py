@@ -1,4 +1,4 @@
-"""This host as a member of its fleet: joining, the beat that renews its lease, and leaving."""
+"""This host's membership of its fleet: joining, renewing its lease, the leader's chores, and leaving."""
 
 from __future__ import annotations
 
@@ -69,8 +69,10 @@ class Fleet(Feature):
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._chores_at = self._disown_at = 0.0
         host.cluster = FleetCluster(self)
-        self.link.on_told("nudge", self._nudged)
-        self.link.on_told("secret", lambda to: host.use(Secrets).tell_own_guests(to["project"], to["name"]))
+        self.link.on_message("nudge", self._nudged)
+        self.link.on_message(
+            "secret", lambda to: host.use(Secrets).tell_own_guests(to["project"], to["name"])
+        )
 
     async def start(self) -> None:
         host, transfers = self.host, self.host.use(Storage).transfers
@@ -156,8 +158,8 @@ class Fleet(Feature):
         self.leads = renewal.leader == self.host.name
         for due, work in (
             (renewal.arrivals, self.migration.take_in_all),
-            (renewal.next_lapse < 0 and self.lease.may_judge, self.migration.bury_lapsed),
-            (renewal.stranded, self.migration.share_out),
+            (renewal.next_lapse < 0 and self.lease.may_judge, self.migration.expire_lapsed),
+            (renewal.stranded, self.migration.reassign),
             (renewal.drops, self.replicator.drop_due),
             (True, self.host.use(Keys).cut_revoked),
             (self.leads and self.host.clock.steady() > self._chores_at, self._lead),
@@ -171,7 +173,10 @@ class Fleet(Feature):
             self._chores[work.__name__] = self.host.tasks.spawn(work())
 
     async def _lead(self) -> None:
-        """Each chore is safe beside another of its kind, so a moment with two leaders does no harm."""
+        """Do the leader's chores.
+
+        Each is safe to run twice at once, so a moment with two leaders does no harm.
+        """
         now = self.host.clock.steady()
         self._chores_at = now + min(_CHORES_SECONDS, 4 * self.lease.seconds)
         self.host.use(Webhooks).look_again()
@@ -213,7 +218,7 @@ class Fleet(Feature):
             self.host.tasks.spawn(self.lease.apply(guest))
 
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
-        """A pin keeps only this host from collecting a checkpoint."""
+        """Refuse a fork whose checkpoint another host has collected. A pin holds only on this host."""
         copied = record.checkpoint_id and record.source_id
         if copied and checkpoints.get(connection, record.checkpoint_id or "") is None:
             raise checkpoint_not_found(record.checkpoint_id or "")

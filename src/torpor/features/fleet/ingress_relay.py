@@ -1,4 +1,4 @@
-"""Requests under the listener domain for a sandbox on another host. The connection's bytes are relayed."""
+"""Relays listener traffic, byte for byte, to the host that owns the sandbox."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import h11
 
 from torpor.errors import NotFoundError
 from torpor.features.fleet import routing
-from torpor.features.fleet.link import Head, Wire
+from torpor.features.fleet.link import Head, PeerConnection
 from torpor.features.listeners.feature import Listeners
 from torpor.network import pipes
 from torpor.network.ingress.clients import Client
@@ -27,7 +27,7 @@ _LABEL = re.compile(r"\d+-([a-z0-9]+)\..+")
 
 
 class _Relayed(Client):
-    """A visitor at another host."""
+    """A client whose connection another host has relayed to this one."""
 
 
 class IngressRelay:
@@ -39,7 +39,7 @@ class IngressRelay:
         self._fleet.link.handlers["visit"] = functools.partial(self._receive, front)
         return front
 
-    async def _receive(self, front: ReverseProxy, wire: Wire, head: Head, body: bytes) -> None:
+    async def _receive(self, front: ReverseProxy, wire: PeerConnection, head: Head, body: bytes) -> None:
         client = _Relayed(wire.reader, wire.writer)
         client.address = head["address"]
         await self._host.use(Listeners).clients.take(client, front.serve)
@@ -69,6 +69,6 @@ class IngressRelay:
 
 
 async def _until_left(client: Client, owner: Client) -> None:
-    """TLS has no half-close, so a visitor who has sent all is given a moment for the answer."""
+    """Copy the client's bytes to the owner, then leave a moment for the answer: TLS has no half-close."""
     await pipes.copy(client, owner)
     await asyncio.sleep(2)

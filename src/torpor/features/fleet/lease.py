@@ -43,16 +43,14 @@ _LOOK = sa.select(
 
 @dataclasses.dataclass(frozen=True)
 class Renewal:
-    """What a renewal learns on the way. Its cost does not grow with the number of sandboxes."""
+    """What a renewal learns about the fleet. Its cost does not grow with the number of sandboxes."""
 
     leader: str | None
     next_lapse: float  # seconds until the first lease in the fleet ends
     arrivals: bool
     drops: bool
     stranded: bool  # only the leader asks
-    peers: set[
-        tuple[str, int]
-    ]  # of the hosts that were asked about, those that are present, with their epochs
+    peers: set[tuple[str, int]]  # the name and epoch of each host that was asked about and is present
 
 
 class Lease:
@@ -71,12 +69,15 @@ class Lease:
 
     @property
     def holds(self) -> bool:
-        """By the clock and not by the timer, which is late in a daemon that was itself suspended."""
+        """Whether the lease is still valid.
+
+        It reads the clock, since a suspended daemon's timer fires late.
+        """
         return self._host.clock.steady() < self._trusted_until
 
     @property
     def may_judge(self) -> bool:
-        """Others can be blamed for not renewing only by a host that could, for a whole lease."""
+        """Whether this host may declare others lost: it has renewed without a break for a whole lease."""
         now = self._host.clock.steady()
         return now - self._unbroken_since >= self.seconds and now - self._renewed_at < self.seconds / 2
 
@@ -115,7 +116,7 @@ class Lease:
         self._renewed(sent_at)
 
     async def renew(self, free_bytes: int, peers: Collection[str]) -> Renewal | None:
-        """None if the fleet has given this host up."""
+        """Renew the lease. Returns None if the fleet has declared this host lost."""
         name, sent_at = self._host.name, self._host.clock.steady()
         values = {"me": name, "lease": self._records.epoch, "seconds": self.seconds, "state": self.state}
         values |= {"free_bytes": free_bytes, "guests": len(self._host.slots.living())}
@@ -139,7 +140,7 @@ class Lease:
         return renewal
 
     async def release(self) -> None:
-        """The others need not wait for it to lapse."""
+        """End the lease now, so that the other hosts need not wait for it to lapse."""
         own = table.c.name == self._host.name, table.c.epoch == self._records.epoch
         with contextlib.suppress(UnavailableError):
             await self._records.beside(lambda connection: hosts.end(connection, HostState.STOPPED, *own))

@@ -1,7 +1,7 @@
 """The link between hosts: frames over TLS.
 
-Both proofs come from the operator's key. The host that answers shows a certificate for its own name, and
-the one that calls then sends a secret. A connection carries one exchange at a time, and is kept for the next.
+Both ends prove that they have the operator key. The host that answers shows a certificate for its own name,
+and the caller then sends a secret. A connection carries one exchange at a time, and is kept for the next.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ Head = dict[str, Any]
 
 
 class UnreachableError(UnavailableError):
-    """Nothing was sent."""
+    """The other host could not be reached, so nothing was sent."""
 
     default_code = "host_unreachable"
 
 
-class Wire:
-    """A broken one raises OSError."""
+class PeerConnection:
+    """One connection to another host. Its methods raise OSError once it is broken."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
@@ -86,15 +86,15 @@ class PeerLink:
         self._secret = hmac.digest(host.operator_key, b"calling over link %d" % VERSION, "sha256")
         self._trust = ssl.create_default_context(cadata=self._authority.certificate.decode())
         self._trust.minimum_version = ssl.TLSVersion.TLSv1_3
-        self.handlers: dict[str, Callable[[Wire, Head, bytes], Awaitable[None]]] = {}
-        self._spare: dict[tuple[str, int], list[Wire]] = {}
-        self._busy: dict[Wire, tuple[str, int]] = {}
-        self._served: set[Wire] = set()
+        self.handlers: dict[str, Callable[[PeerConnection, Head, bytes], Awaitable[None]]] = {}
+        self._spare: dict[tuple[str, int], list[PeerConnection]] = {}
+        self._busy: dict[PeerConnection, tuple[str, int]] = {}
+        self._served: set[PeerConnection] = set()
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
 
     def bind(self, address: str, port: int) -> str:
-        """Callers wait in the backlog until `serve`."""
+        """Bind the link's port, and return its address. Callers wait in the backlog until `serve`."""
         try:
             family, *_, where = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM))
             self._socket = socket.create_server(where, family=family, backlog=1024)
@@ -120,7 +120,7 @@ class PeerLink:
             wire.abort()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._served.add(wire := Wire(reader, writer))
+        self._served.add(wire := PeerConnection(reader, writer))
         try:
             async with asyncio.timeout(_CONNECT_SECONDS * 3):
                 wire.reusable = hmac.compare_digest(await reader.readexactly(len(self._secret)), self._secret)
@@ -139,7 +139,10 @@ class PeerLink:
         return {*self._busy.values(), *(peer for peer, wires in self._spare.items() if wires)}
 
     def keep_only(self, peers: set[tuple[str, int]]) -> None:
-        """A host that is lost closes nothing, so those who wait for it would wait for ever."""
+        """Abort the connections to all other peers.
+
+        A lost host closes nothing, so callers would wait for ever.
+        """
         for peer in self._spare.keys() - peers:
             for wire in self._spare.pop(peer):
                 wire.abort()
@@ -148,7 +151,7 @@ class PeerLink:
                 wire.abort()
 
     @contextlib.asynccontextmanager
-    async def to(self, peer: HostRecord) -> AsyncIterator[Wire]:
+    async def to(self, peer: HostRecord) -> AsyncIterator[PeerConnection]:
         key = peer.name, peer.epoch
         wire = self._take_spare(key) or await self._connect(peer)
         self._busy[wire], wire.reusable = key, False
@@ -161,18 +164,18 @@ class PeerLink:
             else:
                 wire.abort()
 
-    def _take_spare(self, key: tuple[str, int]) -> Wire | None:
+    def _take_spare(self, key: tuple[str, int]) -> PeerConnection | None:
         while spare := self._spare.get(key):
             if not ((wire := spare.pop()).writer.is_closing() or wire.reader.at_eof()):
                 return wire
             wire.abort()
         return None
 
-    async def _connect(self, peer: HostRecord) -> Wire:
+    async def _connect(self, peer: HostRecord) -> PeerConnection:
         options: dict[str, Any] = {"ssl": self._trust, "server_hostname": _server_name(peer.name)}
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                wire = Wire(
+                wire = PeerConnection(
                     *await asyncio.open_connection(*split_address(peer.address), limit=_BUFFER, **options)
                 )
         except OSError as error:
@@ -182,13 +185,13 @@ class PeerLink:
         return wire
 
     async def nudge(self, name: str, sandbox_id: str | None = None) -> None:
-        """Have a host take in one sandbox now, or all. If it does not hear, its next renewal tells it."""
+        """Ask a host to take in one sandbox now, or all. If it misses this, its next renewal tells it."""
         await self.tell(
             name, {"type": "nudge", "sandbox": sandbox_id}, _NUDGE_SECONDS if sandbox_id else _CONNECT_SECONDS
         )
 
     async def tell(self, name: str, head: Head, seconds: float) -> None:
-        """Return once the host has acted on it, or has failed to."""
+        """Send a host a message, and return once it has acted on it or has failed to."""
         with contextlib.suppress(OSError, TorporError):
             if peer := await self._host.records.read(lambda connection: hosts.get(connection, name)):
                 async with asyncio.timeout(seconds), self.to(peer) as wire:
@@ -196,8 +199,8 @@ class PeerLink:
                     await wire.receive()
                     wire.reusable = True
 
-    def on_told(self, kind: str, act: Callable[[Head], Awaitable[None]]) -> None:
-        async def handle(wire: Wire, head: Head, body: bytes) -> None:
+    def on_message(self, kind: str, act: Callable[[Head], Awaitable[None]]) -> None:
+        async def handle(wire: PeerConnection, head: Head, body: bytes) -> None:
             with contextlib.suppress(TorporError):
                 await act(head)
             await wire.send({})

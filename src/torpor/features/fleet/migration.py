@@ -1,4 +1,4 @@
-"""Changing a sandbox's owner: handing it over, taking it in, and sharing out those of a host that is gone."""
+"""Changing a sandbox's owner: handing it over, taking it in, and reassigning those of a host that is gone."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ class Migration:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def load(self, slot: Slot) -> None:
-        """Under the lock: read a record that must be this host's, and take its sandbox in if it is new."""
+        """Read the record of a locked slot, which must be this host's.
+
+        A sandbox that has just arrived is taken in.
+        """
         host, this = self._host, arrivals.c.sandbox_id == slot.id
         record, origin = await host.records.read(
             lambda c: (sandboxes.get(c, slot.id), c.scalar(sa.select(arrivals.c.origin).where(this)))
@@ -60,14 +63,14 @@ class Migration:
                 await feature.arrived(record)
         slot.known, slot.foreign = record, False
         if origin is not None:
-            self._tick_off(slot.id)
+            self._clear_arrival(slot.id)
             slot.lost_with = origin
             try:
                 await attaching.reconcile(host, slot)
             finally:
                 slot.lost_with = None
 
-    def _tick_off(self, sandbox_id: str) -> None:
+    def _clear_arrival(self, sandbox_id: str) -> None:
         done = arrivals.delete().where(
             arrivals.c.sandbox_id == sandbox_id, arrivals.c.host == self._host.name
         )
@@ -77,7 +80,7 @@ class Migration:
         return await _take_in(self._host, sandbox_id)
 
     async def take_in_all(self) -> None:
-        """Those whose guests were lost come first."""
+        """Take in every sandbox that has been assigned to this host, first those whose guests were lost."""
         box = sandboxes.table.c
         query = sa.select(box.id).join(arrivals, arrivals.c.sandbox_id == box.id)
         query = query.where(arrivals.c.host == self._host.name).order_by(box.instance_id.is_(None))
@@ -94,13 +97,16 @@ class Migration:
             self._arriving.discard(sandbox_id)
 
     async def hand_over(self, sandbox_id: str, to: str, *, wake: bool = False) -> None:
-        """One that runs goes as a sleeping one. With `wake`, it runs again before this returns."""
+        """Migrate a sandbox to another host.
+
+        A running one arrives asleep; with `wake`, it runs before this returns.
+        """
         if slot := self._host.slots.get(sandbox_id):
             await attaching.replayed(slot)
         await _hand_over(self._host, sandbox_id, to, wake)
         await self._fleet.link.nudge(to, sandbox_id)
 
-    async def bury_lapsed(self) -> None:
+    async def expire_lapsed(self) -> None:
         lease, name = self._fleet.lease, self._host.name
 
         def write(connection: sa.Connection) -> list[str]:
@@ -110,20 +116,20 @@ class Migration:
         for lost in await self._host.records.write(write):
             log.warning("host %s has not renewed its lease, and is given up", lost)
             faults.point("host-given-up")
-            await self.share_out()
+            await self.reassign()
 
-    async def share_out(self) -> None:
+    async def reassign(self) -> None:
         """Give the sandboxes of gone hosts to the others. Any number of hosts may do this at once."""
         spent: Counter[str] = Counter()
 
         def write(connection: sa.Connection) -> Counter[str]:
-            return self._share_some(connection, spent.copy())
+            return self._reassign_some(connection, spent.copy())
 
         while given := await self._host.records.write(write):
             spent |= given
             await asyncio.gather(*(self._fleet.link.nudge(name) for name in given))
 
-    def _share_some(self, connection: sa.Connection, spent: Counter[str]) -> Counter[str]:
+    def _reassign_some(self, connection: sa.Connection, spent: Counter[str]) -> Counter[str]:
         # Locked, so that a host which comes back either keeps a sandbox or sees that it has gone.
         gone = connection.scalar(hosts.stranded().limit(1).with_for_update(of=hosts.table))
         taking = hosts.where(connection, hosts.TAKING) if gone else []

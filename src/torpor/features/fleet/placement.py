@@ -33,6 +33,8 @@ _CANDIDATES = 64
 
 @dataclasses.dataclass
 class Detour:
+    """The state of one call that may have to be repeated on another host."""
+
     tried: list[str] = dataclasses.field(default_factory=list)  # the hosts that had no room for this call
     placed: bool = False  # a host has compared all, so the next need not
     lent: str | None = None  # the checkpoint to fork from, when the source stays on its own host
@@ -54,6 +56,8 @@ def moved(to: str, sandbox_id: str | None = None) -> UnavailableError:
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
+    """What a guest needs of the host that runs it."""
+
     runtime: str
     memory: int
     cpu: frozenset[str]
@@ -91,7 +95,10 @@ class Needs:
         )
 
     def best(self, among: list[HostRecord], spent: Counter[str]) -> HostRecord | None:
-        """`spent` is memory that has been given away since the hosts last told theirs."""
+        """The best host for the guest.
+
+        `spent` is memory that was assigned since the hosts last reported theirs.
+        """
         fit = [
             each for each in among if self.suits(each) and each.free_bytes - spent[each.name] >= self.memory
         ]
@@ -117,7 +124,7 @@ class Placement:
         self._fleet, self._host = fleet, fleet.host
 
     def free_bytes(self) -> int:
-        """Guests that rest in memory make way, and so does the pool."""
+        """The memory that new guests could have, counting what resting guests and the pool would give up."""
         room = self._host.use(Limits).admission
         resting = sum(slot.guest.instance.usage().memory_bytes for slot in room.resting() if slot.guest)
         return max(0, room.free() + resting + self._host.pool.status().memory_bytes)
@@ -146,7 +153,7 @@ class Placement:
         return await self._host.records.read(look)
 
     async def new(self, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None) -> None:
-        """Return if this host should make the sandbox."""
+        """Return if this host should create the sandbox. Otherwise raise, to send the call elsewhere."""
         call = detour.get()
         check_uses(spec.volumes)
         needs, fits, other = await self._survey(
@@ -165,7 +172,7 @@ class Placement:
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        """A fork goes to another host if it must. So does a sandbox that has no guest here."""
+        """Send a fork, or a sandbox with no guest here, to another host if it does not fit on this one."""
         slot, call = self._host.slots.get(record.id), detour.get()
         if record.source_id is None if slot is None else slot.record.instance_id is not None:
             return
@@ -186,7 +193,10 @@ class Placement:
         raise moved(other.name, slot.id if slot else record.source_id)
 
     def _refuse(self, needs: Needs, *, new: bool) -> None:
-        """No other host will do. If this one lacks only memory, its own admission has the last word."""
+        """Refuse a guest that no other host can take.
+
+        If this one lacks only memory, its own admission decides.
+        """
         if needs.volume_host not in (None, self._host.name):
             message = (
                 f"its volume is on host {needs.volume_host}, which is down, draining or full; try again later"

@@ -1,4 +1,4 @@
-"""Putting in shared storage whatever another host would need, before a record points to it."""
+"""Copies to shared storage whatever another host would need, before a record points to it, and fetches it."""
 
 from __future__ import annotations
 
@@ -56,9 +56,9 @@ class Replicator:
     async def share_aside(
         self, slot: Slot, checkpoint: CheckpointRecord, wanted: Callable[[], bool] = lambda: True
     ) -> None:
-        """Under the lock, which is let go for the upload, since no call should wait for a background save.
+        """Upload a background save with the sandbox's lock released, so that no call waits for it.
 
-        The commit comes next, unless this raises `OvertakenError`.
+        The caller holds the lock, and commits next unless this raises `OvertakenError`.
         """
 
         def standing() -> object:
@@ -81,7 +81,7 @@ class Replicator:
         self._ahead.add(checkpoint.id)
 
     async def share_build(self, record: SandboxRecord) -> None:
-        """Until its first checkpoint, a sandbox recovers from its image."""
+        """Upload a new sandbox's artifacts. One with `recover` waits, since it may recover from its image."""
         sharing = self.share_artifacts(record.project_id, record.build.digests.values())
         if record.spec.recover:
             await sharing
@@ -162,7 +162,7 @@ class Replicator:
             connection.execute(copies.needs.insert(), row)
 
     def removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
-        """This host removes its own folder at once. The others hear at their next renewal."""
+        """Forget this host's copy of a deleted checkpoint, and schedule the removal of the others."""
         this = copies.table.c.checkpoint_id == checkpoint.id
         connection.execute(copies.needs.delete().where(copies.needs.c.checkpoint_id == checkpoint.id))
         connection.execute(copies.table.delete().where(this, copies.table.c.host == self._host.name))
@@ -187,7 +187,7 @@ class Replicator:
             await asyncio.to_thread(self._host.checkpoints.remove, checkpoint_id)
 
     async def take_stock(self) -> None:
-        """At start: make the records say which folders this host has."""
+        """Make the records say which checkpoint folders this host has, at start."""
         name, folders = self._host.name, {path.name for path in self._host.checkpoints.root.iterdir()}
 
         def write(connection: sa.Connection) -> None:
@@ -202,7 +202,7 @@ class Replicator:
         await self._host.records.write(write)
 
     async def disown(self) -> None:
-        """Leave to gc what no record names: shared files, and uploads whose commit never came."""
+        """Mark for collection what no record names: shared files, and uploads that were never committed."""
         now, point, box, kept = self._host.clock.now(), checkpoints.table, sandboxes.table, archived.table.c
         old = now - max(3600, self._transfers.settings.gc_delay)
         named = sa.union(

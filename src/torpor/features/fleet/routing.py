@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
-from torpor.features.fleet.link import UnreachableError, Wire
+from torpor.features.fleet.link import PeerConnection, UnreachableError
 from torpor.records import approvals, checkpoints, hosts, sandboxes, volumes
 from torpor.records.hosts import GONE, HostRecord
 
@@ -29,7 +29,7 @@ def _owner(*conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[Any]:
 
 
 def of_sandbox(reference: str, project_id: str | None = None) -> sa.ColumnElement[Any]:
-    """Without the project, only an id finds it."""
+    """The host that owns this sandbox. Without the project, only an id finds it."""
     if project_id is None:
         return _owner(_box.id == reference)
     own = _box.project_id == project_id
@@ -82,21 +82,23 @@ class Routing:
     @contextlib.asynccontextmanager
     async def reach(
         self, query: Query, key: object = None, *, wait: bool = True
-    ) -> AsyncIterator[Wire | None]:
-        """A link to the host that the query names, or None if this one is to answer. `key` names the query.
+    ) -> AsyncIterator[PeerConnection | None]:
+        """Connect to the host that the query names.
 
-        For a host that does not answer, this waits until it is back or the fleet has given it up. Without
-        `wait`, this host answers in its place.
+        Yields None if this host is to answer. `key` caches the query.
+
+        For a host that does not answer, this waits until it is back or the fleet has declared it lost.
+        Without `wait`, this host answers in its place.
         """
         deadline = self._host.clock.steady() + 2.5 * self._fleet.lease.seconds + 5
         async with contextlib.AsyncExitStack() as stack:
-            wire, shared_out = None, False
+            wire, reassigned = None, False
             while (peer := await self._find(query, key)) and peer.name != self._host.name:
                 if peer.state in GONE:
-                    if shared_out:
+                    if reassigned:
                         break
-                    await self._fleet.migration.share_out()
-                    shared_out = True
+                    await self._fleet.migration.reassign()
+                    reassigned = True
                     continue
                 try:
                     wire = await stack.enter_async_context(self._fleet.link.to(peer))
