@@ -15,7 +15,7 @@ from torpor import config, durable, toolchain
 from torpor.channel import Channel, Stream
 from torpor.runtime.base import DETAILS, Launch
 from torpor.runtime.microvm import jail, saving, starting
-from torpor.runtime.microvm.line import Line
+from torpor.runtime.microvm.json_pipe import Line
 from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine
 from torpor.toolchain import qemu
 

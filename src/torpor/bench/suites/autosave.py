@@ -12,7 +12,7 @@ from statistics import mean
 from torpor import Sandbox, TorporError, wire
 from torpor.bench.measure import Bench, Row, timed
 from torpor.bench.suites import workloads
-from torpor.runtime.gauge import cpu_seconds
+from torpor.runtime.process_stats import cpu_seconds
 from torpor.units import MIB
 
 _SAVE_SECONDS = 120

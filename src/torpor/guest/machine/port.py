@@ -1,4 +1,4 @@
-"""The guest's virtio-serial ports. `exchange` speaks to `torpor.runtime.microvm.files`."""
+"""The guest's virtio-serial ports. `exchange` speaks to `torpor.runtime.microvm.file_server`."""
 
 from __future__ import annotations
 

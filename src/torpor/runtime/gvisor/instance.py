@@ -15,12 +15,12 @@ from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
-from torpor.runtime.gauge import Gauge, private_bytes
 from torpor.runtime.gvisor import bundle, control, direct
 from torpor.runtime.gvisor.commands import Commands, Release, release_of
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, Volumes
+from torpor.runtime.process_stats import Gauge, private_bytes
 
 
 class GvisorInstance(EnclosedInstance):

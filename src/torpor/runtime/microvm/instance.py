@@ -23,10 +23,10 @@ from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import Place
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
-from torpor.runtime.gauge import cpu_seconds, private_bytes
 from torpor.runtime.microvm import jail, machine, saving, starting
-from torpor.runtime.microvm.line import Line, Refused
+from torpor.runtime.microvm.json_pipe import Line, Refused
 from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine, MicrovmSettings
+from torpor.runtime.process_stats import cpu_seconds, private_bytes
 
 _MONITOR_SECONDS = 120
 _STEWARD_SECONDS = 10  # once; a guest that has kept the host waiting so long gets the shorter time

@@ -106,7 +106,7 @@ def _become_qemu(start: int, kvm: bool, user: int | None) -> NoReturn:
 
 def _help(link: _socket.socket, network: _socket.socket, port: _socket.socket, real_owners: bool) -> None:
     with open("ledgers.json") as file:
-        server = __import__("files").Files(real_owners, __import__("quota"), json.load(file))
+        server = __import__("file_server").Files(real_owners, __import__("quota"), json.load(file))
     os.closerange(0, 2)  # the channel's end must mean that QEMU has ended
     os.chroot("volumes")
     os.chdir("/")

@@ -19,7 +19,7 @@ from pathlib import Path
 from torpor import durable
 from torpor.runtime import children
 from torpor.runtime.base import DETAILS
-from torpor.runtime.microvm.line import Line, Refused
+from torpor.runtime.microvm.json_pipe import Line, Refused
 from torpor.runtime.microvm.machine import DEVICES, MEMORY, WRITABLE, Machine
 
 SAVING = "saving"  # the FIFO that the devices' state comes through

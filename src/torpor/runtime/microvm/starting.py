@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torpor.runtime.base import STATE_MB, Launch
-from torpor.runtime.microvm.line import Line
+from torpor.runtime.microvm.json_pipe import Line
 from torpor.runtime.microvm.machine import DEVICES, MEMORY, WRITABLE, Machine
 from torpor.runtime.microvm.saving import SAVING, copy_file
 from torpor.toolchain import cpio, qemu
