@@ -7,7 +7,7 @@ from support.ordinary import OrdinaryHome
 
 from torpor import Sandbox
 from torpor.runtime import cgroups
-from torpor.runtime.cgroups import Cgroup, Place
+from torpor.runtime.cgroups import Cgroup, CgroupFolder
 
 
 @pytest.fixture
@@ -26,16 +26,16 @@ def v2(tmp_path, monkeypatch):
 
 def test_v2_groups_go_below_a_daemon_that_is_alone_and_else_beside_it(v2, tmp_path):
     (v2 / "cgroup.procs").write_text(f"{os.getpid()}\n")
-    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), Place(2, v2))
+    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), CgroupFolder(2, v2))
     (v2 / "cgroup.procs").write_text(f"1\n{os.getpid()}\n")
-    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), Place(2, v2.parent))
+    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), CgroupFolder(2, v2.parent))
     (v2 / "memory.max").write_text("1000000\n")
     assert cgroups.places(tmp_path) == {}
 
 
 def test_v2_limits(v2):
-    group = Cgroup.make(dict.fromkeys(("cpu", "memory"), Place(2, v2)), "a")
-    assert group.entrances() == [v2 / "torpor-a/cgroup.procs"]
+    group = Cgroup.make(dict.fromkeys(("cpu", "memory"), CgroupFolder(2, v2)), "a")
+    assert group.join_files() == [v2 / "torpor-a/cgroup.procs"]
     assert group.limit_cpu(0.25) and group.limit_memory(100 << 20)
     written = {path.name: path.read_text() for path in (v2 / "torpor-a").iterdir()}
     assert written == {"cpu.max": "25000 100000", "memory.high": str(100 << 20), "memory.max": str(200 << 20)}
@@ -45,10 +45,10 @@ def test_v2_limits(v2):
 
 
 def test_a_limit_above_the_daemon_counts_less_its_caches(v2):
-    assert cgroups.memory_left(Place(2, v2)) is None
+    assert cgroups.memory_left(CgroupFolder(2, v2)) is None
     for name, text in (("max", "1000"), ("current", "900"), ("stat", "anon 600\ninactive_file 300\n")):
         (v2.parent / f"memory.{name}").write_text(text)
-    assert cgroups.memory_left(Place(2, v2)) == 400
+    assert cgroups.memory_left(CgroupFolder(2, v2)) == 400
 
 
 def test_groups_go_with_their_guest_also_after_a_restart(new_home):

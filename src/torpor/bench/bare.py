@@ -16,7 +16,7 @@ from pathlib import Path
 from torpor import config, durable, toolchain
 from torpor.bench.measure import timed
 from torpor.errors import TorporError
-from torpor.runtime.gvisor.timer_slack import crowd
+from torpor.runtime.gvisor.timer_slack import timer_slack
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS = 300
@@ -46,7 +46,9 @@ class BareGuest:
             os.close(theirs_out)
         self._pid = int(pid_file.read_text())
         self._pidfd = os.pidfd_open(self._pid)
-        crowd.join(self._pid)  # a hundred with the usual timers would stall the host, and flatter the ratio
+        timer_slack.add(
+            self._pid
+        )  # a hundred with the usual timers would stall the host, and flatter the ratio
 
     def ask(self, argv: list[str] | None = None) -> None:
         os.write(self._input, json.dumps(argv).encode() + b"\n")
@@ -68,7 +70,7 @@ class BareGuest:
     def kill(self) -> None:
         os.close(self._input)
         os.close(self._output)
-        crowd.leave(self._pid, for_good=True)
+        timer_slack.remove(self._pid, for_good=True)
         with contextlib.suppress(OSError):  # reaped here, or `runsc delete` would wait for it
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
             os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)

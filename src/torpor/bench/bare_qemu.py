@@ -15,7 +15,7 @@ from torpor import config, durable, toolchain
 from torpor.channel import Channel, Stream
 from torpor.runtime.base import DETAILS, Launch
 from torpor.runtime.microvm import jail, saving, starting
-from torpor.runtime.microvm.json_pipe import Line
+from torpor.runtime.microvm.json_pipe import JsonPipe
 from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine
 from torpor.toolchain import qemu
 
@@ -59,7 +59,7 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
         for name in ("monitor", "steward"):  # or a line would seem to have ended before QEMU opens it
             stack.callback(os.close, os.open(folder / f"run/{name}.out", os.O_RDWR))
         monitor, steward = (
-            stack.enter_context(contextlib.closing(Line(folder / "run" / name)))
+            stack.enter_context(contextlib.closing(JsonPipe(folder / "run" / name)))
             for name in ("monitor", "steward")
         )
         began = time.perf_counter()

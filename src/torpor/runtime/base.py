@@ -13,7 +13,7 @@ from torpor.toolchain import Artifact, Progress
 
 GUEST_ADDRESS = "169.254.77.2"
 GATEWAY_ADDRESS = "169.254.77.1"
-STATE_MB = 2048  # the agent's own space, mostly for the output that it keeps
+STATE_MB = 2048  # the guest agent's own space, mostly for the output that it keeps
 # A JSON object that `save` may write, and that the manifest repeats. Its key `mapped` lists the files that a
 # restore maps and does not read: they are hashed when they are written or fetched, not at each restore.
 DETAILS = "runtime.json"
@@ -26,7 +26,7 @@ class Mount:
     name: str
     source: Path
     writable: bool
-    ledger: Path | None = None  # of its `quota`, if it is writable
+    ledger: Path | None = None  # the file that enforces its `quota`, if it is writable
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Gateway:
-    """Where the guest's link ends: all of its TCP arrives at `tcp`, and its DNS at `dns`. Non-blocking."""
+    """The non-blocking sockets where a guest's traffic ends: all TCP at `tcp`, and DNS at `dns`."""
 
     tcp: socket.socket
     dns: socket.socket
@@ -57,7 +57,7 @@ class Usage:
     memory_bytes: int  # the guest's and the runtime's own
     guest_bytes: int = 0  # the part that `memory_mb` limits; 0 if the guest's own kernel sees to that
     processes: int = 0  # at least the guest's processes, if each is one of the host's too; else 0
-    stalled: bool = False  # whether it waits at `Instance.limit_memory`
+    stalled: bool = False  # whether it is held up by `Instance.limit_memory`
 
 
 class Instance(ABC):
@@ -78,7 +78,7 @@ class Instance(ABC):
 
     @abstractmethod
     async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
-        """Run on from what `save` wrote, under the same program. The folder is not changed.
+        """Continue from what `save` wrote, under the same program. The folder is not changed.
 
         `checked` is a future: the guest runs no instruction before it is done, and its error is raised.
         """
@@ -89,7 +89,7 @@ class Instance(ABC):
 
     @abstractmethod
     async def thaw(self) -> None:
-        """Harmless when running already."""
+        """Let a frozen guest run again. Harmless when it is running already."""
 
     @abstractmethod
     async def save(self, folder: Path) -> None:
@@ -103,17 +103,17 @@ class Instance(ABC):
         """Whether any file's contents may have changed since the last call. None if the host cannot tell."""
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
-        """Run `work` while no program but the agent can write a file. False if one may have.
+        """Run `work` while no program but the guest agent can write a file. False if one may have.
 
-        `marker` is an address that only the agent has mapped. Programs go on after `seconds` at the latest.
-        A guest's own kernel can do this at the agent's word, and then the host has no part in it.
+        `marker` is an address that only the guest agent has mapped. Programs go on within `seconds`.
+        This default is for a guest whose own kernel stalls them when the guest agent asks.
         """
         await work()
         return True
 
     @abstractmethod
     def keep(self) -> None:
-        """Outlive the daemon from now on."""
+        """Let the instance outlive the daemon from now on."""
 
     @abstractmethod
     def release(self) -> None:
@@ -137,7 +137,7 @@ class Instance(ABC):
 
     @abstractmethod
     def last_words(self) -> str:
-        """The end of what the runtime and the agent have logged, to explain a death."""
+        """The end of what the runtime and the guest agent have logged, to explain a death."""
 
 
 class Runtime(ABC):
@@ -150,11 +150,14 @@ class Runtime(ABC):
         self.folder, self.cache = folder, cache
 
     def variant(self) -> str:
-        """The way in which new guests run here. A checkpoint restores only in its own. Raises if none can."""
+        """The mode in which new guests run here, such as `kvm`.
+
+        Raises if none can run. A checkpoint restores only in the mode that wrote it.
+        """
         return ""
 
     def warning(self, variant: str) -> str | None:
-        """What the user of such a guest must know."""
+        """A warning for the user of a guest in this mode, if it needs one."""
         return None
 
     @abstractmethod

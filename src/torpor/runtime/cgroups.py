@@ -29,8 +29,8 @@ class CgroupSettings(Section):
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where one controller's groups are."""
+class CgroupFolder:
+    """A folder in one controller's hierarchy, and the version of that hierarchy."""
 
     version: int
     folder: Path
@@ -43,7 +43,7 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def own(proc: Path = Path("/proc/self")) -> dict[str, Place]:
+def own(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
     """This process's group for each controller that is mounted."""
     try:
         lines = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
@@ -62,7 +62,7 @@ def own(proc: Path = Path("/proc/self")) -> dict[str, Place]:
             else:
                 continue
             if path is not None and path.is_relative_to(root):
-                found[name] = Place(version, Path(point, path.relative_to(root)))
+                found[name] = CgroupFolder(version, Path(point, path.relative_to(root)))
     return found
 
 
@@ -81,7 +81,7 @@ def _v2_parent(folder: Path, name: str) -> Path | None:
     return folder.parent if not capped and usable(folder.parent, "cgroup.subtree_control") else None
 
 
-def places(proc: Path = Path("/proc/self")) -> dict[str, Place]:
+def places(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
     """Where this process may make groups, by controller. It changes nothing."""
     if CgroupSettings.load().limits == "poll":
         return {}
@@ -89,11 +89,11 @@ def places(proc: Path = Path("/proc/self")) -> dict[str, Place]:
     for name, place in own(proc).items():
         folder = _v2_parent(place.folder, name) if place.version == 2 else place.folder
         if folder is not None and os.access(folder, os.W_OK):
-            found[name] = Place(place.version, folder)
+            found[name] = CgroupFolder(place.version, folder)
     return found
 
 
-def claim() -> dict[str, Place]:
+def claim() -> dict[str, CgroupFolder]:
     """Make `places` ready for use, and remove the empty groups that crashes have left there."""
     found = {}
     for name, place in places().items():
@@ -111,7 +111,7 @@ def claim() -> dict[str, Place]:
     return found
 
 
-def memory_left(place: Place | None) -> int | None:
+def memory_left(place: CgroupFolder | None) -> int | None:
     """What the tightest limit on this group and those above it still allows, with caches dropped."""
     if place is None:
         return None
@@ -134,20 +134,23 @@ def memory_left(place: Place | None) -> int | None:
 class Cgroup:
     """One instance's groups. A controller that is missing here is left to the caller's polling."""
 
-    def __init__(self, groups: Mapping[str, Place]) -> None:
+    def __init__(self, groups: Mapping[str, CgroupFolder]) -> None:
         self.groups = dict(groups)
 
     @classmethod
-    def make(cls, parents: Mapping[str, Place], instance_id: str) -> Cgroup:
+    def make(cls, parents: Mapping[str, CgroupFolder], instance_id: str) -> Cgroup:
         groups = {}
         for name, parent in parents.items():
             with contextlib.suppress(OSError):
                 (folder := parent.folder / f"{PREFIX}{instance_id}").mkdir(exist_ok=True)
-                groups[name] = Place(parent.version, folder)
+                groups[name] = CgroupFolder(parent.version, folder)
         return cls(groups)
 
-    def entrances(self) -> list[Path]:
-        """A process with one thread joins by writing 0 to these. v1's `tasks` spares a slow global lock."""
+    def join_files(self) -> list[Path]:
+        """The files to which a single-threaded process writes 0 to join.
+
+        On v1 that is `tasks`, which avoids a slow global lock.
+        """
         files = {
             each.folder / ("tasks" if each.version == 1 else "cgroup.procs") for each in self.groups.values()
         }
@@ -161,7 +164,10 @@ class Cgroup:
         return _set(group, "cpu.cfs_quota_us", -1 if cpus is None else round(cpus * _PERIOD))
 
     def limit_memory(self, size: int) -> bool:
-        """Past `size` the processes stall. The kernel's killer would take the whole guest for one of them."""
+        """Make the processes stall past `size`.
+
+        The OOM killer is avoided, as it would end the whole guest.
+        """
         if (group := self.groups.get("memory")) is None:
             return False
         if group.version == 2:
@@ -182,7 +188,7 @@ class Cgroup:
                 group.folder.rmdir()
 
 
-def _set(group: Place, file: str, value: object) -> bool:
+def _set(group: CgroupFolder, file: str, value: object) -> bool:
     try:
         (group.folder / file).write_text(str(value))
     except OSError:

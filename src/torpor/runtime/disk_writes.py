@@ -15,14 +15,18 @@ _TICK = 0.02  # seconds; file times are as coarse as the kernel's timer
 
 
 class DiskWrites:
-    """A write through a mapping sets the file's time only if its page is clean. So each look flushes."""
+    """Detects writes by the files' modification times.
+
+    A write through a mapping sets the time only if its page is clean, so the files are flushed whenever a
+    change is seen.
+    """
 
     def __init__(self, folder: Path, pattern: str) -> None:
         self._folder, self._pattern = folder, pattern
         self._seen: list[int] | None = None
 
-    def since_last_look(self) -> bool | None:
-        """None if it cannot be known. Blocks."""
+    def since_last_check(self) -> bool | None:
+        """Whether a file has been written since the last call, or None if that cannot be known. Blocks."""
         paths = sorted(self._folder.glob(self._pattern))
         if not paths or not _times_mapped_writes(self._folder.parent):
             return None
@@ -38,7 +42,7 @@ class DiskWrites:
 
 @functools.cache
 def _times_mapped_writes(folder: Path) -> bool:
-    """Whether this file system does, as ext4 and XFS do. tmpfs does not."""
+    """Whether a write through a mapping updates a file's time here, as on ext4 and XFS but not tmpfs."""
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         file.write(b"0")
         with mmap.mmap(file.fileno(), 1) as page:

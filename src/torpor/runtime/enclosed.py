@@ -15,7 +15,9 @@ from torpor.runtime.enclosure import Enclosure
 
 
 class EnclosedInstance(Instance):
-    def __init__(self, folder: Path, cache: Path, places: Mapping[str, cgroups.Place] | None = None) -> None:
+    def __init__(
+        self, folder: Path, cache: Path, places: Mapping[str, cgroups.CgroupFolder] | None = None
+    ) -> None:
         self.id = folder.name
         self.frozen = False
         self._folder = folder
@@ -26,7 +28,7 @@ class EnclosedInstance(Instance):
 
     @abstractmethod
     async def rejoin(self) -> bool:
-        """Take up what a former daemon left. False if it has died."""
+        """Reconnect to an instance that a former daemon left. False if it has died."""
 
     def on_sigterm(self, callback: Callable[[], None]) -> None:
         """Call back when the guest's host processes are sent SIGTERM, which they outlast."""
@@ -56,14 +58,14 @@ class EnclosedInstance(Instance):
 
 
 class EnclosedRuntime:
-    """A mixin, since each direct subclass of `Runtime` is taken for a runtime."""
+    """A mixin for runtimes that keep each instance in an enclosure, in a folder of its own."""
 
     folder: Path
     cache: Path
-    instance: Callable[[Path, Path, Mapping[str, cgroups.Place] | None], EnclosedInstance]
+    instance: Callable[[Path, Path, Mapping[str, cgroups.CgroupFolder] | None], EnclosedInstance]
 
     @functools.cached_property
-    def _cgroups(self) -> dict[str, cgroups.Place]:
+    def _cgroups(self) -> dict[str, cgroups.CgroupFolder]:
         return cgroups.claim()
 
     async def prepare(self, launch: Launch) -> Instance:

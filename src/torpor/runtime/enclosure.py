@@ -20,7 +20,7 @@ from pathlib import Path
 from torpor.errors import SetupError
 from torpor.runtime import children, signals
 from torpor.runtime.base import Gateway
-from torpor.runtime.cgroups import Cgroup, Place
+from torpor.runtime.cgroups import Cgroup, CgroupFolder
 from torpor.toolchain import ensure_program
 
 GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
@@ -34,12 +34,17 @@ _programs: dict[str, Path] = {}
 
 
 class Enclosure:
-    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
+    """One runtime's namespaces, control groups and FIFOs.
+
+    Its first process is the keeper, and killing that ends everything inside.
+    """
+
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
         """`cgroups` is where to make its control groups, from `cgroups.claim`."""
         self.folder, self._cache, self._places = folder, cache, cgroups or {}
         self.cgroup = Cgroup({})
         self.keeper = 0
-        self.on_sigterm: Callable[[], None] = lambda: None  # its processes have been sent one
+        self.on_sigterm: Callable[[], None] = lambda: None  # called when its processes are sent SIGTERM
         self.reader = self.writer = -1
         self.gateway: Gateway
         self._links: list[socket.socket] = []
@@ -60,8 +65,9 @@ class Enclosure:
         supervised: bool = False,
         hand_link: bool = False,
     ) -> None:
-        """Run a command that leaves the runtime behind, with the channel as its input and output.
+        """Make the namespaces, and in them run a command that starts the runtime and exits.
 
+        The channel is its input and output.
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
         target, writable) mounted. What is mounted below `shared` later reaches it too. With
         `supervised`, its writes to volumes go past the `supervisor`. With `hand_link`, the guest's link has
@@ -72,7 +78,7 @@ class Enclosure:
         allowed = sorted(os.sched_getaffinity(0))
         self.cgroup = Cgroup.make(self._places, self.folder.name)
         plan = {
-            "cgroups": self.cgroup.entrances(),
+            "cgroups": self.cgroup.join_files(),
             "groups": {name: [each.version, each.folder] for name, each in self.cgroup.groups.items()},
             "shared": shared,
             "supervised": supervised,
@@ -94,11 +100,11 @@ class Enclosure:
         await asyncio.to_thread(self._allow_cpus, allowed)
 
     async def rejoin(self) -> bool:
-        """Take up an enclosure that a former daemon built. False if its runtime has died."""
+        """Reconnect to an enclosure that a former daemon built. False if its runtime has died."""
         with contextlib.suppress(OSError, ValueError, KeyError):
             groups = json.loads((self.folder / "plan.json").read_text())["groups"]
             self.cgroup = Cgroup(
-                {name: Place(version, Path(path)) for name, (version, path) in groups.items()}
+                {name: CgroupFolder(version, Path(path)) for name, (version, path) in groups.items()}
             )
         try:
             self._find_keeper()
@@ -193,14 +199,14 @@ class Enclosure:
                 children.run([*_LAUNCHER, *arguments], timeout=60, stdin=theirs.fileno())
             )
             try:
-                said = (await asyncio.shield(launcher))[1].encode()
+                output = (await asyncio.shield(launcher))[1].encode()
             finally:
                 await launcher
                 if self._pidfd < 0:
                     self._find_keeper(ours=True)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(120):
-                while len(said) < 4000:
+                while len(output) < 4000:
                     await children.readable(ours.fileno())
                     text, descriptors, _, _ = socket.recv_fds(ours, 4000, 3, socket.MSG_CMSG_CLOEXEC)
                     if descriptors:
@@ -212,8 +218,8 @@ class Enclosure:
                         return ours
                     if not text:
                         break
-                    said += text
-        why = " ".join([*said.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
+                    output += text
+        why = " ".join([*output.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
         raise SetupError(
             f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed"
         )
@@ -278,7 +284,10 @@ class Enclosure:
         self._logged += max(len(text), 256)
 
     def _allow_cpus(self, cpus: list[int]) -> None:
-        """The runtime has counted its CPUs by now, and may as well run on any."""
+        """Let every thread run on any of these CPUs.
+
+        The narrower set was only for the runtime to count at its start.
+        """
         for pid in self.processes():
             with contextlib.suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):

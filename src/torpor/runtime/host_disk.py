@@ -16,7 +16,7 @@ _UNEXPLAINED = ("launch_failed", "boot_failed", "restore_failed", "sandbox_died"
 
 @functools.cache
 def in_memory(folder: Path) -> bool:
-    """Whether it is a tmpfs, where even reading a hole through a mapping takes a page."""
+    """Whether the folder is on a tmpfs, where even reading a hole through a mapping takes a page."""
     device = folder.stat().st_dev
     mounts = (line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
     number = b"%d:%d" % (os.major(device), os.minor(device))
@@ -25,7 +25,10 @@ def in_memory(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def blamed_if_full(folder: Path) -> Iterator[None]:
-    """Around a guest's start, which on a full disk fails in other words, such as "bad address"."""
+    """Report a failed start as a full disk, if the disk is full.
+
+    The runtime's own message would mislead, as "bad address" does.
+    """
     try:
         yield
     except TorporError as error:

@@ -138,7 +138,7 @@ def _make_network(ip: str, nft: str, hand_link: bool) -> list[_socket.socket]:
     checked(_libc.setns(gateway, _NEWNET), "entering the gateway's network")
     _wait(rules, "loading the nftables rules")
     if os.access("/proc/sys/net/ipv4/icmp_ratemask", os.W_OK):
-        _write("/proc/sys/net/ipv4/icmp_ratemask", "0")  # or only the first few refusals would be sent
+        _write("/proc/sys/net/ipv4/icmp_ratemask", "0")  # otherwise only the first few refusals would be sent
     return links
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-_STIRRED_SECONDS = 0.0005
+_BUSY_SECONDS = 0.0005
 _IDLE_SHARE = 0.025  # of a CPU: gVisor's own timers take over half of this in a guest that does nothing
 _STALE_SECONDS = 3.0
 
@@ -24,7 +24,9 @@ def private_bytes(pid: int) -> int:
     return (int(resident) - int(shared)) * os.sysconf("SC_PAGESIZE")
 
 
-class Gauge:
+class CpuCounter:
+    """Adds up the CPU time of a changing tree of processes, including those that have ended."""
+
     def __init__(self, processes: Callable[[], list[int]]) -> None:
         self._processes = processes
         self._seen: dict[int, float] = {}
@@ -35,11 +37,15 @@ class Gauge:
         return len(self._seen)
 
     def read(self, parent: int) -> float:
-        """Listing the tree is the dear part, and it changes only when `parent` has done some work."""
+        """The CPU seconds so far.
+
+        Listing the tree is the costly part, so that is done only when `parent` has been busy or the list is
+        stale.
+        """
         worked, moment = cpu_seconds(parent) or 0, time.monotonic()
-        stirred = abs(worked - self._worked) > _STIRRED_SECONDS + _IDLE_SHARE * (moment - self._read_at)
+        busy = abs(worked - self._worked) > _BUSY_SECONDS + _IDLE_SHARE * (moment - self._read_at)
         self._worked, self._read_at, pids = worked, moment, list(self._seen)
-        if not pids or stirred or moment > self._listed_at + _STALE_SECONDS:
+        if not pids or busy or moment > self._listed_at + _STALE_SECONDS:
             pids, self._listed_at = list({*pids, *self._processes()}), moment
         for pid in pids:
             now = cpu_seconds(pid)

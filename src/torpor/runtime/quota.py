@@ -37,7 +37,7 @@ def growth(size: int, end: int) -> int:
 
 
 def _cost(status: os.stat_result) -> int:
-    """Holes count, since a mapping can fill them without a system call."""
+    """The bytes that a file counts for. Holes count, since a mapping can fill them without a system call."""
     return max(_rounded(status.st_size), status.st_blocks * 512)
 
 
@@ -76,7 +76,7 @@ def _locked(ledger: int) -> Iterator[None]:
 
 
 def set_limit(ledger: str | os.PathLike[str], limit: int | None) -> None:
-    """Make the ledger if need be. It takes effect at once. Blocks."""
+    """Set a ledger's limit, making the ledger if need be. It takes effect at once. Blocks."""
     with open(os.open(ledger, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file, _locked(file.fileno()):
         wanted, found = _LEDGER.pack(_VERSION, limit or 0, 0, b""), file.read()
         if (len(found), found[:16]) != (len(wanted), wanted[:16]):
@@ -85,7 +85,7 @@ def set_limit(ledger: str | os.PathLike[str], limit: int | None) -> None:
 
 
 def read_limit(ledger: str | os.PathLike[str]) -> int | None:
-    """Raises `ValueError` if the ledger is damaged."""
+    """A ledger's limit, or None if it has none. Raises `ValueError` if the ledger is damaged."""
     with open(ledger, "rb") as file:
         found = file.read()
     if len(found) != _LEDGER.size or (fields := _LEDGER.unpack(found))[0] != _VERSION:
@@ -103,7 +103,7 @@ class Quota:
         os.close(self._ledger)
 
     def charge(self, size: int, held: Statuses = tuple, settle: Callable[[], None] = lambda: None) -> None:
-        """Raises `QuotaError` if that many more bytes do not fit. Blocks.
+        """Reserve `size` more bytes, or raise `QuotaError` if they do not fit. Blocks.
 
         Before a count, `settle` waits for the writes that have been charged. After it, `held` gives the
         files that are open, since deleted ones still take their space.

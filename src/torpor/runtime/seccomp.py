@@ -95,7 +95,9 @@ def supervise(
     exempt: Mapping[str, Sequence[list[Test]]],
     reserved: range,
 ) -> None:
-    """Serve this process and all that it starts from now on. `prepare` runs in the supervisor first.
+    """Hand these calls to a new supervisor process, for this process and all that it starts from now on.
+
+    `prepare` runs in the supervisor first.
 
     A call that meets one of its cases in `exempt` goes straight to the kernel. A descriptor in `reserved` is
     never given out twice: closing it leaves /dev/null in its place.

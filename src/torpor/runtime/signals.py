@@ -49,7 +49,7 @@ def restore() -> None:
 
 
 def ignore_for_good() -> None:
-    """In this process and all that it starts, whatever they ask for."""
+    """Ignore the signals in this process and all that it starts, whatever handlers they install."""
     ignore()
     libc = ctypes.CDLL(None, use_errno=True)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _FILTER))

@@ -1,4 +1,4 @@
-"""The process that stands between gVisor and its volumes. It holds them to their sizes, and keeps owners.
+"""A process that intercepts gVisor's writes to volumes, to enforce their size limits and keep files' owners.
 
 gVisor writes a volume's files with the host's own system calls. Each call that can take space is charged to
 the volume's `quota` first, and fails with ENOSPC if it does not fit. The supervisor lives in the enclosure,
@@ -29,7 +29,10 @@ _WRITE_SECONDS, _NAME_SECONDS = 60, 0.05  # how long a count waits for a call th
 
 
 def _volume_of(path: str) -> str | None:
-    """A path that is too long to read raises, so that a guest cannot hide a file there."""
+    """The volume of the file that a /proc link names, or None.
+
+    A path that is too long to read raises, so that a guest cannot hide a file there.
+    """
     try:
         _, found, rest = os.readlink(path).partition(_VOLUMES)
     except FileNotFoundError:
@@ -65,7 +68,9 @@ def _open_files(volume: str) -> Iterator[os.stat_result]:
                         yield os.stat(path)
 
 
-class Writes:
+class WriteGuard:
+    """Charges each intercepted call to its volume's quota."""
+
     def __init__(self) -> None:
         self._quota: Any = __import__("quota")
         self._quotas: dict[str, Any] = {}
@@ -108,7 +113,7 @@ class Writes:
 
 def start() -> None:
     """Supervise this process and all that it starts from now on."""
-    owners, seccomp, writes = __import__("owners"), __import__("seccomp"), Writes()
+    owners, seccomp, writes = __import__("owners"), __import__("seccomp"), WriteGuard()
     handlers = dict.fromkeys((*_WRITES, *_NAMES, "fsetxattr"), writes.handle)
     if owners.needed():
         handlers |= dict.fromkeys(("fstat", "fchownat"), owners.handle)

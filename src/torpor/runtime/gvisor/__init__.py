@@ -1,4 +1,11 @@
-"""Guests on gVisor, a Linux kernel in user space. It needs neither root nor KVM."""
+"""Guests on gVisor, a Linux kernel in user space. It needs neither root nor KVM.
+
+instance, bundle          one sandbox, and the OCI bundle that describes it
+commands, direct          the two drivers: runsc's commands, and calls on its `control` socket
+volumes, placeholders     files held open on volumes, across a save and a restore
+stall                     holds a guest's programs still while its files are saved
+idle_stop, timer_slack    cut the CPU time that idle kernels take
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import os
 import re
 import subprocess
 from collections.abc import Awaitable
@@ -32,6 +34,8 @@ BULK_TIMEOUT = 3600
 
 @dataclass(frozen=True)
 class Release:
+    """A runsc's version, and the flags to give it."""
+
     version: str
     flags: tuple[str, ...]
     restore_flags: tuple[str, ...]
@@ -41,17 +45,17 @@ class Release:
 def release_of(program: Path) -> Release:
     """What this runsc offers. Blocks, the first time."""
 
-    def said(*arguments: str) -> str:
+    def output_of(*arguments: str) -> str:
         done = subprocess.run(
             [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
         return (done.stdout + done.stderr).decode(errors="replace")
 
     def known(flags: tuple[str, ...], *asking: str) -> tuple[str, ...]:
-        listed = re.findall(r"^\s+--?([\w-]+)", said(*asking), re.MULTILINE)
+        listed = re.findall(r"^\s+--?([\w-]+)", output_of(*asking), re.MULTILINE)
         return tuple(flag for flag in flags if flag[2:].partition("=")[0] in listed)
 
-    version = re.search(r"version \S*?(\d{8}\.\d+)$", said("--version"), re.MULTILINE)
+    version = re.search(r"version \S*?(\d{8}\.\d+)$", output_of("--version"), re.MULTILINE)
     return Release(
         version[1] if version else "",
         (*_FLAGS, *known(_NEWER_FLAGS, "flags")),
@@ -60,22 +64,29 @@ def release_of(program: Path) -> Release:
 
 
 def failure(step: str, why: str) -> Exception:
+    """The error for a failed step.
+
+    A full disk is recognised by its message, as runsc gives no error codes.
+    """
     if "no space left on device" in why.lower():
-        return OSError(28, "No space left on device")
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return TorporError(f"gVisor could not {step} the guest: {why[:700]}", code=f"{step}_failed")
 
 
-class Commands:
+class CommandDriver:
     takes_link = False  # whether the guest's link is handed to `connect`, or left for runsc to find
 
     def __init__(self, enclosure: Enclosure, program: Path, release: Release) -> None:
         self._enclosure, self._program, self._release = enclosure, program, release
 
-    def creation(self) -> list[str | Path]:
+    def create_command(self) -> list[str | Path]:
         return [self._program, *self._release.flags, "create", f"--bundle={self._enclosure.folder}", NAME]
 
     async def connect(self) -> None:
-        """Follows the creation."""
+        """Set up the guest's network after `create_command` has run.
+
+        With commands, runsc does that itself.
+        """
 
     async def boot(self) -> None:
         await self.run("boot", "start")

@@ -16,7 +16,7 @@ _MAX_REPLY = 1 << 20
 
 
 def connect(folder: Path) -> socket.socket:
-    """Raises `OSError` if nothing listens."""
+    """Connect to the sandbox's control socket. Raises `OSError` if nothing listens."""
     control, state = socket.socket(socket.AF_UNIX), -1
     try:
         control.setblocking(False)
@@ -40,7 +40,7 @@ def send(control: socket.socket, method: str, argument: object, descriptors: Seq
 
 
 async def refusal(control: socket.socket) -> str | None:
-    """Why the call failed, or None if it succeeded."""
+    """Read the reply to a call, and return why it failed, or None if it succeeded."""
     reply, loop = b"", asyncio.get_running_loop()
     try:
         while len(reply) < _MAX_REPLY and (piece := await loop.sock_recv(control, 65536)):

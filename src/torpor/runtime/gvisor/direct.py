@@ -20,7 +20,7 @@ from typing import Any
 from torpor.errors import UnavailableError
 from torpor.runtime.base import GATEWAY_ADDRESS, GUEST_ADDRESS
 from torpor.runtime.gvisor import control
-from torpor.runtime.gvisor.commands import BULK_TIMEOUT, Commands, failure
+from torpor.runtime.gvisor.commands import BULK_TIMEOUT, CommandDriver, failure
 from torpor.runtime.launcher import GUEST_MAC
 
 RELEASES = ("20240729.0",)
@@ -60,7 +60,7 @@ _NETWORK = {
 }
 
 
-class Direct(Commands):
+class SocketDriver(CommandDriver):
     takes_link = True
 
     async def connect(self) -> None:
@@ -71,7 +71,11 @@ class Direct(Commands):
         await self._call("boot", "containerManager.StartRoot", control.NAME)
 
     async def restore(self, folder: Path, checked: Awaitable[object] | None) -> None:
-        """The guest starts once its kernel has read the layout, whose last byte waits for the check."""
+        """Load a checkpoint while it is being checked.
+
+        The kernel cannot start the guest until it has read the whole layout file, so that file's last byte is
+        held back until the check has passed.
+        """
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as stack:
             try:
@@ -83,7 +87,7 @@ class Direct(Commands):
             ours.setblocking(False)
 
             async def feed() -> None:
-                with ours:  # its end fails a restore that has not been fed
+                with ours:  # closing it early makes the restore fail
                     await loop.sock_sendall(ours, layout[:-1])
                     if checked is not None:
                         await asyncio.shield(checked)

@@ -10,14 +10,16 @@ import contextlib
 import os
 import signal
 
-from torpor.runtime.gvisor.timer_slack import crowd
+from torpor.runtime.gvisor.timer_slack import timer_slack
 
-# It calibrates its clock once a second. It needs a few rounds to settle, and would drift if never woken.
+# The kernel calibrates its clock once a second. It needs a few rounds, and drifts if never woken.
 _AWAKE_SECONDS = 3
 _STOPPED_SECONDS = 300
 
 
 class IdleStop:
+    """Between `begin` and `end`, keeps one kernel stopped with SIGSTOP, and wakes it briefly now and then."""
+
     def __init__(self) -> None:
         self._kernel: int | None = None  # a pidfd
         self._pid = 0
@@ -40,7 +42,7 @@ class IdleStop:
     def close(self) -> None:
         self.end()
         if self._kernel is not None:
-            crowd.leave(self._pid, for_good=True)
+            timer_slack.remove(self._pid, for_good=True)
             os.close(self._kernel)
             self._kernel = None
 
@@ -52,4 +54,4 @@ class IdleStop:
         if self._kernel is not None:
             with contextlib.suppress(ProcessLookupError):  # it has died, which the channel reports
                 signal.pidfd_send_signal(self._kernel, number)
-            (crowd.leave if number == signal.SIGSTOP else crowd.join)(self._pid)
+            (timer_slack.remove if number == signal.SIGSTOP else timer_slack.add)(self._pid)

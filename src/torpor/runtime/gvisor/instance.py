@@ -12,22 +12,22 @@ from torpor import durable
 from torpor.errors import TorporError
 from torpor.runtime import host_disk
 from torpor.runtime.base import Launch, Usage
-from torpor.runtime.cgroups import Place
+from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gvisor import bundle, control, direct
-from torpor.runtime.gvisor.commands import Commands, Release, release_of
+from torpor.runtime.gvisor.commands import CommandDriver, Release, release_of
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
-from torpor.runtime.gvisor.volumes import SHARED, Volumes
-from torpor.runtime.process_stats import Gauge, private_bytes
+from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
+from torpor.runtime.process_stats import CpuCounter, private_bytes
 
 
 class GvisorInstance(EnclosedInstance):
-    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
         super().__init__(folder, cache, cgroups)
-        self._volumes = Volumes(folder, self._enclosure)
-        self._gauge = Gauge(self._enclosure.processes)
+        self._volumes = VolumeMounts(folder, self._enclosure)
+        self._cpu = CpuCounter(self._enclosure.processes)
         self._idle_stop = IdleStop()
         self._staller, self._disk = Staller(), DiskWrites(folder, "disk/.gvisor.filestore.*")
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
@@ -36,7 +36,7 @@ class GvisorInstance(EnclosedInstance):
         # this file exists only while the guest is surely frozen. It says how it was done.
         self._marker = folder / "frozen"
         self._runsc = folder / "program"
-        self._driver: Commands
+        self._driver: CommandDriver
 
     async def prepare(self, launch: Launch) -> None:
         self._folder.mkdir(parents=True)
@@ -45,8 +45,8 @@ class GvisorInstance(EnclosedInstance):
         # Root in the guest can remount what runsc alone makes read-only, and all guests share these.
         sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
         await self._enclosure.build(
-            self._driver.creation(),
-            # With one thread, gVisor's kernel is slow at every system call. The agent hides the second.
+            self._driver.create_command(),
+            # With one thread, gVisor's kernel is slow at every system call. The guest agent hides one.
             cores=max(2, launch.cores),
             # On Linux 6.10 and later, runsc takes any namespace with these files for the host's own.
             hide=["/proc/sys/net"],
@@ -131,7 +131,7 @@ class GvisorInstance(EnclosedInstance):
             durable.require_room(folder)
 
     async def disk_written(self) -> bool | None:
-        return await asyncio.to_thread(self._disk.since_last_look)
+        return await asyncio.to_thread(self._disk.since_last_check)
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
         return await self._staller.stall(self._find_kernel(), marker, seconds, work)
@@ -151,11 +151,14 @@ class GvisorInstance(EnclosedInstance):
             guest = os.stat(self._memory_file).st_blocks * 512 if self._memory_file else 0
         except OSError:
             return Usage(0, 0)
-        cpu_seconds = self._gauge.read(kernel)
-        return Usage(cpu_seconds, own + guest, guest, self._gauge.count, self._enclosure.cgroup.stalled())
+        cpu_seconds = self._cpu.read(kernel)
+        return Usage(cpu_seconds, own + guest, guest, self._cpu.count, self._enclosure.cgroup.stalled())
 
     def _find_kernel(self) -> int:
-        """Also finds the memfd that holds the guest's memory, which no process need have mapped."""
+        """The pid of gVisor's kernel.
+
+        It also finds the memfd of the guest's memory, which no process need have mapped.
+        """
         if not (keeper := self._enclosure.keeper):
             raise ProcessLookupError
         if not self._kernel:
@@ -179,7 +182,7 @@ class GvisorInstance(EnclosedInstance):
     async def _choose_driver(self) -> Release:
         program = self._runsc.readlink()
         release = await asyncio.to_thread(release_of, program)
-        kind = direct.Direct if release.version in direct.RELEASES else Commands
+        kind = direct.SocketDriver if release.version in direct.RELEASES else CommandDriver
         self._driver = kind(self._enclosure, program, release)
         return release
 

@@ -1,7 +1,7 @@
 """Makes the volumes look as a checkpoint expects, for as long as its restore takes.
 
 runsc opens again, by name, every file and folder that the guest held, and fails if it cannot. So one
-that has gone gets an empty stand-in. One that was open for writing, on a volume that is now read-only,
+that has gone gets an empty placeholder. One that was open for writing, on a volume that is now read-only,
 is covered with a private copy.
 
 This runs as a script inside the enclosure, and so imports nothing of Torpor's. Guests write the
@@ -23,7 +23,7 @@ _BIND = 4096
 
 @contextlib.contextmanager
 def entry(root: str, path: str) -> Iterator[tuple[int, str]]:
-    """The folder that holds `path`, open, and the last name."""
+    """Open the folder that holds `path`, following no link. Yields it with the path's last name."""
     *folders, name = path.split("/")
     folder = os.open(root, os.O_PATH)
     try:
@@ -48,8 +48,11 @@ def _regular_file(root: str, path: str) -> Iterator[str]:
         os.close(file)
 
 
-def _stand_in(held: dict[str, Any]) -> int | None:
-    """The inode of what had to be made."""
+def _make_placeholder(held: dict[str, Any]) -> int | None:
+    """Make an empty file, folder or link if the held one has gone.
+
+    Returns its inode, or None if none was needed.
+    """
     with entry(held["root"], held["path"]) as (folder, name):
         try:
             if held["kind"] == stat.S_IFDIR:
@@ -83,7 +86,7 @@ def main(plan_file: str, made_file: str, shared: str) -> None:
     with open(plan_file) as plan, open(made_file, "w", buffering=1) as made:
         for held in json.load(plan):
             try:
-                if inode := _stand_in(held):
+                if inode := _make_placeholder(held):
                     made.write(json.dumps(held | {"inode": inode}) + "\n")
                 if held["cover"]:
                     _cover(held, shared)

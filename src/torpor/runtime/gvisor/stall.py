@@ -1,4 +1,4 @@
-"""Stalls every program in a guest but its agent, in a way that none of them can notice.
+"""Stalls every program in a guest but the guest agent, in a way that none of them can notice.
 
 A signal or a pause inside the guest would interrupt system calls. But under gVisor's systrap platform a
 guest's code runs in host processes, the kernel's grandchildren, with one parent for each address space.
@@ -16,7 +16,7 @@ import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-# It lets them go on when its input ends, which it also does if the daemon dies.
+# A shell that continues the stopped processes when its input ends, as it also does if the daemon dies.
 _RELEASER = 'trap "" TERM HUP INT; read -r _; kill -CONT "$@"'
 # While the kernel sets a process up it traces and stops it, and a stray signal would confuse it.
 _AT_WORK = re.compile(rb"^State:\s+[RSD].*^PPid:\s+(\d+).*^TracerPid:\s+0$", re.MULTILINE | re.DOTALL)
@@ -24,12 +24,15 @@ _AT_WORK = re.compile(rb"^State:\s+[RSD].*^PPid:\s+(\d+).*^TracerPid:\s+0$", re.
 
 class Staller:
     def __init__(self) -> None:
-        self._agent = 0  # the parent of the processes that run the agent
+        self._agent = 0  # the parent of the processes that run the guest agent
 
     async def stall(
         self, kernel: int, marker: int, seconds: float, work: Callable[[], Awaitable[object]]
     ) -> bool:
-        """Run `work` meanwhile. False if a program may have run, as when a thread was just starting."""
+        """Run `work` with the programs stopped.
+
+        False if one may have run, as when a thread was just starting.
+        """
         if not await asyncio.to_thread(self._find_agent, kernel, marker):
             return False
         workers = await asyncio.to_thread(self._workers, kernel)

@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 _USUAL_NS = 50_000  # Linux's default
-_STEPS = ((12, 10_000_000), (4, 2_000_000))  # past so many kernels for each core, so many nanoseconds
+_STEPS = ((12, 10_000_000), (4, 2_000_000))  # (awake kernels for each core, slack in ns above that)
 _EASING = 0.75  # a step lasts down to this share of its number, so that one guest cannot keep toggling it
 
 
@@ -23,31 +23,36 @@ def slack_for(awake: int, cores: int, present: int) -> int:
 
 
 class TimerSlack:
+    """Tracks the kernels that are awake, and gives them all the slack that suits their number."""
+
     def __init__(self) -> None:
         self._awake: set[int] = set()
-        self._given: dict[int, int] = {}  # by pid, also for those that are stopped
+        self._applied: dict[int, int] = {}  # by pid, also for those that are stopped
         self._slack = _USUAL_NS
 
-    def join(self, kernel: int) -> None:
+    def add(self, kernel: int) -> None:
         self._awake.add(kernel)
         self._adjust()
 
-    def leave(self, kernel: int, *, for_good: bool = False) -> None:
+    def remove(self, kernel: int, *, for_good: bool = False) -> None:
         self._awake.discard(kernel)
         if for_good:
-            self._given.pop(kernel, None)
+            self._applied.pop(kernel, None)
         self._adjust()
 
     def _adjust(self) -> None:
         self._slack = slack_for(len(self._awake), len(os.sched_getaffinity(0)), self._slack)
         for kernel in self._awake:
-            if self._given.get(kernel) != self._slack:
-                self._given[kernel] = self._slack
-                _give(kernel, self._slack)
+            if self._applied.get(kernel) != self._slack:
+                self._applied[kernel] = self._slack
+                _set_slack(kernel, self._slack)
 
 
-def _give(pid: int, slack: int) -> None:
-    """A thread inherits its maker's slack, so the second pass finds those made during the first."""
+def _set_slack(pid: int, slack: int) -> None:
+    """Set the slack of every thread.
+
+    A new thread inherits its creator's, so a second pass finds those made during the first.
+    """
     done: set[str] = set()
     with contextlib.suppress(OSError):  # it has died, or the host does not allow this
         for _ in range(2):
@@ -57,4 +62,4 @@ def _give(pid: int, slack: int) -> None:
                     Path(f"/proc/{thread}/timerslack_ns").write_text(str(slack))
 
 
-crowd = TimerSlack()  # one for the process, since all of its kernels share the same cores
+timer_slack = TimerSlack()  # one for the process, since all of its kernels share the same cores

@@ -1,4 +1,4 @@
-"""What a guest holds open on its volumes, carried across a save and a restore. See `standins`."""
+"""What a guest holds open on its volumes, carried across a save and a restore. See `placeholders`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _HELD, _VERSION = "volumes.json", 1  # in a checkpoint
 _GUEST_PATH, _DELETED = "/.torpor/volumes/", " (deleted)"
 
 
-class Volumes:
+class VolumeMounts:
     def __init__(self, folder: Path, enclosure: Enclosure) -> None:
         self._folder, self._enclosure = folder, enclosure
         self._mounts_file, self._plan_file = folder / "mounts.json", folder / "standins.json"
@@ -53,11 +53,17 @@ class Volumes:
         return any((self._folder / _OWN).iterdir())
 
     def refuse_deleted(self, kernel: int) -> None:
-        """Only a save makes runsc let go of the files that it merely caches, so this comes after one."""
+        """Raise if the guest holds a deleted file on a volume.
+
+        Call it after an attempt to save, since only that makes runsc close the files that it merely caches.
+        """
         self._held(kernel)
 
     def record(self, kernel: int, checkpoint: Path) -> None:
-        """Add to a checkpoint that runsc has just written, and flush the volumes. Blocks."""
+        """Add the list of held files to a checkpoint that runsc has just written, and flush the volumes.
+
+        Blocks.
+        """
         held = self._held(kernel)
         for number, each in enumerate(held):
             if cover := each.pop("cover"):
@@ -70,7 +76,7 @@ class Volumes:
 
     @contextlib.asynccontextmanager
     async def as_saved(self, checkpoint: Path) -> AsyncIterator[None]:
-        """Around a restore."""
+        """Make the volumes look as the checkpoint expects, during a block that restores it."""
         plan = self._plan(checkpoint)
         made = self._folder / "standins.made"
         try:
@@ -93,7 +99,7 @@ class Volumes:
             yield
         finally:
             if made.exists():
-                await asyncio.to_thread(_remove_stand_ins, made)
+                await asyncio.to_thread(_remove_placeholders, made)
 
     def _make_folder(self, name: str) -> None:
         (self._folder / name).mkdir(exist_ok=True)
@@ -127,7 +133,7 @@ class Volumes:
         return plan
 
     def _held(self, kernel: int) -> list[dict[str, Any]]:
-        """Folders come before what is in them."""
+        """The files and folders that the kernel has open on volumes. Folders come before what is in them."""
         covers = {os.stat(each["cover"]).st_ino: each for each in _read(self._plan_file, []) if each["cover"]}
         device, mounts = self._folder.stat().st_dev, _read(self._mounts_file, {})
         found: dict[tuple[str, str], dict[str, Any]] = {}
@@ -160,8 +166,11 @@ def _read(path: Path, default: Any) -> Any:
     return json.loads(path.read_text()) if path.exists() else default
 
 
-def _remove_stand_ins(made: Path) -> None:
-    """One that the volume's writer has begun to use meanwhile is its own now, and stays."""
+def _remove_placeholders(made: Path) -> None:
+    """Remove the placeholders after a restore.
+
+    One that the volume's writer has begun to use meanwhile stays.
+    """
     for held in reversed([json.loads(line) for line in made.read_text().splitlines()]):
         with contextlib.suppress(OSError), placeholders.entry(held["root"], held["path"]) as (folder, name):
             status = os.lstat(name, dir_fd=folder)

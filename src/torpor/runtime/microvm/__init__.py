@@ -1,4 +1,12 @@
-"""Guests in QEMU virtual machines, each with a Linux kernel of its own."""
+"""Guests in QEMU virtual machines, each with a Linux kernel of its own.
+
+instance            one QEMU, seen from the daemon
+machine             settings, QEMU's command line, and what a checkpoint records of them
+starting, saving    the files that QEMU starts on, and the writing of a checkpoint
+jail                the script that confines QEMU and starts its helper
+file_server         the helper's server for volumes
+json_pipe           calls to QEMU's monitor, and to `vm_init` in the guest
+"""
 
 from __future__ import annotations
 

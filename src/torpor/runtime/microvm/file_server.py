@@ -27,11 +27,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _volume_of(path: str) -> str:
-    """The one that the path leads to, which need not be the one that it begins with."""
+    """The volume that the path resolves to, which need not be the one that it begins with."""
     return os.path.realpath(path, strict=True).split("/")[1]
 
 
-class Files:
+class FileServer:
     def __init__(self, real_owners: bool, quota: Any, ledgers: dict[str, str]) -> None:
         """`quota` is that module, and `ledgers` has one for each writable volume's name."""
         self._real_owners, self._quota = real_owners, quota
@@ -41,7 +41,7 @@ class Files:
         self._data = b""  # what came with the call
 
     def serve(self, reader: BinaryIO, writer: BinaryIO) -> None:
-        """Until the guest ends, or breaks the framing."""
+        """Answer calls until the guest ends or breaks the framing."""
         while len(head := reader.read(_LENGTHS.size)) == _LENGTHS.size:
             text_size, data_size = _LENGTHS.unpack(head)
             if text_size > _MAX_TEXT or data_size > _MAX_DATA:
@@ -60,7 +60,10 @@ class Files:
             writer.flush()
 
     def _descriptor(self, path: str, handle: list[int]) -> int:
-        """After a restore there is none, and the file is opened again by its name."""
+        """The descriptor for a handle.
+
+        After a restore there is none, so the file is opened again by its name.
+        """
         number, access = map(int, handle)
         if (descriptor := self._open.pop(number, None)) is None:
             if not path:
@@ -82,7 +85,10 @@ class Files:
         self._charge(volume, self._quota.growth(os.stat(file).st_size, end))
 
     def _file(self, path: str, handle: Handle) -> str | int:
-        """A fork may hold a file for writing on a volume that it can only read."""
+        """The handle's descriptor, or else the path.
+
+        The path also serves when a fork holds a file for writing on a volume that it can only read.
+        """
         try:
             return self._descriptor(path, handle) if handle else os.fspath(path)
         except OSError as error:

@@ -1,6 +1,6 @@
 """One QEMU in its enclosure.
 
-A freeze has two steps: the steward freezes the sandbox's processes, then a signal stops QEMU whatever the
+A freeze has two steps: `vm_init` freezes the sandbox's processes, then a signal stops QEMU whatever the
 guest did. Unlike QEMU's own `stop`, which only a save uses, the signal lets the guest's clocks run on.
 """
 
@@ -20,32 +20,32 @@ from torpor import durable
 from torpor.errors import SetupError, TorporError, UnavailableError
 from torpor.runtime import host_disk
 from torpor.runtime.base import Launch, Usage
-from torpor.runtime.cgroups import Place
+from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.microvm import jail, machine, saving, starting
-from torpor.runtime.microvm.json_pipe import Line, Refused
+from torpor.runtime.microvm.json_pipe import CallRefused, JsonPipe
 from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine, MicrovmSettings
 from torpor.runtime.process_stats import cpu_seconds, private_bytes
 
 _MONITOR_SECONDS = 120
-_STEWARD_SECONDS = 10  # once; a guest that has kept the host waiting so long gets the shorter time
-_SILENT_STEWARD_SECONDS = 0.05
+_VM_INIT_SECONDS = 10  # after one such timeout, the guest gets the shorter time until it answers again
+_SILENT_VM_INIT_SECONDS = 0.05
 _CLOCK_TRIES, _CLOCK_ERROR = 5, 50_000_000  # nanoseconds
 
 
 class MicrovmInstance(EnclosedInstance):
-    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, Place] | None = None) -> None:
+    def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
         super().__init__(folder, cache, cgroups)
         self._launch: Launch
         self._settings: MicrovmSettings
-        self._monitor: Line
-        self._steward: Line
+        self._monitor: JsonPipe
+        self._vm_init: JsonPipe
         self._open = contextlib.ExitStack()
         self._helper = self._qemu = 0  # the host's ids
         self._pidfd = -1
         self._disk = DiskWrites(folder, WRITABLE[0])
-        self._patience: float = _STEWARD_SECONDS
+        self._vm_init_timeout: float = _VM_INIT_SECONDS
         self._stopped = True  # whether the machine's clocks may have stood still since they were last set
         self._marker = folder / "frozen"  # exists only while the guest is surely frozen
 
@@ -86,7 +86,7 @@ class MicrovmInstance(EnclosedInstance):
         launch, settings = self._launch, self._settings
         new = Machine(accelerator=settings.microvm_accel, cores=launch.cores, memory_mb=launch.memory_mb)
         await asyncio.to_thread(starting.for_boot, self._folder, launch, new)
-        with host_disk.blamed_if_full(self._folder), self._explained("boot"):
+        with host_disk.blamed_if_full(self._folder), self._translate_errors("boot"):
             await self._start(new, boot=True)
             await self._first_answer()
         (self._folder / "run/initramfs").unlink()
@@ -96,14 +96,14 @@ class MicrovmInstance(EnclosedInstance):
             await checked
         saved = machine.saved_in(folder, self._settings.microvm_accel)
         await asyncio.to_thread(starting.for_restore, self._folder, folder)
-        with host_disk.blamed_if_full(self._folder), self._explained("restore"):
+        with host_disk.blamed_if_full(self._folder), self._translate_errors("restore"):
             await self._start(saved, boot=False)
             await self._first_answer()
 
     async def freeze(self) -> None:
         if not self.frozen:
-            with self._explained("freeze"):
-                await self._tell("freeze")
+            with self._translate_errors("freeze"):
+                await self._call_vm_init("freeze")
                 self._signal(signal.SIGSTOP)
             self.frozen = True
             with contextlib.suppress(OSError):
@@ -112,16 +112,16 @@ class MicrovmInstance(EnclosedInstance):
     async def thaw(self) -> None:
         if self.frozen:
             self._marker.unlink(missing_ok=True)
-            with self._explained("thaw"):
+            with self._translate_errors("thaw"):
                 self._signal(signal.SIGCONT)
                 if self._stopped:
                     await self._monitor.call("cont", _MONITOR_SECONDS)
-                await self._release()
+                await self._resume_guest()
             self.frozen = False
 
     async def save(self, folder: Path) -> None:
         made = Machine.model_validate_json((self._folder / "machine.json").read_bytes())
-        with self._explained("save"):
+        with self._translate_errors("save"):
             self._stopped = True
             stop = self._monitor.send("stop")
             self._signal(signal.SIGCONT)
@@ -130,8 +130,8 @@ class MicrovmInstance(EnclosedInstance):
                 await saving.save(made, self._monitor, self._qemu, self._folder, folder)
             except BaseException:
                 # QEMU must have given up on this save before the next one opens the same pipe.
-                with contextlib.suppress(Refused, EOFError, TimeoutError):
-                    await self._monitor.call("stop", _STEWARD_SECONDS)
+                with contextlib.suppress(CallRefused, EOFError, TimeoutError):
+                    await self._monitor.call("stop", _VM_INIT_SECONDS)
                 raise
             finally:
                 self._signal(signal.SIGSTOP)
@@ -139,7 +139,7 @@ class MicrovmInstance(EnclosedInstance):
             await asyncio.to_thread(durable.sync_disk, Path(volume))
 
     async def disk_written(self) -> bool | None:
-        return await asyncio.to_thread(self._disk.since_last_look)
+        return await asyncio.to_thread(self._disk.since_last_check)
 
     def release(self) -> None:
         super().release()
@@ -152,7 +152,10 @@ class MicrovmInstance(EnclosedInstance):
         self.release()
 
     def usage(self) -> Usage:
-        """Unchanged pages of the checkpoint do not count: the host can drop them, and forks share them."""
+        """The CPU time and private memory of QEMU and its helper.
+
+        Unchanged pages of the checkpoint do not count: the host can drop them, and forks share them.
+        """
         try:
             memory = private_bytes(self._qemu) + private_bytes(self._helper)
         except OSError:
@@ -167,8 +170,8 @@ class MicrovmInstance(EnclosedInstance):
         except (ValueError, ProcessLookupError):
             return False
         self._open.callback(os.close, self._pidfd)
-        self._monitor, self._steward = (
-            self._open.enter_context(contextlib.closing(Line(self._folder / "run" / name)))
+        self._monitor, self._vm_init = (
+            self._open.enter_context(contextlib.closing(JsonPipe(self._folder / "run" / name)))
             for name in ("monitor", "steward")
         )
         self._take_descriptors()
@@ -188,7 +191,7 @@ class MicrovmInstance(EnclosedInstance):
 
     async def _first_answer(self) -> None:
         try:
-            await self._steward.call("ping", self._settings.deadline)
+            await self._vm_init.call("ping", self._settings.deadline)
         except TimeoutError:
             why = f"a guest gave no sign of life in {self._settings.deadline:g} s (TORPOR_MICROVM_BOOT_TIME)"
             why += f": {words}" if (words := self.last_words()[-200:]) else ""
@@ -198,24 +201,31 @@ class MicrovmInstance(EnclosedInstance):
             raise UnavailableError(
                 f"{why}; try again when the host is less busy", code="agent_silent"
             ) from None
-        await self._release()
+        await self._resume_guest()
 
-    async def _release(self) -> None:
+    async def _resume_guest(self) -> None:
+        """Thaw the guest's processes.
+
+        If the machine was stopped, first renew its clock and its randomness.
+        """
         for _ in range(_CLOCK_TRIES if self._stopped else 0):
             sent = time.time_ns()
-            await self._tell("renew", time=sent, seed=os.urandom(32).hex())
+            await self._call_vm_init("renew", time=sent, seed=os.urandom(32).hex())
             if time.time_ns() - sent < _CLOCK_ERROR:  # else the time may have grown old on its way
                 break
-        await self._tell("thaw")
+        await self._call_vm_init("thaw")
         self._stopped = False
 
-    async def _tell(self, order: str, **arguments: object) -> None:
-        """A steward that is late still obeys, in order. One that never does harms only its own guest."""
+    async def _call_vm_init(self, order: str, **arguments: object) -> None:
+        """Send `vm_init` an order, and go on even if it does not answer.
+
+        If it is late it still obeys, in order. If it never does, only its own guest is harmed.
+        """
         try:
-            await self._steward.call(order, self._patience, **arguments)
-            self._patience = _STEWARD_SECONDS
-        except (TimeoutError, Refused):
-            self._patience = _SILENT_STEWARD_SECONDS
+            await self._vm_init.call(order, self._vm_init_timeout, **arguments)
+            self._vm_init_timeout = _VM_INIT_SECONDS
+        except (TimeoutError, CallRefused):
+            self._vm_init_timeout = _SILENT_VM_INIT_SECONDS
 
     def _signal(self, number: int) -> None:
         if self._pidfd < 0:
@@ -223,7 +233,7 @@ class MicrovmInstance(EnclosedInstance):
         signal.pidfd_send_signal(self._pidfd, number)
 
     @contextlib.contextmanager
-    def _explained(self, step: str) -> Iterator[None]:
+    def _translate_errors(self, step: str) -> Iterator[None]:
         try:
             yield
         except (EOFError, ProcessLookupError) as error:
@@ -231,6 +241,6 @@ class MicrovmInstance(EnclosedInstance):
             if step in ("boot", "restore"):
                 raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error
             raise UnavailableError(f"the guest died: {why}", code="sandbox_died") from error
-        except (Refused, TimeoutError) as error:
+        except (CallRefused, TimeoutError) as error:
             why = f"{str(error) or 'it does not answer'} {self.last_words()}".strip()
             raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error

@@ -1,4 +1,4 @@
-"""Leaves a microVM's two processes behind in its enclosure: `python -IS jail.py FOLDER ACCELERATOR`.
+"""Starts a microVM's two processes in its enclosure, and exits: `python -IS jail.py FOLDER ACCELERATOR`.
 
 The helper carries the guest's packets and serves its volumes. Its child waits for a line on FOLDER/start,
 since QEMU cannot begin before it knows its memory, and then becomes QEMU: with no capability, no network,
@@ -38,7 +38,10 @@ def _set_link(link: bytes, request: int, value: bytes) -> None:
 
 
 def _open_link() -> _socket.socket:
-    """The guest's end of the enclosure's link. A tap would need /dev/net/tun, which hosts may withhold."""
+    """A packet socket on the guest's end of the link.
+
+    A tap would need /dev/net/tun, which hosts may withhold.
+    """
     # With this off, the kernel sends whole packets: cut to size, and with their checksums.
     setting = ctypes.create_string_buffer(struct.pack("II", _SET_TX_CHECKSUM, 0))
     _set_link(b"gateway", _ETHTOOL, struct.pack("P", ctypes.addressof(setting)))
@@ -104,9 +107,11 @@ def _become_qemu(start: int, kvm: bool, user: int | None) -> NoReturn:
     os.execve(order["argv"][0], order["argv"], {})
 
 
-def _help(link: _socket.socket, network: _socket.socket, port: _socket.socket, real_owners: bool) -> None:
+def _run_helper(
+    link: _socket.socket, network: _socket.socket, port: _socket.socket, real_owners: bool
+) -> None:
     with open("ledgers.json") as file:
-        server = __import__("file_server").Files(real_owners, __import__("quota"), json.load(file))
+        server = __import__("file_server").FileServer(real_owners, __import__("quota"), json.load(file))
     os.closerange(0, 2)  # the channel's end must mean that QEMU has ended
     os.chroot("volumes")
     os.chdir("/")
@@ -143,7 +148,7 @@ def main(folder: str, accelerator: str) -> None:
         _become_qemu(start, accelerator == "kvm", _NOBODY if real_owners else None)
     for descriptor in (*held, start, network[1].detach(), port[1].detach()):
         os.close(descriptor)
-    _help(link, network[0], port[0], real_owners)
+    _run_helper(link, network[0], port[0], real_owners)
 
 
 if __name__ == "__main__":

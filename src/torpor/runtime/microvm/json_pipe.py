@@ -1,4 +1,4 @@
-"""Calls in lines of JSON over a pair of FIFOs: to QEMU's monitor, and to the steward in the guest.
+"""Calls in lines of JSON over a pair of FIFOs: to QEMU's monitor, and to `vm_init` in the guest.
 
 A FIFO outlives the daemon, so it may hold answers to a former one. Ids tell them apart. Both peers may be
 hostile, so nothing is read but during a call, and no more than a bounded amount.
@@ -19,11 +19,11 @@ from torpor.runtime import children
 _MAX_BYTES = 1 << 20
 
 
-class Refused(Exception):
+class CallRefused(Exception):
     """The peer answered with an error, or with nonsense."""
 
 
-class Line:
+class JsonPipe:
     def __init__(self, path: Path) -> None:
         self._reader = os.open(f"{path}.out", os.O_RDONLY | os.O_NONBLOCK)
         self._writer = os.open(f"{path}.in", os.O_RDWR | os.O_NONBLOCK)
@@ -36,14 +36,17 @@ class Line:
             os.chmod(f"{path}.{end}", 0o666)  # QEMU may be another user. The folders above keep others out.
 
     def close(self) -> None:
-        """A call that is under way sees the end of QEMU through its own copy of the descriptor."""
+        """Close both FIFOs.
+
+        A call that is under way still sees QEMU end, through its own copy of the descriptor.
+        """
         if self._reader >= 0:
             os.close(self._reader)
             os.close(self._writer)
         self._reader = self._writer = -1
 
     def send(self, command: str, **arguments: Any) -> str:
-        """Returns the id for `answer`."""
+        """Send a command, and return its id for `answer`."""
         request = {"execute": command, "arguments": arguments, "id": (name := secrets.token_hex(8))}
         if self._writer < 0:
             raise EOFError
@@ -52,7 +55,7 @@ class Line:
         return name
 
     async def answer(self, name: str) -> None:
-        """Raises `EOFError` once QEMU has ended."""
+        """Wait for the answer with this id. Raises `EOFError` once QEMU has ended."""
         budget = _MAX_BYTES
         while budget > 0:
             *lines, rest = self._unread.split(b"\n")
@@ -73,7 +76,7 @@ class Line:
                 raise EOFError
             self._unread += data
             budget -= len(data)
-        raise Refused("it sends much, but no answer")
+        raise CallRefused("it sends much, but no answer")
 
     async def call(self, command: str, timeout: float, **arguments: Any) -> None:
         async with asyncio.timeout(timeout):
@@ -84,6 +87,6 @@ def _check(line: bytes) -> None:
     try:
         answer = json.loads(line)
         if "return" not in answer:
-            raise Refused(str(answer["error"]["desc"])[:500])
+            raise CallRefused(str(answer["error"]["desc"])[:500])
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise Refused("its answer cannot be read") from None
+        raise CallRefused("its answer cannot be read") from None

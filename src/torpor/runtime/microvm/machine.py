@@ -53,6 +53,8 @@ class MicrovmSettings(Section):
 
 
 class Machine(BaseModel):
+    """A machine's configuration, as a checkpoint records it."""
+
     version: int = VERSION
     machine_type: Literal["pc-q35-10.0"] = "pc-q35-10.0"
     accelerator: Accelerator
@@ -65,7 +67,7 @@ class Machine(BaseModel):
         return (self.memory_mb + KERNEL_MB) * MIB
 
     def arguments(self, *, boot: bool, program: str = "/program", run: str = "/run") -> list[str]:
-        """The paths are those inside the jail."""
+        """QEMU's command line. The paths are those inside the jail."""
         memory = f"id=ram,size={self.memory_bytes},mem-path={run}/{MEMORY},share=off,readonly=on,rom=off"
         argv = [
             *(f"{program}/{QEMU}", "-L", f"{program}/firmware", "-sandbox", _SECCOMP),
@@ -83,6 +85,7 @@ class Machine(BaseModel):
             *("-device", f"virtio-net-pci,netdev=link,mac=02:00:00:00:77:02,host_mtu={jail.MTU},romfile="),
             *("-device", "virtio-serial-pci,max_ports=4"),
         ]
+        # The channel, `vm_init` (whose port is named "steward") and the volumes.
         ports = ("stdio,signal=off", f"pipe,path={run}/steward", f"socket,fd={jail.FILES}")
         for number, port in enumerate(ports, 1):
             argv += ["-chardev", f"{port},id=port{number}"]
@@ -124,7 +127,7 @@ def saved_in(folder: Path, accelerator: Accelerator) -> Machine:
 
 
 def require_kvm() -> None:
-    """A necessary test only: /dev/kvm can open and still run no guest."""
+    """Raise unless /dev/kvm opens. That does not prove that it can run a guest."""
     try:
         os.close(os.open(KVM, os.O_RDWR))
     except PermissionError:

@@ -19,7 +19,7 @@ from pathlib import Path
 from torpor import durable
 from torpor.runtime import children
 from torpor.runtime.base import DETAILS
-from torpor.runtime.microvm.json_pipe import Line, Refused
+from torpor.runtime.microvm.json_pipe import CallRefused, JsonPipe
 from torpor.runtime.microvm.machine import DEVICES, MEMORY, WRITABLE, Machine
 
 SAVING = "saving"  # the FIFO that the devices' state comes through
@@ -28,7 +28,7 @@ _PAGE = 4096
 _BLOCK = 1 << 20
 _WINDOW = 1 << 30  # of memory, for each read of the page map
 _MAX_STATE = 64 << 20
-_PATIENCE = 120
+_TIMEOUT_SECONDS = 120
 _PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20  # in the last byte of a page's entry
 _CHANGED = bytes(bool(bits & _SWAPPED or bits & (_PRESENT | _OF_A_FILE) == _PRESENT) for bits in range(256))
 # A short gap costs less to copy along than to leave out.
@@ -36,9 +36,9 @@ _RUN = re.compile(rb"\x01+(?:\x00{1,4}\x01+)*+")
 
 
 async def save(
-    machine: Machine, monitor: Line, qemu: int, instance: Path, folder: Path, run: str = "/run"
+    machine: Machine, monitor: JsonPipe, qemu: int, instance: Path, folder: Path, run: str = "/run"
 ) -> None:
-    """`run` is what QEMU calls `instance`/run.
+    """Write the checkpoint into `folder`. `run` is QEMU's own path for `instance`/run.
 
     Even a stopped machine's serial ports write to its memory. But while QEMU writes the devices' state it
     does nothing else. So that goes to a small pipe, which is read only once the rest has been copied.
@@ -50,13 +50,15 @@ async def save(
         answered = asyncio.ensure_future(monitor.answer(asked))
         begun = asyncio.ensure_future(children.readable(pipe.fileno()))
         try:
-            await asyncio.wait([answered, begun], timeout=_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(
+                [answered, begun], timeout=_TIMEOUT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
             if answered.done() or not begun.done():
                 await asyncio.wait_for(answered, 0)
-                raise Refused("it wrote no state")
+                raise CallRefused("it wrote no state")
             await asyncio.to_thread(_copy, machine, qemu, instance, folder)
             state = bytearray()
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 while len(state) < _MAX_STATE and (data := pipe.read(65536)) != b"":
                     if data is None:
                         await children.readable(pipe.fileno())
@@ -67,7 +69,7 @@ async def save(
             begun.cancel()
             await asyncio.gather(answered, begun, return_exceptions=True)
     if len(state) <= capacity:
-        raise Refused("it did not stand still while its memory was copied")
+        raise CallRefused("it did not stand still while its memory was copied")
     (folder / DEVICES).write_bytes(state)
 
 
@@ -120,14 +122,14 @@ def _write(target: int, data: memoryview, offset: int) -> None:
 
 
 def _extents(file: int) -> Iterator[tuple[int, int]]:
-    """The ranges of a file that are no holes."""
+    """The ranges of a file that hold data."""
     end = 0
     while (start := durable.next_data(file, end)) is not None:
         yield start, (end := os.lseek(file, start, os.SEEK_HOLE))
 
 
 def _without(ranges: Iterable[tuple[int, int]], taken: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Both are in order."""
+    """The parts of `ranges` that are outside `taken`. Both must be sorted."""
     for start, end in ranges:
         index = bisect.bisect_right(taken, start, key=lambda each: each[1])
         while index < len(taken) and taken[index][0] < end:
@@ -139,7 +141,7 @@ def _without(ranges: Iterable[tuple[int, int]], taken: list[tuple[int, int]]) ->
 
 
 def _copy_range(source: int, target: int, start: int, end: int) -> None:
-    """Where the file system can, the two files share their blocks."""
+    """Copy a range to the same offset. Where the file system allows, the two files share their blocks."""
     while start < end:
         try:
             count = os.copy_file_range(source, target, end - start, start, start)
@@ -153,7 +155,7 @@ def _copy_range(source: int, target: int, start: int, end: int) -> None:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Holes stay holes."""
+    """Copy a file, keeping its holes."""
     with source.open("rb", buffering=0) as old, target.open("wb", buffering=0) as new:
         new.truncate(os.fstat(old.fileno()).st_size)
         for start, end in _extents(old.fileno()):

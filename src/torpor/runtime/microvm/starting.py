@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torpor.runtime.base import STATE_MB, Launch
-from torpor.runtime.microvm.json_pipe import Line
+from torpor.runtime.microvm.json_pipe import JsonPipe
 from torpor.runtime.microvm.machine import DEVICES, MEMORY, WRITABLE, Machine
 from torpor.runtime.microvm.saving import SAVING, copy_file
 from torpor.toolchain import cpio, qemu
@@ -21,7 +21,10 @@ _GUEST_PYTHON = "cpython-311"
 
 
 def lay_out(instance: Path, launch: Launch) -> None:
-    """QEMU sees `run`, read-only, and of the rest only the disks."""
+    """Make the instance's folders, links and FIFOs.
+
+    Of these, QEMU sees only `run`, read-only, and the disks.
+    """
     for name in ("run", "root", "volumes", *(f"volumes/{mount.name}" for mount in launch.mounts)):
         (instance / name).mkdir(parents=True, exist_ok=True)
         (instance / name).chmod(0o755)
@@ -30,7 +33,7 @@ def lay_out(instance: Path, launch: Launch) -> None:
     (instance / "image").symlink_to(launch.image)
     (instance / "system").symlink_to(launch.program / "system.erofs")
     for name in ("monitor", "steward"):
-        Line.make(instance / "run" / name)
+        JsonPipe.make(instance / "run" / name)
     os.mkfifo(instance / "start", 0o600)
     os.mkfifo(instance / "run" / SAVING)
     (instance / "run" / SAVING).chmod(0o622)
@@ -72,7 +75,10 @@ def _files(folder: Path, place: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _with_bytecode(files: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
-    """Compiling the agent would be most of an emulated boot. Only the same Python can do it here."""
+    """The files, with a .pyc after each module if the host has the guest's version of Python.
+
+    Compiling the guest agent would otherwise be most of an emulated boot.
+    """
     for path, data in files:
         yield path, data
         if path.endswith(".py") and sys.implementation.cache_tag == _GUEST_PYTHON:
