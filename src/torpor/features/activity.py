@@ -1,4 +1,4 @@
-"""What callers are doing with each sandbox's processes, for whoever decides that it is idle."""
+"""Tracks the callers that wait for each sandbox's commands, and their last input. Idle sleep reads this."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ MAX_CHECKPOINTS = 100
 
 
 def _refuse_too_many(record: SandboxRecord, line: list[CheckpointRecord]) -> None:
-    """So a guest's own checkpoints take at most its `disk_mb`, and the size of the last one."""
+    """Limit a guest's own checkpoints in number, and in size to its `disk_mb` plus the last one."""
     own = [each for each in line if each.sandbox_id == record.id and each.kind is CheckpointKind.GUEST]
     size, limit = sum(each.size_bytes for each in own), record.spec.disk_mb * MIB
     if len(own) >= MAX_CHECKPOINTS:

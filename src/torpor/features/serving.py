@@ -43,7 +43,7 @@ def split_address(text: str) -> tuple[str, int]:
 
 @functools.cache  # so that the address that decides on TLS is the one that is bound
 def _resolve(name: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
-    """IPv4 sorts first, so that `localhost` is 127.0.0.1."""
+    """Resolve an address to listen on. IPv4 sorts first, so that `localhost` is 127.0.0.1."""
     family, *_, address = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM))
     return family, address
 
@@ -82,7 +82,7 @@ class ServerSettings(Section):
 
     @property
     def scheme(self) -> str:
-        """TLS, unless `listen` is loopback or the operator has declined it."""
+        """`https`, unless `listen` is loopback or the operator has declined TLS."""
         plain = self.no_tls or self.listen is None
         if self.listen and not plain:
             with contextlib.suppress(OSError, UnicodeError):  # binding it fails too, and says why
@@ -123,14 +123,17 @@ class Serving(Feature):
         self._open.close()
 
     def url(self) -> str:
-        """What links for people begin with."""
+        """The base URL of links that are given to people."""
         return self.settings.public_url or self.listen_url or self.loopback_url()
 
     def fingerprint(self) -> str | None:
         return authorities.fingerprint(self.authority.certificate) if self.authority else None
 
     def loopback_url(self) -> str:
-        """Plain HTTP for this machine alone. The port opens at the first call, and again at each start."""
+        """The URL of plain HTTP for this machine alone.
+
+        The port opens at the first call, and again at each start of the daemon.
+        """
         if self._loopback_url is None:
             former = self._former_port()
             listener = self._bind_loopback(former)

@@ -1,4 +1,4 @@
-"""Saving every sandbox before the host shuts down."""
+"""Saves every sandbox before the host shuts down."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Shutdown(Feature):
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        """Timers and traffic must not wake what has been saved."""
+        """Refuse wakes once the shutdown has begun, so that timers and traffic do not undo its saves."""
         if self._begun and record.state is State.SLEEPING:
             raise UnavailableError("the daemon is stopping", code="daemon_stopping")
 
@@ -53,7 +53,7 @@ class Shutdown(Feature):
         host, tried = self.host, set[Guest]()
         log.info("shutting down; sandboxes to save: %d", len(host.slots.living()))
         self._progress_at = host.clock.steady()
-        # Again and again, since a move that had begun may yet start a guest.
+        # This repeats, since a change of state that had begun may yet start a guest.
         while host.clock.steady() - self._progress_at < _STALLED_SECONDS:
             if new := [(slot, guest) for slot, guest in host.slots.living() if guest not in tried]:
                 tried.update(guest for _, guest in new)
@@ -70,7 +70,7 @@ class Shutdown(Feature):
             log.info("no sandbox is left in memory")
 
     async def _save(self, sandbox_ids: list[str]) -> None:
-        """Nothing says how long the host will wait, so the files of all come before any memory."""
+        """Save the files of all these sandboxes before any memory, since the host may not wait for both."""
         files = await self._in_turns(self.host.use(Autosave).save_now, sandbox_ids, "files", _FILES_SECONDS)
         await _wait(files, _FILES_SECONDS)
         slow = [each for each, save in files.items() if not save.done()]
@@ -79,7 +79,10 @@ class Shutdown(Feature):
         await self._save_memory(slow)
 
     async def _save_last_files(self, sandbox_id: str) -> None:
-        """For one whose memory could not be saved. Only a guest that runs can hand over its files."""
+        """Save the files of a sandbox whose memory could not be saved.
+
+        It is woken first, since only a running guest can hand over its files.
+        """
         if (slot := self.host.slots.get(sandbox_id)) and not slot.record.saved:
             await resting.wake(self.host, sandbox_id, "host stopped")
             await self.host.use(Autosave).save_now(sandbox_id)
@@ -91,7 +94,10 @@ class Shutdown(Feature):
     async def _in_turns(
         self, save: Callable[[str], Awaitable[None]], sandbox_ids: list[str], what: str, seconds: float
     ) -> Saves:
-        """Returns once each has had its turn. A save that outlasts it goes on, beside the next one."""
+        """Start the saves a few at a time, and return once each has ended or has had `seconds`.
+
+        A save that takes longer goes on beside the next one.
+        """
         turns, saves = asyncio.Semaphore(_AT_ONCE), Saves()
 
         async def attempt(sandbox_id: str) -> None:
@@ -112,7 +118,10 @@ class Shutdown(Feature):
 
 
 def _urgency(slot: Slot, guest: Guest) -> tuple[bool, int]:
-    """First those at rest, whose latest files can only be saved with their memory. Then the smallest."""
+    """The sort key for saves: resting sandboxes first, and then the smallest.
+
+    A resting sandbox's latest files can only be saved with its memory.
+    """
     return slot.record.state is State.RUNNING, guest.instance.usage().memory_bytes
 
 

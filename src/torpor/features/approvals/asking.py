@@ -1,4 +1,4 @@
-"""Putting a question on record, in the transaction that puts its sandbox to sleep."""
+"""Records a question, in the transaction that puts its sandbox to sleep."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ KEPT_CHECKPOINTS = 5  # an agent may ask hundreds of times, and each holds all o
 
 @dataclasses.dataclass(frozen=True)
 class Draft:
+    """An approval that is not yet on record, with the files and output that its reviewer will see."""
+
     approval: ApprovalRecord
     exhibits: dict[int, bytes]
 
@@ -38,7 +40,7 @@ class Draft:
 async def draft(
     host: Host, record: SandboxRecord, kind: ApprovalKind, ask: Ask, output: str = "", **fields: Any
 ) -> Draft:
-    """Gather what the reviewer will see, beside the asker's output. Only guarded files wake the sandbox."""
+    """Prepare an approval, with copies of its guarded files. The sandbox is woken only if there are any."""
     store, who = host.use(ApprovalStore), principal.current.get()
     await host.records.read(lambda connection: store.refuse_too_many(connection, record.id))
     copies = await guards.copy(await calls.channel(host, record.id, "ask"), ask.guard) if ask.guard else []
@@ -64,14 +66,17 @@ async def draft(
 
 
 async def put(host: Host, new: Draft) -> ApprovalRecord:
-    """Under the lock: ask, and leave the sandbox as it is."""
+    """Record the question, and leave the sandbox as it is. The caller holds the sandbox's lock."""
     return await host.records.write(lambda c: host.use(ApprovalStore).add(c, new.approval, new.exhibits))
 
 
 async def sleep_on(
     host: Host, slot: Slot, what: Draft | ApprovalRecord, receipt: Receipt[str] = no_receipt
 ) -> None:
-    """Under the lock: take a checkpoint and sleep. If that fails, a draft leaves no trace."""
+    """Take a checkpoint and put the sandbox to sleep for an approval. The caller holds its lock.
+
+    If that fails, a draft leaves no trace.
+    """
     approval = what.approval if isinstance(what, Draft) else what
 
     def first(connection: sa.Connection) -> None:
@@ -114,7 +119,7 @@ def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecor
 
 @operation
 async def ask(host: Host, sandbox_id: str, question: Ask, *, receipt: Receipt[str] = no_receipt) -> str:
-    """Ask from outside. Returns the approval's id."""
+    """Ask a question through the API, and put the sandbox to sleep. Returns the approval's id."""
     async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
         record = slot.record
     new = await draft(host, record, ApprovalKind.OUTSIDE, question)

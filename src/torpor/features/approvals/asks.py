@@ -1,4 +1,4 @@
-"""What may be asked. The same checks serve the API and the guest."""
+"""The models that validate a question, for both the API and the guest."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _guards(paths: list[str]) -> list[str]:
 
 
 def _destination(text: str) -> str:
-    """One host and one port: a reviewer should not have to work out what a pattern covers."""
+    """Parse one host and one port. Patterns are refused, so that a reviewer sees exactly what opens."""
     return str(Target.parse(text.strip()))
 
 
@@ -89,6 +89,7 @@ class Ask(RequestModel):
     ] = None
 
     def binding(self) -> str:
+        """A digest of what is asked, which ties a key to one question, command and set of files."""
         fields = self.model_dump(exclude={"expires_in", "key", "wait", "within"})
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 

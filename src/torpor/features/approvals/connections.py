@@ -1,4 +1,8 @@
-"""What a guest cannot get round: destinations that open for a command, and connections that are held."""
+"""Enforces approvals on the network, where a guest cannot get round them.
+
+It opens the destinations of `--allow` while an approved command runs, and holds a connection to an unlisted
+destination until a person decides.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ class ConnectionApprovals(Feature):
         self._known.discard(slot.id)
 
     async def refresh(self, sandbox_id: str) -> None:
-        """End the connections that a closed destination has left without a rule."""
+        """End the connections that are no longer allowed, now that a destination has closed."""
         await self.host.use(Egress).refresh(sandbox_id)
 
     def _note(self, approval: ApprovalRecord) -> None:
@@ -93,7 +97,7 @@ class ConnectionApprovals(Feature):
         return True
 
     async def _join(self, sandbox_id: str, target: str) -> ApprovalRecord | None:
-        """Repeats join one approval."""
+        """Find the open approval for this destination, or make one. Repeated connections share it."""
         host = self.host
         same = (
             table.c.sandbox_id == sandbox_id,

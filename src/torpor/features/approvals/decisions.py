@@ -1,4 +1,4 @@
-"""Taking a decision or an expiry, and waking the sandbox for it."""
+"""Records an approval's decision or expiry, and wakes its sandbox."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ class ApprovalDecisions(Feature):
         always: bool = False,
         receipt: Receipt[str] = no_receipt,
     ) -> str:
-        """The first decision wins, and repeating it changes nothing. Returns the approval's id."""
+        """Record a decision, and wait for it to take effect. Returns the approval's id.
+
+        The first decision wins, and repeating it changes nothing.
+        """
         host = self.host
         if always and approval.kind is not ApprovalKind.CONNECTION:
             raise InvalidError("only a held connection can be allowed always; approve this one without it")
@@ -80,7 +83,7 @@ class ApprovalDecisions(Feature):
         return approval.id
 
     async def outcome(self, approval: ApprovalRecord, seconds: float) -> ApprovalRecord:
-        """Wait up to this long for an answer that can be acted on."""
+        """Wait up to `seconds` for the approval to be settled, and return it as it then is."""
         store = self.host.use(ApprovalStore)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -124,7 +127,10 @@ class ApprovalDecisions(Feature):
 
 
 def is_settled(approval: ApprovalRecord) -> bool:
-    """A caller outside acts on `approved`, so it waits for the guarded files to be compared."""
+    """Whether the approval has an answer that can be acted on.
+
+    A caller outside acts on `approved`, so that counts only once the guarded files have been compared.
+    """
     checking = approval.unchecked and (approval.kind is ApprovalKind.OUTSIDE or approval.due_at is not None)
     return approval.status is not Status.PENDING and not checking
 
@@ -159,7 +165,10 @@ def mark_stale(
 
 
 async def _follow_up(host: Host, approval_id: str) -> None:
-    """Do what an approval is owed. `due_at` is cleared last, so the next daemon finishes after a crash."""
+    """Expire an overdue approval, or apply its decision: widen egress, wake the sandbox, check guards.
+
+    `due_at` is cleared last, so that the next daemon finishes the work after a crash.
+    """
     store = host.use(ApprovalStore)
 
     def expire(connection: sa.Connection) -> ApprovalRecord:

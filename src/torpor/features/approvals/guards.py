@@ -1,4 +1,4 @@
-"""Reading guarded files through the agent, and believing no more than can be checked."""
+"""Reads guarded files through the guest agent, and checks what it reports."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ async def copy(channel: Channel, paths: Sequence[str]) -> list[tuple[Guard, byte
 
 
 async def find_change(channel: Channel, guards: Sequence[Guard]) -> str | None:
-    """What differs from the record, in words."""
+    """Describe the first guarded file that has changed or gone since the question, or return None."""
     found = await _read(channel, [guard.path for guard in guards], 0)
     for guard, (report, _) in zip(guards, found, strict=True):
         if report.sha256 != guard.sha256:

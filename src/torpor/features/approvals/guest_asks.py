@@ -1,4 +1,4 @@
-"""`torpor ask`, as the guest's agent calls it.
+"""Serves `torpor ask`, which the guest agent calls.
 
 The agent repeats the call with the same token after a fork, a rollback, a daemon restart and a wake
 from disk. So nothing here has to outlive the guest's process, and each call starts from the records.
@@ -37,12 +37,8 @@ from torpor.records.sandboxes import SandboxRecord, State
 B = TypeVar("B", bound=BaseModel)
 
 _INSIDE = table.c.kind == ApprovalKind.INSIDE
-_LASTING = {
-    "process.output",
-    "files.watch",
-    "connect",
-    "recovery.printed",
-}  # calls that are made to wait through a sleep
+# Calls that are meant to stay open through a sleep.
+_LASTING = {"process.output", "files.watch", "connect", "recovery.printed"}
 _BUSY_SECONDS = 0.5
 _ANSWER_SECONDS = 60
 
@@ -55,7 +51,7 @@ class _Call(BaseModel):
 class _Asking(_Call):
     ask: GuestAsk
     exec: Word | None  # the id of the `exec` that is waiting for it
-    process: Word | None = None  # the id of the process that it is part of; an older agent gives only `exec`
+    process: Word | None = None  # the id of its process; an older guest agent gives only `exec`
 
 
 class _Ended(_Call):
@@ -77,7 +73,7 @@ def _answer(approval: ApprovalRecord, **changes: Any) -> dict[str, Any]:
 
 
 def _is_early(host: Host, approval: ApprovalRecord) -> bool:
-    """Whether a yes that no call has had would go to the replay of one that was answered without it."""
+    """Whether to withhold an undelivered yes, because a replay is repeating a call that did not get it."""
     slot = host.slots.get(approval.sandbox_id)
     repeating = slot is not None and host.use(Journal).state(slot).repeating is not None
     return repeating and approval.status is Status.APPROVED and approval.delivered_at is None
@@ -101,7 +97,10 @@ class GuestAsks(Feature):
         return len({each.params["exec"] for each in self._waiting.get(sandbox_id, ())} - {None})
 
     def detached(self, slot: Slot, guest: Guest) -> None:
-        """A sandbox that waits on disk holds no task here. Its agent asks again when it wakes."""
+        """Reset the guest's waiting calls, so that a sandbox on disk holds no task.
+
+        It asks again on waking.
+        """
         for stream in list(self._waiting.get(slot.id, ())):
             stream.reset()
 
@@ -148,7 +147,7 @@ class GuestAsks(Feature):
                 del self._waiting[record.id]
 
     async def _ended(self, record: SandboxRecord, stream: Stream) -> None:
-        """The approved command has exited, or `torpor ask` was killed."""
+        """Record that the approved command has exited, or that `torpor ask` was killed."""
         call, store = _parse(_Ended, stream), self.host.use(ApprovalStore)
         own = table.c.sandbox_id == record.id
 
@@ -220,7 +219,7 @@ async def _open(host: Host, sandbox_id: str, generation: int, new: asking.Draft,
 async def _sleep_if_free(
     host: Host, sandbox_id: str, generation: int, approval: ApprovalRecord, call: _Asking
 ) -> bool:
-    """False if it is worth trying again."""
+    """Put the sandbox to sleep for a pending approval. False if it is busy, so the caller should retry."""
     async with host.slots.locked(sandbox_id) as slot:
         pending = (await host.use(ApprovalStore).get(approval.id)).status is Status.PENDING
         if pending and slot.record.state is State.RUNNING and slot.record.generation == generation:
@@ -231,7 +230,7 @@ async def _sleep_if_free(
 
 
 async def _is_free(host: Host, slot: Slot, call: _Asking) -> bool:
-    """Whether sleeping now would strand nothing but what expects it.
+    """Whether the sandbox can sleep now without stranding a command or a caller.
 
     Another approved command must be left to finish. And a question that repeats itself after a fork or
     a rollback comes as a surprise to whoever is using the sandbox, so their calls end first.
@@ -244,7 +243,7 @@ async def _is_free(host: Host, slot: Slot, call: _Asking) -> bool:
 
 
 async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, token: str) -> dict[str, Any]:
-    """Record the delivery, and only then make it."""
+    """Check the guarded files, record the delivery, and only then return the guest's answer."""
     store = host.use(ApprovalStore)
     channel = await calls.channel_once_awake(host, record.id)
     spent = approval.command is not None and approval.delivered_at is not None
@@ -282,7 +281,7 @@ async def _deliver(host: Host, record: SandboxRecord, approval: ApprovalRecord, 
 
 
 async def _cancel_orphans(host: Host, record: SandboxRecord) -> None:
-    """After a rollback or a recovery to before a question, nobody waits for its answer any more."""
+    """Cancel the questions that no process waits for after a rollback or a recovery to before them."""
     unnamed = table.c.sandbox_id == record.id, PENDING, _INSIDE, table.c.key.is_(None)
     if not (pending := await host.records.read(lambda connection: approvals.where(connection, *unnamed))):
         return

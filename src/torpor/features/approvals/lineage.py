@@ -1,4 +1,4 @@
-"""Where a question comes from, when a fork, a promotion or a rollback makes a guest ask it again."""
+"""Links a question to the earlier one that it repeats, after a fork, a promotion or a rollback."""
 
 from __future__ import annotations
 

@@ -15,7 +15,10 @@ READABLE_SECONDS = 7 * 86400  # after the approval has ended
 
 
 def path(host: Host, approval_id: str) -> str:
-    """The token is derived, so that the records, the events and the outbox never hold it."""
+    """The path of an approval's link.
+
+    Its token is derived from the operator key, so that the records, the events and the outbox never hold it.
+    """
     digest = hmac.digest(host.operator_key, b"approval link 1:" + approval_id.encode(), "sha256")
     return f"/a/{approval_id}/{base64.b32encode(digest[:20]).decode().lower()}"
 
@@ -25,6 +28,7 @@ def url(host: Host, approval_id: str) -> str:
 
 
 async def follow(host: Host, approval_id: str, token: str) -> ApprovalRecord:
+    """Return the approval that a link names, if its token is right and it has not expired."""
     wrong = UnauthorizedError("this link is wrong; check that it was copied whole", code="invalid_link")
     given = f"/a/{approval_id}/{token}"
     if not given.isascii() or not hmac.compare_digest(given, path(host, approval_id)):

@@ -1,4 +1,4 @@
-"""A bound in bytes on the questions that a guest has asked and nobody has answered."""
+"""Deletes a guest's old unanswered questions, to bound the space that they take."""
 
 from __future__ import annotations
 

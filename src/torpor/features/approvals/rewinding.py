@@ -1,4 +1,4 @@
-"""What a recovery does to approvals: one that has been delivered is never good for a second run."""
+"""Marks approvals as undone in a recovery, so that one which was delivered never runs its command twice."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ done
 
 
 def _inside(record: SandboxRecord) -> tuple[sa.ColumnElement[bool], ...]:
-    """Those that have been delivered to a `torpor ask` in the sandbox's present generation."""
+    """Select the approvals that were delivered to `torpor ask` in the sandbox's present generation."""
     return (
         table.c.sandbox_id == record.id,
         table.c.kind == ApprovalKind.INSIDE,

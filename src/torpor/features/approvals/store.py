@@ -1,4 +1,4 @@
-"""Every change to an approval: its row, its event, its webhook, and word to those who wait for it."""
+"""The one writer of approvals. Each change updates the row, adds its event and webhook, and wakes waiters."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ApprovalStore(Feature):
         self._changes: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
 
     def next_change(self, approval_id: str) -> asyncio.Event:
-        """Set by the approval's next change. Take it before reading the row."""
+        """An event that the approval's next change sets. Take it before reading the row."""
         return self._changes.setdefault(approval_id, asyncio.Event())
 
     def announce(self, approval: ApprovalRecord) -> None:
@@ -68,7 +68,10 @@ class ApprovalStore(Feature):
             await changed.wait()
 
     def refuse_too_many(self, connection: sa.Connection, sandbox_id: str) -> None:
-        """A guest that lets its questions lapse at once could otherwise fill the disk with them."""
+        """Limit a sandbox's pending approvals, and also those that lapsed within a day.
+
+        A guest that lets its questions lapse at once could otherwise fill the disk with them.
+        """
         most = self.settings.max_pending_approvals
         lately = table.c.created_at > self.host.clock.now() - 86400
         for which, limit, what, advice in (
@@ -141,7 +144,7 @@ class ApprovalStore(Feature):
                 self.change(connection, approval, None, due_at=0)
 
     def _replaced(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        """Mark the deliveries that the sandbox's new state knows nothing of."""
+        """Mark as undone the deliveries that the sandbox's new state knows nothing of."""
         inside = table.c.sandbox_id == after.id, table.c.kind == ApprovalKind.INSIDE
         heads = {
             after.checkpoint_id,

@@ -1,4 +1,4 @@
-"""How an approval looks to callers, to its link's page and to a webhook."""
+"""The views of an approval that callers, its link's page and webhooks get."""
 
 from __future__ import annotations
 

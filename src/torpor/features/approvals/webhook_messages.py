@@ -1,4 +1,4 @@
-"""A webhook's message as it is sent: its signature, and its form for Slack."""
+"""Signs a webhook's message, and formats it for Slack."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torpor.records.approvals import Status
 
 
 def keys_of(secret: str) -> list[bytes]:
-    """The keys that a receiver may make of the secret.
+    """The signing keys that a receiver may derive from the secret.
 
     The convention's libraries decode it from base64, with or without the prefix, and also take raw bytes. So
     one without the prefix can mean either.
@@ -24,7 +24,7 @@ def keys_of(secret: str) -> list[bytes]:
 
 
 def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
-    """A signature for each key. A receiver accepts a message if any is right."""
+    """The `webhook-signature` header, with a signature for each key. A receiver needs any one to match."""
     digests = (
         hmac.digest(key, f"{message_id}.{timestamp}.".encode() + body, "sha256") for key in keys_of(secret)
     )
@@ -32,7 +32,10 @@ def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
 
 
 def slack_body(approval: dict[str, Any]) -> dict[str, Any]:
-    """The guest's words go in plain-text blocks, and escaped elsewhere, so they mention and link nobody."""
+    """Format an approval as a Slack message.
+
+    The guest's words go in plain-text blocks, and escaped elsewhere, so they mention and link nobody.
+    """
     pending = approval["status"] == Status.PENDING
     by = f" by {approval['decided_by']}" if approval["decided_by"] else ""
     title = f"Sandbox {approval['sandbox_id']} " + ("asks" if pending else f"({approval['status']}{by})")

@@ -1,4 +1,4 @@
-"""Telling people of approvals, by the Standard Webhooks convention (standardwebhooks.com).
+"""Sends webhooks about approvals, by the Standard Webhooks convention (standardwebhooks.com).
 
 A message joins the outbox in the transaction of the change that it tells of, and leaves it once the
 receiver has taken it. So it arrives at least once, and a receiver that is down delays nothing else.
@@ -92,7 +92,7 @@ class Webhooks(Feature):
             self._job = self.host.tasks.job(self._send_due)
 
     def look_again(self) -> None:
-        """Another host may have left messages in the outbox."""
+        """Check the outbox now, since another host may have left messages in it."""
         if self._job is not None:
             self._job.run_by()
 
@@ -185,7 +185,7 @@ class Webhooks(Feature):
 
 
 def _retry_after(header: str, now: float) -> float:
-    """In seconds, from a number or a date, and no more than the longest back-off."""
+    """Parse `Retry-After`, a number or a date, into seconds, up to the longest back-off."""
     seconds = 0.0
     with contextlib.suppress(ValueError, OverflowError):
         seconds = (
@@ -197,10 +197,9 @@ def _retry_after(header: str, now: float) -> float:
 
 
 def _client() -> httpx.AsyncClient:
-    """Loading httpx and the certificates takes long enough to be kept off the event loop."""
+    """Make the HTTP client. Call it in a thread, since loading httpx and the certificates is slow."""
     import httpx
 
-    direct = {
-        f"all://{name}": None for name in ("localhost", "127.0.0.1", "[::1]")
-    }  # no proxy can reach these
+    # No proxy can reach these.
+    direct = {f"all://{name}": None for name in ("localhost", "127.0.0.1", "[::1]")}
     return httpx.AsyncClient(timeout=None, mounts=direct)

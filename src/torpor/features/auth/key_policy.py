@@ -1,4 +1,7 @@
-"""What an agent key may give a sandbox, and do to an admin's. These are hooks, which no route gets round."""
+"""Limits what an agent key may give a sandbox, and do to an admin's.
+
+The checks are lifecycle hooks, so no route can get round them.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,10 @@ class KeyPolicy(Feature):
 
 
 def _refuse_header_rules(before: SandboxRecord, after: SandboxRecord) -> None:
-    """They would serve the sandbox's maker, and close it to every other agent."""
+    """Refuse new header rules in a sandbox that this key did not make.
+
+    They would serve the sandbox's maker, and close it to every other agent.
+    """
     former, rules = (each.spec.extra.get(HEADER_RULES) for each in (before, after))
     if rules and rules != former and before.agent_id != principal.agent_id():
         raise ForbiddenError(
@@ -84,7 +90,7 @@ def _takeover(before: SandboxRecord, after: SandboxRecord) -> str | None:
 
 
 def _is_sooner(moment: float | None, former: float | None) -> bool:
-    """None is never."""
+    """Whether `moment` comes before `former`, where None means never."""
     return moment is not None and (former is None or moment < former)
 
 

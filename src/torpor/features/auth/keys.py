@@ -1,4 +1,4 @@
-"""Making, checking and revoking API keys."""
+"""Makes, checks and revokes API keys."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def format_key(entropy: bytes) -> str:
 
 
 def _digest(key: str) -> str:
-    """A key is 160 random bits, which need neither salt nor a slow hash."""
+    """The stored hash of a key. A key is 160 random bits, which need neither salt nor a slow hash."""
     match = _KEY.fullmatch(key)
     return hashlib.sha256(match[1].encode()).hexdigest() if match else ""
 
@@ -51,6 +51,7 @@ class Keys(Feature):
         egress: Sequence[str] | None = None,
         secrets: Sequence[str] = (),
     ) -> KeyRecord:
+        """Validate a new key's options and return its record, which `create` stores."""
         if role is not Role.AGENT and (egress is not None or secrets):
             raise InvalidError("only an agent key has an egress ceiling and secrets; give it the role agent")
         if name is not None and name.lower() in RESERVED_NAMES:
@@ -70,7 +71,7 @@ class Keys(Feature):
     async def create(
         self, record: KeyRecord, key: str, receipt: Receipt[KeyRecord] = no_receipt
     ) -> KeyRecord:
-        """Make `key`, from `format_key`, good for what `plan` gave."""
+        """Store a record from `plan`, with the digest of a key from `format_key`."""
 
         def write(connection: sa.Connection) -> None:
             keys.insert(connection, record, _digest(key))
@@ -81,7 +82,10 @@ class Keys(Feature):
         return record
 
     async def open_session(self, who: Principal, seconds: float) -> str:
-        """A key that acts as the caller, is in no list, and ends no later than the caller's own."""
+        """Make a session key.
+
+        It acts as the caller, is in no list, and ends no later than the caller's key.
+        """
         key, now, key_id = format_key(os.urandom(20)), self.host.clock.now(), new_id("key")
         own = KeyRecord(key_id, who.project_id, who.name, who.role.value, None, [], now, session_of="local")
 
@@ -118,14 +122,17 @@ class Keys(Feature):
             await self.host.tasks.shielded(end())
 
     async def listed(self, project_id: str | None) -> list[KeyRecord]:
-        """None stands for every project, here and in `revoke`."""
+        """The API keys of a project, or with None of every project."""
         await self.host.records.flush()
         return await self.host.records.read(lambda c: keys.where(c, _of(project_id), _NO_SESSION))
 
     async def revoke(
         self, project_id: str | None, reference: str, receipt: Receipt[KeyRecord] = no_receipt
     ) -> KeyRecord:
-        """`reference` is an id, a name or the key itself. Repeating this is harmless."""
+        """Revoke a key and its sessions, and cancel their open requests. Repeating this is harmless.
+
+        `reference` is an id, a name or the key itself. With no `project_id`, it may be in any project.
+        """
         ended: list[str] = []
 
         def write(connection: sa.Connection) -> KeyRecord:
@@ -156,7 +163,7 @@ class Keys(Feature):
         return await self._identify(table.c.digest == _digest(secret))
 
     async def holder(self, key_id: str) -> Principal:
-        """For a token that was given to this key, and that ends with it."""
+        """The principal of a key by its id, for a token that was issued to that key and ends with it."""
         return await self._identify(table.c.id == key_id)
 
     async def _identify(self, condition: sa.ColumnElement[bool]) -> Principal:

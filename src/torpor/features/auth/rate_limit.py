@@ -39,7 +39,7 @@ class Buckets:
         self._full_at: OrderedDict[str, float] = OrderedDict()
 
     def take(self, caller: str, now: float, max_wait: float = 0) -> float:
-        """The seconds until the caller's turn. That turn is used up only if it comes within `max_wait`."""
+        """Return the seconds until the caller's turn, and use that turn up if it comes within `max_wait`."""
         full_at = max(self._full_at.get(caller, now), now) + 1 / self._rate
         wait = max(0, round(full_at - BURST_SECONDS - now, 6))
         if wait <= max_wait:
@@ -69,7 +69,10 @@ class RateLimit(Feature):
 
     @contextlib.contextmanager
     def request(self, address: str, *, held: bool, local: bool) -> Iterator[None]:
-        """Within the block, `count` counts once. A `held` request waits for its turn if that is near."""
+        """Run the block as one request, which `count` counts once.
+
+        A `held` request waits for its turn if that is near, and is not refused.
+        """
         token = _request.set(request := _Request(address, held, local, due=self._rate > 0))
         try:
             yield

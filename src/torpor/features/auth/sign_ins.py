@@ -1,4 +1,4 @@
-"""Signing a browser in. The address that opens it holds a code that works once, and never a key."""
+"""Signs a browser in. The address that opens it holds a code that works once, and never a key."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class SignIns(Feature):
         return code
 
     async def redeem(self, code: str) -> str:
-        """A key for the session, with the role and the project of whoever asked for the code."""
+        """Exchange a code for a session key, with the role and the project of whoever asked for the code."""
         found = self._codes.pop(code, None)
         if found is None or found[1] < self.host.clock.now():
             message = "this sign-in link is wrong, used or too old; run `torpor open` again"

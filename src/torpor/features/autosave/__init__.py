@@ -1,1 +1,4 @@
-"""The daemon's half of background saves. `saver` decides when to save, and `transfer` runs one save."""
+"""The daemon's half of background saves.
+
+`feature` keeps a `saver` for each running guest, which decides when to save. `transfer` runs one save.
+"""

@@ -1,4 +1,4 @@
-"""When one running guest's files are saved: once they are quiet, and otherwise when time is up."""
+"""Decides when one running guest's files are saved: once they are quiet, or else when time is up."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torpor.errors import DamagedError, TorporError, UnavailableError
 from torpor.features.autosave.transfer import Transfer
 from torpor.units import format_duration
 
-_IDLE_POLL, _BUSY_POLL = 2.0, 1.0  # seconds between looks, with everything saved and with something to save
+_IDLE_POLL, _BUSY_POLL = 2.0, 1.0  # seconds between polls, with everything saved and with something to save
 _SPACING = 5.0  # the least time from one save of quiet files to the next
 _ASKING_SECONDS = 120
 _PLAIN_CUTS = 3  # attempts that stall nothing
@@ -35,14 +35,14 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(self, host: Host, slot: Slot, guest: Guest, period: float | None) -> None:
-        """With no `period`, it saves only when asked, as by a backup or a shutdown."""
+        """With no `period`, it saves only on request, as for a backup or a shutdown."""
         self._host, self._slot, self._guest = host, slot, guest
         self._period, self._on_request = period or _WARNING_SECONDS, period is None
         self._problem: str | None = None  # why the files are falling behind
         self.forced = False  # whether to save although nothing has changed
         self._afresh = self._saving = False
-        self._count: object = None  # of the agent's changes, at the latest look
-        self._quiet = False  # whether the latest look saw no new change
+        self._count: object = None  # of the guest's changes, at the latest poll
+        self._quiet = False  # whether the latest poll saw no new change
         self._cut_at = 0.0
         self._raced = False  # whether the latest cut was made while files changed
         self._written = False  # whether the disk has been written to since the latest cut
@@ -51,7 +51,7 @@ class Saver:
         self._requested = asyncio.Event()
 
     async def run(self) -> None:
-        """Runs for as long as the guest does."""
+        """Save whenever it is due, until cancelled. A failed save is retried."""
         retry = _FIRST_RETRY
         try:
             while True:
@@ -115,7 +115,7 @@ class Saver:
 
     @property
     def _overdue(self) -> bool:
-        """Half of the time is left for the save itself."""
+        """Whether a save must begin now. Half of the period is left for the save itself."""
         return bool(self._requests) or self._host.clock.now() >= self._current_at + self._period / 2
 
     async def _wait(self, seconds: float | None) -> None:
@@ -131,7 +131,7 @@ class Saver:
         return any(map((await self._call("autosave.mappable")).get, any_of))
 
     async def _poll(self) -> bool:
-        """Whether anything may be unsaved. It also notes whether the files are quiet."""
+        """Ask whether anything may be unsaved, and note whether the files are quiet."""
         status = await self._call("autosave.status", count=self._count)
         stirred, self._count = status.get("count") != self._count, status.get("count")
         record = self._slot.record

@@ -1,4 +1,4 @@
-"""One background save: orders to the agent, and its frames into a chain of segments."""
+"""Runs one background save: sends the guest agent its steps, and writes its frames to a chain of segments."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Reply(BaseModel):
 
 
 class Transfer:
-    """Make one with `begin`. Then `copy` and `cut` until a cut succeeds, and `finish`."""
+    """One save. Make it with `begin`, then `copy` and `cut` until a cut succeeds, and `finish`."""
 
     _writer: Writer
     _stream: Stream
@@ -64,7 +64,7 @@ class Transfer:
     @classmethod
     @contextlib.asynccontextmanager
     async def begin(cls, host: Host, slot: Slot, guest: Guest, *, afresh: bool) -> AsyncIterator[Transfer]:
-        """Build on the sandbox's former save, or on that of the one it was forked from, unless `afresh`."""
+        """Start a save that builds on the sandbox's former one, or on its fork source's, unless `afresh`."""
 
         def bases(connection: sa.Connection) -> list[CheckpointRecord]:
             owners = () if afresh else filter(None, (slot.id, slot.record.source_id))
@@ -101,7 +101,10 @@ class Transfer:
         return reply.whole
 
     async def _cut_stalled(self, seconds: float) -> _Reply:
-        """The agent answers twice: when programs may go on, and when it has checked the copy."""
+        """Cut with programs stalled.
+
+        The guest agent answers twice: when programs may go on, and when it has checked the copy.
+        """
         asked: list[asyncio.Task[_Reply]] = []
 
         async def catch_up() -> None:
@@ -133,7 +136,10 @@ class Transfer:
         return newest
 
     async def _commit(self) -> tuple[str, bool]:
-        """The lock is held only for the record, so that no call waits for the disk."""
+        """Seal the save and record it.
+
+        The lock is held only for the record, so that no call waits for the disk.
+        """
         host, slot = self._host, self._slot
         async with saving.draft(host, slot.record, CheckpointKind.AUTOSAVE, memory=False) as new:
             await self._run(self._writer.finish, self._used)
@@ -190,7 +196,7 @@ class Transfer:
         return b"".join(self._writer.digests)
 
     def _files_of(self, base: CheckpointRecord | None) -> dict[Path, manifest.File]:
-        """Its data is read only if it has been written to since it was sealed."""
+        """The verified files of a base. Data is read only if it has been written to since it was sealed."""
         if base is None:
             return {}
         folder = self._host.checkpoints.folder(base.id)

@@ -1,4 +1,4 @@
-"""`torpor restore`: filling an empty home from a backup. No daemon may run. Everything here blocks."""
+"""`torpor restore`: fills an empty home from a backup. No daemon may run. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _entries(home: Path) -> list[Path]:
 
 
 def _clear(home: Path) -> None:
-    """These two programs cope with a volume's folders, which may be locked or very deep."""
+    """Empty the home with chmod and rm, which cope with a volume's locked or very deep folders."""
     if made := [path for path in _entries(home) if path.name != RESTORING]:
         for program, *options in (("chmod", "-R", "u+rwX"), ("rm", "-rf")):
             run("clear the home", [shutil.which(program) or f"/bin/{program}", *options, "--", *made], env={})
@@ -155,7 +155,7 @@ class _Restorer:
                 )
 
     def _restore_checkpoints(self, connection: sa.Connection, contents: Contents, key: bytes) -> None:
-        """Each goes back to its tier. The former home's part of the archive is neither read nor written."""
+        """Put each checkpoint back in its tier, leaving the former home's part of the archive alone."""
         box, alike = sandboxes.table.c, defaultdict(list)
         sunk = set(connection.scalars(sa.select(box.checkpoint_id).where(box.tier == Tier.ARCHIVE)))
         connection.execute(archived.table.delete())

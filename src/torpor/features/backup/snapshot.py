@@ -1,4 +1,4 @@
-"""One moment of a home whose daemon runs: a copy of the records, and hard links to the files that they name.
+"""Takes a snapshot of a live home: a copy of the records, and hard links to the files that they name.
 
 Those files never change, and the daemon removes one only after a commit. So links that all succeed within one
 read transaction are of that transaction's moment. Everything here blocks.
@@ -39,7 +39,7 @@ def home_folder(home: Path) -> Path:
 
 @contextlib.contextmanager
 def staging(home: Path) -> Iterator[None]:
-    """Within this block, no other backup of the home runs."""
+    """Make the staging folder, and hold the lock that keeps out other backups of the home."""
     with (home / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -56,7 +56,7 @@ def staging(home: Path) -> Iterator[None]:
 
 
 def clear_leftovers(home: Path) -> None:
-    """The links of a backup that was killed would keep deleted checkpoints on the disk."""
+    """Remove a killed backup's links, which would keep deleted checkpoints on the disk."""
     if (home / _STAGING).exists():
         with contextlib.suppress(ConflictError, OSError), staging(home):
             pass
@@ -64,7 +64,7 @@ def clear_leftovers(home: Path) -> None:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sa.Connection]:
-    """One read transaction, beside the daemon's own."""
+    """Open one read transaction on the records, beside the daemon's own."""
     engine = sqlite_engine(path)
     try:
         with engine.begin() as connection:
@@ -79,7 +79,7 @@ def lineage(connection: sa.Connection) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What some records name."""
+    """The sandboxes, checkpoints, artifacts, volumes and journal files that a copy of the records names."""
 
     sandboxes: int
     running: list[str]
@@ -115,7 +115,7 @@ def link_ahead(home: Path) -> None:
 
 
 def take(home: Path) -> tuple[Contents, set[str]]:
-    """Also returns what the home lacks: the ids of checkpoints, and the names of the journal's files."""
+    """Take the snapshot. Returns its contents, and the checkpoints and journal files that the home lacks."""
     former: set[str] = set()
     for _ in range(_ATTEMPTS):
         with reading(home / files.NAME) as connection:

@@ -1,4 +1,4 @@
-"""Where backups are kept, and what one says about itself. Everything here blocks."""
+"""Opens the place where backups are kept, and reads their descriptions. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def backup_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(url: str, key: bytes | None, *, encrypt: bool | None = None) -> Iterator[ChunkStore]:
-    """A writer says whether to `encrypt`. A reader leaves that out, and goes by what is there."""
+    """Open the chunk store at `url`. A writer says whether to `encrypt`; a reader goes by what is there."""
     settings = StorageSettings.load()
     with tempfile.TemporaryDirectory(prefix="torpor-index-") as index:
 
@@ -124,7 +124,10 @@ def _wrong_key(url: str, encrypt: bool | None) -> InvalidError:
 
 
 def names(chunk_store: ChunkStore) -> list[str]:
-    """Of the backups there, oldest first. A name ends with its number, so a clock that steps does no harm."""
+    """The backups' names, oldest first.
+
+    They sort by the number at their end, so a clock step does no harm.
+    """
     return sorted(chunk_store.names("manifests", _NAME), key=number_of)
 
 

@@ -20,7 +20,7 @@ OWNER_ATTRIBUTE = "user.torpor.owner"
 
 
 class Node(NamedTuple):
-    """A folder comes before what it holds, and that before the folder's next sibling."""
+    """One entry of a volume. Entries are listed depth first, each folder before what it holds."""
 
     depth: int
     name: str
@@ -37,7 +37,7 @@ class Node(NamedTuple):
 
 
 def store(chunk_store: ChunkStore, nodes: list[Node]) -> bytes:
-    """Returns the root. The files' chunks are stored already."""
+    """Store the index, and return its root. The files' chunks are stored already."""
     rows = [(*node[:-1], base64.b64encode(node.pieces).decode()) for node in nodes]
     index = json.dumps(rows, separators=(",", ":")).encode()
     parts = [index[start : start + MAX_CHUNK] for start in range(0, len(index), MAX_CHUNK)]

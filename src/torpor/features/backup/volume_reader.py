@@ -25,7 +25,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 
 class VolumeReader:
     def __init__(self, chunk_store: ChunkStore, folder: Path, former: Iterable[Node] = ()) -> None:
-        """A file is not read if it is as in the `former` nodes, and its chunks are still stored."""
+        """Prepare to read `folder`, skipping files that match the `former` nodes and are still stored."""
         self._chunks, self._folder = chunk_store, folder
         self._known = {node.inode: node for node in former if node.ctime_ns and self._is_stored(node)}
         self._settled_before = 0

@@ -19,7 +19,10 @@ from torpor.runtime import owners
 
 
 def write(chunk_store: ChunkStore, nodes: list[Node], folder: Path) -> None:
-    """With no flush. Contents go to one flat folder first, since a guest's paths may be of any length."""
+    """Write a volume's entries, without flushing.
+
+    Contents go to one flat folder first, since a guest's paths may be of any length.
+    """
     (flat := folder.with_name(".contents")).mkdir()
     contents = {node.inode: node for node in nodes if stat.S_ISREG(node.mode)}
     _fill(chunk_store, list(contents.values()), flat)

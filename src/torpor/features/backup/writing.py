@@ -1,4 +1,7 @@
-"""`torpor backup`. The manifest comes last, so one that is cut short harms no other. It all blocks."""
+"""Writes a backup.
+
+Its manifest comes last, so one that is cut short harms no other. Everything here blocks.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,8 @@ _VOLUME_PASSES = 4
 
 
 class Daemon(Protocol):
+    """What a backup needs from the running daemon."""
+
     key_check: str
     archive_url: str
 
@@ -145,7 +150,7 @@ class _Writer:
         return self._readers[volume_id]
 
     def _take_snapshot(self) -> None:
-        """While the writers of volumes are frozen."""
+        """Take the snapshot and the last pass over each volume, while the volumes' writers are frozen."""
         self._contents, self._lacking = snapshot.take(self._home)
         for volume_id, name in self._contents.volumes.items():
             reader, problems = self._reader(volume_id), self.result.problems
@@ -200,7 +205,7 @@ class _Writer:
         self._store(save.Source(target.HOME, str(staged)))
 
     def _reuse(self, label: str) -> bool:
-        """For a label that names its content."""
+        """Reuse the stored data for a label that names its content. False if it has to be stored."""
         if (
             label not in self._roots
             and label in self._earlier

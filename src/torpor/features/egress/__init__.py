@@ -1,1 +1,6 @@
-"""Joins `torpor.network` to sandboxes. `features.egress` is the way in."""
+"""Joins `torpor.network` to sandboxes.
+
+`feature` gives each sandbox its gateway, proxy and rules, through `adapters`, and `uplink` holds what they
+share. `denials` limits the events for refused connections. `requests` makes requests on a sandbox's behalf.
+`freezing` freezes a guest that only waits for a reply, and `waking` wakes a sleeping one when a reply comes.
+"""

@@ -1,4 +1,4 @@
-"""The channel and a guest's link, in the shapes that the network layer asks for."""
+"""Adapts the channel and a guest's sockets to the interfaces of the network layer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def open_gateway(uplink: Uplink, outbound: Outbound, guest: Guest) -> Gateway:
 
 
 async def serve_stream(uplink: Uplink, outbound: Outbound, stream: Stream) -> None:
-    """One connection to the guest's proxy port."""
+    """Serve one connection to the guest's proxy port."""
     try:
         await serve_proxy(outbound, uplink.authority.context, stream)
     except OSError as error:

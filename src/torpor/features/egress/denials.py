@@ -1,4 +1,4 @@
-"""Which of a sandbox's denials become events. A guest must not be able to fill the records."""
+"""Limits how many of a sandbox's denials become events, so that a guest cannot fill the records."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class DenialLimiter:
         self._dropped = 0
 
     def admit(self, target: Target, now: float) -> int | None:
-        """None if this one is to be left out. Otherwise how many the limit has left out before it."""
+        """Count a denial. Returns None to leave it out, or else how many the limit has left out before it."""
         self._recent = [entry for entry in self._recent if entry[0] > now - 60]
         if any(seen == target and at > now - _REPEAT_SECONDS for at, seen in self._recent):
             return None

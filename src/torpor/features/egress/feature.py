@@ -1,4 +1,4 @@
-"""Each sandbox's way out: its gateway, its proxy and its rules."""
+"""Gives each sandbox its outbound network: a gateway, a proxy and rules."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _DENIALS_SHOWN = 20
 
 @dataclass
 class SandboxEgress:
-    """Exists while the sandbox has a guest, or a connection or request that has outlived its guest."""
+    """One sandbox's outbound state. It lasts while there is a guest, or an open connection or request."""
 
     record: SandboxRecord
     outbound: Outbound
@@ -119,7 +119,10 @@ class Egress(Feature, FlowObserver):
         receipt: Receipt[SandboxRecord] = no_receipt,
         amend: Callable[[Spec], Spec] = lambda spec: spec,
     ) -> SandboxRecord:
-        """None opens the internet again. Connections that are now forbidden have been cut on return."""
+        """Replace a sandbox's rules, and cut the connections that they forbid.
+
+        None opens the internet again.
+        """
         fields = {"egress": _normalised(rules), "unlisted": unlisted}
         record = await updating.update(
             self.host, sandbox_id, fields, amend=amend, event="egress_changed", receipt=receipt
@@ -134,7 +137,7 @@ class Egress(Feature, FlowObserver):
 
     @contextlib.contextmanager
     def using(self, record: SandboxRecord) -> Iterator[Outbound]:
-        """The sandbox's way out, whether or not it has a guest. `record` must be current."""
+        """Hold the sandbox's `Outbound`, whether or not it has a guest. `record` must be current."""
         egress = self._take(record)
         try:
             yield egress.outbound
@@ -143,7 +146,10 @@ class Egress(Feature, FlowObserver):
 
     @contextlib.asynccontextmanager
     async def lend(self, guest: Guest, rules: Sequence[str] | None = None) -> AsyncIterator[None]:
-        """Give a greeted guest that is no sandbox the network, with its variables and without secrets."""
+        """Give the network to a guest that is no sandbox, with proxy variables but no secrets.
+
+        The guest must have had its handshake.
+        """
         policy = Policy(None if rules is None else parse_rules(rules))
         outbound = Outbound(guest.instance.id, policy, self.uplink.dialer, EgressHooks())
 

@@ -1,6 +1,6 @@
 """Freezes a guest that does nothing but wait for a reply through the proxy.
 
-This is no move of the lifecycle: the record does not change. The meter leaves frozen time out by itself.
+This is no change of state: the record does not change. The meter leaves frozen time out by itself.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from torpor.records.sandboxes import SandboxRecord, State
 
 HOLD = "waiting"
 _CALM_SECONDS = 0.25  # with no traffic and hardly any CPU, before the first freeze
-_CALM_CPU = 0.1  # of one core. It is counted in ticks of 10 ms, so the agent's word decides in the end.
+_CALM_CPU = 0.1  # of one core. It is counted in ticks of 10 ms, so the guest agent's answer is final.
 _FROZEN_SECONDS = 0.235  # with the freeze and the thaw themselves, a round takes 250 ms
 _LONGEST_BACKOFF = 1.0
 _ASKINGS = 4  # before a guest counts as computing. Each takes about 15 ms.
 
 
 class _Freezer:
-    """One guest, from a request through the proxy until no reply is awaited."""
+    """Freezes and thaws one guest, from a request through the proxy until no reply is awaited."""
 
     def __init__(self, host: Host, slot: Slot, guest: Guest, outbound: Outbound) -> None:
         self._host, self._slot, self._guest, self._outbound = host, slot, guest, outbound
@@ -71,7 +71,7 @@ class _Freezer:
         )
 
     async def _freeze_while_idle(self) -> bool:
-        """Returns whether it froze at all."""
+        """Freeze the guest in rounds for as long as it is idle. Returns whether it froze at all."""
         try:
             while await self._is_idle() and self._may_freeze():
                 self.freezing = True
@@ -151,10 +151,7 @@ class WaitingGuestFreezer(Feature, FlowObserver):
             self._begin(sandbox_id)
 
     def _begin(self, sandbox_id: str) -> None:
-        slot, egress = (
-            self.host.slots.get(sandbox_id),
-            self.host.use(Egress).sandboxes.get(sandbox_id),
-        )
+        slot, egress = self.host.slots.get(sandbox_id), self.host.use(Egress).sandboxes.get(sandbox_id)
         if slot is None or slot.guest is None or egress is None or slot.record.state is not State.RUNNING:
             return
         freezer = _Freezer(self.host, slot, slot.guest, egress.outbound)

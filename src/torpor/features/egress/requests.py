@@ -62,7 +62,7 @@ class OutboundRequests(Feature):
         super().__init__(host)
         self._open: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
-        self.on_delivered: list[Callable[[SandboxRecord, str], None]] = []  # the agent has a ticket's reply
+        self.on_delivered: list[Callable[[SandboxRecord, str], None]] = []  # the guest has a ticket's reply
 
     async def start(self) -> None:
         self.host.guest_methods["request"] = self._for_guest
@@ -75,13 +75,16 @@ class OutboundRequests(Feature):
             await self._wake_waiters(sandboxes.table.c.id == record.id)
 
     async def _wake_waiters(self, among: sa.ColumnElement[bool]) -> None:
-        """The requests of a former daemon ended with it, and no reply will wake those who waited."""
+        """Wake the sandboxes that sleep for a request of a former daemon, whose reply will never come."""
         for sandbox_id in await self.host.records.read(lambda c: _asleep_for_a_request(c, among)):
             self.host.tasks.spawn(resting.wake(self.host, sandbox_id, "request_lost"))
 
     @contextlib.asynccontextmanager
     async def at_most_once(self, project_id: str, key: str | None, request: Request) -> AsyncIterator[None]:
-        """A receipt is written after the reply. This mark covers a crash, or a failure, before that."""
+        """Refuse a repeated key if the first request may have been sent.
+
+        A receipt is written only after the reply, so a mark before the block covers a crash or a failure.
+        """
         if key is None or request.method in ("GET", "HEAD", "OPTIONS"):
             yield
             return
@@ -108,7 +111,10 @@ class OutboundRequests(Feature):
     async def send(
         self, sandbox_id: str, request: Request, *, blocking: bool, timeout: float = DEFAULT_SECONDS
     ) -> Reply:
-        """Under the sandbox's rules and with its secrets. If `blocking`, it is awake again on return."""
+        """Make a request under the sandbox's rules and with its secrets.
+
+        If `blocking`, the sandbox sleeps while it waits, and is awake again on return.
+        """
         with coded_errors(sandbox_id), contextlib.ExitStack() as stack:
             stack.enter_context(_counted(self._open, sandbox_id, 1, MAX_AT_ONCE))
             slot = stack.enter_context(self.host.slots.pinned(sandbox_id))
@@ -134,7 +140,10 @@ class OutboundRequests(Feature):
                     await stop(exchange)
 
     async def _for_guest(self, record: SandboxRecord, stream: Stream) -> dict[str, Any]:
-        """The request's body comes as bytes. The reply goes as a message and then bytes."""
+        """Serve `torpor request`.
+
+        The body arrives as bytes, and the reply goes as a message and then bytes.
+        """
         match stream.params:
             case {
                 "method": str(method),

@@ -1,4 +1,4 @@
-"""What every sandbox of a host shares on its way out: settings, the dialer and the authority."""
+"""What a host's sandboxes share for outbound traffic: settings, the dialer and the certificate authority."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _static_host(entry: str) -> tuple[Rule, Address]:
 
 class Uplink:
     def __init__(self, settings: EgressSettings, operator_key: bytes) -> None:
-        """It blocks."""
+        """Load the host's proxy settings and certificates. This blocks."""
         upstream = HostProxy.of_host(os.environ, settings.upstream_proxy, _words(settings.mirrors))
         trust = Trust.of_host(os.environ)
         self.dialer = Dialer(upstream, trust, [_static_host(each) for each in _words(settings.static_hosts)])
@@ -51,7 +51,10 @@ class Uplink:
         self._trust = {"authorities": authorities, "partial": partial}
 
     def configure(self, config: dict[str, Any]) -> None:
-        """An image's own choice of package index stands. Its proxy and certificate variables do not."""
+        """Add the network's variables and certificates to a guest's config.
+
+        An image's own choice of package index stands. Its proxy and certificate variables do not.
+        """
         config["env"] = {
             **self.dialer.host_proxy.guest_env,
             **config["env"],

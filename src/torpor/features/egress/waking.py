@@ -44,7 +44,7 @@ class Waker(FlowObserver):
             timer.cancel()
 
     def _asleep(self, flow: Flow) -> bool:
-        """Also while it is falling asleep: its guest is frozen by then, and will not see what arrives."""
+        """Whether the flow's sandbox is asleep, or is falling asleep and already frozen."""
         slot = self._host.slots.get(flow.sandbox_id)
         if slot is None or not flow.proxied:
             return False

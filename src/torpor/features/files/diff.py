@@ -1,7 +1,7 @@
-"""Which files differ between two moments of a sandbox.
+"""Lists the files that differ between two moments of a sandbox.
 
-Each side says how it differs from the image, in the same order, so the two lists merge as they come.
-A checkpoint speaks through a throwaway guest.
+Each side lists how it differs from the image, in the same order, so the two lists merge as they come. A
+checkpoint is listed by a throwaway guest.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ async def _side(host: Host, record: SandboxRecord, checkpoint_id: str | None) ->
 async def diff(
     host: Host, record: SandboxRecord, checkpoint: str, *, to: str | None = None, under: str = "/"
 ) -> AsyncGenerator[Difference, None]:
-    """From a checkpoint to a later one or to the present, sorted by path. It wakes nothing."""
+    """Yield the differences from a checkpoint to a later one or to the present, by path. It wakes nothing."""
     under = guest_files.check_path(under)
     first = (await history.find_own(host, record, checkpoint)).id
     second = (await history.find_own(host, record, to)).id if to else await _standing_on(host, record.id)

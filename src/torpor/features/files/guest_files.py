@@ -1,4 +1,4 @@
-"""A guest's files. The agent does the work; this checks all that it says of them."""
+"""File operations in a guest. The guest agent does the work, and its replies are validated here."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ class FileEvent(BaseModel):
 
 @dataclass(frozen=True)
 class FileChange:
-    """A changing call, as plain data. With its body, it is all that is needed to make the call again."""
+    """A call that changes files, as plain data.
+
+    With its body, it is all that is needed to repeat the call.
+    """
 
     method: Literal["write", "unpack", "mkdir", "move", "remove"]
     params: dict[str, Any]
@@ -108,7 +111,7 @@ async def _first(sandbox_id: str, stream: Stream) -> Entry:
 
 
 async def stat(host: Host, sandbox_id: str, path: str, *, user: str | None = None) -> Entry:
-    """A symbolic link is described, not followed."""
+    """Describe a path. A symbolic link is not followed."""
     with await _open(host, sandbox_id, "stat", path, user=user) as stream:
         return _checked(Entry, sandbox_id, await stream.result())
 
@@ -139,7 +142,7 @@ async def read(
     length: int | None = None,
     user: str | None = None,
 ) -> AsyncGenerator[Entry | bytes, None]:
-    """The file's description, and then its bytes."""
+    """Yield the file's description, and then its bytes."""
     stream = await _open(host, sandbox_id, "read", path, offset=offset, length=length, user=user)
     async with contextlib.aclosing(_contents(sandbox_id, stream)) as items:
         async for item in items:
@@ -149,7 +152,7 @@ async def read(
 async def pack(
     host: Host, sandbox_id: str, path: str, *, user: str | None = None
 ) -> AsyncGenerator[Entry | bytes, None]:
-    """The folder's description, and then its contents as a tar that is not to be trusted."""
+    """Yield the folder's description, and then its contents as a tar that is not to be trusted."""
     stream = await _open(host, sandbox_id, "pack", path, user=user)
     async with contextlib.aclosing(_contents(sandbox_id, stream)) as items:
         async for item in items:
@@ -159,7 +162,7 @@ async def pack(
 async def watch(
     host: Host, sandbox_id: str, path: str, *, recursive: bool = False, user: str | None = None
 ) -> AsyncGenerator[Entry | FileEvent, None]:
-    """The folder's description once the watch is in place, and then events until the folder goes."""
+    """Yield the folder's description once the watch is in place, and then events until the folder goes."""
     with await _open(host, sandbox_id, "watch", path, recursive=recursive, user=user) as stream:
         yield await _first(sandbox_id, stream)
         async for reply in json_lines(sandbox_id, stream):
@@ -169,7 +172,7 @@ async def watch(
 async def apply(
     host: Host, record: SandboxRecord, change: FileChange, body: AsyncIterable[bytes] | None = None
 ) -> Entry | None:
-    """Every change to files passes here. If `body` raises, the guest is left as it was."""
+    """Make a change to files, journal it and add its event. If `body` raises, the guest is left as it was."""
     paths = {
         key: check_path(change.params[key]) for key in ("path", "source", "target") if key in change.params
     }

@@ -1,4 +1,4 @@
-"""Idle sleep, what holds it off, and `torpor sleep` as the guest calls it."""
+"""Puts idle sandboxes to sleep, tracks what keeps them awake, and serves the guest's `torpor sleep`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class _Sleep(BaseModel):
 
 @dataclass
 class _IdleTracker:
-    """One running sandbox. Times are steady."""
+    """The recent activity of one running sandbox. Times are by `Clock.steady`."""
 
     slot: Slot
     guest: Guest
@@ -82,7 +82,7 @@ class IdleSleep(Feature):
         self._job = self.host.tasks.job(self._begin_due)
 
     def touch(self, sandbox_id: str, why: str | None = None) -> None:
-        """Something has just happened, so the sandbox's idle time begins again."""
+        """Restart the sandbox's idle time, since something has just happened."""
         if tracker := self._trackers.get(sandbox_id):
             tracker.active_at = self.host.clock.steady()
             if why is not None:
@@ -90,7 +90,7 @@ class IdleSleep(Feature):
 
     @contextlib.contextmanager
     def busy(self, sandbox_id: str, why: str) -> Iterator[None]:
-        """No idle sleep inside this block."""
+        """Keep the sandbox from idle sleep during the block."""
         reasons = self._busy.setdefault(sandbox_id, [])
         reasons.append(why)
         try:
@@ -113,7 +113,7 @@ class IdleSleep(Feature):
         return reasons
 
     def _catch_up(self, tracker: _IdleTracker) -> None:
-        """Take in the times that other parts keep."""
+        """Update the tracker with the times of activity that other features keep."""
         host, sandbox_id = self.host, tracker.slot.id
         to_steady = host.clock.steady() - host.clock.now()
         if typed := commands.last_input(host, sandbox_id):
@@ -231,7 +231,10 @@ class IdleSleep(Feature):
 
 
 async def _ask_guest(tracker: _IdleTracker, on_host: float) -> tuple[float, str | None]:
-    """The host's figure includes the runtime's own work. The guest can only lower it, and name a process."""
+    """Return the guest's own figure for its CPU time, and its busiest process.
+
+    The host's figure includes the runtime's own work. The guest can only lower it, and name a process.
+    """
     if tracker.guest.holds or tracker.slot.lock.locked():
         return 0, None
     try:

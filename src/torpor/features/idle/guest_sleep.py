@@ -1,4 +1,4 @@
-"""A sleep that a guest asks for, within bounds on what its sleeps make the host store."""
+"""Carries out a sleep that a guest asks for, and bounds what its sleeps make the host store."""
 
 from __future__ import annotations
 

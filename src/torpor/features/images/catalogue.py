@@ -129,7 +129,7 @@ def _family(connection: sa.Connection, project_id: str, name: str) -> list[Image
 
 
 def _require_may_put(name: str, family: list[Image]) -> None:
-    """An agent replaces only what agents made. Nor does it add a tag to a name that an admin has."""
+    """Refuse an agent key that would replace an admin's image, or add a tag to an admin's name."""
     same = [image for image in family if image.name == name]
     if principal.agent() and not same and _stem(name) in (BASE, *BUILT_IN):
         raise ForbiddenError(f"the image {_stem(name)!r} is built in, so an agent key needs another name")
@@ -140,14 +140,17 @@ def _require_may_put(name: str, family: list[Image]) -> None:
 
 
 async def check_may_put(host: Host, project_id: str, names: Sequence[str]) -> None:
-    """Refuse before the work of a build what `put` would refuse after it."""
+    """Refuse, before the work of a build, the names that `put` would refuse after it."""
     for name in names:
         check_name(name)
         _require_may_put(name, await host.records.read(partial(_family, project_id=project_id, name=name)))
 
 
 async def put(host: Host, project_id: str, image: Image, names: Sequence[str]) -> Image:
-    """Give the image all of the names or none, as the caller. Under a name that it has, it keeps its date."""
+    """Store the image under all of the names or none, as the current caller.
+
+    A name that already has this very image keeps its date.
+    """
 
     def write(connection: sa.Connection) -> list[Image]:
         replaced = []

@@ -92,7 +92,7 @@ class Images(Feature):
         return digest.hexdigest()
 
     async def build(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
-        """As the caller. Cancelling it stops the build, and keeps the steps that are done."""
+        """Build an image as the current caller. Cancelling stops the build, and keeps the finished steps."""
         if name is not None:
             await catalogue.check_may_put(self.host, project_id, [name])
         recipe = recipe.model_copy(update={"egress": await self._admitted(project_id, recipe.egress)})
@@ -149,7 +149,7 @@ class Images(Feature):
         return image
 
     async def _boot(self, project_id: str, image: ImageInfo, path: Path) -> None:
-        """Make its booted checkpoint now, so that an image that cannot start fails its build."""
+        """Make the image's booted checkpoint now, so that an image that cannot start fails its build."""
         host, spec = self.host, Spec()
         if not await asyncio.to_thread(host.artifacts.whole, image.digest):
             await asyncio.to_thread(host.artifacts.remove, image.digest)

@@ -1,4 +1,4 @@
-"""Holds a pull from a registry to its caller's ceiling.
+"""Pulls from a registry, within the caller's egress ceiling.
 
 A registry names further hosts, for tokens and for layers. So skopeo gets no network of its own, and the
 daemon checks and dials each of its connections as it does a sandbox's. Proxy variables would not do alone,
@@ -47,7 +47,11 @@ class Access:
 
     @classmethod
     def of_caller(cls, egress: Sequence[str] | None) -> Access:
-        """`egress` is the build's, once admitted. It narrows only steps, but may open private addresses."""
+        """The access of the current caller.
+
+        `egress` is the build's, once admitted. It narrows only the build's steps, but may open private
+        addresses.
+        """
         who = principal.current.get()
         ceiling = ["*"] if who is None or who.egress is None else who.egress
         opened = beyond(parse_rules(egress or []), parse_rules(ceiling))
@@ -55,7 +59,7 @@ class Access:
 
 
 class _Outbound(Outbound):
-    """Remembers why a connection was last refused, and why one last failed, which skopeo may not pass on."""
+    """An `Outbound` that remembers its last refusal and its last failure, which skopeo may not pass on."""
 
     refusal = failure = ""
 

@@ -43,7 +43,7 @@ async def run_logged(guest: Guest, spec: dict[str, Any], log: Log) -> commands.P
 
 @dataclasses.dataclass(frozen=True)
 class StepRunner:
-    """The builder's `Host`. `spec` gives the guests' size and rules."""
+    """Implements the builder's `BuildHost`. `spec` gives the guests' size and egress rules."""
 
     host: Host
     project_id: str

@@ -1,4 +1,4 @@
-"""Brings a warm image's guest to the moment that all of its sandboxes begin from."""
+"""Runs a warm image's start command until it is ready. All of the image's sandboxes begin from that state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Admission by measured RAM. Resting sandboxes make way for running ones, oldest first."""
+"""Admits guests by the host's measured free memory. Resting sandboxes move to disk for them, oldest first."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class MemoryAdmission:
         return guests + self._host.pool.status().memory_bytes
 
     def free(self) -> int:
-        """Negative under pressure."""
+        """The bytes that are free for new guests. Negative under pressure."""
         if not self._host.pool.starting:  # what is left was promised to starts that failed
             self._promised.clear()
         available, capped = host_available(), cgroups.memory_left(self._cgroup)
@@ -69,7 +69,10 @@ class MemoryAdmission:
             self._host.tasks.spawn(self.clear(0))
 
     def _lend(self, record: SandboxRecord, checkpoint: CheckpointRecord | None, need: int) -> bool:
-        """Only a guest can tell if its volumes' paths are good and its files fit, so others wait for that."""
+        """Let a start that may yet fail borrow from the reserve, so that nobody is evicted for it in vain.
+
+        Only a guest can tell whether its volumes' paths are good and its files fit.
+        """
         mounts = record.spec.volumes and self._host.slots.get(record.id) is None
         spare = self.free() + self._settings.memory_reserve // 2 - sum(self._lent.values())
         if lends := bool(mounts or (checkpoint and not checkpoint.memory)) and need <= spare:
@@ -77,7 +80,7 @@ class MemoryAdmission:
         return lends
 
     def require_possible(self, need: int) -> None:
-        """Refuse what would not fit even if all made way that can."""
+        """Refuse what would not fit even if every evictable sandbox and the pool made way."""
         if (free := self.free()) < need:
             guests = filter(None, (slot.guest for slot in self._evictable()))
             free += sum(guest.instance.usage().memory_bytes for guest in guests)
@@ -108,7 +111,10 @@ class MemoryAdmission:
         return sorted(slots, key=lambda slot: slot.record.changed_at)
 
     def _evictable(self) -> list[Slot]:
-        """The caller may hold a sandbox's lock, so one that is busy, its own too, is not waited for."""
+        """The resting sandboxes that can be moved to disk now.
+
+        Locked ones are left out, since the caller may hold a sandbox's lock and must not wait for one.
+        """
         return [slot for slot in self.resting() if slot.id in self._sinking or not slot.lock.locked()]
 
     async def clear(self, need: int) -> int:

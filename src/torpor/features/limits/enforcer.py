@@ -21,11 +21,11 @@ from torpor.runtime.base import Usage
 from torpor.units import MIB, format_size
 
 _THROTTLED = "throttled"
-_FASTEST, _BUSY, _QUIET = 0.02, 0.1, 1.0  # seconds between two looks
+_FASTEST, _BUSY, _QUIET = 0.02, 0.1, 1.0  # seconds between two polls
 _BUSY_SHARE = 0.05  # of a CPU. With less, a guest takes memory slowly.
 _ALERT_SECONDS = 0.5  # after a call or some work, before a guest counts as quiet
 _GROWTH = 2048 * MIB  # a second: about as fast as a guest can take memory
-_OVERHEAD = 768 * MIB  # the runtime's own memory, and what a guest can take between two looks
+_OVERHEAD = 768 * MIB  # the runtime's own memory, and what a guest can take between two polls
 _BURST_SECONDS = 0.1  # CPU time that a guest may use at full speed after a lull
 # A save takes up to so many CPUs. It gets that for so long, and this share of one in the long run.
 _SAVE_CPUS, _SAVE_SECONDS, _SAVE_SHARE = 1.5, 60.0, 0.25
@@ -36,7 +36,10 @@ _CEILING_STEP = 128 * MIB
 
 
 def ceiling(memory_mb: int) -> int:
-    """Where the host's kernel stalls a guest. It leaves room for the page cache of its files."""
+    """The memory at which the host's kernel stalls a guest.
+
+    It leaves room for the page cache of its files.
+    """
     return 2 * memory_mb * MIB + _OVERHEAD
 
 
@@ -44,7 +47,7 @@ class LimitEnforcer:
     def __init__(self, host: Host, slot: Slot, guest: Guest, max_processes: int) -> None:
         self._host, self._slot, self._guest, self._max_processes = host, slot, guest, max_processes
         self._throttles = False
-        self._processes, self._uncounted = 0, False  # whether it may have forked since its agent last counted
+        self._processes, self._uncounted = 0, False  # whether it may have forked since the last count
         self._credit, self._save_credit = _BURST_SECONDS, _SAVE_SECONDS
         self._counted_at = self._reported_at = self._ceiling_stays_until = 0.0
         self._beyond_since: float | None = None
@@ -53,7 +56,7 @@ class LimitEnforcer:
         self._moving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Ends when the sandbox does not run any more."""
+        """Poll the guest and enforce its limits until the sandbox stops running."""
         cpus, steady = self._slot.record.spec.cpus, self._host.clock.steady
         self._throttles = cpus < len(os.sched_getaffinity(0)) and not self._guest.limit_cpu(cpus)
         before, then, wait = None, 0.0, _BUSY
@@ -97,7 +100,10 @@ class LimitEnforcer:
         return _QUIET if ceiling(memory_mb) - usage.memory_bytes > _GROWTH * _QUIET else _QUIET / 2
 
     async def _called_within(self, wait: float) -> bool:
-        """Wait for the next look. A call may start a program, so it ends a quiet guest's long wait."""
+        """Wait for the next poll, and return whether the guest was called meanwhile.
+
+        A call may start a program, so it ends a quiet guest's long wait.
+        """
         sent = self._guest.channel.sent
         # In step with the other guests, to wake the daemon less. A timer may fire a little early.
         delay = wait - (self._host.clock.steady() + 0.002) % wait + 0.002
@@ -118,7 +124,7 @@ class LimitEnforcer:
     async def _enforce(self, usage: Usage, busy: bool) -> None:
         now = self._host.clock.steady()
         self._stalled_since = (self._stalled_since or now) if usage.stalled else None
-        if usage.stalled:  # its agent is stalled too, and a freeze would wait for it
+        if usage.stalled:  # the guest agent is stalled too, and a freeze would wait for it
             self._unstall()
         if self._guest.holds:
             return
@@ -146,14 +152,17 @@ class LimitEnforcer:
             await self._guest.release(_THROTTLED)
 
     def _unstall(self) -> None:
-        """Files that are not yet written out can stall a guest as well. Lowering the ceiling drops those."""
+        """Raise a stalled guest's ceiling by a step, or at the top put it back.
+
+        Files that are not yet written out can stall a guest as well, and lowering the ceiling drops those.
+        """
         usual = ceiling(self._slot.record.spec.memory_mb)
         higher = max(self._guest.ceiling or 0, usual) + _CEILING_STEP
         self._ceiling_stays_until = self._host.clock.steady() + 1
         self._move_ceiling(higher if higher <= 2 * usual else usual)
 
     def _move_ceiling(self, size: int) -> None:
-        """In the background: the kernel may take seconds to drop caches, and the polling must go on."""
+        """Set the ceiling in the background, since the kernel may take seconds to drop caches."""
 
         async def move() -> None:
             if not await self._guest.limit_memory(size):
@@ -182,7 +191,7 @@ class LimitEnforcer:
             )
             return self._guest.declare_dead(f"out of memory: {why}")
         # A process that has ended gives its memory back bit by bit, and no other must die for that. So the
-        # agent checks that living ones hold it, unless it stays or grows: then files in memory hold it.
+        # guest agent checks that living ones hold it, unless it stays or grows: then files in memory do.
         if self._excess is None or usage.memory_bytes < self._excess[1] - MIB:
             self._excess = now, usage.memory_bytes
         since, lowest = self._excess
@@ -193,7 +202,10 @@ class LimitEnforcer:
             self._excess = None
 
     async def _ask(self, method: str, params: dict[str, Any] | None = None) -> dict[str, Any]:
-        """A guest that goes on growing instead of answering is not waited for."""
+        """Call the guest agent, and return {} if it fails.
+
+        A guest that grows and does not answer is declared dead.
+        """
         call = asyncio.ensure_future(self._guest.channel.call(method, params))
         try:
             for _ in range(round(_TIMEOUT_SECONDS / _BUSY)):
@@ -213,7 +225,7 @@ class LimitEnforcer:
         return {}
 
     def killed(self, victim: dict[str, Any]) -> None:
-        """The guest's own kernel has killed a process for its memory. A guest cannot flood the trail so."""
+        """Report a process that the guest's own kernel killed for its memory, at most once a second."""
         if (now := self._host.clock.steady()) > self._reported_at + 1:
             self._reported_at = now
             self._note("out_of_memory", victim, "bytes", memory_mb=self._slot.record.spec.memory_mb)

@@ -85,7 +85,7 @@ class Limits(Feature):
             enforcer.killed(stream.params)
 
     async def _ease_pressure(self) -> float | None:
-        """Running guests grow, so there can be pressure with nobody asking for room."""
+        """Move resting sandboxes to disk if memory is short. Running guests grow even when none starts."""
         if not self.admission.resting():
             return None
         await self.admission.clear(0)

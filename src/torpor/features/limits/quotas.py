@@ -1,4 +1,4 @@
-"""The most that a project may run and store. The check is in the transaction, so it holds across a fleet."""
+"""Limits what a project may run and store. The check is in the transaction, so it holds across a fleet."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torpor.units import MIB, format_size
 
 
 class QuotaSettings(Section):
-    """For each project that has none of its own."""
+    """The default quotas, for each project that has none of its own."""
 
     quota_running: int | None = Field(default=None, ge=0)
     quota_memory: Size | None = None
@@ -63,7 +63,7 @@ class Quotas(Feature):
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        """The transaction has the last word. This spares a refused caller's guests their start."""
+        """Check the quotas early, so that no guest starts in vain. The transaction checks them again."""
         is_new = self.host.slots.get(record.id) is None
         if not count or not (is_new or _is_down(record)) or not (self._any or self._default != Amounts()):
             return
@@ -87,13 +87,16 @@ class Quotas(Feature):
             _check_running(connection, after.project_id, self.of(connection, after.project_id))
 
     def checkpoint_added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
-        """Never one that a pause, a move or a recovery needs: refusing those would cost state."""
+        """Check the storage quota for a checkpoint that was asked for.
+
+        One that a pause, a migration or a recovery needs is never refused, since that would lose state.
+        """
         if checkpoint.kind in (CheckpointKind.MANUAL, CheckpointKind.GUEST):
             _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
 
 
 def _is_down(record: SandboxRecord) -> bool:
-    """Whether it has no place among those that run."""
+    """Whether the sandbox does not count as running. One that is migrating does count."""
     return record.state is not State.RUNNING and not record.migrating
 
 
@@ -120,7 +123,7 @@ def _exceeded(project_id: str, would: str, quota: object, advice: str) -> LimitE
 def _check_running(
     connection: sa.Connection, project_id: str, quota: Amounts, more: int = 0, memory_mb: int = 0
 ) -> None:
-    """As if `more` sandboxes of `memory_mb` each ran too."""
+    """Check the quotas on running sandboxes, as if `more` of `memory_mb` each ran too."""
     if quota.running is None and quota.memory_bytes is None:
         return
     (count, size), advice = running(connection, project_id), "pause or terminate a sandbox"

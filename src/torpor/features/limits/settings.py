@@ -1,4 +1,4 @@
-"""Limits that hold: `watch` keeps each guest to its size, and `room` keeps the host from filling up."""
+"""Settings for each guest's processes and for the host's memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The deadline on callers' own calls, which may rightly last for days: the agent must show signs of life."""
+"""Detects a guest agent that has gone silent.
+
+Callers' own calls may last for days, so they have no deadline.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ class SilenceDetector:
         self._starvation: waits.Starvation | None = None  # since the ping
 
     def check(self) -> None:
-        """Call this every second or so."""
+        """Ping a quiet guest agent, and end its calls if it stays silent. Call this every second or so."""
         channel = self._guest.channel
         self._seconds += self._step()
         if channel.received != self._received or not channel.connected or not channel.calls:
@@ -35,7 +38,10 @@ class SilenceDetector:
             self._seconds = 0.0
 
     def _step(self) -> float:
-        """How long it should have run since the last check. A thaw that hangs is no excuse."""
+        """The seconds for which the guest should have run since the last check.
+
+        A thaw that hangs counts too.
+        """
         guest, (then, frozen_then) = self._guest, self._checked
         now, frozen = self._checked = self._clock.steady(), guest.frozen_seconds()
         thawing = guest.instance.frozen and not guest.holds

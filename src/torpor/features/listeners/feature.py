@@ -132,7 +132,7 @@ class Listeners(Feature):
         return "tl" + base64.b32encode(digest[:25]).decode().lower()
 
     def url(self, listener: ListenerRecord, reached_at: str | None = None) -> str:
-        """`reached_at` is the name by which the caller knows this host."""
+        """A listener's URL. `reached_at` is the name by which the caller knows this host."""
         if listener.tcp:
             return f"tcp://{(listener.public and reached_at) or '127.0.0.1'}:{listener.host_port}"
         if (domain := self.domain) is None:
@@ -251,7 +251,7 @@ class Listeners(Feature):
         self.clients.drop(listener.id)
 
     async def _bind(self, listener: ListenerRecord) -> ListenerRecord:
-        """One with no port on the host yet is given one."""
+        """Bind a listener's socket if it is not bound. One with no port on the host yet is given one."""
         address, port = _socket_of(listener)
         if (address, port) not in self._servers:
             try:
@@ -270,7 +270,10 @@ class Listeners(Feature):
             server.close()
 
     async def _bind_all(self) -> float | None:
-        """A port that another program has taken is tried again, since the URL must not change."""
+        """Bind every listener, and return when to retry.
+
+        A taken port is retried, since the URL must not change.
+        """
         failed = set()
         for sandbox_id in list(self._by_sandbox):
             for listener in self.of(sandbox_id):

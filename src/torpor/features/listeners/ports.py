@@ -1,4 +1,4 @@
-"""A sandbox's ports as inbound traffic sees them: it wakes the sandbox, and keeps it awake."""
+"""Connects inbound traffic to a sandbox's ports. The traffic wakes the sandbox, and keeps it awake."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Ports:
             del self._awaited[key]
 
     def fell_asleep(self, sandbox_id: str) -> None:
-        """A request that crossed the sleep counts as if it had come after, or it would wait for ever."""
+        """Wake the sandbox again if a request arrived just as it fell asleep, or that would wait for ever."""
         now = self._running_time(sandbox_id)
         if any(
             each == sandbox_id and now - came < _JUST_ARRIVED_SECONDS for each, came in self._awaited.values()
@@ -114,6 +114,8 @@ class Port:
 
 
 class Tunnel:
+    """One connection to a port in the guest, over the channel. Traffic on it counts as activity."""
+
     def __init__(self, host: Host, sandbox_id: str, stream: Stream) -> None:
         self._host, self._sandbox_id, self._stream = host, sandbox_id, stream
         self._idle = host.use(IdleSleep)

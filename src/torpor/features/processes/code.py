@@ -1,4 +1,7 @@
-"""The stateful interpreter. The agent owns its contexts and cells; this checks all that it says of them."""
+"""Runs code in the stateful interpreter.
+
+The guest agent owns contexts and cells; its replies are validated here.
+"""
 
 from __future__ import annotations
 
@@ -137,10 +140,10 @@ async def run(
     offset: int = 0,
     generation: str | None = None,
 ) -> AsyncGenerator[Event, None]:
-    """`Accepted`, the cell's events from `offset` on, and `Ended`. Closing this leaves the cell running.
+    """Run a cell, and yield `Accepted`, its events from `offset` on, and `Ended`.
 
-    With `create`, a context that does not exist is made. With `generation`, the caller is going on with
-    the same key where a connection broke, and wakes nothing.
+    Closing this leaves the cell running. With `create`, a context that does not exist is made. With
+    `generation`, the caller is going on with the same key where a connection broke, and wakes nothing.
     """
     params = {"id": id_for("c", key), "create": create, "offset": offset, "generation": generation}
     origin = None if record.source_id else record.id
@@ -204,7 +207,7 @@ async def _call(host: Host, sandbox_id: str, method: str, context: str, **params
 async def create_context(
     host: Host, sandbox_id: str, name: str | None = None, cwd: str | None = None, key: str | None = None
 ) -> ContextInfo:
-    """One that already has the name is returned as it is."""
+    """Make a context, or return the one that already has the name."""
     return await _call(host, sandbox_id, "code.create", name or id_for("x", key), cwd=cwd)
 
 

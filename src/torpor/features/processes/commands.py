@@ -1,4 +1,7 @@
-"""Commands in a guest. The agent owns them and their output; this checks all that it says of them."""
+"""Runs commands in a guest.
+
+The guest agent owns them and their output, and its replies are validated here.
+"""
 
 from __future__ import annotations
 
@@ -100,17 +103,20 @@ def pending(host: Host, sandbox_id: str) -> int:
 
 
 def last_exec(host: Host, sandbox_id: str) -> float | None:
-    """When a caller last stopped waiting for one, by `clock.now()`, since the guest was attached."""
+    """When a caller last stopped waiting for an `exec` or a `run_code` in this guest, by `clock.now()`."""
     return host.use(CommandActivity).ended_at.get(sandbox_id)
 
 
 def last_input(host: Host, sandbox_id: str) -> float | None:
-    """When a terminal or a process was last given input, likewise."""
+    """When a terminal or a process in this guest was last given input, by `clock.now()`."""
     return host.use(CommandActivity).input_at.get(sandbox_id)
 
 
 def id_for(prefix: str, key: str | None) -> str:
-    """The agent joins a start to whatever has its id, so a key works across daemons."""
+    """Derive an id from an idempotency key.
+
+    The guest agent joins starts by id, so a key works across daemons.
+    """
     return new_id(prefix) if key is None else prefix + hashlib.sha256(key.encode()).hexdigest()[:20]
 
 
@@ -131,7 +137,7 @@ def _start_params(command: Command, stdin: bytes, key: str | None, *, background
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
-    if stdin:  # so that the agent, which compares the two, refuses the same key with other input
+    if stdin:  # so that the guest agent refuses the same key with other input
         spec["stdin_sha256"] = hashlib.sha256(stdin).hexdigest()
     if len(dump(spec)) > MAX_PAYLOAD - 1024:
         message = f"the command and its environment are over 255 KiB; {_BULK}"
@@ -193,7 +199,7 @@ async def _begin(host: Host, sandbox_id: str, params: dict[str, Any], stdin: byt
 
 
 async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
-    """Like `run`, in a guest that is no sandbox."""
+    """Run a command as `run` does, in a guest that is no sandbox."""
     with channel.open("process.start", {"spec": spec, "follow": True}) as stream:
         async for item in _read(channel.sandbox_id, stream):
             yield item
@@ -212,7 +218,10 @@ async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any],
 
 
 async def _follow(host: Host, sandbox_id: str, params: dict[str, Any]) -> Output:
-    """Output that goes on after a recovery: an exec's where it was, a background process's at the marker."""
+    """Yield a process's output across recoveries.
+
+    An exec's goes on where it was, and a background process's at the recovery's marker.
+    """
     began, params = False, dict(params)
     with host.slots.pinned(sandbox_id) as slot:
         while True:
@@ -250,9 +259,10 @@ async def output(
     owner: bool = False,
     generation: str | None = None,
 ) -> Output:
-    """With `generation`, the caller is going on where a connection broke, and wakes nothing.
+    """Yield a process's description, its output from `offset`, and its description at the end.
 
-    An `owner` holds the process back as a pipe would. A negative offset counts from the end.
+    With `generation`, the caller is going on where a connection broke, and wakes nothing. An `owner` holds
+    the process back as a pipe would. A negative offset counts from the end.
     """
     params = {
         "process": process,
@@ -316,7 +326,7 @@ async def write(
 ) -> None:
     if len(data) > MAX_WRITE:
         raise LimitError("one write takes at most 1 MiB; send it in pieces", code="input_too_large")
-    # Always with a key, by which the agent knows a write that a replay repeats.
+    # Always with a key, by which the guest agent knows a write that a replay repeats.
     params = {"process": process, "bytes": len(data), "close": close, "key": key or new_id("w")}
     await journaled.mutate(host, sandbox_id, "process.write", params, journaled.once(data), why="input")
     activity = host.use(CommandActivity)

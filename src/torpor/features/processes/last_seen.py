@@ -1,4 +1,4 @@
-"""What a sandbox was doing when it went to rest, so that people can see it without waking it."""
+"""Records what a sandbox was doing when it went to rest, so that people can see that without waking it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ProcessSummary(BaseModel):
     started_at: float
     pty: bool
     output: _Text = Field(description="Its last 4 KiB, both streams together.")
-    typed_in: bool = Field(default=True, exclude=True)  # for a terminal; an older agent does not say
+    typed_in: bool = Field(default=True, exclude=True)  # for a terminal; an older guest agent omits it
 
 
 class Glimpse(BaseModel):
@@ -64,9 +64,9 @@ class LastSeen(Feature):
         return None
 
     async def of(self, record: SandboxRecord, process: str | None = None) -> Glimpse:
-        """A fresh one if the sandbox runs, or else the last. This never wakes it.
+        """A fresh glimpse if the sandbox runs, or else the stored one. This never wakes it.
 
-        A fresh one is sure to have `process`, an id, and may have no other.
+        A fresh one is sure to include the process with the id `process`, and may have no other.
         """
         slot = self.host.slots.get(record.id)
         running = slot and slot.record.state is State.RUNNING and not slot.lock.locked()
@@ -76,7 +76,10 @@ class LastSeen(Feature):
         return Glimpse.model_validate(await self.host.records.read(lambda c: c.scalar(query)) or {})
 
     async def output_of(self, record: SandboxRecord, process: str | None) -> str:
-        """One process's last output. That of a terminal which has been typed in may echo a password."""
+        """One process's last output.
+
+        It is empty for a terminal that was typed in, which may echo a password.
+        """
         for seen in (await self.of(record, process)).processes if process else ():
             if seen.id == process and not (seen.pty and seen.typed_in):
                 return seen.output

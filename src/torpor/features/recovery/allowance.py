@@ -1,4 +1,4 @@
-"""A bound in bytes on a sandbox's recorded requests: those on their way, and the responses that are kept."""
+"""Bounds the bytes of a sandbox's recorded requests: those under way, and the responses that are kept."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ class Allowance:
         self._limit = slot.record.spec.disk_mb * MIB
 
     async def load(self) -> None:
-        """Also asks for a checkpoint, which frees most requests, well before the limit."""
+        """Count the recorded bytes, if they are not known.
+
+        Well before the limit, ask for a checkpoint to free most.
+        """
         while self._state.recorded is None:
             saves, size = self._state.saves, await self._count()
             if self._state.recorded is None and saves == self._state.saves:
@@ -54,7 +57,7 @@ class Allowance:
         return (self._state.recorded or 0) + self._state.spooled
 
     def require_room(self, size: int) -> None:
-        """Before a request is sent."""
+        """Refuse a request, before it is sent, if `size` more bytes would pass the limit."""
         if self._used + size > self._limit:
             raise LimitError(
                 f"its recorded requests would take more than its disk_mb, {format_size(self._limit)}, so "

@@ -1,4 +1,4 @@
-"""The bytes that go with an entry: in its row if they are few, and else in a file that is durable first."""
+"""Stores the bytes that go with a journal entry: in its row if they are few, and else in a durable file."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ _PIECE = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """The fields are named as the columns are. A file's name ends with the digest of its bytes."""
+    """Where a body is stored.
+
+    The fields are named as the columns are. A file's name ends with the digest of its bytes.
+    """
 
     body: bytes | None = None
     body_file: str | None = None
 
 
 class Spool:
-    """Takes bytes as they come. `finish` or `discard` must follow."""
+    """Collects a body as it arrives, in memory and then in a file. `finish` or `discard` must follow."""
 
     def __init__(self, folder: Path) -> None:
         self._staged = folder / secrets.token_hex(12)
@@ -78,7 +81,7 @@ class Spool:
 
 
 class Bodies:
-    """Nothing else of the journal is outside the records."""
+    """The folder of body files, which is the only part of the journal outside the records."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Checkpoints in the background, which keep the journal, and so a recovery, short."""
+"""Takes checkpoints in the background, which keep the journal, and so a recovery, short."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ASKING_SECONDS = 10
 
 
 async def run_periodically(host: Host, slot: Slot, guest: Guest, *, adopted: bool) -> None:
-    """Runs for as long as the guest is the sandbox's."""
+    """Checkpoint the guest whenever its journal is old or large enough, until it is detached."""
     journal = host.use(Journal)
     state, age = journal.state(slot), journal.settings.recovery_checkpoint_age
     async with slot.lock:  # whoever attached the guest holds it until the guest is ready for calls
@@ -51,7 +51,10 @@ async def run_periodically(host: Host, slot: Slot, guest: Guest, *, adopted: boo
 
 
 async def _activity(slot: Slot, guest: Guest) -> object:
-    """None if the guest cannot say, which counts as a change."""
+    """A value that changes whenever the guest has done anything.
+
+    None, which counts as a change, if unknown.
+    """
     if slot.record.state is not State.RUNNING or slot.replay is not None:
         return None
     try:
@@ -62,7 +65,10 @@ async def _activity(slot: Slot, guest: Guest) -> object:
 
 
 async def _await_lull(host: Host, slot: Slot, guest: Guest, max_wait: float) -> None:
-    """A guest that waits loses nothing by being frozen, unless it has a connection that avoids the proxy."""
+    """Wait until the guest is quiet and has no direct connection, or has been waited for too long.
+
+    A quiet guest loses nothing by being frozen, but a checkpoint resets connections that avoid the proxy.
+    """
     began = host.clock.steady()
     while True:
         before = guest.reading().cpu_seconds
@@ -82,9 +88,9 @@ def direct_flows(host: Host, sandbox_id: str) -> list[Flow]:
 
 
 async def take(host: Host, slot: Slot, wanted: Wanted | None = None) -> bool:
-    """Checkpoint the sandbox's present guest, unless `wanted` says no once its turn has come.
+    """Checkpoint the sandbox's present guest, unless `wanted` returns False once the lock is held.
 
-    False if that could not be done. A failure is told in an event.
+    Returns False if that could not be done. A failure is reported in an event.
     """
     if (guest := slot.guest) is None:
         return False

@@ -45,6 +45,7 @@ class Effects:
         self._under_way: dict[str, asyncio.Event] = {}
 
     async def around(self, sandbox_id: str, request: Request, forward: Forward) -> Response:
+        """Forward a request and record its response, or answer it from the record if it is a repeat."""
         slot, key = self._host.slots.get(sandbox_id), header(request.headers, _KEY)
         if slot is None:  # it rests on disk, and `sb.request` is making this one
             async with self._host.slots.locked(sandbox_id) as slot:
@@ -126,7 +127,11 @@ class Effects:
     async def _stand_in(
         self, slot: Slot, incarnation: Incarnation, effect: Effect, request: Request, *, answered: bool
     ) -> Response:
-        """Unless it is part of a call that was `answered`, it may be new, and gets no other's response."""
+        """Answer a request that resembles a lost one, but differs from it.
+
+        Only as part of a call that was `answered` does it get that one's response. Otherwise it may be new,
+        so its outcome is reported as unknown.
+        """
         data = {"call": "request", "method": request.method, "host": str(request.target)}
         self._host.events.note(slot.record.project_id, slot.id, "diverged", data)
         if answered and (effect.outcome or {}).get("place") == self._fingerprint(request):
@@ -177,14 +182,17 @@ class Effects:
 
 
 def under_key(request: Request, key: str) -> Request:
-    """With this `Idempotency-Key`, unless it has its own."""
+    """Give the request this `Idempotency-Key`, unless it has its own."""
     if header(request.headers, _KEY) is not None:
         return request
     return dataclasses.replace(request, headers=[*request.headers, (b"Idempotency-Key", key.encode())])
 
 
 async def _outliving(incarnation: Incarnation, work: Awaitable[T]) -> T:
-    """A guest's death cancels its requests. But the response is worth having: the replay will ask for it."""
+    """Await `work`, and let it go on for a while if the guest's death cancels the caller.
+
+    The response is still worth recording, since the replay will ask for it.
+    """
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)

@@ -1,4 +1,4 @@
-"""`recover=True`: a sandbox whose guest dies comes back by itself."""
+"""Restores a sandbox with `recover=True` when its guest dies, and starts the replay."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Recovery(Feature):
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        """Not in `admit`, where a fork's volumes may have yet to be made read-only."""
+        """Refuse `recover` with a writable volume. In `admit`, a fork's volumes may not be read-only yet."""
         writable = [use for use in record.spec.volumes.values() if not use.endswith(":ro")]
         if record.spec.recover and writable:
             raise InvalidError(
@@ -119,23 +119,17 @@ class Recovery(Feature):
     async def recover(self, slot: Slot, reason: str) -> bool:
         if not slot.record.spec.recover:
             return False
-        host, state, noticed_at = (
-            self.host,
-            self._journal.state(slot),
-            self.host.clock.steady(),
-        )
+        host, state, noticed_at = self.host, self._journal.state(slot), self.host.clock.steady()
         state.deaths += 1
-        _stop_replay(self._journal.state(slot), slot)
+        _stop_replay(state, slot)
         if noticed_at - self._back_at.pop(slot.id, noticed_at) > _PROVEN_SECONDS:
             state.progressed()
         unseen = slot.guest is None and slot.record.state is State.RUNNING
         await attaching.detach(host, slot, UnavailableError("the sandbox is recovering", code="stream_reset"))
         last = reason
         while state.failures < MAX_FAILURES and state.fruitless < MAX_FRUITLESS:
-            state.failures, state.fruitless = (
-                state.failures + 1,
-                state.fruitless + 1,
-            )
+            state.failures += 1
+            state.fruitless += 1
             try:
                 with coded_errors():
                     await self._restore(slot, reason, unseen)
@@ -182,7 +176,10 @@ class Recovery(Feature):
         attaching.attach(host, slot, guest)
 
     async def _catch_up(self, sandbox_id: str, about: dict[str, Any]) -> None:
-        """Without the lock, since a replayed command may call the daemon. Callers wait for `Slot.replay`."""
+        """Replay the journal, while callers wait for `Slot.replay`.
+
+        It does not hold the sandbox's lock, since a replayed command may call the daemon.
+        """
         host = self.host
         with host.slots.pinned(sandbox_id) as slot:
             replay = Replay(host, slot, about["since"])
@@ -241,7 +238,7 @@ async def _finish(
 
 @operation
 async def _abandon(host: Host, sandbox_id: str, task: asyncio.Task[Any] | None, why: str) -> None:
-    """A guest that has half caught up is worse than none. Declaring it dead begins the next attempt."""
+    """Give up a failed replay. Declaring the half-replayed guest dead begins the next attempt."""
     async with host.slots.locked(sandbox_id) as slot:
         if slot.replay is not task:
             return

@@ -43,7 +43,7 @@ class _Position:
 
 
 class JournalState:
-    """Lasts as long as the sandbox's slot. None of it is needed after the daemon has gone."""
+    """One sandbox's journal state in memory. It lasts as long as the slot, and none of it is needed after."""
 
     def __init__(self) -> None:
         self.unanswered: set[str] = set()  # calls that a caller waits for
@@ -63,7 +63,7 @@ class JournalState:
         self.printed: dict[str, tuple[int, str]] = {}  # by process, a generation and a digest to be written
         # While a replay repeats calls that were answered: when the first run began, and its last answer.
         self.repeating: tuple[float, float] | None = None
-        # The rest is `Unrecorded`'s.
+        # The rest is `UnrecordedTraffic`'s.
         self.has_marks: bool | None = None  # None until the records have been asked
         self.marked: weakref.WeakSet[Flow] = weakref.WeakSet()  # since the latest checkpoint
         self.lasting: weakref.WeakSet[Flow] = weakref.WeakSet()  # direct, and not about to close
@@ -103,7 +103,7 @@ def is_current(connection: sa.Connection, record: SandboxRecord) -> bool:
 async def perform(
     channel: Channel, method: str, params: dict[str, Any], body: AsyncIterable[bytes] | None
 ) -> dict[str, Any]:
-    """One call to the agent. What it sends before its result is dropped."""
+    """Make one call to the guest agent. Whatever it sends before its result is dropped."""
     with channel.open(method, params) as stream:
         if body is not None:
             async for data in body:
@@ -162,7 +162,9 @@ class Journal(Feature):
     async def add(
         self, slot: Slot, entry_id: str, step: Step, data: dict[str, Any], body: Body | None = None
     ) -> None:
-        """The entry takes its place at once, before this first suspends, and is durable on return.
+        """Append an entry.
+
+        It takes its place in the order before this first suspends, and is durable on return.
 
         In a fleet, a body's file must have been through `share`.
         """
@@ -173,11 +175,7 @@ class Journal(Feature):
         if not slot.record.spec.recover:
             return
         state, mine = self.state(slot), entries.c.sandbox_id == slot.id
-        unfinished, replay_at, size = (
-            [*state.unanswered, *state.replaying],
-            state.replay_at,
-            state.size,
-        )
+        unfinished, replay_at, size = [*state.unanswered, *state.replaying], state.replay_at, state.size
         asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((Use.OPEN, Use.SETTLED))
 
         def look(connection: sa.Connection) -> _Position:
@@ -199,10 +197,7 @@ class Journal(Feature):
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
             size = state.size
         elif state.position and state.position.checkpoint_id == after.checkpoint_id != before.checkpoint_id:
-            files, size = (
-                self._trim(connection, after.id, state.position),
-                state.position.size,
-            )
+            files, size = self._trim(connection, after.id, state.position), state.position.size
         else:
             return
         after_commit(connection, lambda: self._trimmed(state, files, size))
@@ -222,13 +217,13 @@ class Journal(Feature):
         return files + journal.delete(connection, effects, effects.c.sandbox_id == sandbox_id, *old)
 
     def _trimmed(self, state: JournalState, files: Collection[str], size: int) -> None:
-        """Calls that came while the checkpoint was uploaded stay in the journal."""
+        """Update the state after a trim.
+
+        Calls that came while the checkpoint was uploaded stay in the journal.
+        """
         state.size, state.position = max(0, state.size - size), None
-        state.saves, state.recorded, state.has_marks = (
-            state.saves + 1,
-            None,
-            None,
-        )
+        state.saves += 1
+        state.recorded = state.has_marks = None
         state.outgrown.clear()
         state.ended.clear()
         if not state.size:

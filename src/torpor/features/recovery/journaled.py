@@ -1,4 +1,4 @@
-"""The way that every changing call takes to the agent. Without `recover` it adds nothing."""
+"""Makes the calls that change a guest, and journals them if the sandbox has `recover`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ async def once(data: bytes) -> AsyncIterator[bytes]:
 
 
 async def caught_up(host: Host, sandbox_id: str, why: str = "call", *, wake: bool = True) -> Channel:
-    """The channel, once any recovery is over. Nothing is awaited after that is known."""
+    """Return the guest's channel once any recovery is over. Nothing is awaited after that is known."""
     with host.slots.pinned(sandbox_id) as slot:
         while True:
             guest = slot.guest
@@ -116,7 +116,7 @@ async def _record_call(
 async def _outcome(
     host: Host, slot: Slot, entry_id: str, attempt: Awaitable[dict[str, Any]]
 ) -> dict[str, Any] | TorporError:
-    """If the guest dies first, the replay makes the call again, and its result is the caller's."""
+    """Await a call's result or error. If the guest dies first, that of the replayed call is returned."""
     state, again = host.use(Journal).state(slot), None
     while True:
         try:
@@ -161,9 +161,10 @@ async def _record_outcome(
 async def joinable(
     host: Host, sandbox_id: str, method: str, params: dict[str, Any], body: bytes, *, why: str
 ) -> AsyncIterator[dict[str, Any]]:
-    """Around a call that streams its answer, and that the agent joins to the first if it is made again.
+    """Journal a streaming call that the block makes. The block fills the yielded dict with its result.
 
-    The block fills the dict with the call's result.
+    The guest agent joins a repeat of such a call to the first. The block fills the dict with the call's
+    result.
     """
     result: dict[str, Any] = {}
     with host.slots.pinned(sandbox_id) as slot:
@@ -184,7 +185,7 @@ def _number(value: object) -> int | None:
 
 
 class JournalObserver:
-    """One look at a sandbox's processes. What a caller learns by it, the calls that follow may depend on."""
+    """Journals what one read of a sandbox's processes tells a caller, since later calls may depend on it."""
 
     def __init__(self, host: Host, slot: Slot) -> None:
         self._journal, self._slot = host.use(Journal), slot
@@ -192,11 +193,14 @@ class JournalObserver:
         self._incarnation = self._journal.incarnation(slot) if self._state else None
 
     def interrupted(self, error: TorporError) -> bool:
-        """Whether the look is worth repeating, because the sandbox is coming back."""
+        """Whether the read failed because the sandbox is recovering, and so should be repeated."""
         return self._incarnation is not None and self._incarnation.is_over and error.code in CUT_OFF
 
     def require_current(self) -> None:
-        """What a dead guest had finished, the next may still be doing."""
+        """Raise if the guest has died since the read began.
+
+        The next guest may still be doing what that one had finished.
+        """
         if self._incarnation is not None and self._incarnation.is_over:
             raise UnavailableError("the sandbox is recovering; ask again", code="stream_reset")
 
@@ -209,13 +213,16 @@ class JournalObserver:
             output_digests.note(self._journal, self._slot, process_id[:64], checked)
 
     async def finishing(self) -> None:
-        """Before a caller hears that a command or a cell has ended."""
+        """Make outside traffic safe from repeats.
+
+        Call it before reporting that a command or a cell has ended.
+        """
         self.require_current()
         await self._journal.host.use(UnrecordedTraffic).make_safe(self._slot)
         self.require_current()
 
     async def ended(self, process_id: str, pid: int, exit_code: int | None, digest: str | None) -> None:
-        """Before a caller hears that a process has exited."""
+        """Journal a process's exit. Call it before reporting the exit to a caller."""
         if (state := self._state) is None:
             return
         if process_id not in state.ended:

@@ -17,12 +17,12 @@ _DIGEST = re.compile(r"\d{1,19}:[0-9a-f]{8}(,\d{1,19}:[0-9a-f]{8}){2}", re.ASCII
 
 
 def checked(value: object) -> str | None:
-    """A digest as `guest.digest` writes it, or None."""
+    """The value if it is a digest as `guest.digest` writes it, or else None."""
     return value if isinstance(value, str) and _DIGEST.fullmatch(value) else None
 
 
 def note(store: Journal, slot: Slot, process_id: str, digest: str) -> None:
-    """Nobody waits for this to be durable. Each process has one entry, which the next replaces."""
+    """Journal a digest soon, without waiting. Each process has one entry, which the next replaces."""
     state = store.state(slot)
     if not state.printed:
         store.host.tasks.spawn(_write_later(store, slot))

@@ -1,4 +1,4 @@
-"""Making a restored guest catch up with its journal, in the order of the calls and of their completions."""
+"""Replays the journal into a restored guest, in the order of the calls and of their completions."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _PAST_THE_END = 1 << 61
 
 class Replay:
     def __init__(self, host: Host, slot: Slot, since: float) -> None:
-        """`since` is when the guest began to run on from its checkpoint, the first time."""
+        """Prepare a replay. `since` is when the guest first ran on from its checkpoint."""
         self._host, self._slot, self._journal = host, slot, host.use(Journal)
         self._state = self._journal.state(slot)
         self._name = secrets.token_hex(4)
@@ -47,6 +47,7 @@ class Replay:
 
     @property
     def leaves_an_exec(self) -> bool:
+        """Whether the replay has started an `exec` that is still running."""
         return any(not entry.data["params"]["spec"].get("background") for entry in self._commands.values())
 
     async def run(self) -> None:
@@ -166,7 +167,7 @@ class Replay:
             self._diverge(entry, ending, process=process_id, output_differs=differs, **codes)
 
     async def _compare(self, read: Entry) -> None:
-        """Once a process has printed as much as a caller had read of it, see whether that is the same."""
+        """Report a divergence if a process's output differs from what a caller had read of it."""
         incarnation, entry = self._journal.incarnation(self._slot), self._commands.get(read.id)
         if (guest := self._slot.guest) is None:
             return
@@ -184,13 +185,19 @@ class Replay:
                 self._diverge(entry, found, process=read.id, output_differs=True)
 
     async def _await_output(self, process_id: str, offset: int, seconds: float) -> None:
-        """The caller had read this far before its next call: perhaps a server's word that it is ready."""
+        """Wait until a process has printed up to `offset`.
+
+        The caller had read that far before its next call, perhaps to a server's line that it is ready.
+        """
         with contextlib.suppress(TimeoutError, TorporError):
             async with asyncio.timeout(min(2 * seconds + 0.5, _OUTPUT_SECONDS)):
                 await self._call("recovery.output", {"process": process_id, "offset": offset})
 
     def _diverge(self, entry: Entry | None, process_info: dict[str, Any] | None = None, **data: Any) -> None:
-        """A process that is older than the checkpoint has no entry, so its agent names it."""
+        """Add a `diverged` event.
+
+        A process older than the checkpoint has no entry, so `process_info` names it.
+        """
         self.diverged += 1
         if what := _subject(entry) if entry else (process_info or {}).get("command"):
             text = what if isinstance(what, str) else json.dumps(what)
@@ -217,7 +224,7 @@ def _time_limit(seconds: float) -> float:
 
 
 def _error_of(task: asyncio.Task[dict[str, Any]]) -> str | None:
-    """The code with which a call was refused. Anything worse is raised."""
+    """The error code of a finished call, or None. If the guest has died, the error is raised."""
     try:
         task.result()
     except TorporError as error:

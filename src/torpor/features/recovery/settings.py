@@ -1,4 +1,4 @@
-"""When to checkpoint in the background, and which hosts' requests are recorded."""
+"""Settings for when to checkpoint in the background, and which hosts' requests are recorded."""
 
 from __future__ import annotations
 

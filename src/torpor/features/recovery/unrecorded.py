@@ -1,4 +1,4 @@
-"""Outside traffic whose responses are not recorded, and that a replay therefore cannot stand in for.
+"""Guards against repeats of outside traffic whose responses are not recorded, and so cannot be replayed.
 
 Each such request or connection leaves a mark among the `effects` before its first byte goes out. A call that
 is about to be answered while there are marks waits for a checkpoint, which clears them. If the guest dies
@@ -30,7 +30,7 @@ from torpor.records.sandboxes import SandboxRecord
 
 
 class Mark(enum.StrEnum):
-    """In place of a recorded request's fingerprint."""
+    """The kind of a mark. It is stored in place of a recorded request's fingerprint."""
 
     ONCE = "unrecorded, once"  # a recovery refuses its repeat
     REPEATABLE = "unrecorded, repeatable"  # a call that was waiting may have sent it, and will run again
@@ -54,12 +54,18 @@ class UnrecordedTraffic(Feature, FlowObserver):
         await self._mark(flow, is_new=not flow.unwrapped)
 
     async def delivering(self, flow: Flow) -> None:
-        """A guest that is put back to before a reply finds its connection reset, and may ask again."""
+        """Mark a flow again when a reply arrives.
+
+        A guest that is put back to before the reply finds its connection reset, and may ask again.
+        """
         if flow.unwrapped:
             await self._mark(flow, is_new=False)
 
     async def failed(self, sandbox_id: str) -> None:
-        """In a replay it might succeed, and send what a caller has been told was not sent."""
+        """Mark a connection that failed.
+
+        In a replay it might succeed, and send what was reported as not sent.
+        """
         if (slot := self.host.slots.get(sandbox_id)) and slot.record.spec.recover:
             await self.mark_loss(slot)
 
@@ -112,9 +118,10 @@ class UnrecordedTraffic(Feature, FlowObserver):
         )
 
     def mark_approval(self, connection: sa.Connection, slot: Slot, *, knowing: bool) -> None:
-        """In the transaction that delivers a yes, or ends its command.
+        """Call for a checkpoint, in the transaction that delivers a yes or ends its command.
 
-        `knowing` says that the person saw `may_have_run`.
+        `knowing` says that the person saw `may_have_run`, so that earlier marks no longer refuse a
+        connection.
         """
         if not slot.record.spec.recover:
             return
@@ -123,7 +130,10 @@ class UnrecordedTraffic(Feature, FlowObserver):
         self._mark_unsaved(connection, slot)
 
     async def mark_loss(self, slot: Slot) -> None:
-        """The guest is given an outcome that no replay could give it again. One mark stands for many."""
+        """Call for a checkpoint, since the guest gets an outcome that no replay could give it again.
+
+        One mark stands for all such outcomes between two checkpoints.
+        """
         state, record = self._journal.state(slot), slot.record
         stretch = (
             state.saves,
@@ -149,7 +159,7 @@ class UnrecordedTraffic(Feature, FlowObserver):
             self._journal.state(slot).marked.clear()
 
     async def make_safe(self, slot: Slot, *, at_any_cost: bool = False) -> None:
-        """Before a caller hears that something has ended: see that no recovery will repeat its traffic.
+        """See that no recovery repeats the traffic so far. Call it before reporting that something has ended.
 
         A checkpoint would reset a direct connection that is still in use, so then the marks have to do.
         """
@@ -188,7 +198,10 @@ class UnrecordedTraffic(Feature, FlowObserver):
         return saved
 
     async def _save_soon(self, slot: Slot) -> None:
-        """The fewer marks there are at a death, the fewer connections are refused after it."""
+        """Checkpoint after a short delay.
+
+        The fewer marks at a death, the fewer connections are refused after it.
+        """
         state = self._journal.state(slot)
         try:
             await asyncio.sleep(max(_SOONEST_SECONDS, _SAVE_SHARE * state.save_seconds))
@@ -212,7 +225,10 @@ class UnrecordedTraffic(Feature, FlowObserver):
         return hosts
 
     def refusing_since(self) -> float:
-        """A recovery loses no more time than this, so a connection that comes later is no repeat."""
+        """The time of the oldest mark that can still refuse a connection.
+
+        A recovery loses no more time than this, so a connection that comes later is no repeat.
+        """
         return self.host.clock.now() - 2 * max(self._journal.settings.recovery_checkpoint_age, 60)
 
     def detached(self, slot: Slot, guest: Guest) -> None:

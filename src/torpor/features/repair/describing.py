@@ -1,4 +1,4 @@
-"""Making records for stored things out of what they say about themselves. Everything here blocks.
+"""Derives records for stored things from their own metadata. Everything here blocks.
 
 A manifest in the archive holds its checkpoint's record. A folder in the home tells only what it runs on, so
 its sandbox gets a new id, the default project, and no way out to the network.
@@ -41,7 +41,7 @@ class Unreadable:
 
 
 def in_archive(archive: Archive, known: set[str]) -> Iterator[Rows | Unreadable]:
-    """The checkpoints there, but for the known ones."""
+    """Yield the records of the archive's checkpoints, but for the `known` ones."""
     archive.check(writing=False)
     for project in archive.bucket.folders("projects"):
         with archive.chunk_store(project) as chunk_store:
@@ -64,7 +64,7 @@ def _from_about(project: str, name: str, about: dict[str, Any]) -> Rows:
 
 
 def checkpoint_folder(folder: Path, images: dict[str, ImageInfo]) -> CheckpointRecord:
-    """`images` are those that the records know, by digest."""
+    """Derive a checkpoint's record from its folder. `images` are those that the records know, by digest."""
     found = manifest.parse(text := (folder / manifest.NAME).read_bytes())
     # With a limit below what it holds, its largest process would be killed, or its files would not fit.
     room_mb = 2 * found.size // MIB
@@ -117,7 +117,7 @@ def _settings(
 
 
 def guest_folder(folder: Path, images: dict[str, ImageInfo], host: str) -> SandboxRecord:
-    """A running sandbox for a living guest."""
+    """Derive a running sandbox's record from a living guest's folder."""
     digests, sizes = {"program": (folder / "program").readlink().name}, {}
     if (bundle := folder / "config.json").exists():
         config = json.loads(bundle.read_bytes())
@@ -129,7 +129,7 @@ def guest_folder(folder: Path, images: dict[str, ImageInfo], host: str) -> Sandb
             "disk_mb": _number(r"size=(\d+)m", config["annotations"]["dev.gvisor.spec.mount.disk.options"]),
             "memory_mb": _number(r"(\d+) kB", (folder / "meminfo").read_text()) // 1024,
         }
-    else:  # a microVM has its interpreter and agent in its memory, so any will do
+    else:  # a microVM has its interpreter and guest agent in its memory, so any will do
         artifacts = (folder / "image").readlink().parent
         digests["image"] = (folder / "image").readlink().name
         for part, program in (("interpreter", "python3"), ("agent", "init")):

@@ -1,4 +1,4 @@
-"""Adding to the records whatever is stored and has none. No row and no file is deleted."""
+"""Adds a record for whatever is stored and has none. No row and no file is deleted."""
 
 from __future__ import annotations
 
@@ -203,7 +203,7 @@ class Rebuilder:
                     self.lost.append(f"image {image.name}: its name and settings were not stored with it")
 
     def drop_ttls(self) -> None:
-        """Any of them may have been lifted since these records were written."""
+        """Remove the `ttl` of this host's sandboxes, since any may have been lifted after these records."""
         for record in self._living():
             if record.expires_at is not None and record.host == self._host:
                 sandboxes.update(self._connection, record, expires_at=None)

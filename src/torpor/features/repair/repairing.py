@@ -1,4 +1,7 @@
-"""`torpor repair`: records that account for the home again. No daemon may run. Everything here blocks."""
+"""`torpor repair`: makes the records account for the home again.
+
+No daemon may run. Everything here blocks.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +85,10 @@ class _Job:
             files.remove(staged)
 
     def _replace_records(self, staged: Path) -> None:
-        """After a crash in here, the daemon still refuses, and another repair finds the same sources."""
+        """Set the old records aside, and publish the staged ones.
+
+        After a crash in here, the daemon still refuses, and another repair finds the same sources.
+        """
         records, copy = self._home / files.NAME, self._home / mirror.NAME
         self._set_aside(records, *files.companions(records), move=False)
         faults.point("repair-set-aside")
@@ -115,7 +121,10 @@ class _Job:
             self._set_aside(*self._unnamed, self._home / stamp.NAME)
 
     def _rebuild(self, connection: sa.Connection, *, current: bool) -> None:
-        """What current records do not name was left by a crash, and stays for the daemon to clear."""
+        """Add what the records lack, and list what is lost.
+
+        If they are `current`, what they do not name was left by a crash, and stays for the daemon to clear.
+        """
         home, result = self._home, self.result
         bases = describing.base_images(self._cache) if self._found or not current else {}
         work, folders = (

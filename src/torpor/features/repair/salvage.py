@@ -1,4 +1,4 @@
-"""Getting the best copy of a single host's records that there still is. Everything here blocks."""
+"""Finds the best surviving copy of a single host's records. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def copy(home: Path, source: Source | None, target: Path) -> list[str]:
 
 
 def _copy_table(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
-    """Read from each end as far as the damage. False if there was any."""
+    """Copy a table's rows, reading from each end as far as the damage. False if there was any."""
     query = "SELECT name FROM pragma_table_info(?)"
     shared = set(old.execute(query, (table,))) & set(new.execute(query, (table,)))
     if not (columns := [f'"{name}"' for (name,) in shared]):

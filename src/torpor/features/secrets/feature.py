@@ -38,7 +38,7 @@ class Secrets(Feature):
         self.host.use(Egress).hooks.credentials = self._credentials
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
-        """A copy may go on naming a secret that has been deleted, as its source does."""
+        """Refuse unknown secrets. A copy may go on naming one that has been deleted, as its source does."""
         known = {each.name for each, _ in await self._of(record)}
         for name in record.spec.secrets:
             if name not in known and name not in (origin.secrets if origin else ()):
@@ -61,7 +61,7 @@ class Secrets(Feature):
         unbound: bool = False,
         receipt: Receipt[SecretRecord] = no_receipt,
     ) -> SecretRecord:
-        """Without `hosts` this is a rotation, and all but the value stays as it is.
+        """Store a secret. Without `hosts` this is a rotation, and all but the value stays as it is.
 
         An `unbound` one may have no hosts. It then goes only where a sandbox's header rules quote it.
         """
@@ -119,7 +119,10 @@ class Secrets(Feature):
         raise _not_found(name)
 
     async def seal_headers(self, project_id: str, rules: header_rules.Rules) -> tuple[str, list[str]]:
-        """What goes into `Spec.extra`, and the secrets that the sandbox must name for it."""
+        """Seal header rules.
+
+        Returns what goes into `Spec.extra`, and the secrets that the sandbox must name.
+        """
         sealed, names = header_rules.seal(self._sealer, project_id, rules), []
         for host, headers in rules.items():
             for name in header_rules.quoted(headers):
@@ -150,7 +153,10 @@ class Secrets(Feature):
         return [found[name] for name in names if name in found]
 
     async def _credentials(self, sandbox_id: str) -> Sequence[Credential]:
-        """Read for each request, so that a rotation on any host counts from the next one."""
+        """A sandbox's credentials.
+
+        They are read for each request, so that a rotation on any host counts at once.
+        """
         egress = self.host.use(Egress).sandboxes.get(sandbox_id)
         own = await self._of(egress.record) if egress else []
         for record, _ in own:  # parsing many long lists at one go would stall the event loop

@@ -23,7 +23,7 @@ _MAX_HEADERS = 512
 
 
 def _owner(project_id: str) -> SecretRecord:
-    """What the sealed text is bound to. No secret can have this name."""
+    """The dummy record that sealed rules are bound to. No secret can have its name."""
     return SecretRecord(project_id, "header rules", [], "", None, None, "", 0)
 
 
@@ -55,13 +55,16 @@ def quoted(headers: Mapping[str, str]) -> list[str]:
 
 
 def refuse_other_host(secret: SecretRecord, host: str) -> None:
-    """A secret that has hosts of its own goes to no other."""
+    """Refuse a host that is not among the secret's own, if it has any."""
     if secret.hosts and not sealing.hosts_of(secret).index.covers(Rule.parse(host)):
         raise ForbiddenError(f"the secret {secret.name} is for {', '.join(secret.hosts)}, not for {host}")
 
 
 def credentials(rules: Rules, reveal: Callable[[str, str], str]) -> list[Credential]:
-    """`reveal` gives a secret's value for a host. If it raises, that spoils only this host's requests."""
+    """Turn header rules into credentials.
+
+    `reveal` gives a secret's value for a host. If it raises, that spoils only this host's requests.
+    """
 
     def one(host: str, header: str, template: str) -> Credential:
         value, failure, values = "", None, {}

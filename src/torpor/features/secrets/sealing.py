@@ -31,7 +31,7 @@ def _invalid(message: str) -> InvalidError:
 
 
 def clean_value(value: str) -> bytes:
-    """A value that was read from a file has that file's byte order mark and line end."""
+    """Validate a secret's value, and strip the byte order mark and line end that a file may have added."""
     value = value.lstrip("\ufeff").strip(" \t\r\n")
     if not value or _CONTROL.search(value):
         raise _invalid("a secret's value goes into a header, so it must be one line of text, and not empty")
@@ -43,7 +43,10 @@ def clean_value(value: str) -> bytes:
 
 
 def clean_hosts(hosts: Sequence[str]) -> list[str]:
-    """An `http://` is kept: it is the owner's leave to send the value in the clear."""
+    """Validate and normalise a secret's hosts.
+
+    An `http://` is kept: it allows sending the value in the clear.
+    """
     if not parse_rules(hosts, "secret host"):
         raise _invalid("a secret needs at least one host to be sent to")
     cleaned = []
@@ -72,7 +75,10 @@ class Sealer:
         self._cipher = AESGCM(hmac.digest(operator_key, b"torpor secrets 1", "sha256"))
 
     def placeholder(self, project_id: str, name: str) -> str:
-        """It does not depend on the value, so a process that holds it outlives any rotation."""
+        """The text that a guest sees for a secret.
+
+        It does not depend on the value, so it outlives any rotation.
+        """
         digest = hmac.digest(self._operator_key, f"placeholder {project_id}/{name}".encode(), "sha256")
         return f"torpor_placeholder_{digest[:12].hex()}"
 
@@ -94,7 +100,7 @@ class Sealer:
 
 
 def _binding(record: SecretRecord) -> bytes:
-    """Whoever can edit the records, but has no key, cannot point a value at other hosts."""
+    """The associated data of a sealed value, so that editing the records cannot point it at other hosts."""
     return json.dumps([record.project_id, record.name, record.hosts, record.header]).encode()
 
 

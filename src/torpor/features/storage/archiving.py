@@ -1,4 +1,4 @@
-"""Moving checkpoints, and the sandboxes that rest on them, from `disk` to `archive`.
+"""Moves checkpoints, and the sandboxes that rest on them, from `disk` to `archive`.
 
 A checkpoint's record says `disk` for as long as its folder may exist, so a crash at any step leaves it due.
 """
@@ -39,7 +39,7 @@ class Archiver:
         self.problem: str | None = None
 
     async def step(self) -> float | None:
-        """Sink the checkpoint that has gone unused for longest, if its age or the disk asks for that."""
+        """Archive the checkpoint that has gone unused for longest, if its age or the disk calls for that."""
         now = self._host.clock.now()
         if now < self._retry_at:
             return self._retry_at
@@ -99,7 +99,10 @@ class Archiver:
         return shutil.disk_usage(self._host.checkpoints.root).free < self._settings.disk_tier_min_free
 
     async def sink(self, checkpoint_id: str, *, why: str, locked: Slot | None = None) -> None:
-        """`locked` is a sandbox whose lock the caller holds. Without one, no wake waits for the upload."""
+        """Upload a checkpoint, record the new tier, and remove the local folder.
+
+        `locked` is a sandbox whose lock the caller holds. Without one, no wake waits for the upload.
+        """
         host = self._host
         async with launching.pinned(host, checkpoint_id) as checkpoint:
             try:
@@ -130,7 +133,10 @@ class Archiver:
         return await self._host.records.read(lambda connection: sandboxes.where(connection, standing))
 
     async def _drop_folder(self, checkpoint: CheckpointRecord, locked: Slot | None) -> bool:
-        """Whoever reads a folder has pinned it, or holds the lock of a sandbox that stands on it."""
+        """Remove an archived checkpoint's folder. False if it is in use.
+
+        Whoever reads a folder has pinned it, or holds the lock of a sandbox that stands on it.
+        """
         host = self._host
         async with self._transfers.lock_for(checkpoint.id):
             slots = [host.slots.get(each.id) for each in await self._standing_on(checkpoint)]

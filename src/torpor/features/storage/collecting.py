@@ -1,4 +1,4 @@
-"""`torpor gc`: freeing what no checkpoint needs, in the archive and in the home."""
+"""`torpor gc`: frees what no checkpoint needs, in the archive and in the home."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ class Collection(BaseModel):
 async def collect(
     transfers: Transfers, project_id: str, *, dry_run: bool = False, unwanted_by: float = math.inf
 ) -> Collection:
-    """Any number of hosts may run this at once, beside any saves: the archive's own protocol sees to that."""
+    """Remove a project's unwanted checkpoints and unused packs from the archive, and tidy the home.
+
+    Any number of hosts may run this at once, beside any saves: the archive's own protocol sees to that.
+    """
     host, table = transfers.host, archived.table.c
     own = table.project_id == project_id
     gone = sa.select(table.checkpoint_id).where(
@@ -72,7 +75,10 @@ async def collect(
 
 
 async def tidy_home(transfers: Transfers, *, dry_run: bool = False) -> tuple[int, int]:
-    """The artifacts that were removed, and the bytes that were freed."""
+    """Remove the artifacts and partial downloads that nothing needs.
+
+    Returns the artifacts' count and all bytes.
+    """
     (artifacts, leftovers), freed = await _unneeded(transfers, dry_run), 0
     for path in (*artifacts, *leftovers):
         freed += await asyncio.to_thread(size_of, path)
@@ -82,7 +88,7 @@ async def tidy_home(transfers: Transfers, *, dry_run: bool = False) -> tuple[int
 
 
 async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], list[Path]]:
-    """Artifacts, and what cut-off fetches left of things that are gone. These belong to no one project."""
+    """The unused artifacts, and the partial downloads of things that are gone, across all projects."""
     host = transfers.host
     if host.cluster.shared:  # a write fails if the database has been swapped for an older one
         await host.records.write(lambda connection: None)
@@ -98,6 +104,7 @@ async def _unneeded(transfers: Transfers, dry_run: bool) -> tuple[list[Path], li
 
 
 def named_by_records(connection: sa.Connection) -> set[str]:
+    """The artifact digests and checkpoint ids that the records still need."""
     box, point = sandboxes.table.c, checkpoints.table.c
     # The next sandbox is likely to be made of what the last one was, and the cache may have been cleared.
     latest = sa.select(box.build).where(box.spec["image"].as_string() == BASE).order_by(box.number.desc())

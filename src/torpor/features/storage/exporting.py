@@ -1,4 +1,4 @@
-"""Writing a sandbox or a checkpoint, with all that it runs on, as one file."""
+"""Writes a sandbox or a checkpoint, with all that it runs on, as one file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torpor.records.sandboxes import SandboxRecord
 
 @operation
 async def _bring_up_to_date(host: Host, sandbox_id: str) -> None:
-    """Make its checkpoint hold its present state. This wakes nothing."""
+    """Make the sandbox's checkpoint hold its present state, without waking it."""
     async with locked_for(host, sandbox_id, Move.CHECKPOINT) as slot:
         await resting.ensure_saved(host, slot)
         if not slot.record.saved:
@@ -30,7 +30,10 @@ async def _bring_up_to_date(host: Host, sandbox_id: str) -> None:
 
 
 async def _find(host: Host, project_id: str, reference: str) -> SandboxRecord | CheckpointRecord:
-    """An id comes before any name. A sandbox may share its name with a checkpoint of its own."""
+    """Find the sandbox or checkpoint that `reference` names.
+
+    An id comes before any name. A sandbox may share its name with a checkpoint of its own.
+    """
     try:
         sandbox = await host.find(project_id, reference)
     except NotFoundError as error:
@@ -53,7 +56,7 @@ async def _find(host: Host, project_id: str, reference: str) -> SandboxRecord | 
 
 
 async def export(host: Host, project_id: str, reference: str) -> AsyncGenerator[bytes, None]:
-    """`reference` names a sandbox or a checkpoint."""
+    """Stream the export of the sandbox or checkpoint that `reference` names."""
     from torpor.checkpoints.archive import export as file_format
 
     async with contextlib.AsyncExitStack() as stack:

@@ -21,7 +21,7 @@ from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord
 
-_SOON_SECONDS = 1  # a burst of changes shares one look
+_SOON_SECONDS = 1  # so that a burst of changes causes one check
 _GC_RETRY_SECONDS = 900
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,10 @@ class Storage(Feature):
             self.host.tasks.spawn(self._tidy())
 
     async def _tidy(self) -> None:
-        """Only one host collects the archive, but each has artifacts of its own."""
+        """Tidy this host's home at intervals.
+
+        Only a fleet's leader collects, but each host has its own artifacts.
+        """
         while True:
             await asyncio.sleep(max(_GC_RETRY_SECONDS, self.transfers.settings.gc_delay))
             with contextlib.suppress(TorporError):
@@ -60,7 +63,7 @@ class Storage(Feature):
         return await retention.step(self.host, self.transfers.settings)
 
     def look_again(self) -> None:
-        """Other hosts have changed the records."""
+        """Check now for what to archive or collect, since other hosts have changed the records."""
         for job in filter(None, (self._archiving, self._collecting)):
             job.run_by()
 

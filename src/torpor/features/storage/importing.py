@@ -1,4 +1,4 @@
-"""Making a running sandbox from an export. The record comes last, so a refusal leaves nothing behind."""
+"""Makes a running sandbox from an export. The record comes last, so a refusal leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ class ImportRequest:
 async def import_sandbox(
     transfers: Transfers, request: ImportRequest, stream: AsyncIterator[bytes], key: str | None = None
 ) -> SandboxRecord:
-    """Once for an idempotency key. The header has every file's digest, so it stands for the export."""
+    """Import an export, once for each idempotency key.
+
+    The header has every file's digest, so it serves as the request's fingerprint.
+    """
     host, reader = transfers.host, file_format.Reader(stream)
     with coded_errors():
         about, contents = _parse(await reader.read_header(), reader)
@@ -143,7 +146,10 @@ def _parse(header: object, reader: file_format.Reader) -> tuple[CheckpointMetada
 
 
 async def _refuse_other_runtime(host: Host, about: CheckpointMetadata) -> None:
-    """The runtime runs outside the sandbox, so one that comes from a file is never run unasked."""
+    """Refuse an export that needs a runtime build which this host does not already use.
+
+    The runtime runs outside the sandbox, so one that comes from a file is never run unasked.
+    """
     program = about.build.program
 
     def in_use(connection: sa.Connection) -> bool:
@@ -184,7 +190,10 @@ def _has_digest(path: Path, digest: str) -> bool:
 async def _unpack(
     host: Host, reader: file_format.Reader, checkpoint: CheckpointRecord, lacking: Set[str], claimed: Set[str]
 ) -> None:
-    """The artifacts in `lacking` are kept, and those in `claimed` only checked."""
+    """Unpack and verify the checkpoint.
+
+    Artifacts in `lacking` are kept, and those in `claimed` only checked.
+    """
     labels = metadata.CHECKPOINT, *lacking, *claimed
     size = sum(map(reader.size, labels))
     if size > (free := shutil.disk_usage(host.home).free):

@@ -37,7 +37,10 @@ class _BuildLimits(BaseModel):
 
 
 class CheckpointMetadata(BaseModel):
-    """Anyone may have written one, so it is held to the limits of a request. Secrets appear by name alone."""
+    """The description of a checkpoint in an export or the archive.
+
+    Anyone may have written one, so it is held to the limits of a request. Secrets appear by name alone.
+    """
 
     sandbox_id: Name
     name: Name | None
@@ -84,10 +87,11 @@ def for_archive(checkpoint: CheckpointRecord, owner: SandboxRecord | None, manif
 
 
 async def artifacts_of(host: Host, checkpoint: CheckpointRecord) -> dict[str, Path]:
-    """By digest, each one checked. Files alone boot on any runtime, so they need only their image."""
+    """The paths of the artifacts that a checkpoint needs, by digest, each one verified."""
     await host.builds.launch(checkpoint.project_id, checkpoint.build, checkpoint.spec.memory_mb, [])
     return {digest: host.artifacts.path(digest) for digest in needs(checkpoint.build, checkpoint.memory)}
 
 
 def needs(build: GuestBuild, memory: bool) -> set[str]:
+    """The digests of the artifacts that a checkpoint needs. Files alone need only their image."""
     return set(build.digests.values()) if memory else {build.image}

@@ -1,4 +1,4 @@
-"""How long the archive keeps what has been deleted, given the room on the home's disk."""
+"""Shortens the time that the archive keeps deleted checkpoints, if it shares the home's full disk."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ def _shares_disk(transfers: Transfers) -> bool:
 
 
 def gc_delay(transfers: Transfers) -> float:
-    """Zero on a disk that is nearly full: checkpoints then sink early, and would fill the rest."""
+    """How long a deleted checkpoint is kept.
+
+    It is zero on a disk that is nearly full: checkpoints are then archived early, and would fill the rest.
+    """
     settings, home = transfers.settings, transfers.host.home
     pressed = _shares_disk(transfers) and shutil.disk_usage(home).free < settings.disk_tier_min_free
     return 0 if pressed else settings.gc_delay
 
 
 def next_check(transfers: Transfers, due: float) -> float:
-    """The disk may fill before a collection is due."""
+    """When to consider collecting next: at `due`, or sooner if the disk could fill before then."""
     return min(due, transfers.host.clock.now() + _CHECK_SECONDS) if _shares_disk(transfers) else due

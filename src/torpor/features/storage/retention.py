@@ -1,4 +1,4 @@
-"""Deleting what has been kept for longer than the operator allows. By default that is nothing."""
+"""Deletes sandboxes and checkpoints that are past the operator's retention. By default there is none."""
 
 from __future__ import annotations
 

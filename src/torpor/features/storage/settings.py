@@ -1,4 +1,4 @@
-"""Where the archive is, when things sink into it, and how long they are kept."""
+"""Settings for where the archive is, when checkpoints move into it, and how long they are kept."""
 
 from __future__ import annotations
 

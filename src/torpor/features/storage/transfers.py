@@ -1,4 +1,4 @@
-"""Copying checkpoints to the archive and back."""
+"""Copies checkpoints to the archive and back."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(eq=False)
 class Transfer:
+    """The progress of one job on the archive."""
+
     job: str
     project_id: str
     checkpoint_id: str | None
@@ -54,7 +56,7 @@ class Transfers:
         self.settings = StorageSettings.load()
         self.location = self.settings.location(host.home, host.operator_key)
         self.partial = host.home / "fetching"  # outlives the daemon, so that a fetch carries on
-        # In a fleet, every pause and every move waits for one.
+        # In a fleet, every pause and every migration waits for one.
         self.workers = jobs.Workers(kept=int(host.settings.database_url is not None))
         self.running: list[Transfer] = []
         self.arriving: Counter[str] = Counter()  # artifacts that an import needs, and no record names yet
@@ -62,7 +64,11 @@ class Transfers:
         self._locks = NamedLocks()
 
     async def check(self) -> None:
-        """Wrong settings stop the daemon. An archive that is only down does not: much runs without it."""
+        """Check the archive at the daemon's start.
+
+        Wrong settings stop the daemon. An archive that is only down does not on a single host, since much
+        runs without it.
+        """
         self.partial.mkdir(mode=0o700, exist_ok=True)
         used = await self.host.records.read(lambda c: c.scalar(sa.select(archived.table.c.copy).limit(1)))
         # A folder that held something and is gone may be a mount that is missing. It must not look empty.
@@ -100,7 +106,7 @@ class Transfers:
                 )
 
     def lock_for(self, name: str) -> asyncio.Lock:
-        """Held while a checkpoint's folder, or an artifact, comes or goes."""
+        """The lock that is held while a checkpoint's folder, or an artifact, is fetched or removed."""
         return self._locks[name]
 
     async def save(self, checkpoint: CheckpointRecord, *, read_back: bool = True) -> int:
@@ -134,7 +140,7 @@ class Transfers:
     async def _shared_with_former(
         self, checkpoint: CheckpointRecord, digests: dict[str, str]
     ) -> dict[str, Any]:
-        """An autosave has most of its files from the one before it, which the archive may hold already."""
+        """Name the files that an autosave shares with the one before it, which the archive may hold."""
         if checkpoint.kind is checkpoints.CheckpointKind.AUTOSAVE:
             found = await self.host.records.read(lambda c: checkpoints.autosaves(c, checkpoint.sandbox_id))
             for former in (each for each in reversed(found) if each.id != checkpoint.id):
@@ -156,7 +162,10 @@ class Transfers:
         return await self.host.records.read(lambda c: archived.copy_of(c, checkpoint_id)) is Copy.COMPLETE
 
     async def fetch(self, checkpoint: CheckpointRecord, seeds: Sequence[str] = ()) -> None:
-        """`seeds` are checkpoints on this disk that may have many of its chunks."""
+        """Download a checkpoint to its folder.
+
+        `seeds` are local checkpoints that may have many of its chunks.
+        """
         host, staged = self.host, self.partial / checkpoint.id
 
         def record(connection: sa.Connection) -> None:
@@ -174,7 +183,7 @@ class Transfers:
                 "fetch", checkpoint.project_id, checkpoint, name=checkpoint.id, targets=targets, seeds=near
             )
             faults.point("fetch-arrived")
-            # The record first: a folder that the records do not know of would never sink again.
+            # The record first: a folder that the records do not know of would never be archived again.
             await host.records.write(record)
             faults.point("fetch-recorded")
             await asyncio.to_thread(host.checkpoints.publish, staged, checkpoint.id)

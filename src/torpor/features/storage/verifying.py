@@ -1,4 +1,4 @@
-"""`torpor verify`: reading all that a project stores, and naming what is damaged and whom that affects."""
+"""`torpor verify`: reads all that a project stores, and reports what is damaged and whom that affects."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading the meter: totals and their cost, by sandbox, label and period, and one sandbox's timeline."""
+"""Reads the meter: totals and their cost, by sandbox, label and period, and one sandbox's timeline."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Usage:
     saved: float = 0  # what the resting time would have cost awake
 
     def add_time(self, prices: Prices, row: Any, seconds: float, share: float) -> None:
-        """A share of an interval, or of a sum of like intervals."""
+        """Add a `share` of an interval, or of a sum of like intervals."""
         for_cpus = row.cpus * prices.price_vcpu_hour / 3600
         for_memory = row.memory_mb / 1024 * prices.price_gib_hour / 3600
         if row.state == State.RUNNING:
@@ -132,7 +132,7 @@ def _period_around(moment: float, period: str) -> tuple[float, float]:
 def _pieces(
     query: Query, period: str | None, start: float, end: float
 ) -> Iterator[tuple[float, float, float]]:
-    """The parts of a stretch inside the query's time: when each one's period begins, its start, its end."""
+    """Cut the part of an interval that the query covers into periods. Yields (period's start, start, end)."""
     start, end = max(start, query.since), min(end, query.until)
     while start < end:
         begins, ends = _period_around(start, period) if period else (0, end)

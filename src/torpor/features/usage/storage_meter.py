@@ -1,4 +1,4 @@
-"""Keeps for the meter how long each deleted checkpoint was stored."""
+"""Records, for the meter, how long each deleted checkpoint was stored."""
 
 from __future__ import annotations
 

@@ -26,6 +26,8 @@ _PLACE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 class Permissions(NamedTuple):
+    """The owner and mode that a caller asked for. None leaves the default or the present value."""
+
     uid: int | None = None
     gid: int | None = None
     mode: int | None = None
@@ -76,7 +78,7 @@ def _explained(path: str) -> Iterator[None]:
 
 
 def _link(descriptor: int) -> str:
-    """Leads to exactly what was opened, whatever a guest has renamed since."""
+    """A path that leads to exactly what was opened, whatever a guest has renamed since."""
     return f"/proc/self/fd/{descriptor}"
 
 
@@ -110,7 +112,7 @@ def _apply(descriptor: int, given: Permissions) -> None:
 
 
 class VolumeFiles:
-    """All but `write` block."""
+    """File operations on one volume. All but `write` block."""
 
     def __init__(self, root: Path, charge: Callable[[int], None]) -> None:
         """`charge` raises if that many more bytes do not fit in the volume."""
@@ -127,7 +129,10 @@ class VolumeFiles:
         file.flush()
 
     def _reach(self, parts: list[str], *, make: Permissions | None = None) -> int:
-        """With `make`, every part is a folder, and is made if it is missing."""
+        """Open a path without following links.
+
+        With `make`, every part is a folder, and is made if it is missing.
+        """
         here = os.open(self._root, _PLACE)
         for part in parts:
             with closing(here) as folder:
@@ -146,7 +151,10 @@ class VolumeFiles:
         return here
 
     def _give_if_empty(self) -> None:
-        """A guest does this when it mounts an empty volume, and would not once there is something in it."""
+        """Give an empty volume's root to the default user.
+
+        A guest does this when it mounts an empty volume, and would not once there is something in it.
+        """
         with closing(self._reach([])) as root, os.scandir(self._root) as entries:
             if _owner(root)[0] == 0 and next(entries, None) is None:
                 _apply(root, Permissions(_DEFAULT_ID, _DEFAULT_ID))
@@ -210,7 +218,7 @@ class VolumeFiles:
     async def write(
         self, path: str, body: AsyncIterable[bytes], given: Permissions, *, replace: bool
     ) -> Entry:
-        """The file appears whole or not at all. Folders above it are made."""
+        """Write a file, which appears whole or not at all. Folders above it are made."""
         if not (parts := _parts(path)):
             raise InvalidError("give the path of a file", code="bad_path")
         self._give_if_empty()

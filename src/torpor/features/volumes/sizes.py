@@ -19,7 +19,7 @@ from torpor.units import MIB
 
 
 async def ledger(host: Host, volume_id: str) -> Path:
-    """The volume's ledger, made to agree with its record."""
+    """Make the volume's ledger agree with its record, and return the ledger's path."""
     path, size = store.ledgers(host) / volume_id, sa.select(table.c.size_mb).where(table.c.id == volume_id)
     async with host.locks[f"volume/{volume_id}"]:
         size_mb = await host.records.read(lambda connection: connection.scalar(size))
@@ -28,7 +28,7 @@ async def ledger(host: Host, volume_id: str) -> Path:
 
 
 async def refresh_ledgers(host: Host) -> None:
-    """A crash may have come between a resize and its ledger."""
+    """Make every ledger agree with its record, in case a crash cut a resize short."""
     for path in list(store.ledgers(host).glob("vol*")):
         with contextlib.suppress(OSError):
             await ledger(host, path.name)
@@ -70,7 +70,7 @@ async def used_bytes(host: Host, volume: VolumeRecord) -> int:
 
 
 def charge(host: Host, volume: VolumeRecord, size: int) -> None:
-    """For the daemon's own writes, once `ledger` has been called. Blocks."""
+    """Charge one of the daemon's own writes to the volume, once `ledger` has been called. This blocks."""
     paths = store.ledgers(host) / volume.id, store.root(host) / volume.id
     with contextlib.closing(quota.Quota(*paths)) as limit:
         try:

@@ -45,7 +45,7 @@ class Use(NamedTuple):
 
 
 def check_uses(given: Mapping[str, str]) -> dict[str, Use]:
-    """By plain absolute path."""
+    """Validate a sandbox's volumes, and return them by normalised absolute path."""
     uses: dict[str, Use] = {}
     for text, value in given.items():
         path, use = "/" + posixpath.normpath(text).lstrip("/"), Use.parse(value)
@@ -75,14 +75,17 @@ def root(host: Host) -> Path:
 
 
 def ledgers(host: Host) -> Path:
-    """What is in it can be made again from the records and the volumes."""
+    """The folder of ledgers, which can be made again from the records and the volumes."""
     return host.home / LEDGERS
 
 
 def require(
     connection: sa.Connection, project_id: str, name: str, *, lock: bool = False, only: str | None = None
 ) -> VolumeRecord:
-    """With `only`, an id, another volume that has taken the name since is not found."""
+    """Find a volume by name, or raise.
+
+    With `only`, an id, another that has taken the name since is not found.
+    """
     if (
         name.isascii()
         and name.isprintable()
@@ -180,7 +183,10 @@ async def delete(
 
 
 async def finish_deletions(host: Host) -> None:
-    """Only a deletion on record removes a folder: lost records must not cost anybody their data."""
+    """Remove the folders of volumes whose deletion is on record.
+
+    No other folder is removed, since lost records must not cost anybody their data.
+    """
     for volume_id in await host.records.read(lambda c: c.scalars(sa.select(volumes.deleted.c.id)).all()):
         if (root(host) / volume_id).exists():
             await _remove(host, volume_id)
