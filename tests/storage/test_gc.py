@@ -13,7 +13,7 @@ from support.threads import Threads
 
 from torpor import durable
 from torpor.checkpoints.archive import fetch, gc, save
-from torpor.checkpoints.archive.bucket import Folder
+from torpor.checkpoints.archive.bucket import FolderBucket
 from torpor.checkpoints.archive.store import Archive
 
 seeded = partial(
@@ -143,7 +143,7 @@ class Turns:
 
 class TakingTurns:
     def __init__(self, root, wait):
-        self.folder, self.wait = Folder(root), wait
+        self.folder, self.wait = FolderBucket(root), wait
 
     def __getattr__(self, name):
         self.wait()

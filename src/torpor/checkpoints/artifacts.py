@@ -1,4 +1,4 @@
-"""The images, programs and agents that guests run on, kept in the home under their digests.
+"""The images, programs and guest agents that guests run on, kept in the home under their digests.
 
 They are copies, so that neither an upgrade nor a cleared or damaged cache strands a sandbox.
 Everything here blocks.
@@ -33,6 +33,10 @@ class Artifacts:
         return digest in self._checked and self._checked[digest] == _signature(self.path(digest))
 
     def whole(self, digest: str) -> bool:
+        """Whether the artifact is here and matches its digest.
+
+        It is hashed again only if it has been touched.
+        """
         with self._lock:
             if not self.known_whole(digest):
                 signature = _signature(self.path(digest))
@@ -54,7 +58,7 @@ class Artifacts:
             discard(staged)
 
     def adopt(self, staged: Path, digest: str) -> bool:
-        """Like `pin`, but move it in. It must be on the home's disk."""
+        """Move an artifact in, from a path on the home's disk. False if it does not match its digest."""
         if durable.digest(staged) != digest:
             return False
         for path in (*staged.rglob("*"), staged):

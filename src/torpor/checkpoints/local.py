@@ -33,12 +33,12 @@ class LocalCheckpoints:
         return self.root / checkpoint_id
 
     def begin(self, checkpoint_id: str) -> Path:
-        """An empty folder under its final name, for a checkpoint that counts only once it has a record."""
+        """Make an empty folder under a checkpoint's final name. It counts only once it has a record."""
         self.folder(checkpoint_id).mkdir()
         return self.folder(checkpoint_id)
 
     def stage(self) -> Path:
-        """An empty folder to write into. If it is never published, the next start removes it."""
+        """Make an empty folder to write into. If it is never published, the next start removes it."""
         staged = self.root / f".staged-{secrets.token_hex(8)}"
         staged.mkdir()
         return staged
@@ -85,7 +85,7 @@ class LocalCheckpoints:
         durable.publish(staged, self.folder(checkpoint_id))
 
     def duplicate(self, checkpoint_id: str, new_id: str) -> None:
-        """A second checkpoint of the same moment. It shares the files, which never change."""
+        """Copy a checkpoint under a new id. The two share their files, which never change."""
         staged = self.stage()
         try:
             for path in self.folder(checkpoint_id).iterdir():
@@ -113,7 +113,7 @@ class LocalCheckpoints:
             if digest is not None and blake3(text).hexdigest() != digest:
                 raise ValueError("has changed")
             found = manifest.parse(text)
-            sealed_at, now, doubted = (folder / name).stat().st_mtime_ns, time.time_ns(), False
+            sealed_at, now, reread = (folder / name).stat().st_mtime_ns, time.time_ns(), False
             for name, file in found.files.items():
                 if (size := (folder / name).stat().st_size) != file.size:
                     raise ValueError(f"has {size} bytes, not {file.size}")
@@ -122,10 +122,10 @@ class LocalCheckpoints:
                 if to_restore and file.used is not None:
                     if (folder / name).stat().st_mtime_ns <= sealed_at:
                         continue
-                    doubted = True  # it may only have been fetched or copied here
+                    reread = True  # it may only have been fetched or copied here
                 if durable.digest(folder / name) != file.digest:
                     raise ValueError("has changed")
-            if doubted:
+            if reread:
                 os.utime(folder / manifest.NAME, ns=(now, now))
         except (OSError, ValueError) as error:
             why = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error

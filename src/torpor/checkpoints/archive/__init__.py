@@ -3,7 +3,7 @@
     torpor-archive.json                  the format's version, and whether and with which key it is encrypted
     projects/PROJECT/packs/NAME          many chunks behind a table of them; never changed, no name reused
     projects/PROJECT/manifests/ID        one checkpoint: the chunks that hold its trees
-    projects/PROJECT/condemned/NAME      an empty mark: rely on that pack no more
+    projects/PROJECT/condemned/NAME      an empty mark: that pack is to be deleted
 
 No lock, lease or clock keeps saves and collections apart, so any number of hosts may run both. Each side
 writes first and looks second, so one of them always sees the other:
@@ -11,5 +11,14 @@ writes first and looks second, so one of them always sees the other:
 - A save writes its manifest, then checks that all it needs is in packs that are not condemned.
 - A collection condemns packs, then reads the manifests, and copies out what they need before it deletes.
 
-Everything here blocks, but for `jobs`, through which the daemon runs it in a process of its own.
+Everything here blocks, except `jobs`.
+
+    jobs, worker                 the daemon's side of a job, and the process that does it
+    save, fetch, gc, verify      the jobs
+    store, location              an archive as a whole, and its address
+    bucket, s3, aws              where objects are kept: a folder or S3
+    chunk_store, packs, index    one project's chunks, their files, and this host's cache of where each is
+    manifests, listing           what a checkpoint is made of
+    chunker, codec, parallel     cutting, encoding, and threads
+    export                       the single-file format, which needs no archive
 """

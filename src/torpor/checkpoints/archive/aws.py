@@ -25,7 +25,7 @@ _ROLES = (
     ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
 # obstore asks again 5 minutes before the end, and botocore renews what has less than 10 minutes left.
-_LENT_FOR = timedelta(minutes=9)
+_CREDENTIAL_LIFETIME = timedelta(minutes=9)
 _NONE_FOUND = (
     "TORPOR_ARCHIVE_URL names a bucket, but there are no credentials; set AWS_ACCESS_KEY_ID and "
     "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or AWS_METADATA_ENDPOINT to use an instance's role"
@@ -53,12 +53,12 @@ class Provider:
             ).provide()
 
     def is_empty(self) -> bool:
-        with contextlib.suppress(ConnectionError), _translated():  # a source that is down is still one
+        with contextlib.suppress(ConnectionError), _translated():  # a source that is down still counts
             return self._session.get_credentials() is None
         return False
 
     def __call__(self) -> S3Credential:
-        """Raises ConnectionError if the source cannot be reached."""
+        """The current credentials. Raises ConnectionError if their source cannot be reached."""
         with _translated():
             if (source := self._session.get_credentials()) is None:
                 raise bad_setting(_NONE_FOUND)
@@ -67,7 +67,7 @@ class Provider:
             "access_key_id": found.access_key,
             "secret_access_key": found.secret_key,
             "token": found.token,
-            "expires_at": datetime.now(UTC) + _LENT_FOR,
+            "expires_at": datetime.now(UTC) + _CREDENTIAL_LIFETIME,
         }
 
 
@@ -89,7 +89,7 @@ def _translated() -> Iterator[None]:
 
 
 def _provider() -> Provider | None:
-    """None where obstore finds the credentials by itself."""
+    """The provider of credentials, or None where obstore finds them by itself."""
     env = os.environ
     if ("AWS_ACCESS_KEY_ID" in env) != ("AWS_SECRET_ACCESS_KEY" in env):
         raise bad_setting("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for TORPOR_ARCHIVE_URL")

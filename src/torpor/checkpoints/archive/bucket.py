@@ -16,8 +16,9 @@ from torpor.errors import UnavailableError
 
 
 class Bucket(Protocol):
-    """A write is whole or absent, is on stable storage when it returns, and shows in every later listing.
+    """A store of objects by key.
 
+    A write is atomic, is on stable storage when it returns, and shows in every later listing.
     What cannot be reached raises `UnavailableError`; it never looks like an absent object.
     """
 
@@ -27,7 +28,7 @@ class Bucket(Protocol):
         """The object or a range of it, which is short if the object is. None if there is no such object."""
 
     def delete(self, key: str) -> None:
-        """Deleting an absent object is no error."""
+        """Delete an object. An absent one is no error."""
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each object directly in `folder`, by its last name."""
@@ -39,8 +40,12 @@ class Bucket(Protocol):
         """Drop what interrupted writes left behind."""
 
 
-class Folder:
-    """obstore's own folder store does not flush, and a local copy is deleted on the strength of a write."""
+class FolderBucket:
+    """A bucket in a local folder.
+
+    The folder store of obstore will not do: it does not flush, and a checkpoint's local copy is deleted once
+    a write here returns.
+    """
 
     # No write takes this long, and one that did would fail cleanly.
     _ABANDONED_SECONDS = 600

@@ -1,4 +1,4 @@
-"""One project's part of an archive, as this process last saw it: chunks in, chunks out."""
+"""Reads and writes the chunks of one project in an archive."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torpor import faults
 from torpor.checkpoints.archive import packs
 from torpor.checkpoints.archive.bucket import Bucket
 from torpor.checkpoints.archive.codec import Codec
-from torpor.checkpoints.archive.index import Index, Place
+from torpor.checkpoints.archive.index import ChunkLocation, Index
 from torpor.checkpoints.archive.parallel import batches, each
 from torpor.errors import DamagedError, InvalidError
 
@@ -25,7 +25,7 @@ _BATCH_CHUNKS = 32  # few enough to be still in the processor's cache when they 
 # Reading this much that is not wanted costs less than another request.
 _GAP_BYTES = 512 << 10
 
-_Span = list[tuple[Place, bytes]]
+_Span = list[tuple[ChunkLocation, bytes]]
 
 
 def _safe(name: str) -> str:
@@ -35,7 +35,10 @@ def _safe(name: str) -> str:
 
 
 class ChunkStore:
-    """Its methods are for one thread; they start the others."""
+    """One project's chunks, as of the last `refresh`.
+
+    Call its methods from one thread; they start their own.
+    """
 
     def __init__(
         self, bucket: Bucket, project: str, key: bytes | None, index_folder: Path, width: int
@@ -91,7 +94,7 @@ class ChunkStore:
                 raise
             return name, None
 
-    def places(self, name: bytes) -> list[Place]:
+    def places(self, name: bytes) -> list[ChunkLocation]:
         """Every copy of a chunk, the most trusted first."""
         found = [place for place in self.index.places(name) if place.pack in self.packs]
         if len(found) > 1:
@@ -101,26 +104,29 @@ class ChunkStore:
     def is_sound(self, pack: str) -> bool:
         return pack not in self.condemned and pack not in self.suspect
 
-    def home(self, name: bytes) -> str | None:
-        """The pack in which a chunk can be relied on to stay."""
+    def sound_pack(self, name: bytes) -> str | None:
+        """The pack that holds a chunk and is neither condemned nor damaged, if there is one."""
         places = self.places(name)
         return places[0].pack if places and self.is_sound(places[0].pack) else None
 
     def condemn(self, names: Iterable[str]) -> None:
-        """There is no pardon, which is why any collection may finish what another began."""
+        """Mark packs for deletion.
+
+        A mark is never withdrawn, so any collection may finish what another began.
+        """
         fresh = set(names) - self.condemned
         list(each(lambda name: self.bucket.put(self.key("condemned", name), b""), fresh, self.width))
         self.condemned |= fresh
 
     def write(self, chunks: Iterable[tuple[bytes, bytes]]) -> None:
-        """Store those of these named chunks that have no home yet."""
+        """Store those of these named chunks that are not yet in a sound pack."""
         in_flight: set[bytes] = set()
 
         def fill() -> Iterator[dict[bytes, bytes]]:
             pack: dict[bytes, bytes] = {}
             size = 0
             for name, chunk in chunks:
-                if name in in_flight or self.home(name):
+                if name in in_flight or self.sound_pack(name):
                     continue
                 in_flight.add(name)
                 pack[name] = chunk
@@ -190,7 +196,7 @@ class ChunkStore:
             good.update(chunks)
         return span, good
 
-    def blame(self, lost: set[bytes]) -> str:
+    def explain_loss(self, lost: set[bytes]) -> str:
         """Why these chunks cannot be read, for an error's message."""
         holders = {place.pack for name in lost for place in self.places(name)} or self.unreadable
         if not holders:

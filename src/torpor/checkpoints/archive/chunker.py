@@ -1,4 +1,4 @@
-"""Cuts a file where its content says, on page boundaries.
+"""Content-defined chunking of a file, on page boundaries.
 
 Pages shift between two checkpoints of one guest, so fixed cuts would share nothing. A cut falls after each
 page whose checksum has its low bits clear, wherever that page has moved to.

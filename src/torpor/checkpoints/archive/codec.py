@@ -83,7 +83,10 @@ class Codec:
         return (blake3(chunk, key=self._naming_key) if self._naming_key else blake3(chunk)).digest()
 
     def seal(self, data: bytes, place: bytes) -> bytes:
-        """`place` binds the bytes to where they belong, so that two objects cannot be swapped."""
+        """Encrypt, if there is a key.
+
+        `place` binds the bytes to where they belong, so two objects cannot be swapped.
+        """
         if self._cipher is None:
             return data
         nonce = os.urandom(_NONCE_BYTES)
@@ -114,7 +117,7 @@ class Codec:
         return chunk if self.name(chunk) == name else None
 
     def _zstd(self) -> tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor]:
-        """A zstd context serves one thread at a time."""
+        """This thread's compressor and decompressor. A zstd context serves one thread at a time."""
         if not hasattr(self._threads, "zstd"):
             self._threads.zstd = zstandard.ZstdCompressor(_LEVEL), zstandard.ZstdDecompressor()
         pair: tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor] = self._threads.zstd

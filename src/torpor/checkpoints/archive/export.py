@@ -1,6 +1,6 @@
 """The export format: one file that needs no archive, and is written and read in one pass.
 
-    a frame with the header, in JSON: what the caller has to say, and the entries of each tree
+    a frame with the header, in JSON: the caller's metadata, and the entries of each tree
     for each block of each file: its stored length in four bytes, then a zstd frame
     the blake3 digest of all that came before
 
@@ -38,7 +38,7 @@ def _blocks(entries: list[listing.Entry]) -> Iterator[tuple[str, int, int]]:
 
 
 def write(about: Mapping[str, Any], sources: Mapping[str, Path]) -> Generator[bytes, None, None]:
-    """The file's bytes. Each step blocks."""
+    """Yield the bytes of an export. Each step blocks."""
 
     def pack(block: tuple[Path, int, int]) -> bytes:
         path, offset, length = block
@@ -64,7 +64,7 @@ def damaged(problem: str) -> DamagedError:
 
 
 class Reader:
-    """Call `read_header`, decide whether to go on, then call `unpack`."""
+    """Reads an export from a stream. Call `read_header`, decide whether to go on, then call `unpack`."""
 
     def __init__(self, stream: AsyncIterator[bytes]) -> None:
         self._stream = stream
@@ -90,7 +90,7 @@ class Reader:
         return data
 
     async def read_header(self) -> Any:
-        """What the writer passed as `about`, unchecked."""
+        """Read the header, and return what the writer passed as `about`, unchecked."""
         await self._fill(codec.FRAME_BYTES)
         start = bytes(self._buffer[: codec.FRAME_BYTES])
         length = codec.framed_length("export", start.ljust(codec.FRAME_BYTES, b"\0"))
@@ -117,7 +117,7 @@ class Reader:
         return sum(entry.size for entry in self.trees[label])
 
     async def unpack(self, targets: Mapping[str, Path]) -> None:
-        """Write the trees with these labels, and pass over the rest. They are good only if this returns."""
+        """Write the trees with these labels, and skip the rest. They can be trusted only if this returns."""
         for label, entries in self.trees.items():
             top = targets.get(label)
             if top is not None:

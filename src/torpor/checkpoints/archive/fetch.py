@@ -1,4 +1,4 @@
-"""Brings a checkpoint back. Run again after an interruption, it keeps what had arrived."""
+"""Downloads a checkpoint from the archive. Run again after an interruption, it keeps what had arrived."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torpor import faults
 from torpor.checkpoints.archive import codec, listing, manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
+from torpor.checkpoints.archive.parallel import Progress, batches, no_progress
 from torpor.errors import DamagedError
 
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.
@@ -32,7 +32,7 @@ def fetch(
     chunk_store: ChunkStore,
     manifest: Manifest,
     targets: Mapping[str, Path],
-    progress: Progress = unwatched,
+    progress: Progress = no_progress,
     seeds: Sequence[tuple[str, str, str]] = (),
 ) -> None:
     """Write the trees with these labels at these paths, checked and flushed.
@@ -43,7 +43,7 @@ def fetch(
 
     def lost(names: set[bytes]) -> DamagedError:
         return codec.damaged(
-            f"checkpoint {manifest.name}", f"{chunk_store.blame(names)}; run `torpor verify`"
+            f"checkpoint {manifest.name}", f"{chunk_store.explain_loss(names)}; run `torpor verify`"
         )
 
     chunk_store.refresh()
@@ -55,17 +55,17 @@ def fetch(
         trees[top] = tree
     total, done = sum(piece[3] for tree in trees.values() for piece in tree.layout()), 0
 
-    at_hand = dict(_chunks_of(chunk_store, seeds))
+    on_disk = dict(_chunks_of(chunk_store, seeds))
 
     def report(filled: int) -> None:
         progress(done + filled, total)
 
     for top, tree in trees.items():
         with ThreadPoolExecutor(1) as flusher:
-            filling = _Filling(top, tree, flusher, report)
-            if missing := filling.run(chunk_store, at_hand):
+            download = _TreeDownload(top, tree, flusher, report)
+            if missing := download.run(chunk_store, on_disk):
                 raise lost(missing)
-        done += filling.done
+        done += download.done
     progress(total, total)
 
 
@@ -86,8 +86,8 @@ def _read_seed(path: str, offset: int, length: int) -> bytes:
         return b""
 
 
-class _Filling:
-    """One tree on its way to the disk."""
+class _TreeDownload:
+    """Writes one tree's files to disk."""
 
     def __init__(self, top: Path, tree: Tree, flusher: Executor, progress: Callable[[int], None]) -> None:
         self._top, self._tree, self._flusher, self._progress = top, tree, flusher, progress
@@ -96,8 +96,8 @@ class _Filling:
         self._flushes: list[Future[None]] = []
         self.done = 0
 
-    def run(self, chunk_store: ChunkStore, at_hand: Mapping[bytes, tuple[str, int]]) -> set[bytes]:
-        """Returns the chunks that are lost."""
+    def run(self, chunk_store: ChunkStore, on_disk: Mapping[bytes, tuple[str, int]]) -> set[bytes]:
+        """Write and flush the tree. Returns the chunks that could not be read."""
         resuming = self._top.exists()
         listing.lay_out(self._top, self._tree.entries)
         paths = {entry.path: str(self._top / entry.path) for entry in self._tree.entries}
@@ -107,8 +107,8 @@ class _Filling:
                 if resuming and chunk_store.codec.name(_read_at(paths[path], offset, length)) == name:
                     self.done += length
                 elif (
-                    name in at_hand
-                    and chunk_store.codec.name(chunk := _read_seed(*at_hand[name], length)) == name
+                    name in on_disk
+                    and chunk_store.codec.name(chunk := _read_seed(*on_disk[name], length)) == name
                 ):
                     write_at(paths[path], offset, chunk)
                     self.done += length
@@ -122,7 +122,7 @@ class _Filling:
         return set()
 
     def _take(self, chunks: dict[bytes, bytes]) -> None:
-        """Neighbours in a pack are mostly neighbours in a file, and one large write costs less."""
+        """Write chunks to their files, joining neighbours, since one large write costs less."""
         runs: list[tuple[str, int, list[bytes]]] = []
         end = None
         for path, offset, name in sorted((*at, each) for each in chunks for at in self._wanted[each]):

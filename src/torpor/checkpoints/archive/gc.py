@@ -27,10 +27,11 @@ class Collected:
 def collect(
     chunk_store: ChunkStore, *, spare_since: float, dry_run: bool = False, without: Collection[str] = ()
 ) -> Collected:
-    """Packs written from `spare_since` on are left, as a save may be about to name them.
+    """Delete the packs that are unneeded or mostly dead, after copying out their live chunks.
 
-    That only saves work: a save whose packs are taken sends them again. A dry run can count as though the
-    manifests in `without` were deleted.
+    Packs written from `spare_since` on are left, as a save may be about to name them. That only saves work:
+    a save whose packs are taken sends them again. A dry run can count as though the manifests in `without`
+    were deleted.
     """
     marked: set[bytes] = set()
     try:
@@ -41,7 +42,7 @@ def collect(
             return Collected(len(victims), freed, sum(chunk_store.packs.values()) - freed)
         chunk_store.condemn(victims)
         faults.point("gc.condemned")
-        # Only a pack condemned before the manifests are read may be deleted on the strength of them.
+        # Only a pack condemned before the manifests are read may be deleted on their evidence.
         doomed = set(chunk_store.condemned)
         _mark(chunk_store, marked, ())
     except DamagedError as error:
@@ -68,7 +69,7 @@ def _mark(chunk_store: ChunkStore, marked: set[bytes], without: Collection[str])
             if not isinstance(tree, Tree):
                 if manifests.read(chunk_store, manifest.name) is None:
                     break  # Deleted and collected meanwhile.
-                raise codec.damaged(f"checkpoint {manifest.name}", chunk_store.blame(tree))
+                raise codec.damaged(f"checkpoint {manifest.name}", chunk_store.explain_loss(tree))
             chunk_store.index.mark_live(manifests.names_in(root))
             chunk_store.index.mark_live(tree.chunks())
             marked.add(root)
@@ -84,7 +85,7 @@ def _victims(chunk_store: ChunkStore, spare_since: float) -> dict[str, int]:
         rows = [
             length
             for name, length in chunk_store.index.live_in(pack)
-            if chunk_store.home(name) in (pack, None)
+            if chunk_store.sound_pack(name) in (pack, None)
         ]
         live = sum(rows) + packs.overhead(len(rows)) if rows else 0
         if not chunk_store.is_sound(pack) or live <= size * (1 - _WORTH_COPYING):
@@ -96,24 +97,24 @@ def _victims(chunk_store: ChunkStore, spare_since: float) -> dict[str, int]:
 
 
 def _remove(chunk_store: ChunkStore, doomed: set[str]) -> Collected:
-    def homeless(pack: str) -> list[bytes]:
-        return [name for name, _ in chunk_store.index.live_in(pack) if not chunk_store.home(name)]
+    def stranded(pack: str) -> list[bytes]:
+        return [name for name, _ in chunk_store.index.live_in(pack) if not chunk_store.sound_pack(name)]
 
     def rescued() -> Iterator[tuple[bytes, bytes]]:
         for pack in sorted(doomed):
-            names = homeless(pack)
+            names = stranded(pack)
             chunks: dict[bytes, bytes] = {}
             chunk_store.read(names, chunks.update)
             yield from ((name, chunks[name]) for name in names if name in chunks)
 
     # A copy elsewhere is about to become the only one, so it must be good.
     for pack in doomed:
-        chunk_store.read(name for name, _ in chunk_store.index.live_in(pack) if chunk_store.home(name))
+        chunk_store.read(name for name, _ in chunk_store.index.live_in(pack) if chunk_store.sound_pack(name))
     chunk_store.write(rescued())
     faults.point("gc.copied")
     # Another collection may have condemned the new packs by now.
     chunk_store.refresh()
-    needed = {pack for pack in doomed if homeless(pack)}
+    needed = {pack for pack in doomed if stranded(pack)}
     if doomed & chunk_store.unreadable and not all(map(chunk_store.places, chunk_store.index.live_names())):
         needed |= doomed & chunk_store.unreadable
 

@@ -27,7 +27,7 @@ CREATE TEMP TABLE live (name BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 
 
-class Place(NamedTuple):
+class ChunkLocation(NamedTuple):
     pack: str
     offset: int
     length: int
@@ -65,13 +65,13 @@ class Index:
                 )
                 self._db.execute("DELETE FROM packs WHERE name = ?", (pack,))
 
-    def places(self, name: bytes) -> list[Place]:
+    def places(self, name: bytes) -> list[ChunkLocation]:
         rows = self._db.execute(
             "SELECT packs.name, offset, length FROM chunks JOIN packs ON number = pack"
             " WHERE substr(chunks.name, 1, 6) = ? AND chunks.name = ?",
             (name[:6], name),
         )
-        return [Place(*row) for row in rows]
+        return [ChunkLocation(*row) for row in rows]
 
     def known_root(self, label: str) -> bytes | None:
         row = self._db.execute("SELECT root FROM trees WHERE label = ?", (label,)).fetchone()

@@ -1,4 +1,4 @@
-"""The daemon's side of the archive.
+"""Runs the archive's jobs in worker processes, for the daemon.
 
 A job has a process to itself. Its memory and its hold on the interpreter are then not the daemon's, and a
 job that is stuck on a silent bucket ends at once when cancelled: any job may be killed at any point.
@@ -16,13 +16,13 @@ from typing import Any
 
 from torpor import errors
 from torpor.checkpoints.archive.location import Location
-from torpor.checkpoints.archive.parallel import Progress, unwatched
+from torpor.checkpoints.archive.parallel import Progress, no_progress
 
 _MAX_LINE_BYTES = 64 << 20
 _IDLE_SECONDS = 30
 
 
-async def run(location: Location, job: str, progress: Progress = unwatched, **arguments: Any) -> Any:
+async def run(location: Location, job: str, progress: Progress = no_progress, **arguments: Any) -> Any:
     """Do one job, and leave no process."""
     workers = Workers()
     try:
@@ -32,9 +32,10 @@ async def run(location: Location, job: str, progress: Progress = unwatched, **ar
 
 
 class Workers:
-    """A process that has done its job waits a while for another, since starting one takes longer than most.
+    """A pool of worker processes.
 
-    The last `kept` of them wait for good.
+    An idle one waits a while for another job, since starting a process takes longer than most jobs.
+    The last `kept` of them are never retired.
     """
 
     def __init__(self, kept: int = 0) -> None:
@@ -43,7 +44,7 @@ class Workers:
         self._ending: set[asyncio.Task[int]] = set()
 
     async def run(
-        self, location: Location, job: str, progress: Progress = unwatched, **arguments: Any
+        self, location: Location, job: str, progress: Progress = no_progress, **arguments: Any
     ) -> Any:
         """Do one of the jobs in `worker`."""
         process = await self._take()
@@ -94,7 +95,7 @@ class Workers:
 
 async def _ask(process: Process, request: dict[str, Any], progress: Progress) -> Any:
     assert process.stdin and process.stdout
-    if not process.stdin.is_closing():  # the pipe stays open: the worker takes its end for the daemon's death
+    if not process.stdin.is_closing():  # the pipe stays open: its end tells the worker that the daemon died
         process.stdin.write(json.dumps(request).encode() + b"\n")
     while (line := await process.stdout.readline()).endswith(b"\n"):
         message = json.loads(line)

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def scan(top: Path) -> list[Entry]:
-    """A folder comes before what it holds."""
+    """List a file or folder. A folder comes before what it holds."""
 
     def describe(path: Path, name: str, status: os.stat_result) -> Entry:
         if stat.S_ISLNK(status.st_mode):

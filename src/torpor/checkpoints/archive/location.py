@@ -16,4 +16,6 @@ class Location:
     """The operator's key in hex, if the archive is encrypted."""
     transfers: int = 4
     patience: float = 30
+    """TORPOR_ARCHIVE_PATIENCE: the seconds for which a failing request is retried."""
     timeout: float = 120
+    """The seconds that one request may take."""

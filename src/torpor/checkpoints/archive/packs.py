@@ -46,7 +46,7 @@ def overhead(chunks: int) -> int:
 
 
 def build(name: str, chunks: dict[bytes, bytes], coder: Codec) -> bytes:
-    """Empties `chunks` as it goes, so that a pack is not held both plain and encoded."""
+    """A pack's bytes. It empties `chunks` as it goes, so that a pack is not held both plain and encoded."""
     rows, parts, hasher = [], [], blake3()
     for chunk_name in list(chunks):
         stored = coder.encode(chunk_name, chunks.pop(chunk_name))
@@ -62,7 +62,7 @@ def table_length(data: bytes) -> int:
 
 
 def read_table(name: str, data: bytes, coder: Codec, what: str) -> Table:
-    """`data` begins at the pack's first byte and reaches at least to the end of its table."""
+    """Parse a pack's table. `data` begins at the pack's first byte, and holds at least the whole table."""
     start = offset = table_length(data)
     table = coder.unseal(codec.unframe("pack", VERSION, data[:start], what), name.encode())
     if table is None or len(table) % _ROW.size != _DIGEST_BYTES:

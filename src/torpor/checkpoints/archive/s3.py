@@ -35,7 +35,7 @@ class S3:
     def __init__(self, url: str, *, patience: float, timeout: float) -> None:
         """A request may take `timeout` seconds, and a failing one is tried again for `patience` seconds."""
         self._credentials, config = aws.read_settings()
-        self._url, self._patience = url, patience
+        self._url, self._retry_seconds = url, patience
         name, _, prefix = url.removeprefix("s3://").partition("/")
         try:
             self._store = S3Store(
@@ -56,6 +56,11 @@ class S3:
             raise aws.bad_setting(f"bad TORPOR_ARCHIVE_URL or AWS_* setting: {_summary(error)}") from None
 
     def _refusal(self, error: Exception) -> TorporError | None:
+        """The error for a request that retrying cannot mend, or None.
+
+        The exceptions of obstore hold the HTTP status and S3's error code only in their text, so that is
+        searched where the type does not tell.
+        """
         fault = next((fix for code, fix in _SETTING_AT_FAULT.items() if code in str(error)), None)
         if fault is None and (
             isinstance(error, PermissionDeniedError | UnauthenticatedError)
@@ -72,7 +77,7 @@ class S3:
         )
 
     def _send(self, request: Callable[[], T]) -> T | None:
-        """None if the object is absent."""
+        """Make a request, with retries. Returns None if the object is absent."""
         deadline, backoff = None, _FIRST_BACKOFF
         while True:
             try:
@@ -84,14 +89,14 @@ class S3:
                     raise refusal from None
                 if isinstance(error, FileNotFoundError):
                     return None
-                deadline = deadline or time.monotonic() + self._patience
+                deadline = deadline or time.monotonic() + self._retry_seconds
                 if time.monotonic() + backoff > deadline:
                     raise self._unreachable(_summary(error)) from None
             time.sleep(random.uniform(backoff / 2, backoff))
             backoff = min(2 * backoff, _MAX_BACKOFF)
 
     def _must(self, request: Callable[[], T]) -> T:
-        """For requests to which "not found" is no answer."""
+        """Like `_send`, for a request to which "not found" is an error."""
         if (answer := self._send(request)) is None:
             raise self._unreachable("it answered 404 Not Found")
         return answer
@@ -109,7 +114,7 @@ class S3:
             try:
                 return bytes(self._store.get_range(key, start=start, end=end))
             except BaseError as error:
-                if "status code: 416" in str(error):
+                if "status code: 416" in str(error):  # past the end; obstore has no type for it
                     return b""
                 raise
 
@@ -127,11 +132,14 @@ class S3:
         return [prefix.rstrip("/").rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def tidy(self, folder: str) -> None:
-        """Each write is a single request, which leaves nothing behind."""
+        """Do nothing: each write is a single request, which leaves nothing behind."""
 
 
 def _summary(error: Exception) -> str:
-    """The client's messages run to many lines, and a server's answer can quote the request's credentials."""
+    """A short cause from obstore's message.
+
+    The whole runs to many lines, and a server's answer in it can quote the request's credentials.
+    """
     text = str(error)
     found = [re.search(pattern, text) for pattern in (r"status code: (\d+[\w ]*)", r"<Code>(\w+)</Code>")]
     if any(found):

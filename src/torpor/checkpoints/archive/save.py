@@ -14,7 +14,7 @@ from torpor import durable, faults
 from torpor.checkpoints.archive import chunker, listing, manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, batches, unwatched
+from torpor.checkpoints.archive.parallel import Progress, batches, no_progress
 from torpor.errors import DamagedError, UnavailableError
 
 _ATTEMPTS = 5
@@ -43,9 +43,9 @@ def save(
     about: dict[str, Any],
     *,
     read_back: bool = True,
-    progress: Progress = unwatched,
+    progress: Progress = no_progress,
 ) -> None:
-    """When this returns the archive's copy is complete, whatever collections are running.
+    """Store a checkpoint. When this returns the archive's copy is complete, whatever collections are running.
 
     With `read_back`, chunks that were already stored are read and checked before they are relied on.
     """
@@ -55,12 +55,12 @@ def save(
         if read_back and not _reads_back(chunk_store, [trees[s.label] for s in sources if not s.shared]):
             continue
         faults.point("archive.chunks_stored")
-        if None not in (homes := _homes(chunk_store, trees)):
+        if None not in (holders := _packs_holding(chunk_store, trees)):
             roots = {label: root for label, (root, _) in trees.items()}
-            manifests.write(chunk_store, Manifest(name, roots, sorted(filter(None, homes)), about))
+            manifests.write(chunk_store, Manifest(name, roots, sorted(filter(None, holders)), about))
             faults.point("archive.manifest_written")
             chunk_store.refresh()
-            if None not in _homes(chunk_store, trees):
+            if None not in _packs_holding(chunk_store, trees):
                 return
     raise UnavailableError(
         f"the archive kept losing the chunks of {name} while they were being stored; run `torpor verify`",
@@ -73,8 +73,8 @@ def _needs(root: bytes, tree: Tree) -> Iterator[bytes]:
     yield from tree.chunks()
 
 
-def _homes(chunk_store: ChunkStore, trees: dict[str, tuple[bytes, Tree]]) -> set[str | None]:
-    return {chunk_store.home(name) for root, tree in trees.values() for name in _needs(root, tree)}
+def _packs_holding(chunk_store: ChunkStore, trees: dict[str, tuple[bytes, Tree]]) -> set[str | None]:
+    return {chunk_store.sound_pack(name) for root, tree in trees.values() for name in _needs(root, tree)}
 
 
 def _reads_back(chunk_store: ChunkStore, trees: list[tuple[bytes, Tree]]) -> bool:
@@ -82,7 +82,7 @@ def _reads_back(chunk_store: ChunkStore, trees: list[tuple[bytes, Tree]]) -> boo
         name
         for root, tree in trees
         for name in _needs(root, tree)
-        if chunk_store.home(name) not in chunk_store.written
+        if chunk_store.sound_pack(name) not in chunk_store.written
     )
     lost = [chunk_store.read(batch) for batch in batches(old, _READ_BACK_CHUNKS)]
     chunk_store.condemn(chunk_store.suspect & chunk_store.packs.keys())
@@ -96,7 +96,7 @@ def is_stored(chunk_store: ChunkStore, root: bytes) -> bool:
 
 def _stored_tree(chunk_store: ChunkStore, root: bytes) -> Tree | None:
     tree = manifests.read_tree(chunk_store, root)
-    return tree if isinstance(tree, Tree) and all(map(chunk_store.home, _needs(root, tree))) else None
+    return tree if isinstance(tree, Tree) and all(map(chunk_store.sound_pack, _needs(root, tree))) else None
 
 
 def _already_stored(chunk_store: ChunkStore, source: Source) -> tuple[bytes, Tree] | None:
@@ -118,7 +118,7 @@ def _reusable(chunk_store: ChunkStore, source: Source) -> dict[str, bytes]:
     return {
         entry.path: pieces
         for entry, pieces in (tree.files() if isinstance(tree, Tree) else ())
-        if entry.path in source.unchanged and all(map(chunk_store.home, Tree([entry], pieces).chunks()))
+        if entry.path in source.unchanged and all(map(chunk_store.sound_pack, Tree([entry], pieces).chunks()))
     }
 
 
@@ -130,9 +130,12 @@ def _damaged(path: Path) -> DamagedError:
 
 
 def store(
-    chunk_store: ChunkStore, sources: Sequence[Source], progress: Progress = unwatched
+    chunk_store: ChunkStore, sources: Sequence[Source], progress: Progress = no_progress
 ) -> dict[str, tuple[bytes, Tree]]:
-    """Store their chunks, and return each one's root and tree. Only a manifest makes them last."""
+    """Store the sources' chunks, and return each one's root and tree.
+
+    Until a manifest names them, they may be collected.
+    """
     trees = {source.label: found for source in sources if (found := _already_stored(chunk_store, source))}
     todo = [(source, listing.scan(Path(source.path))) for source in sources if source.label not in trees]
     total, done = sum(entry.size for _, entries in todo for entry in entries), 0

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from torpor.checkpoints.archive import codec
-from torpor.checkpoints.archive.bucket import Bucket, Folder
+from torpor.checkpoints.archive.bucket import Bucket, FolderBucket
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.location import Location
 from torpor.errors import DamagedError, InvalidError
@@ -22,7 +22,7 @@ def _open_bucket(location: Location) -> Bucket:
         from torpor.checkpoints.archive.s3 import S3
 
         return S3(location.url, patience=location.patience, timeout=location.timeout)
-    return Folder(Path(location.url.removeprefix("file://")))
+    return FolderBucket(Path(location.url.removeprefix("file://")))
 
 
 class Archive:

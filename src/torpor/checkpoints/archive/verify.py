@@ -11,7 +11,7 @@ from blake3 import blake3
 from torpor.checkpoints.archive import manifests, packs
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, each, unwatched
+from torpor.checkpoints.archive.parallel import Progress, each, no_progress
 from torpor.errors import DamagedError
 
 
@@ -56,9 +56,12 @@ def _check_pack(chunk_store: ChunkStore, pack: str) -> tuple[str, str | None, se
 
 
 def verify(
-    chunk_store: ChunkStore, expected: Collection[str] = (), progress: Progress = unwatched
+    chunk_store: ChunkStore, expected: Collection[str] = (), progress: Progress = no_progress
 ) -> Verified:
-    """`expected` names the checkpoints that must be there. Damaged packs are condemned."""
+    """Check every pack and manifest, and condemn damaged packs.
+
+    `expected` names checkpoints that must be there.
+    """
     damage: dict[str, Damage] = {}
     listed = chunk_store.names("manifests")
     found: list[Manifest] = []

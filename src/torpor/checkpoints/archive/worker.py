@@ -1,4 +1,7 @@
-"""The process that does jobs on the archive. For each, a line of JSON in; progress, then a result, out."""
+"""The process that does the archive's jobs.
+
+It reads a line of JSON for each, and writes progress and a result.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +115,7 @@ _JOBS: dict[str, Callable[..., Any]] = {
 _open = functools.lru_cache(maxsize=1)(Archive)  # which keeps its connections
 
 
-def _say(**message: Any) -> None:
+def _send(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
 
@@ -123,7 +126,7 @@ def _do(request: dict[str, Any]) -> Any:
         nonlocal reported
         if time.monotonic() - reported >= _REPORT_EVERY:
             reported = time.monotonic()
-            _say(progress=[done, total])
+            _send(progress=[done, total])
 
     archive = _open(Location(**request["location"]))
     try:
@@ -145,7 +148,7 @@ def _listen(requests: queue.SimpleQueue[bytes]) -> None:
 
 
 def main() -> None:
-    """Until a job fails."""
+    """Do jobs until one fails."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # in a shutdown, the daemon ends it when it is done
         signal.signal(number, signal.SIG_IGN)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -153,14 +156,17 @@ def main() -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)
     try:
         while True:
-            _say(result=_do(json.loads(requests.get())))
+            _send(result=_do(json.loads(requests.get())))
             trim(0)
     except TorporError as error:
-        _say(error=error.to_json())
+        _send(error=error.to_json())
     except (OSError, sqlite3.OperationalError) as error:
-        full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error)
+        if isinstance(error, OSError):
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        else:
+            full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
         message = "the disk that holds TORPOR_HOME is full; free some space" if full else str(error)
-        _say(error=UnavailableError(message, code="host_disk_full" if full else "storage_failed").to_json())
+        _send(error=UnavailableError(message, code="host_disk_full" if full else "storage_failed").to_json())
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def is_chain(folder: Path) -> bool:
 
 
 def segments(folder: Path) -> list[Path]:
-    """Oldest first, without a suffix."""
+    """The folder's segments, oldest first, as paths without a suffix."""
     if int((folder / VERSION_FILE).read_bytes()) > VERSION:
         raise DamagedError("a newer Torpor wrote these segments; upgrade Torpor", code="format_too_new")
     return sorted(path.with_suffix("") for path in folder.glob(f"*{TABLE}"))

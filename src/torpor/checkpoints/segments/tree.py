@@ -19,7 +19,7 @@ _Bytes = Annotated[str, Field(pattern=r"^[\x00-\xff]*$")]  # as Latin-1
 
 
 class Record(BaseModel):
-    """What is at one path now. With neither `inode` nor `whiteout`, nothing is."""
+    """What is at one path. With neither `inode` nor `whiteout`, the path has been removed."""
 
     path: _Bytes
     whiteout: bool = False  # the image's file of that name has been removed
@@ -79,7 +79,10 @@ class _Inode:
 
 
 class Tree:
-    """The state after some records. Only after the last record of a segment is it one that a guest had."""
+    """The files that the records so far add up to.
+
+    It is a state that the guest had only at the end of a segment.
+    """
 
     def __init__(self) -> None:
         self._top: dict[bytes, _Node] = {}  # the root, under an empty name

@@ -20,8 +20,8 @@ from torpor.errors import DamagedError, LimitError
 from torpor.guest.autosave.wire import HOLE
 from torpor.units import MIB
 
-_MAX_SEGMENTS, _MERGED = 24, 8  # past the first number, so many neighbours become one
-_GARBAGE = 4 * MIB  # that any chain may hold, on top of as much as is live
+_MAX_SEGMENTS, _MERGED = 24, 8  # past _MAX_SEGMENTS, _MERGED neighbours become one
+_GARBAGE = 4 * MIB  # dead bytes that a chain may hold, on top of as many as are live
 _CHECK_EVERY = 4 * MIB
 
 
@@ -47,7 +47,10 @@ class _Segment:
 
 
 class Writer:
-    """Fills an empty folder. It trusts nothing that it is given: bad input raises `ValueError`."""
+    """Writes a chain into an empty folder.
+
+    It trusts nothing that it is given: bad input raises `ValueError`.
+    """
 
     def __init__(self, folder: Path, disk_mb: int, former: Mapping[Path, File]) -> None:
         """`former` has the files of the chain to build on."""
@@ -134,7 +137,10 @@ class Writer:
             raise LimitError(message, code="save_failed")
 
     def _retire(self, segments: list[Path], suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
-        """The files of segments that are about to be copied. Damage must not get a fresh digest."""
+        """Check the files of segments that are about to be copied, so that damage gets no fresh digest.
+
+        Returns them.
+        """
         paths = [segment.with_suffix(suffix) for segment in segments for suffix in suffixes]
         for path in paths:
             if (file := self.inherited.pop(path.name, None)) and durable.digest(path) != file.digest:
@@ -152,7 +158,7 @@ class Writer:
             merged.rename(segments[-1].with_suffix(suffix))
 
     def _compact(self, segments: list[Path], suffixes: Sequence[str]) -> None:
-        """Move what is live in these files of the segments to a new one: in all, or in their records."""
+        """Rewrite what is live as one new segment. `suffixes` names all three files, or only the records."""
         old, self._record_bytes = self._retire(segments, suffixes), 0
         if DATA in suffixes:
             self.digests, self._data_bytes = set(), 0

@@ -15,7 +15,7 @@ from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import fetch, save
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest
-from torpor.checkpoints.archive.parallel import Progress, unwatched
+from torpor.checkpoints.archive.parallel import Progress, no_progress
 from torpor.checkpoints.archive.store import Archive
 from torpor.checkpoints.artifacts import Artifacts
 from torpor.checkpoints.local import LocalCheckpoints
@@ -64,7 +64,7 @@ def _clear(home: Path) -> None:
             run("clear the home", [shutil.which(program) or f"/bin/{program}", *options, "--", *made], env={})
 
 
-def restore(home: Path, url: str, name: str | None = None, progress: Progress = unwatched) -> Restore:
+def restore(home: Path, url: str, name: str | None = None, progress: Progress = no_progress) -> Restore:
     settings = HostSettings.load()
     if settings.database_url is not None:
         raise InvalidError("a backup is of a single host; unset TORPOR_DATABASE_URL", code="single_host_only")

@@ -56,9 +56,9 @@ def store(chunk_store: ChunkStore, nodes: list[Node]) -> bytes:
 def load(chunk_store: ChunkStore, root: bytes) -> list[Node]:
     tree, parts = manifests.read_tree(chunk_store, root), dict[bytes, bytes]()
     if not isinstance(tree, Tree):
-        raise codec.damaged("a volume in the backup", chunk_store.blame(tree))
+        raise codec.damaged("a volume in the backup", chunk_store.explain_loss(tree))
     names = [name for name, path, _, _ in tree.layout() if path == "index"]
     if lost := chunk_store.read(names, parts.update):
-        raise codec.damaged("a volume in the backup", chunk_store.blame(lost))
+        raise codec.damaged("a volume in the backup", chunk_store.explain_loss(lost))
     rows = json.loads(b"".join(parts[name] for name in names))
     return [Node._make((*row[:-1], base64.b64decode(row[-1]))) for row in rows]

@@ -33,7 +33,9 @@ class VolumeReader:
         self.unread: list[str] = []
 
     def _is_stored(self, node: Node) -> bool:
-        return all(name == ZEROS or self._chunks.home(name) for name, _ in PIECE.iter_unpack(node.pieces))
+        return all(
+            name == ZEROS or self._chunks.sound_pack(name) for name, _ in PIECE.iter_unpack(node.pieces)
+        )
 
     def read(self) -> bool:
         """Store what has changed. True if the volume is just as the last call found it."""

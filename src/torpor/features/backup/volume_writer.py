@@ -54,7 +54,7 @@ def _fill(chunk_store: ChunkStore, nodes: list[Node], flat: Path) -> None:
         for name, path, offset in window:
             wanted[name].append((path, offset))
         if lost := chunk_store.read(wanted, take):
-            raise codec.damaged("a volume in the backup", chunk_store.blame(lost))
+            raise codec.damaged("a volume in the backup", chunk_store.explain_loss(lost))
 
 
 def _place(nodes: list[Node], flat: Path, folder: Path) -> None:
