@@ -61,7 +61,6 @@ def test_every_instruction():
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
-        CLEAN.encode("utf-16"),
         CLEAN.rstrip().encode(),
         (CLEAN.rstrip() + " \\").encode(),
         "".join(
@@ -73,6 +72,11 @@ def test_every_instruction():
 )
 def test_a_file_as_people_save_it_means_the_same(saved):
     assert translate(patterns.decode(saved, "Dockerfile")) == translate(CLEAN)
+
+
+def test_a_file_in_utf_16_is_refused_with_advice():
+    with pytest.raises(TorporError, match="Dockerfile line 1: save the file as UTF-8"):
+        patterns.decode(CLEAN.encode("utf-16"), "Dockerfile")
 
 
 @pytest.mark.parametrize(

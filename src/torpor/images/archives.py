@@ -141,7 +141,7 @@ def _from_layout(index: Any, blob: Blobs, tag: str | None, budget: Budget) -> tu
 
 
 def _check_programs(tree: Tree) -> None:
-    """A root tarball does not state its architecture, but its shell does."""
+    """Refuse a root tarball for another architecture. It states none, so its shell's ELF header decides."""
     node = tree.find(split("/bin/sh"))
     head = next(node.chunks(), b"") if node else b""
     if head.startswith(b"\x7fELF") and len(head) >= 20:

@@ -67,7 +67,7 @@ class BuildHost(Protocol):
     async def local_image(self, name: str, *, or_registry: bool) -> tuple[Blob, ImageConfig] | None:
         """The image of that name, in a file that outlasts its removal from the catalogue.
 
-        With `or_registry`, the name may as well be meant as a registry's.
+        With `or_registry`, the name may also mean an image in a registry.
         """
 
     async def pull(self, reference: str, login: Login | None, folder: Path, log: Log) -> None:
@@ -91,12 +91,12 @@ def _described(step: Step) -> str:
     return " ".join(words) or "settings"
 
 
-def _passed(blob: Blob) -> dict[str, str]:
+def _for_worker(blob: Blob) -> dict[str, str]:
     return {"path": str(blob.path), "digest": blob.digest}
 
 
 @contextlib.contextmanager
-def _blamed(where: str) -> Iterator[None]:
+def _prefix_errors(where: str) -> Iterator[None]:
     try:
         yield
     except TorporError as error:
@@ -117,7 +117,7 @@ class Builder:
         self._known_user = "root"
 
     async def build(self) -> tuple[Blob, ImageConfig]:
-        """The image, in the workspace, and its settings."""
+        """Run the recipe. Returns the image, in the workspace, and its settings."""
         source = self._recipe.source
         match source:
             case FromImage():
@@ -134,7 +134,7 @@ class Builder:
         for number, step in enumerate(self._recipe.steps, 1):
             title = _described(step)[:200]
             self._log(f"==> step {number}: {title}\n")
-            with _blamed(f"step {number} ({title})"):
+            with _prefix_errors(f"step {number} ({title})"):
                 await self._apply(step)
         if not self._layers and self._config.user == self._known_user:
             return self._root, self._config
@@ -166,23 +166,24 @@ class Builder:
             return blob
 
     async def _work(self, do: str, output: Path | None = None, **job: Any) -> Blob:
+        """Run one job in a `worker` process, on the image so far."""
         (scratch := self._scratch()).mkdir()
         output = output or self._scratch()
         job |= {"do": do, "output": str(output), "scratch": str(scratch), "limit": self._limit}
-        job |= {"root": _passed(self._root), "layers": [_passed(layer) for layer in self._layers]}
+        job |= {"root": _for_worker(self._root), "layers": [_for_worker(layer) for layer in self._layers]}
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-P", "-m", "torpor.images.worker", stdin=pipe, stdout=pipe, stderr=pipe
         )
         try:
-            answer, complaint = await process.communicate(json.dumps(job).encode())
+            answer, stderr = await process.communicate(json.dumps(job).encode())
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
         await asyncio.to_thread(shutil.rmtree, scratch)
         if process.returncode:
-            detail = complaint.decode(errors="replace")[-_TAIL:]
+            detail = stderr.decode(errors="replace")[-_TAIL:]
             raise TorporError(f"the process that packs images ended with {process.returncode}: {detail}")
         result = json.loads(answer)
         if "error" not in result:
@@ -203,7 +204,7 @@ class Builder:
 
     async def _upload(self, digest: str) -> dict[str, str]:
         if blob := await asyncio.to_thread(self._cache.get, digest, self._workspace):
-            return _passed(blob)
+            return _for_worker(blob)
         raise NotFoundError(
             f"there is no upload {digest}; send it again", code="upload_not_found", retryable=True
         )
@@ -230,7 +231,7 @@ class Builder:
             await asyncio.to_thread(shutil.rmtree, folder)
             return image
 
-        # So that the cache gives an image to nobody who could not pull it.
+        # The login is in the key, so that the cache gives an image to nobody who could not pull it.
         given = login and [login.username, login.password.get_secret_value()]
         key = key_of("pull", reference, given, self._host.pull_scope)
         self._start(await self._cached(key, pull, reuse=not self._recipe.pull))
@@ -251,7 +252,7 @@ class Builder:
         stage = await asyncio.to_thread(Stage, source)
         if stage.unused_args:
             self._log(f"warning: the Dockerfile has no ARG for {', '.join(stage.unused_args)}\n")
-        with _blamed(f"Dockerfile line {stage.origin.line}"):
+        with _prefix_errors(f"Dockerfile line {stage.origin.line}"):
             if stage.image == "scratch":
                 self._start(await self._cached(key_of("scratch"), lambda: self._work("import"), quiet=True))
             elif not (
@@ -263,7 +264,7 @@ class Builder:
             title = f"{instruction.keyword} {instruction.text}"[:200]
             self._log(f"==> line {instruction.line}: {title}\n")
             step = await asyncio.to_thread(stage.step, instruction, self._config)
-            with _blamed(f"Dockerfile line {instruction.line} ({title})"):
+            with _prefix_errors(f"Dockerfile line {instruction.line} ({title})"):
                 await self._apply(step)
 
     async def _apply(self, step: Step) -> None:

@@ -24,7 +24,7 @@ from blake3 import blake3
 from torpor import durable
 
 _FORMAT = "v2"  # a folder per format, so that two versions of Torpor can share one cache
-_UNOWNED = "v1"  # it does not say who made a step, or with what access, so none of its steps is reused
+_UNOWNED = "v1"  # records neither a step's maker nor its access, so only its image files are reused
 _LOCK_RETRY = 0.1
 
 
@@ -80,7 +80,7 @@ class StepCache:
 
     @contextlib.asynccontextmanager
     async def lock(self, key: str) -> AsyncIterator[None]:
-        """Be the only one, in any process, to work on `key`. Retrying keeps the wait cancellable."""
+        """Hold the lock on `key`, against every process. It polls, so that the wait can be cancelled."""
         while (
             descriptor := _try_lock(path := self._folder("locks") / key, os.O_RDONLY | os.O_CREAT)
         ) is None:
@@ -171,7 +171,7 @@ class BuildCache:
         return StepCache(self._root / project_id)
 
     def image_file(self, project_id: str, digest: str) -> Path:
-        """Where a copy may be of an image that the project's catalogue names."""
+        """The path at which the cache may hold a copy of an image in the project's catalogue."""
         own = self.of(project_id).path(digest)
         return own if own.exists() or not (older := self._unowned.path(digest)).exists() else older
 

@@ -55,7 +55,8 @@ class Instruction:
         return words.split(self.text, self.escape) if self.array is None else self.array
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def reporting_line(self) -> Iterator[None]:
+        """Turn a ValueError in the block into an error that names this instruction's line."""
         try:
             yield
         except ValueError as error:
@@ -96,7 +97,7 @@ def _instruction(line: int, keyword: str, text: str, escape: str) -> Instruction
         raise refusal(line, f"{keyword} needs an argument")
     array = _array(text) if keyword in (*_COMMANDS, "COPY", "ADD") else None
     instruction = Instruction(line, keyword, flags, text, array, escape)
-    with instruction.blamed():
+    with instruction.reporting_line():
         _check(instruction)
     return instruction
 
@@ -122,7 +123,7 @@ def _check(instruction: Instruction) -> None:
 
 
 def _tidied(lines: list[str], escape: str) -> bytes:
-    """Where the library and Docker disagree, rewrite the text so that they do not. Line numbers stay.
+    """Rewrite the text so that dockerfile-parse reads it as Docker would. Line numbers stay.
 
     The library ends a continued instruction at an empty line, drops an instruction without arguments or
     one that is continued into the end of the file, and misses an escape directive after an unknown one.

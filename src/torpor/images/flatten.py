@@ -1,4 +1,8 @@
-"""Between a tree and an image file: what every image must hold, and what EROFS cannot hold for gVisor."""
+"""Converts between a tree and an image file.
+
+It adds the mount points that every image must hold, and carries the extended attributes that gVisor cannot
+read from EROFS.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from torpor.toolchain import MOUNT_POINTS
 from torpor.units import MIB
 
 # gVisor cannot open an EROFS inode that has extended attributes. So they are listed in this file, and
-# the agent sets them at boot (guest/methods/xattrs.py), which copies those files to the writable layer.
+# the guest agent sets them at boot (guest/methods/xattrs.py), which copies those files to the writable layer.
 _XATTRS = split("/.torpor/xattrs.json")
 _MAX_XATTR_FILES = 10_000
 _MAX_XATTR_BYTES = 64 * MIB
@@ -30,7 +34,7 @@ def load(path: Path) -> Tree:
 
 def _list_xattrs(tree: Tree, warnings: list[str]) -> dict[str, dict[str, str]]:
     files: dict[str, dict[str, str]] = {}
-    room = _MAX_XATTR_BYTES
+    budget = _MAX_XATTR_BYTES
     lost = []
     for parts, node in tree.root.walk():
         if not node.xattrs:
@@ -41,9 +45,9 @@ def _list_xattrs(tree: Tree, warnings: list[str]) -> dict[str, dict[str, str]]:
             if key.startswith("user.") and not key.startswith("user.overlay.")
         }
         cost = len(node.data) + sum(len(key) + len(value) for key, value in kept.items())
-        if kept and cost <= room and len(files) < _MAX_XATTR_FILES:
+        if kept and cost <= budget and len(files) < _MAX_XATTR_FILES:
             files["/" + os.fsdecode(b"/".join(parts))] = kept
-            room -= cost
+            budget -= cost
         elif kept or "security.capability" in node.xattrs:
             lost.append(parts)
     if lost:

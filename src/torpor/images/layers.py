@@ -83,7 +83,7 @@ class Budget:
             return Extent(Path(name), 0, file.tell())
 
 
-class _Window(io.RawIOBase):
+class _ExtentFile(io.RawIOBase):
     """An extent as a file. It refuses large reads, as `tarfile` loads a header of any stated size."""
 
     def __init__(self, extent: Extent) -> None:
@@ -133,15 +133,15 @@ def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
 _BROKEN_STREAM = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstandard.ZstdError)
 
 
-def _opened(window: _Window) -> Any:
-    decompress = _decompressor(window.read(10))
-    window.seek(0)
-    return decompress(window) if decompress else window
+def _opened(file: _ExtentFile) -> Any:
+    decompress = _decompressor(file.read(10))
+    file.seek(0)
+    return decompress(file) if decompress else file
 
 
 def decompressed(extent: Extent, budget: Budget) -> Extent:
-    with _Window(extent) as window:
-        if (stream := _opened(window)) is window:
+    with _ExtentFile(extent) as file:
+        if (stream := _opened(file)) is file:
             return extent
         try:
             return budget.spool(stream.read)
@@ -155,9 +155,9 @@ def decompressed(extent: Extent, budget: Budget) -> Extent:
 
 def is_tar(extent: Extent) -> bool:
     """Whether the contents begin like a tar archive, compressed or not."""
-    with _Window(extent) as window:
+    with _ExtentFile(extent) as file:
         try:
-            tarfile.TarInfo.frombuf(_opened(window).read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
+            tarfile.TarInfo.frombuf(_opened(file).read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
         except (tarfile.HeaderError, OSError, *_BROKEN_STREAM):
             return False
     return True
@@ -199,9 +199,9 @@ def _entries(extent: Extent, budget: Budget, verified: bool) -> Iterator[tuple[P
     """
     if verified and not extent.size:
         return
-    with _Window(extent) as window:
+    with _ExtentFile(extent) as file:
         try:
-            archive = tarfile.TarFile(fileobj=window)
+            archive = tarfile.TarFile(fileobj=file)
             position = 0
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -228,8 +228,8 @@ def _entries(extent: Extent, budget: Budget, verified: bool) -> Iterator[tuple[P
         except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
             raise damaged(error) from error
         # `tarfile` takes a bad or missing header for the end.
-        window.seek(archive.offset)
-        if window.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        file.seek(archive.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise damaged("its end mark is missing")
 
 
@@ -262,7 +262,10 @@ def apply(
 
 
 def _lower_folder(tree: Tree, parts: Parts, folders: set[Parts]) -> Node | None:
-    """The folder that a whiteout acts in. A link that this layer replaces with a folder leads nowhere."""
+    """The folder that a whiteout acts in.
+
+    None if the path has a link that this layer replaces with a folder.
+    """
     for depth in range(1, len(parts) + 1):
         if parts[:depth] in folders and not (
             (node := tree.find(parts[:depth], follow=False)) and node.is_folder

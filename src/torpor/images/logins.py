@@ -18,9 +18,9 @@ _VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR", "CONTAINERS_REGISTRIES_
 
 
 def without_logins(home: Path, reference: str) -> tuple[list[str], dict[str, str]]:
-    """Fill a new `home` with the user's mirrors, policy and authorities. Returns options and an environment.
+    """Fill a new `home` with the user's mirrors, policy and authorities, but no logins.
 
-    It blocks.
+    Returns skopeo's options and environment. Blocks.
     """
     own, copy = Path.home() / _SETTINGS, home / _SETTINGS
     (copy / "registries.conf.d").mkdir(parents=True)

@@ -10,7 +10,10 @@ from pathlib import Path
 
 
 def _files() -> list[Path]:
-    """As in containers-registries.conf.d(5): a user's own main file hides all of the system's."""
+    """The configuration files.
+
+    As in containers-registries.conf.d(5), a user's own main file hides the system's.
+    """
     own = Path.home() / ".config/containers"
     folders = [own] if os.path.exists(own / "registries.conf") else [Path("/etc/containers"), own]
     main = os.environ.get("CONTAINERS_REGISTRIES_CONF") or folders[0] / "registries.conf"
@@ -25,7 +28,7 @@ def with_mirrors(reference: str) -> list[str]:
     locations = [reference]
     registry = reference.partition("/")[0]
     for path in _files():
-        # skopeo says what is wrong with a file.
+        # A bad file is skipped here, since skopeo will report it.
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
             for entry in tomllib.loads(path.read_text()).get("registry", []):
                 if fnmatchcase(registry, (entry.get("prefix") or entry["location"]).partition("/")[0]):

@@ -44,6 +44,9 @@ def command(step: Install) -> Run:
 
 
 def unknown(output: str) -> list[str]:
-    """The packages that a failed step's output says do not exist."""
+    """The packages that a failed step's output says do not exist.
+
+    Exit codes do not tell this failure from others.
+    """
     found = [] if _UNREACHABLE.search(output) else _UNKNOWN.findall(output)
     return list(dict.fromkeys("".join(groups) for groups in found))

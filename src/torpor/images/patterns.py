@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import fnmatch
 import posixpath
 import re
@@ -12,11 +11,9 @@ from torpor.errors import InvalidError
 
 
 def decode(raw: bytes, name: str) -> str:
-    """A text file as any editor may have saved it, with plain line ends."""
+    """Decode a UTF-8 file, with or without a BOM, and normalise its line ends."""
     try:
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InvalidError(f"{name} line {line}: save the file as UTF-8", code="dockerfile_invalid") from None

@@ -26,7 +26,7 @@ class _Strict(RequestModel):
 
 
 class ImageConfig(BaseModel):
-    """A stored format: it is part of each image's record."""
+    """An image's settings. It is a stored format, as part of each image's record."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -133,7 +133,10 @@ Step = Run | Install | Copy | Workdir | Configure
 
 
 class Warm(_Strict):
-    """Without `start`, the image's ENTRYPOINT and CMD are started."""
+    """What to start in a warm image, and how to tell that it is ready.
+
+    `start` defaults to ENTRYPOINT and CMD.
+    """
 
     start: Text | Argv | None = None
     ready: Text | Argv | None = None

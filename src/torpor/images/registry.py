@@ -38,7 +38,7 @@ _MAX_OUTPUT = 16_384
 
 @dataclass(frozen=True)
 class Network:
-    """skopeo's only way out."""
+    """The network namespace and the proxy that are skopeo's only way out."""
 
     wrapper: list[str]  # the command that it runs under
     descriptor: int  # which the wrapper inherits
@@ -70,22 +70,26 @@ def _is_loopback(host: str) -> bool:
 
 
 def _failure(reference: str, output: str) -> TorporError:
+    """The error for a failed pull.
+
+    It goes by skopeo's message, as its exit codes do not tell these causes apart.
+    """
     detail = (re.findall(r'level=fatal msg="(.*)"', output) or [output.strip()])[-1].replace('\\"', '"')[
         -600:
     ]
     # The reference is repeated in the message, and may itself contain any of the words looked for.
-    said = detail.replace(re.split(r"[:@]", reference.partition("/")[2])[0], "").lower()
-    if "no image found in" in said:
+    words = detail.replace(re.split(r"[:@]", reference.partition("/")[2])[0], "").lower()
+    if "no image found in" in words:
         return wrong_architecture(f"other platforms than linux/{ARCHITECTURE}")
-    if re.search(r"unauthorized|authentication required|invalid username|denied|forbidden", said) and (
-        "permission denied" not in said
+    if re.search(r"unauthorized|authentication required|invalid username|denied|forbidden", words) and (
+        "permission denied" not in words
     ):
         return ForbiddenError(
             f"the registry refused the login for {reference}, or hides that there is no such image; check "
             f"the name, and give a username and password ({detail})",
             code="registry_login_refused",
         )
-    if re.search(r"manifest unknown|name unknown|not found", said):
+    if re.search(r"manifest unknown|name unknown|not found", words):
         return NotFoundError(
             f"the registry has no {reference}; check the name and the tag ({detail})", code="image_not_found"
         )

@@ -25,6 +25,8 @@ _PORT = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?")
 
 
 class Stage:
+    """A Dockerfile's one stage, and the ARGs that are in scope as its instructions are translated."""
+
     def __init__(self, source: FromDockerfile) -> None:
         self._source = source
         self._outer = {
@@ -36,9 +38,9 @@ class Stage:
         start = [instruction.keyword for instruction in instructions].index("FROM")
         self.origin, self.instructions = instructions[start], instructions[start + 1 :]
         for instruction in instructions[:start]:
-            with instruction.blamed():
+            with instruction.reporting_line():
                 self._declare(instruction, self._outer, self._outer)
-        with self.origin.blamed():
+        with self.origin.reporting_line():
             self.image = words.expand(self.origin.words[0], self._outer, self.origin.escape)
             platform = words.expand(self.origin.flags.get("platform", ""), self._outer)
             if not self.image:
@@ -61,7 +63,7 @@ class Stage:
                 scope[name] = self._outer[name]
 
     def step(self, instruction: Instruction, config: ImageConfig) -> Step:
-        with instruction.blamed():
+        with instruction.reporting_line():
             try:
                 return self._step(instruction, config)
             except ValidationError as error:

@@ -1,6 +1,6 @@
 """Quotes and variables in a Dockerfile's arguments.
 
-dockerfile-parse has a splitter too, but it turns `${NAME:-default}` into nonsense without a word.
+dockerfile-parse has a splitter too, but it turns `${NAME:-default}` into nonsense, with no error.
 """
 
 from __future__ import annotations
