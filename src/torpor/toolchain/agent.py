@@ -1,4 +1,4 @@
-"""The agent's code, laid out as the folder that every guest has at /.torpor/agent."""
+"""The guest agent's code, laid out as the folder that every guest has at /.torpor/agent."""
 
 from __future__ import annotations
 

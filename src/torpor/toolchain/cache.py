@@ -35,12 +35,12 @@ class Artifact:
 
 
 def silent(_message: str) -> None:
-    """The `Progress` of a caller who shows none."""
+    """A `Progress` that shows nothing."""
 
 
 @contextlib.contextmanager
-def as_it_is() -> Iterator[None]:
-    """Within this block, what the cache lacks is an error and is not made."""
+def read_only() -> Iterator[None]:
+    """Within this block, an artifact that the cache lacks is an error, and is not built."""
     token = _may_change.set(False)
     try:
         yield
@@ -49,7 +49,7 @@ def as_it_is() -> Iterator[None]:
 
 
 def key_for(name: str, *recipe: object) -> str:
-    """A key that changes with the recipe, so that an upgrade never takes an older build for its own."""
+    """A cache key that changes with the recipe, so that an upgrade never reuses an older build."""
     return f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:10]}"
 
 

@@ -9,7 +9,10 @@ from typing import BinaryIO
 
 
 def write(target: BinaryIO, files: Iterable[tuple[str, bytes]]) -> None:
-    """Files by path, with the folders above them. All are root's, and anybody may run them."""
+    """Write an archive of these files, and of the folders above them.
+
+    All are root's, and anybody may run them.
+    """
     folders = {"."}
     for path, data in files:
         for folder in map(str, reversed(PurePosixPath(path).parents)):

@@ -26,16 +26,18 @@ _FIELD = re.compile(r"^(Package|Pre-Depends|Depends|Filename|SHA256): (.*)$", re
 
 
 @dataclass(frozen=True)
-class Machine:
+class Architecture:
+    """Debian's names for one CPU architecture."""
+
     debian: str
     triplet: str
     loader: str
 
 
-def machine() -> Machine:
+def machine() -> Architecture:
     known = {
-        "x86_64": Machine("amd64", "x86_64-linux-gnu", "ld-linux-x86-64.so.2"),
-        "aarch64": Machine("arm64", "aarch64-linux-gnu", "ld-linux-aarch64.so.1"),
+        "x86_64": Architecture("amd64", "x86_64-linux-gnu", "ld-linux-x86-64.so.2"),
+        "aarch64": Architecture("arm64", "aarch64-linux-gnu", "ld-linux-aarch64.so.1"),
     }
     if platform.machine() not in known:
         raise SetupError(

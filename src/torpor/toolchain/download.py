@@ -45,7 +45,10 @@ def proxies() -> dict[str, str]:
 
 
 def certificates() -> Path | None:
-    """The host's bundle. A Python that was built elsewhere may look for it in the wrong place."""
+    """The path of the host's CA bundle.
+
+    A Python that was built elsewhere may look for it in the wrong place.
+    """
     candidates = (os.environ.get("SSL_CERT_FILE"), *_BUNDLES)
     return next((Path(name) for name in candidates if name and os.path.isfile(name)), None)
 

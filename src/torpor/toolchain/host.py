@@ -1,4 +1,4 @@
-"""What Torpor needs of the host's kernel and disk, each learnt by trying it, with the fix if it fails."""
+"""Checks of what Torpor needs from the host's kernel and disk. Each tries the thing, and names the fix."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def try_nftables(nft: Path) -> None:
 
 
 def require_space(folder: Path, needed: int) -> int:
-    """The bytes that are free on the disk of `folder`."""
+    """Raise unless the disk of `folder` has `needed` bytes free. Returns the bytes that are free."""
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise SetupError(
@@ -69,7 +69,10 @@ def require_space(folder: Path, needed: int) -> int:
 
 
 def fix_command(code: str) -> str | None:
-    """The shell command that mends the error with this code, if one does. Its message ends with the same."""
+    """The shell command that mends the error with this code, if one does.
+
+    The error's message ends with it too.
+    """
     if modules := _MODULES.get(code):
         keep = f"printf '%s\\n' {modules} | sudo tee /etc/modules-load.d/torpor-{modules.split()[0]}.conf"
         return f"sudo modprobe -a {modules} && {keep}"
@@ -92,7 +95,10 @@ def _user_namespace_fix() -> tuple[str, str | None]:
 
 
 def _apparmor_command() -> str:
-    """AppArmor knows a program by its real path. What this Python starts inherits its profile."""
+    """The command that installs an AppArmor profile to allow this Python user namespaces.
+
+    AppArmor knows a program by its real path. What this Python starts inherits its profile.
+    """
     python = os.path.realpath(sys.executable)
     # A host may have several Pythons that run Torpor, and each needs a profile of its own.
     name = key_for("torpor", python)

@@ -98,7 +98,11 @@ def _unpack(work: Path, progress: Progress) -> Mirror:
 
 
 def _write_inputs(work: Path, mirror: Mirror, script: str, progress: Progress) -> None:
-    """All that the build knows of the host lies outside the tree, but for two files that it resets."""
+    """Write the build's scripts and settings.
+
+    They stay outside the tree, except for two files that the build resets, so the image says nothing of the
+    host.
+    """
     try:
         download.fetch(f"{mirror.security_url}/dists/{debian.SUITE}-security/InRelease")
         sources = _sources(mirror)

@@ -1,4 +1,4 @@
-"""The agent's own CPython, which needs nothing from the image that it runs beside."""
+"""The guest agent's own CPython, which needs nothing from the image that it runs beside."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _copy_binaries(tree: Path, result: Path) -> None:
 
 
 def _compile_library(tree: Path, result: Path) -> None:
-    """One zip file, because each file that the guest opens on this mount is a call to the host."""
+    """Compile the standard library into one zip file. Each file that a guest opens costs a host call."""
     source = tree / "usr/lib/python3.11"
     for name in _UNUSED:
         remove(source / name)

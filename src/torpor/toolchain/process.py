@@ -21,7 +21,10 @@ def run(
     on_line: Progress = silent,
     advice: str = "run `torpor doctor`",
 ) -> None:
-    """`step` completes the sentence "cannot ...". `on_line` gets each line of output as it comes."""
+    """Run one step of a build.
+
+    `step` completes the sentence "cannot ...". `on_line` gets each line of output as it comes.
+    """
     tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
     full = False
     try:
@@ -41,7 +44,7 @@ def run(
         try:
             for line in filter(None, map(str.strip, process.stdout)):
                 tail.append(line)
-                full = full or "No space left on device" in line
+                full = full or "No space left on device" in line  # no exit code says so
                 on_line(line)
         except BaseException:
             process.kill()

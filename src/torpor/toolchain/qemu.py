@@ -40,7 +40,7 @@ def ensure_qemu(cache: Path, progress: Progress | None = None) -> Artifact:
 
 
 def refuse_old(version: str) -> None:
-    """`version` is what `qemu --version` prints."""
+    """Refuse a QEMU that is too old. `version` is what `qemu --version` prints."""
     found = re.search(r"version ((\d+)[\d.]*)", version)
     if found is None or int(found[2]) < OLDEST:
         raise SetupError(
@@ -95,7 +95,7 @@ def _output(step: str, argv: list[str | Path]) -> str:
 
 
 def _copy_programs(tree: Path, programs: list[str], target: Path) -> None:
-    """With the libraries that they load, and no others."""
+    """Copy programs out of the tree, with the libraries that they load and no others."""
     (target / "lib").mkdir(parents=True)
     folders = debian.library_folders(tree)
     names = {debian.machine().loader, "libgcc_s.so.1"}  # glibc loads libgcc_s by name when a thread exits
@@ -118,7 +118,7 @@ def _open_up(folder: Path) -> None:
 
 
 def _unpack_kernel(packed: Path, target: Path) -> None:
-    """QEMU enters the plain kernel directly, which spares every boot its decompression."""
+    """Extract the uncompressed kernel. QEMU enters that directly, which spares every boot a decompression."""
     import zstandard
 
     data = packed.read_bytes()
@@ -130,7 +130,7 @@ def _unpack_kernel(packed: Path, target: Path) -> None:
 
 
 def _make_system(cache: Path, tree: Path, system: Path, target: Path) -> Path:
-    """Returns the folder of the modules."""
+    """Pack the kernel's modules and mke2fs into `target`. Returns the folder of the modules."""
     depmod = tree / "sbin/depmod"  # kmod goes by the name that it is called by
     depmod.unlink()
     shutil.copy(tree / "bin/kmod", depmod)

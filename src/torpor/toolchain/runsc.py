@@ -21,7 +21,7 @@ _NEEDED_FLAGS = frozenset({"net-disconnect-ok", "ignore-cgroups", "overlay2"})
 
 
 def ensure_runsc(cache: Path, progress: Progress | None = None) -> Artifact:
-    """One executable file. It is a copy, since a checkpoint restores only on the build that wrote it."""
+    """The runsc executable. It is a copy, since a checkpoint restores only on the build that wrote it."""
     report = progress or silent
     found = shutil.which("runsc")
     if found is None:

@@ -45,7 +45,7 @@ def setup(
 @app.command()
 def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
     """Try each thing that Torpor needs, and print the fix for what fails. It downloads nothing."""
-    from torpor.toolchain.cache import as_it_is
+    from torpor.toolchain.cache import read_only
 
     if url := config.text("url"):
         outcomes = [*_try_servers(), *(exposed := _in_the_clear(url))]
@@ -56,7 +56,7 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
         if any(each.status == "warning" for each in outcomes):
             return _conclude(outcomes, as_json, "Only some of the hosts answer.")
     else:
-        with as_it_is():
+        with read_only():
             outcomes = _try_all(runtimes or (), lambda _: False, quiet=as_json)
     _conclude(outcomes, as_json, "Everything works.")
 
