@@ -19,22 +19,22 @@ from torpor.errors import UnauthorizedError as UnauthorizedError
 from torpor.errors import UnavailableError as UnavailableError
 from torpor.errors import WaitTimeoutError as WaitTimeoutError
 
-if TYPE_CHECKING:
-    from torpor.sdk.public import *  # noqa: F403
-
 __version__ = "0.1.0"
 
+if TYPE_CHECKING:
+    from torpor.sdk.public import *  # noqa: F403
+else:
+    # A type checker must not see these, or it would accept any name, such as `torpor.Sandbx`.
 
-def __getattr__(name: str) -> Any:
-    """The SDK loads on first use, so that the daemon and the command line's help do without it."""
-    if name[0].isupper() or name == "__all__":
-        public = importlib.import_module("torpor.sdk.public")
-        if name == "__all__":
-            return sorted([*public.__all__, *(each for each in globals() if each.endswith("Error"))])
-        if name in public.__all__:
-            return getattr(public, name)
-    raise AttributeError(f"module 'torpor' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        """Load the SDK on first use, so that the daemon and the command line's help do without it."""
+        if name[0].isupper() or name == "__all__":
+            public = importlib.import_module("torpor.sdk.public")
+            if name == "__all__":
+                return sorted([*public.__all__, *(each for each in globals() if each.endswith("Error"))])
+            if name in public.__all__:
+                return getattr(public, name)
+        raise AttributeError(f"module 'torpor' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return [*__getattr__("__all__"), "__version__"]
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

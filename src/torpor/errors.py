@@ -6,15 +6,21 @@ The class says what kind of situation the caller is in. The code says exactly wh
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torpor import Result
 
 
 class TorporError(Exception):
     """Base of all errors. `retryable` says whether sending the same call again is safe and may succeed."""
 
     default_code: ClassVar[str] = "internal"
+    """The `code` of an error of this class that is given none."""
     default_retryable: ClassVar[bool] = False
+    """Whether an error of this class is `retryable`, unless it says otherwise."""
     status: ClassVar[int] = 500
+    """The HTTP status with which the API sends an error of this class."""
 
     def __init__(
         self,
@@ -26,9 +32,13 @@ class TorporError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message
+        """What went wrong, and what to do about it."""
         self.code = code or self.default_code
+        """The exact situation, such as `sandbox_paused`. It is the same in every release."""
         self.retryable = self.default_retryable if retryable is None else retryable
+        """Whether sending the same call again is safe and may succeed."""
         self.sandbox_id = sandbox_id
+        """The sandbox that it concerns, if any."""
 
     def __str__(self) -> str:
         if self.sandbox_id and self.sandbox_id not in self.message:
@@ -36,6 +46,7 @@ class TorporError(Exception):
         return self.message
 
     def to_json(self) -> dict[str, Any]:
+        """Return the error as the API sends it."""
         return {
             "kind": type(self).__name__,
             "code": self.code,
@@ -117,7 +128,8 @@ class RateLimitError(UnavailableError):
 
     def __init__(self, message: str, *, retry_after: int | None = None, **details: Any) -> None:
         super().__init__(message, **details)
-        self.retry_after = retry_after  # seconds; None once the SDK has waited for as long as it may
+        self.retry_after = retry_after
+        """The seconds to wait. None once the SDK has waited for as long as it may."""
 
 
 class WaitTimeoutError(TorporError, TimeoutError):
@@ -133,7 +145,8 @@ class CommandError(TorporError):
 
     default_code = "command_failed"
     status = 422
-    result: Any = None
+    result: Result
+    """The command's exit code and output."""
 
 
 def from_json(body: Mapping[str, Any]) -> TorporError:

@@ -16,8 +16,8 @@ from typing import Any
 
 from torpor.cli import output
 from torpor.errors import TorporError
-from torpor.sdk.modes import Sync
-from torpor.sdk.processes import Chunk, Commands, Process, ProcessInfo, Tail
+from torpor.sdk.blocking import Process, Sandbox
+from torpor.sdk.processes import Chunk, OutputTail, ProcessInfo
 
 TIMED_OUT = 124
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -38,14 +38,12 @@ def show(chunk: Chunk) -> None:
     target.buffer.flush()
 
 
-def follow(
-    sandbox: Commands[Sync], command: str | list[str], *, piped: bool, as_json: bool, **options: Any
-) -> int:
+def follow(sandbox: Sandbox, command: str | list[str], *, piped: bool, as_json: bool, **options: Any) -> int:
     """Returns the code to exit with."""
     key = options.get("idempotency_key")
     fed: Future[None] = Future()
-    started: Future[Process[Sync]] = Future()
-    tail = Tail()
+    started: Future[Process] = Future()
+    tail = OutputTail()
     with _passing_signals(started):
         for item in sandbox.exec_stream(command, keep_stdin=piped, **options):
             if isinstance(item, ProcessInfo):
@@ -93,7 +91,7 @@ def _read_block() -> bytes:
     return bytes(block)
 
 
-def _feed(process: Process[Sync], key: str | None, fed: Future[None]) -> None:
+def _feed(process: Process, key: str | None, fed: Future[None]) -> None:
     """With a key, input goes in whole blocks, so that a repeated call's writes join the first's."""
     try:
         for number in itertools.count():
@@ -110,7 +108,7 @@ def _feed(process: Process[Sync], key: str | None, fed: Future[None]) -> None:
     fed.set_result(None)
 
 
-def _deliver(process: Process[Sync], data: bytes, last: bool, key: str | None) -> None:
+def _deliver(process: Process, data: bytes, last: bool, key: str | None) -> None:
     """Input waits out a pause, as the output does."""
     while True:
         try:
@@ -122,7 +120,7 @@ def _deliver(process: Process[Sync], data: bytes, last: bool, key: str | None) -
 
 
 @contextlib.contextmanager
-def _passing_signals(started: Future[Process[Sync]]) -> Iterator[None]:
+def _passing_signals(started: Future[Process]) -> Iterator[None]:
     received: list[int] = []
     unreachable = threading.Event()
 

@@ -16,8 +16,8 @@ from concurrent.futures import Future
 
 from torpor.cli.output import printable
 from torpor.errors import InvalidError, TorporError
-from torpor.sdk.modes import Sync
-from torpor.sdk.processes import Process, ProcessInfo
+from torpor.sdk.blocking import Process
+from torpor.sdk.processes import ProcessInfo
 from torpor.sdk.terminal import Terminal
 
 # Requests for the cursor's place, the terminal's kind, a mode, a colour or the clipboard. If scrollback
@@ -61,7 +61,7 @@ def tell(text: str) -> None:
 
 
 def attach(
-    process: Process[Sync], detach_key: bytes | None, *, is_new: bool = False, owner: bool = False
+    process: Process, detach_key: bytes | None, *, is_new: bool = False, owner: bool = False
 ) -> ProcessInfo | None:
     """The process at its end, or None if the user detached. Only a new process's input ends with ours."""
     info, told = process.last_info, set[str]()

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 from mcp.server.mcpserver import Context, Image
 from pydantic import Field
 
-from torpor import Process, ProcessInfo, WaitTimeoutError
+from torpor import AsyncProcess, ProcessInfo, WaitTimeoutError
 from torpor.mcp.toolbox import PAGE, SandboxRef, cut_in_middle, find, text_of, tool, whole_characters
 from torpor.sdk import processes
-from torpor.sdk.modes import Async
 from torpor.sdk.processes import Chunk, start_body
 
 _PICTURES = 8
@@ -82,7 +81,7 @@ async def start_process(
     return {"id": process.id, "name": process.name, "pid": process.pid}
 
 
-async def _page(process: Process[Async], offset: int) -> tuple[int, bytes]:
+async def _page(process: AsyncProcess, offset: int) -> tuple[int, bytes]:
     start, data = None, b""
     async with contextlib.aclosing(process.output(offset, follow=False)) as chunks:
         async for chunk in chunks:

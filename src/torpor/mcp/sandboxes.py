@@ -7,8 +7,6 @@ from pydantic import Field
 
 from torpor import AsyncApproval, AsyncSandbox, SandboxInfo
 from torpor.mcp.toolbox import SandboxRef, client_of, find, tool
-from torpor.sdk.approvals import BaseApproval
-from torpor.sdk.modes import Async
 from torpor.sdk.values import segment
 
 _LISTED = 100
@@ -148,7 +146,7 @@ _MEANINGS = {
 }
 
 
-def _decision(approval: BaseApproval[Async, Any]) -> dict[str, Any]:
+def _decision(approval: AsyncApproval) -> dict[str, Any]:
     found = {
         "id": approval.id,
         "status": approval.status,

@@ -1,27 +1,57 @@
-"""What each group of a sandbox's calls stands on."""
+"""The base classes of handles, and the conversion between a handle's two forms.
+
+A handle has three classes. `BaseProcess` holds the fields, `AsyncProcess` adds the calls as coroutines, and
+the generated `Process` adds the same calls in blocking form.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Self, TypeVar
 
-from torpor.sdk.modes import Handle, M
+from torpor.sdk.client import Client, connect
 from torpor.sdk.values import SandboxInfo
 
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
+H = TypeVar("H", bound="Handle")
 
 
-class SandboxHandle(Handle[M]):
+class Handle:
+    """A local reference to something on a server."""
+
+    _blocking: ClassVar[bool] = False  # the kind of client that its class methods use
+    _client: Client
+
+    @classmethod
+    def _connect(cls) -> Client:
+        return connect(blocking=cls._blocking)
+
+    def _as(self, kind: type[H]) -> H:
+        """View this handle as another class. The two share their attributes, so each sees a change."""
+        view = object.__new__(kind)
+        view.__dict__ = self.__dict__
+        return view
+
+    def _adopt(self, other: Handle) -> Self:
+        """Give a call's result this handle's class. A view of this handle becomes the handle itself."""
+        return self if other.__dict__ is self.__dict__ else other._as(type(self))
+
+
+class SandboxHandle(Handle):
+    """The fields of a sandbox. Each group of its calls derives from this class."""
+
     def __init__(self, client: Client, body: Mapping[str, Any], *, created: bool = False) -> None:
         self._client = client
-        self.created = created  # whether the call that returned this handle made the sandbox
+        self.created = created
+        """Whether the call that returned this handle made the sandbox."""
         self.id: str = body["id"]
-        self.last_info = SandboxInfo.from_json(body)  # as this handle last saw it; `info()` asks again
+        """The sandbox's id."""
+        self.last_info = SandboxInfo.from_json(body)
+        """Its state and settings as this handle last saw them. `info()` asks again."""
         self._path = f"/sandboxes/{self.id}"
 
     @property
     def name(self) -> str | None:
+        """Its name as this handle last saw it, if it has one."""
         return self.last_info.name
 
     def __repr__(self) -> str:
@@ -36,7 +66,7 @@ class SandboxHandle(Handle[M]):
     async def _change(
         self, method: str, suffix: str, body: Any = None, key: str | None = None
     ) -> SandboxInfo:
-        """A call whose reply is the sandbox."""
+        """Make a call whose reply describes the sandbox, and remember that description."""
         self.last_info = SandboxInfo.from_json(
             await self._client.json(method, self._path + suffix, body, key=key)
         )

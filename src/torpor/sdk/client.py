@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import os
+import ssl
 import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -26,13 +27,14 @@ T = TypeVar("T")
 
 ATTEMPTS = 8
 _CONNECT_SECONDS = 10
+_NAME_MISMATCH = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
 _TIMED_OUT = "the timeout ran out; what was waited for goes on"
 # Errors after which the same call, or the rest of the same stream, is asked for again.
 BROKEN = ("connection_lost", "stream_reset", "daemon_stopping", "sandbox_moved")
 
 
 def connect(*, blocking: bool) -> Client:
-    """A client for the server that the settings name now."""
+    """Return a client for the server that the settings name now."""
     urls = config.text("url")
     if urls is None:
         local.require_linux()
@@ -66,7 +68,7 @@ def _endpoint(url: str, ca_file: str | None) -> Endpoint:
 
 
 def header_key(key: str | None) -> str:
-    """Any text can be an idempotency key. A call without one gets its own, so that repeating it is safe."""
+    """Turn an idempotency key into a header's value. Without one, make one, so that a retry is safe."""
     if key is None:
         return os.urandom(16).hex()
     if not isinstance(key, str) or not key:
@@ -76,6 +78,8 @@ def header_key(key: str | None) -> str:
 
 
 class Client:
+    """Sends calls to one server or to a fleet's hosts, and retries those that are safe to retry."""
+
     def __init__(
         self,
         endpoints: list[Endpoint],
@@ -84,7 +88,7 @@ class Client:
         home: Path | None = None,
         api_key: str | None = None,
     ) -> None:
-        """With `home`, the endpoint is that home's daemon, which is started when it does not answer."""
+        """Make a client. With `home`, it starts that home's daemon whenever none answers."""
         self.blocking, self.home = blocking, home
         self._endpoints = endpoints
         if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -95,13 +99,13 @@ class Client:
         )
 
     def with_headers(self, headers: Mapping[str, str]) -> Client:
-        """The same server and connections, with other credentials."""
+        """Return a client with the same server and connections, and other credentials."""
         other = copy.copy(self)
         other.headers = dict(headers)
         return other
 
     def only(self, endpoint: Endpoint) -> Client:
-        """The same credentials, for one host alone."""
+        """Return a client with the same credentials, for one host alone."""
         other = copy.copy(self)
         other._endpoints = [endpoint]
         return other
@@ -112,13 +116,13 @@ class Client:
 
     @property
     def endpoint(self) -> Endpoint:
-        """The one that answered last."""
+        """The endpoint that answered last."""
         return self._endpoints[0]
 
     async def json(
         self, method: str, path: str, body: Any = None, *, key: str | None = None, **options: Any
     ) -> Any:
-        """One call with a JSON reply, repeated if the connection breaks. `options` go to `stream`."""
+        """Make a call with a JSON reply, and retry if the connection breaks. `options` go to `stream`."""
         key = None if method == "GET" else header_key(key)
         for attempt in range(ATTEMPTS):
             try:
@@ -133,16 +137,16 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(
-        self, method: str, path: str, body: Any = None, *, patience: float | None = None, **options: Any
+        self, method: str, path: str, body: Any = None, *, max_wait: float | None = None, **options: Any
     ) -> AsyncIterator[Reply]:
-        """One attempt that the rate limit lets through. `options` go to `_send`.
+        """Make one attempt at a call, waiting out the rate limit. `options` go to `_send`.
 
-        `patience` bounds the wait for the rate limit. By default it is the call's own timeout.
+        `max_wait` bounds the wait for the rate limit. By default it is the call's own timeout.
         """
         timeout = options.get("timeout")
-        if patience is None:
-            patience = backoff.patience(options, body, options.get("params"))
-        deadline = time.monotonic() + patience
+        if max_wait is None:
+            max_wait = backoff.call_timeout(options, body, options.get("params"))
+        deadline = time.monotonic() + max_wait
         untried = set(self._endpoints)
         async with contextlib.AsyncExitStack() as stack:
             for attempt in itertools.count():
@@ -164,7 +168,7 @@ class Client:
                     if asked > left:
                         if timeout is not None:
                             raise WaitTimeoutError(_TIMED_OUT) from error
-                        raise RateLimitError(f"after {patience:g} s of waiting: {error.message}") from None
+                        raise RateLimitError(f"after {max_wait:g} s of waiting: {error.message}") from None
                     if timeout is not None:
                         options["timeout"] = max(deadline - time.monotonic(), 0.25)
             yield reply
@@ -181,7 +185,7 @@ class Client:
         key: str | None = None,
         timeout: float | None = None,
     ) -> AsyncIterator[Reply]:
-        """One request. A broken connection is `connection_lost`. `timeout` bounds each read."""
+        """Send one request. A broken connection is `connection_lost`. `timeout` bounds each read."""
         endpoint, headers = self.endpoint, dict(self.headers)
         if key is not None:
             headers["idempotency-key"] = key
@@ -193,7 +197,7 @@ class Client:
                 method,
                 f"{endpoint.url}/v1{path}",
                 params={name: value for name, value in (params or {}).items() if value is not None},
-                content=transport.blocking_body(content) if streamed else content,  # type: ignore[arg-type]
+                content=transport.iterate(content) if streamed else content,  # type: ignore[arg-type]
                 headers=headers,
                 extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": timeout}},
             )
@@ -202,28 +206,17 @@ class Client:
         try:
             async with self._transport(endpoint).send(request) as reply:
                 if reply.status >= 300:
-                    raise _error(reply.status, await reply.read(), reply.headers)
+                    raise error_from_reply(reply.status, await reply.read(), reply.headers)
                 yield reply
         except httpx.ReadTimeout as error:
             if transport.peer_is_gone(error):
                 raise _lost(endpoint, error) from error
             raise WaitTimeoutError(_TIMED_OUT) from error
         except httpx.TransportError as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                fix = "run the `torpor trust` command that the server has logged, or set TORPOR_CA_FILE"
-                if (kept := authorities.trusted_for(endpoint.url)) and kept == endpoint.ca_file:
-                    fix = f"if the server has been given another certificate, delete {kept}"
-                if "mismatch" in str(error):
-                    fix = f"use a name that it covers, or start the server with --public-url {endpoint.url}"
-                message = f"the certificate of {endpoint.url} is not trusted ({error}); {fix}"
-                raise errors.SetupError(message, code="tls_untrusted") from error
-            if "WRONG_VERSION_NUMBER" in str(error):
-                message = f"{endpoint.url} does not speak TLS; write http:// in TORPOR_URL"
-                raise InvalidError(message, code="invalid_setting") from error
-            raise _lost(endpoint, error) from error
+            raise _tls_error(endpoint, error) or _lost(endpoint, error) from error
 
     async def before_retry(self, error: TorporError, attempt: int) -> None:
-        """Raise the error, unless it is worth another try, as a broken connection is. Then get one ready."""
+        """Prepare a retry: wait, then start the daemon or pick the next host. Raise if none should follow."""
         if isinstance(error, RateLimitError) and error.retry_after is not None and attempt < ATTEMPTS - 1:
             return await self.sleep(backoff.delay(error.retry_after, attempt))
         cut_off = error.code == "database_unavailable" and attempt < len(self._endpoints) - 1
@@ -264,6 +257,23 @@ class Client:
         return mine[endpoint]
 
 
+def _tls_error(endpoint: Endpoint, error: Exception) -> TorporError | None:
+    """Explain a failed TLS handshake, if the user can mend its cause."""
+    cause = next((each for each in transport.causes(error) if isinstance(each, ssl.SSLError)), None)
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        fix = "run the `torpor trust` command that the server has logged, or set TORPOR_CA_FILE"
+        if (kept := authorities.trusted_for(endpoint.url)) and kept == endpoint.ca_file:
+            fix = f"if the server has been given another certificate, delete {kept}"
+        if cause.verify_code in _NAME_MISMATCH:
+            fix = f"use a name that it covers, or start the server with --public-url {endpoint.url}"
+        message = f"the certificate of {endpoint.url} is not trusted ({error}); {fix}"
+        return errors.SetupError(message, code="tls_untrusted")
+    if getattr(cause, "reason", None) == "WRONG_VERSION_NUMBER":  # OpenSSL's code for a reply that is not TLS
+        message = f"{endpoint.url} does not speak TLS; write http:// in TORPOR_URL"
+        return InvalidError(message, code="invalid_setting")
+    return None
+
+
 def _lost(endpoint: Endpoint, error: Exception) -> UnavailableError:
     where = f"the daemon at {endpoint.socket}" if endpoint.socket else endpoint.url
     why = str(error) or type(error).__name__
@@ -272,7 +282,7 @@ def _lost(endpoint: Endpoint, error: Exception) -> UnavailableError:
     return UnavailableError(f"no connection to {where}: {why}", code="connection_lost")
 
 
-def _plain(value: object) -> object:
+def _to_json(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
@@ -282,12 +292,12 @@ def _plain(value: object) -> object:
 
 def _encode(body: Any) -> bytes:
     try:
-        return json.dumps(body, allow_nan=False, default=_plain).encode()
+        return json.dumps(body, allow_nan=False, default=_to_json).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidError(f"an argument cannot be sent: {error}") from None
 
 
-def _error(status: int, body: bytes, headers: Mapping[str, str]) -> TorporError:
+def error_from_reply(status: int, body: bytes, headers: Mapping[str, str]) -> TorporError:
     try:
         error = errors.from_json(json.loads(body)["error"])
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -7,16 +7,13 @@ import dataclasses
 import json
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torpor import errors
 from torpor.errors import UnavailableError
-from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import Handle, M, call
+from torpor.sdk.base import Handle, SandboxHandle
+from torpor.sdk.client import Client, header_key
 from torpor.sdk.values import Duration, Value, seconds, segment
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
 
 _KEPT_BYTES = 64 << 20
 _COUNTED = ("stdout", "stderr", "result", "error")
@@ -24,28 +21,46 @@ _COUNTED = ("stdout", "stderr", "result", "error")
 
 @dataclasses.dataclass(frozen=True)
 class CodeResult(Value):
-    """One value in all the forms that it has. `png`, `jpeg` and `pdf` are base64."""
+    """One value that a cell displayed or returned, in all the forms that it has."""
 
     is_main_result: bool
+    """Whether it is the value of the cell's last expression."""
     text: str | None = None
+    """The value as plain text."""
     html: str | None = None
+    """The value as HTML."""
     markdown: str | None = None
+    """The value as Markdown."""
     latex: str | None = None
+    """The value as LaTeX."""
     svg: str | None = None
+    """The value as an SVG image."""
     png: str | None = None
+    """The value as a PNG image, in base64."""
     jpeg: str | None = None
+    """The value as a JPEG image, in base64."""
     pdf: str | None = None
+    """The value as a PDF document, in base64."""
     javascript: str | None = None
+    """The value as JavaScript."""
     json: Any = None
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # other forms, by media type
+    """The value as parsed JSON."""
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Its other forms, by media type."""
     truncated: bool = False
+    """Whether part of it was left out for its size."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CodeError(Value):
+    """An exception that a cell raised."""
+
     name: str
+    """The name of its class."""
     value: str
+    """Its message."""
     traceback: str
+    """Its traceback, as text."""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.value}"
@@ -53,13 +68,22 @@ class CodeError(Value):
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
+    """The outcome of `run_code`."""
+
     results: list[CodeResult]
+    """The values that the cell displayed or returned, in order."""
     stdout: str
+    """What it wrote to standard output."""
     stderr: str
+    """What it wrote to standard error."""
     error: CodeError | None
+    """The exception that ended it, if one did."""
     execution_count: int
+    """The cell's number in its context."""
     timed_out: bool
+    """Whether its timeout ended it."""
     truncated: bool
+    """Whether some output was left out for its size."""
 
     @property
     def text(self) -> str | None:
@@ -67,38 +91,43 @@ class Execution:
         return next((each.text for each in reversed(self.results) if each.is_main_result), None)
 
 
-class Context(Handle[M]):
-    """An interpreter with variables of its own."""
+class BaseContext(Handle):
+    """The fields of a context."""
 
     def __init__(self, client: Client, sandbox_path: str, body: Mapping[str, Any]) -> None:
         self._client = client
         self.id: str = body["id"]
+        """The context's id, which is its name if it was given one."""
         self.cwd: str = body["cwd"]
+        """The folder in which its interpreter starts."""
         self.language: str = body["language"]
+        """The language of its cells."""
         self._path = f"{sandbox_path}/contexts/{segment(self.id)}"
 
     def __repr__(self) -> str:
         return f"<Context {self.id}>"
 
-    @call
+
+class AsyncContext(BaseContext):
+    """An interpreter with variables of its own."""
+
     async def interrupt(self, *, idempotency_key: str | None = None) -> None:
         """Stop the cell that is running, as Ctrl-C would."""
         await self._client.json("POST", f"{self._path}/interrupt", key=idempotency_key)
 
-    @call
     async def restart(self, *, idempotency_key: str | None = None) -> None:
         """Forget the variables, and end the processes that its cells have started."""
         await self._client.json("POST", f"{self._path}/restart", key=idempotency_key)
 
-    @call
     async def delete(self, *, idempotency_key: str | None = None) -> None:
+        """End the interpreter and remove the context."""
         await self._client.json("DELETE", self._path, key=idempotency_key)
 
 
 async def _events(
     client: Client, path: str, body: dict[str, Any], key: str
 ) -> AsyncGenerator[tuple[dict[str, Any], int], None]:
-    """Each event once, with its size, whatever connections break on the way."""
+    """Yield each of a cell's events once, with its size, reconnecting if the connection breaks."""
     params: dict[str, Any] = {"offset": 0}
     attempt = 0
     while True:
@@ -131,12 +160,11 @@ def _value(event: dict[str, Any]) -> Any:
     return kinds[event["type"]].from_json(event) if event["type"] in kinds else event["text"]
 
 
-class Code(SandboxHandle[M]):
-    @call
+class CodeCalls(SandboxHandle):
     async def run_code(
         self,
         code: str,
-        context: Context[Any] | str | None = None,
+        context: BaseContext | str | None = None,
         timeout: Duration | None = None,
         *,
         env: Mapping[str, str] | None = None,
@@ -151,11 +179,9 @@ class Code(SandboxHandle[M]):
 
         A `context` given by name is made on first use. The `on_` functions get the output as it comes.
         """
-        from torpor.sdk.client import header_key
-
         body = {"code": code, "timeout": seconds(timeout), "env": env or {}, "language": language}
         body |= {"context": getattr(context, "id", context), "create": isinstance(context, str)}
-        listeners = dict(zip(_COUNTED, (on_stdout, on_stderr, on_result, on_error), strict=True))
+        callbacks = dict(zip(_COUNTED, (on_stdout, on_stderr, on_result, on_error), strict=True))
         kept: deque[tuple[str, Any, int]] = deque()
         total, truncated = 0, False
         events = _events(self._client, f"{self._path}/code", body, header_key(idempotency_key))
@@ -167,10 +193,10 @@ class Code(SandboxHandle[M]):
                     total += size
                     while total > _KEPT_BYTES:
                         total, truncated = total - kept.popleft()[2], True
-                    if (listener := listeners[event["type"]]) and isinstance(
-                        told := listener(value), Awaitable
+                    if (callback := callbacks[event["type"]]) and isinstance(
+                        outcome := callback(value), Awaitable
                     ):
-                        await told
+                        await outcome
         stdout, stderr, results, raised = (
             [value for of, value, _ in kept if of == kind] for kind in _COUNTED
         )
@@ -184,16 +210,15 @@ class Code(SandboxHandle[M]):
             truncated,
         )
 
-    @call
     async def create_context(
         self, name: str | None = None, cwd: str | None = None, *, idempotency_key: str | None = None
-    ) -> Context[M]:
-        """Another interpreter. One that already has the name is returned as it is."""
+    ) -> AsyncContext:
+        """Start another interpreter. One that already has the name is returned as it is."""
         body = {"name": name, "cwd": cwd}
         made = await self._client.json("POST", f"{self._path}/contexts", body, key=idempotency_key)
-        return Context(self._client, self._path, made)
+        return AsyncContext(self._client, self._path, made)
 
-    @call
-    async def contexts(self) -> list[Context[M]]:
+    async def contexts(self) -> list[AsyncContext]:
+        """List its interpreters."""
         found = await self._client.json("GET", f"{self._path}/contexts")
-        return [Context(self._client, self._path, body) for body in found]
+        return [AsyncContext(self._client, self._path, body) for body in found]

@@ -11,16 +11,14 @@ import httpx
 
 from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import M, call
-from torpor.sdk.values import Duration, SandboxInfo, seconds
+from torpor.sdk.values import Duration, SandboxInfo, Unlisted, seconds
 
 
-class Outbound(SandboxHandle[M]):
-    @call
+class EgressCalls(SandboxHandle):
     async def set_egress(
-        self, egress: Sequence[str] | None, unlisted: str = "deny", *, idempotency_key: str | None = None
+        self, egress: Sequence[str] | None, unlisted: Unlisted = "deny", *, idempotency_key: str | None = None
     ) -> SandboxInfo:
-        """Replace the rules, and end the connections that they forbid. `[]` allows nothing, None everything.
+        """Replace the egress rules, and end the connections that they forbid. `[]` allows nothing, None all.
 
         With `unlisted="ask"`, a connection to any other host waits for a person's decision.
         """
@@ -29,7 +27,6 @@ class Outbound(SandboxHandle[M]):
         rules = list(egress) if isinstance(egress, set | frozenset) else egress
         return await self._change("PUT", "/egress", {"egress": rules, "unlisted": unlisted}, idempotency_key)
 
-    @call
     async def request(
         self,
         method: str,
@@ -44,7 +41,7 @@ class Outbound(SandboxHandle[M]):
         timeout: Duration = 3600,
         idempotency_key: str | None = None,
     ) -> httpx.Response:
-        """An HTTP request under the sandbox's rules and with its secrets. Redirects are not followed.
+        """Send an HTTP request under the sandbox's rules and with its secrets. Redirects are not followed.
 
         If `blocking`, the sandbox sleeps until the reply has come.
         """
@@ -65,7 +62,7 @@ class Outbound(SandboxHandle[M]):
             raise InvalidError(f"bad request: {error}", code="invalid_request") from None
         path = f"{self._path}/requests"
         if idempotency_key is None:
-            reply = await self._unrepeated(path, body)
+            reply = await self._send_once(path, body)
         else:
             reply = await self._client.json("POST", path, body, key=idempotency_key)
         response = httpx.Response(
@@ -82,8 +79,8 @@ class Outbound(SandboxHandle[M]):
             raise UnavailableError(message, code="upstream_failed", retryable=False) from None
         return response
 
-    async def _unrepeated(self, path: str, body: Mapping[str, Any]) -> Any:
-        """Other calls get a key by themselves. Here that would store every reply for a day."""
+    async def _send_once(self, path: str, body: Mapping[str, Any]) -> Any:
+        """Send a request with no idempotency key and no retry. A key would store every reply for a day."""
         await self._client.json("GET", self._path)  # starts the daemon, or finds a server that answers
         try:
             async with self._client.stream("POST", path, body) as reply:

@@ -1,4 +1,4 @@
-"""Events and the meter, for one sandbox or the whole project."""
+"""Events and usage, for one sandbox or the whole project."""
 
 from __future__ import annotations
 
@@ -6,68 +6,81 @@ import contextlib
 import dataclasses
 import datetime
 import json
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import Handle, M, call, class_call, iteration
+from torpor.sdk.client import Client
+from torpor.sdk.transport import iterate
 from torpor.sdk.usage import Interval, Usage, UsageReport, UsageRow
 from torpor.sdk.values import Value, timestamp
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
 
 Moment = float | datetime.datetime | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Event(Value):
+    """One entry in the project's audit trail."""
+
     id: int
+    """Its number, which gives the order. Pass it as `after` to read on from here."""
     sandbox_id: str | None
+    """The sandbox that it concerns, if any."""
     at: float
+    """When it happened, as Unix time."""
     kind: str
+    """What happened, such as `created` or `paused`."""
     actor: str
+    """Who caused it."""
     data: dict[str, Any]
+    """Details, which depend on the kind."""
+
+
+class EventFilter(TypedDict, total=False):
+    """The keyword arguments that narrow a query for events."""
+
+    kinds: str | Sequence[str] | None
+    since: Moment
+    until: Moment
+    limit: int | None
+    tail: int | None
 
 
 def _period(since: Moment, until: Moment) -> dict[str, float | None]:
     return {"since": timestamp(since), "until": timestamp(until)}
 
 
-class EventCalls(SandboxHandle[M]):
-    def events(self, after: int | Event | None = None, follow: bool = False, **only: Any) -> Any:
-        """A list of its events after the given one. With `follow`, an iterator that waits for more.
+class EventCalls(SandboxHandle):
+    def events(
+        self, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+    ) -> AsyncEvents:
+        """Read its events after the given one: await a list, or use `async for`. `follow` waits for more.
 
         `only` takes `kinds`, `since`, `until`, `limit`, and `tail` to begin that many from the end.
-        On an `AsyncSandbox`, await the result or use it in `async for`.
         """
-        found: Any = _Events(self._client, after, follow, sandbox=self.id, **only)
-        if self._client.blocking:
-            return found.each() if follow else list(found.each())
-        return found
+        return AsyncEvents(self._client, after, follow, sandbox=self.id, **only)
 
     @classmethod
-    def project_events(cls, after: int | Event | None = None, follow: bool = False, **only: Any) -> Any:
-        """Like `events`, for every sandbox. Since there may be very many, it is always an iterator."""
-        found: Any = _Events(client := cls._connect(), after, follow, **only)
-        return found.each() if client.blocking else found
+    def project_events(
+        cls, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+    ) -> AsyncEvents:
+        """Iterate over the events of every sandbox in the project. The arguments are those of `events`."""
+        return AsyncEvents(cls._connect(), after, follow, **only)
 
-    @call
     async def usage(self, since: Moment = None, until: Moment = None) -> Usage:
-        """What the meter has counted, between two moments if they are given."""
+        """Return its metered time, storage and cost, between two moments if they are given."""
         params = _period(since, until)
         return Usage.from_json(await self._client.json("GET", f"{self._path}/usage", params=params))
 
-    @call
     async def timeline(self, since: Moment = None, until: Moment = None) -> list[Interval]:
-        """The last 1,000 stretches that it spent in one state, oldest first."""
+        """List the last 1,000 intervals that it spent in one state, oldest first."""
         found = await self._client.json("GET", f"{self._path}/timeline", params=_period(since, until))
         return [Interval.from_json(each) for each in found]
 
-    @class_call
+    @classmethod
     async def project_usage(
-        cls: Any,
+        cls,
         by: str | Sequence[str] = "sandbox",
         labels: Mapping[str, str] | None = None,
         since: Moment = None,
@@ -75,7 +88,7 @@ class EventCalls(SandboxHandle[M]):
         *,
         sandbox: str | None = None,
     ) -> UsageReport:
-        """Usage grouped by any of `sandbox`, `label:KEY` and one of `hour`, `day`, `week` and `month`."""
+        """Report usage by any of `sandbox`, `label:KEY` and one of `hour`, `day`, `week` and `month`."""
         groups = [by] if isinstance(by, str) else list(by)
         params = {"by": groups, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
         body = await cls._connect().json(
@@ -85,7 +98,42 @@ class EventCalls(SandboxHandle[M]):
         return UsageReport(groups, rows, Usage.from_json(body["total"]), body["prices"])
 
 
-class _Events(Handle[M], Generic[M]):
+class BlockingEventCalls(SandboxHandle):
+    """The calls of `Sandbox` that cannot be generated, since they return other types than their twins."""
+
+    @overload
+    def events(
+        self, after: int | Event | None = None, follow: Literal[False] = False, **only: Unpack[EventFilter]
+    ) -> list[Event]: ...
+    @overload
+    def events(
+        self, after: int | Event | None = None, *, follow: Literal[True], **only: Unpack[EventFilter]
+    ) -> Generator[Event, None, None]: ...
+    @overload
+    def events(
+        self, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+    ) -> Iterable[Event]: ...
+    def events(
+        self, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+    ) -> Iterable[Event]:
+        """List its events after the given one. With `follow`, return an iterator that waits for more.
+
+        `only` takes `kinds`, `since`, `until`, `limit`, and `tail` to begin that many from the end.
+        """
+        found = iterate(aiter(AsyncEvents(self._client, after, follow, sandbox=self.id, **only)))
+        return found if follow else list(found)
+
+    @classmethod
+    def project_events(
+        cls, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+    ) -> Generator[Event, None, None]:
+        """Iterate over the events of every sandbox in the project. The arguments are those of `events`."""
+        return iterate(aiter(AsyncEvents(cls._connect(), after, follow, **only)))
+
+
+class AsyncEvents:
+    """A query for events. Await it for a list, or use it in `async for`."""
+
     def __init__(
         self,
         client: Client,
@@ -106,10 +154,6 @@ class _Events(Handle[M], Generic[M]):
         self._path = "/events/follow" if follow else "/events/export"
         self._params = {"sandbox": sandbox, "kind": kinds, **_period(since, until)}
 
-    @iteration
-    def each(self) -> AsyncGenerator[Event, None]:
-        return self.__aiter__()
-
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         count = 0
         async with contextlib.aclosing(self._read()) as events:
@@ -119,7 +163,7 @@ class _Events(Handle[M], Generic[M]):
                     return
 
     async def _read(self) -> AsyncGenerator[Event, None]:
-        """Goes on after the last event if the connection breaks."""
+        """Yield the events, and go on after the last one if the connection breaks."""
         client, after, attempt = self._client, self._after, 0
         if self._tail is not None:
             params = {**self._params, "after": after, "limit": self._tail, "last": True}

@@ -1,4 +1,4 @@
-"""A sandbox as one file, and back."""
+"""Exporting a sandbox to one file, and importing it again."""
 
 from __future__ import annotations
 
@@ -8,27 +8,25 @@ import json
 import os
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO, Self
 
 from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import M, call, class_call
+from torpor.sdk.client import Client, header_key
 from torpor.sdk.values import segment
 
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
-
-S = TypeVar("S")
-
 File = str | os.PathLike[str] | BinaryIO
-Progress = Callable[[int], object]  # takes the bytes moved so far
+ExportProgress = Callable[[int], object]  # takes the bytes moved so far
 
 _PIECE = 1 << 20
 
 
 @contextlib.contextmanager
 def _opened(file: File, mode: str) -> Iterator[BinaryIO]:
-    """A file that is written takes its name only once it is whole, so a failure costs no earlier export."""
+    """Open a path, or pass an open file through.
+
+    A file that is written takes its name only once it is whole, so a failure costs no earlier export.
+    """
     if not isinstance(file, str | os.PathLike):
         yield file
         return
@@ -52,8 +50,8 @@ def _opened(file: File, mode: str) -> Iterator[BinaryIO]:
         raise InvalidError(f"cannot {verb} {path}: {error.strerror or error}", code="local_file") from error
 
 
-async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[BinaryIO], Any]) -> Any:
-    """From the start again if the connection breaks, where the file allows that."""
+async def _retry_from_start(client: Client, file: BinaryIO, attempt: Callable[[BinaryIO], Any]) -> Any:
+    """Run a transfer, and begin it again after a broken connection if the file can seek."""
     start = file.tell() if file.seekable() else None
     if start is None:
         await client.json("GET", "/archive")  # this starts the daemon, which the one attempt cannot
@@ -69,7 +67,7 @@ async def _repeated(client: Client, file: BinaryIO, attempt: Callable[[BinaryIO]
             count += 1
 
 
-async def export(client: Client, reference: str, file: File, progress: Progress | None = None) -> int:
+async def export(client: Client, reference: str, file: File, progress: ExportProgress | None = None) -> int:
     async def attempt(target: BinaryIO) -> int:
         size = 0
         async with client.stream("POST", f"/sandboxes/{segment(reference)}/export") as reply:
@@ -83,28 +81,25 @@ async def export(client: Client, reference: str, file: File, progress: Progress 
         return size
 
     with _opened(file, "wb") as target:
-        return int(await _repeated(client, target, attempt))
+        return int(await _retry_from_start(client, target, attempt))
 
 
-class Exports(SandboxHandle[M], Generic[M, S]):
-    @call
-    async def export(self, file: File, *, progress: Progress | None = None) -> int:
+class ExportCalls(SandboxHandle):
+    async def export(self, file: File, *, progress: ExportProgress | None = None) -> int:
         """Write its present state, and all that it runs on, to one file. Returns the file's size."""
         return await export(self._client, self.id, file, progress)
 
-    @class_call
+    @classmethod
     async def import_(
-        cls: Any,
+        cls,
         file: File,
         name: str | None = None,
         *,
         trust_runtime: bool = False,
-        progress: Progress | None = None,
+        progress: ExportProgress | None = None,
         idempotency_key: str | None = None,
-    ) -> S:
-        """A new, running sandbox from an export. It keeps the name that it had, if that is free."""
-        from torpor.sdk.client import header_key
-
+    ) -> Self:
+        """Create a running sandbox from an export. It keeps the name that it had, if that is free."""
         client, key = cls._connect(), header_key(idempotency_key)
 
         async def pieces(source: BinaryIO) -> AsyncGenerator[bytes, None]:
@@ -123,5 +118,4 @@ class Exports(SandboxHandle[M], Generic[M, S]):
                 return json.loads(await reply.read())
 
         with _opened(file, "rb") as source:
-            made: S = cls(client, await _repeated(client, source, attempt), created=True)
-        return made
+            return cls(client, await _retry_from_start(client, source, attempt), created=True)

@@ -2,102 +2,72 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Generator
-from typing import Any, Self
 
-from torpor.sdk.modes import Handle, M, call
-from torpor.sdk.transport import finish
 from torpor.sdk.values import Value
 
 
 @dataclasses.dataclass(frozen=True)
 class FileInfo(Value):
+    """A description of a file, a folder or a link."""
+
     name: str
+    """The last part of its path."""
     path: str
-    type: str  # file, folder, symlink, fifo, socket or device
+    """Its full path."""
+    type: str
+    """One of `file`, `folder`, `symlink`, `fifo`, `socket` and `device`."""
     size: int
+    """Its size in bytes."""
     mode: int
+    """Its permission bits."""
     uid: int
+    """Its owner's number."""
     gid: int
+    """Its group's number."""
     owner: str
+    """Its owner's name."""
     group: str
+    """Its group's name."""
     mtime_ns: int
+    """When it was last modified, in nanoseconds of Unix time."""
     link: str | None = None
-    target_type: str | None = None  # of what a symbolic link leads to
+    """The path that a symbolic link holds."""
+    target_type: str | None = None
+    """The type of what a symbolic link leads to."""
 
     @property
     def is_dir(self) -> bool:
+        """Whether it is a folder."""
         return self.type == "folder"
 
     @property
     def mtime(self) -> float:
+        """When it was last modified, as Unix time."""
         return self.mtime_ns / 1e9
 
 
 @dataclasses.dataclass(frozen=True)
 class FileEvent(Value):
-    type: str  # create, write, chmod, rename, remove or overflow
+    """One change in a watched folder."""
+
+    type: str
+    """One of `create`, `write`, `chmod`, `rename`, `remove` and `overflow`."""
     name: str
+    """The path of what changed, relative to the watched folder."""
     path: str
+    """Its full path."""
     is_folder: bool
+    """Whether it is a folder."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference(Value):
+    """One path that `diff` found changed."""
+
     path: str
-    kind: str  # added, modified or removed
+    """The full path."""
+    kind: str
+    """One of `added`, `modified` and `removed`."""
     type: str
-
-
-class Watch(Handle[M]):
-    """Events, for `for` or `async for`. An asynchronous one is in place once awaited or entered."""
-
-    def __init__(self, owner: Handle[M], lines: AsyncGenerator[dict[str, Any], None]) -> None:
-        self._client, self._lines, self._placed = owner._client, lines, False
-        if self._client.blocking:
-            finish(self.__aenter__())
-
-    @call
-    async def close(self) -> None:
-        await self._lines.aclose()
-
-    def __del__(self) -> None:
-        if self._client.blocking:
-            with contextlib.suppress(RuntimeError):
-                self.__exit__()
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> Self:
-        if not self._placed:
-            await anext(self._lines)
-            self._placed = True
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._lines.aclose()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> FileEvent:
-        await self.__aenter__()
-        return FileEvent.from_json(await anext(self._lines))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        finish(self._lines.aclose())
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> FileEvent:
-        try:
-            return finish(self.__anext__())
-        except StopAsyncIteration:
-            raise StopIteration from None
+    """What is at the path, such as `file` or `folder`."""

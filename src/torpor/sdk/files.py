@@ -8,20 +8,18 @@ import json
 import os
 import stat
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from torpor.errors import InvalidError, NotFoundError, UnavailableError
 from torpor.sdk import transfers
-from torpor.sdk.base import SandboxHandle
-from torpor.sdk.file_values import Difference, FileInfo, Watch
-from torpor.sdk.modes import Handle, M, call, iteration
+from torpor.sdk.base import Handle, SandboxHandle
+from torpor.sdk.checkpoints import BaseCheckpoint
+from torpor.sdk.file_values import Difference, FileInfo
 from torpor.sdk.transfers import CHUNK, Progress, local_errors, local_path
+from torpor.sdk.transport import Reply
 from torpor.sdk.values import Duration, seconds
-
-if TYPE_CHECKING:
-    from torpor.sdk.checkpoints import Checkpoint
-    from torpor.sdk.transport import Reply
+from torpor.sdk.watches import AsyncWatch
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
@@ -45,14 +43,17 @@ def _query(path: Path, **params: Any) -> dict[str, Any]:
     return {"path": quote(text, errors="surrogateescape"), "quoted": True, **params}
 
 
-def _told(progress: Progress | None, total: int | None) -> Callable[[int], object] | None:
+def _with_total(progress: Progress | None, total: int | None) -> Callable[[int], object] | None:
     return None if progress is None else lambda done: progress(done, total)
 
 
-class Files(Handle[M]):
-    """Relative paths start in the working folder of `user`, who also owns what is made."""
+class AsyncFiles(Handle):
+    """The files of a sandbox, as `sb.files`.
 
-    def __init__(self, sandbox: SandboxHandle[M]) -> None:
+    Relative paths start in the working folder of `user`, who also owns what is made.
+    """
+
+    def __init__(self, sandbox: SandboxHandle) -> None:
         self._client, self._path = sandbox._client, f"{sandbox._path}/files"
 
     async def _get(self, suffix: str, params: dict[str, Any], use: Callable[[Reply], Awaitable[T]]) -> T:
@@ -65,26 +66,24 @@ class Files(Handle[M]):
                 await self._client.before_retry(error, attempt)
                 attempt += 1
 
-    @call
     async def read(
         self, path: Path, *, offset: int = 0, length: int | None = None, user: str | None = None
     ) -> bytes:
+        """Read a file's bytes, or `length` of them from `offset`."""
         params = _query(path, offset=offset, length=length, user=user)
         return await self._get("", params, lambda reply: reply.read())
 
-    @call
     async def read_text(self, path: Path, *, encoding: str = "utf-8", user: str | None = None) -> str:
-        return (await Files.read(self, path, user=user)).decode(encoding)
+        """Read a whole file as text."""
+        return (await self.read(path, user=user)).decode(encoding)
 
-    @iteration
     async def stream(self, path: Path, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
-        """A file's bytes, in pieces."""
-        await Files.stat(self, path, user=user)  # it finds a daemon, which a stream cannot do halfway
+        """Iterate over a file's bytes in pieces, without holding it all in memory."""
+        await self.stat(path, user=user)  # it finds a daemon, which a stream cannot do halfway
         async with self._client.stream("GET", self._path, params=_query(path, user=user)) as reply:
             while piece := await reply.piece():
                 yield piece
 
-    @call
     async def write(
         self,
         path: Path,
@@ -94,7 +93,7 @@ class Files(Handle[M]):
         user: str | None = None,
         idempotency_key: str | None = None,
     ) -> FileInfo:
-        """Replace the file at once or not at all. `data` may also be an open file, or yield pieces."""
+        """Create or replace a file, atomically. `data` may also be an open file, or yield pieces."""
         source: bytes | Callable[[], transfers.Pieces]
         if isinstance(data, str):
             try:
@@ -118,32 +117,29 @@ class Files(Handle[M]):
             )
         )
 
-    @call
     async def stat(self, path: Path, *, user: str | None = None) -> FileInfo:
-        """A symbolic link is described, not followed."""
+        """Describe a path. A symbolic link is described, not followed."""
         found = await self._client.json("GET", f"{self._path}/stat", params=_query(path, user=user))
         return FileInfo.from_json(found)
 
-    @call
     async def exists(self, path: Path, *, user: str | None = None) -> bool:
+        """Say whether anything is at a path."""
         try:
-            await Files.stat(self, path, user=user)
+            await self.stat(path, user=user)
         except (NotFoundError, InvalidError) as error:
             if error.code not in ("file_not_found", "not_a_folder"):
                 raise
             return False
         return True
 
-    @call
     async def list(
         self, path: Path = ".", *, depth: int = 1, user: str | None = None
     ) -> builtins.list[FileInfo]:
-        """What a folder holds, down to `depth` levels, sorted by path."""
+        """List what a folder holds, down to `depth` levels, sorted by path."""
         params = _query(path, depth=depth, user=user)
         found = transfers.lines(self._client, "GET", f"{self._path}/list", params=params)
         return [FileInfo.from_json(each) async for each in found]
 
-    @call
     async def mkdir(
         self,
         path: Path,
@@ -153,20 +149,19 @@ class Files(Handle[M]):
         user: str | None = None,
         idempotency_key: str | None = None,
     ) -> FileInfo:
+        """Make a folder, and any missing folders above it."""
         body = {"path": _text(path), "mode": mode, "exist_ok": exist_ok, "user": user}
         made = await self._client.json("POST", f"{self._path}/mkdir", body, key=idempotency_key)
         return FileInfo.from_json(made)
 
-    @call
     async def move(
         self, source: Path, target: Path, *, user: str | None = None, idempotency_key: str | None = None
     ) -> FileInfo:
-        """`target` is the new name. A file that has it is replaced."""
+        """Move or rename a file or a folder. `target` is the new name; a file that has it is replaced."""
         body = {"source": _text(source), "target": _text(target), "user": user}
         moved = await self._client.json("POST", f"{self._path}/move", body, key=idempotency_key)
         return FileInfo.from_json(moved)
 
-    @call
     async def remove(
         self,
         path: Path,
@@ -176,7 +171,7 @@ class Files(Handle[M]):
         user: str | None = None,
         idempotency_key: str | None = None,
     ) -> None:
-        """A file, a link, or a folder with all that it holds."""
+        """Remove a file, a link, or a folder with all that it holds."""
         params = _query(path, recursive=recursive, missing_ok=missing_ok, user=user)
         await self._client.json("DELETE", self._path, params=params, key=idempotency_key)
 
@@ -187,12 +182,11 @@ class Files(Handle[M]):
         recursive: bool = False,
         timeout: Duration | None = None,
         user: str | None = None,
-    ) -> Watch[M]:
-        """Changes in a folder from now on, until `timeout`, `close()` or the folder's removal."""
+    ) -> AsyncWatch:
+        """Watch for changes in a folder, until `timeout`, `close()` or the folder's removal."""
         params = _query(path, recursive=recursive, timeout=seconds(timeout), user=user)
-        return Watch(self, transfers.lines(self._client, "GET", f"{self._path}/watch", params=params))
+        return AsyncWatch(transfers.lines(self._client, "GET", f"{self._path}/watch", params=params))
 
-    @call
     async def upload(
         self,
         local: Path,
@@ -202,7 +196,10 @@ class Files(Handle[M]):
         user: str | None = None,
         idempotency_key: str | None = None,
     ) -> FileInfo:
-        """A file becomes `remote`, or goes into it if it ends in a slash. A folder is merged into it."""
+        """Copy a local file or folder into the sandbox.
+
+        A file becomes `remote`, or goes into it if it ends in a slash. A folder is merged into it.
+        """
         source, target = local_path(local), _text(remote)
         with local_errors(source):
             status = os.stat(source)
@@ -221,15 +218,17 @@ class Files(Handle[M]):
             params=params,
             key=idempotency_key,
             repeatable=is_folder or regular,
-            progress=_told(progress, status.st_size if regular else None),
+            progress=_with_total(progress, status.st_size if regular else None),
         )
         return FileInfo.from_json(made)
 
-    @call
     async def download(
         self, remote: Path, local: Path, *, progress: Progress | None = None, user: str | None = None
     ) -> FileInfo:
-        """The reverse of `upload`. Nothing is written outside `local`, and nothing if the transfer fails."""
+        """Copy a file or a folder out of the sandbox, with the same rules for names as `upload`.
+
+        Nothing is written outside `local`, and nothing at all if the transfer fails.
+        """
         from torpor.guest.trees import place, walk
 
         client, target = self._client, local_path(local)
@@ -239,16 +238,16 @@ class Files(Handle[M]):
             target += os.path.basename(os.fsencode(remote).rstrip(b"/"))
 
         async def save_file(reply: Reply) -> None:
-            said = json.loads(reply.headers["torpor-file"])
+            metadata = json.loads(reply.headers["torpor-file"])
             with local_errors(target, "folder"), contextlib.closing(place.IncomingFile(target)) as file:
-                await transfers.receive(client, reply, file.feed, _told(progress, said["size"]))
-                file.commit(said["mode"] & 0o777, max(-(1 << 62), min(said["mtime_ns"], 1 << 62)))
+                await transfers.receive(client, reply, file.feed, _with_total(progress, metadata["size"]))
+                file.commit(metadata["mode"] & 0o777, max(-(1 << 62), min(metadata["mtime_ns"], 1 << 62)))
 
         async def save_folder(reply: Reply) -> None:
             with local_errors(target, "folder"):
                 folder = place.IncomingFolder(target)
                 try:
-                    await transfers.receive(client, reply, folder.feed, _told(progress, None))
+                    await transfers.receive(client, reply, folder.feed, _with_total(progress, None))
                     await client.offload(lambda: walk.finish(folder.commit()))
                 finally:
                     walk.finish(folder.discard())
@@ -259,16 +258,16 @@ class Files(Handle[M]):
         return FileInfo.from_json(found)
 
 
-class HasFiles(SandboxHandle[M]):
+class FileCalls(SandboxHandle):
     @property
-    def files(self) -> Files[M]:
-        return Files(self)
+    def files(self) -> AsyncFiles:
+        """The calls that read, write and copy its files."""
+        return AsyncFiles(self)
 
-    @call
     async def diff(
-        self, checkpoint: str | Checkpoint[Any], to: str | Checkpoint[Any] | None = None, *, under: Path = "/"
+        self, checkpoint: str | BaseCheckpoint, to: str | BaseCheckpoint | None = None, *, under: Path = "/"
     ) -> list[Difference]:
-        """The paths that changed since a checkpoint, up to now or to a second one. It wakes nothing."""
+        """List the paths that changed since a checkpoint, up to now or to a second one. It wakes nothing."""
         sides = {"checkpoint": getattr(checkpoint, "id", checkpoint), "to": getattr(to, "id", to)}
         params = sides | {"under": _text(under)}
         found = transfers.lines(self._client, "GET", f"{self._path}/diff", params=params)

@@ -1,4 +1,4 @@
-"""The caller's files that a build needs. They are sent only if the server lacks them."""
+"""Uploads the local files that an image build needs, unless the server already has them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from torpor.errors import InvalidError
 from torpor.sdk import transfers
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
+from torpor.sdk.client import Client
 
 Part = dict[str, Any]  # a source or a step. One that needs files has their path under "local".
 
@@ -43,7 +41,7 @@ def _digest(file: IO[bytes]) -> str:
 
 
 def _pack(part: Part, path: Path, files: contextlib.ExitStack) -> tuple[IO[bytes], str] | None:
-    """Completes the part, but for one field, which takes the digest of the file. Returns those two."""
+    """Pack a part's local files. Return the archive, and the part's field that must hold its digest."""
     from torpor.images import context, dockerfile
 
     if part["kind"] == "archive" and not path.is_dir():
@@ -69,7 +67,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 async def uploaded(client: Client, part: Part) -> Part:
-    """The part as the server takes it."""
+    """Upload a part's local files, and return the part as the server takes it."""
     part = dict(part)
     if (path := part.pop("local", None)) is None:
         return part

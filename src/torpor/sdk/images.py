@@ -1,4 +1,4 @@
-"""`Image` and `AsyncImage`: a recipe that is put together here and built by the server."""
+"""Images: a recipe that is put together here and built by the server."""
 
 from __future__ import annotations
 
@@ -8,16 +8,14 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk import transfers
+from torpor.sdk.base import Handle
+from torpor.sdk.client import Client, header_key
 from torpor.sdk.image_uploads import Part, absolute, uploaded
-from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
 from torpor.sdk.values import Duration, Value, seconds, segment
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
 
 Path = str | os.PathLike[str]
 Command = str | Sequence[str]
@@ -25,19 +23,34 @@ Command = str | Sequence[str]
 
 @dataclasses.dataclass(frozen=True)
 class ImageInfo(Value):
+    """A description of an image in the catalogue."""
+
     name: str
-    digest: str | None  # None for a built-in image that has yet to be built
+    """The name to give `Sandbox.create`."""
+    digest: str | None
+    """The digest of its content. None for a built-in image that has yet to be built."""
     size: int | None
+    """Its size in bytes, once it is built."""
     built_at: float | None
+    """When it was built, as Unix time."""
     env: dict[str, str]
+    """The environment variables that its commands get."""
     workdir: str
+    """The folder in which its commands start."""
     user: str
+    """The user that its commands run as."""
     labels: dict[str, str]
+    """Its Dockerfile `LABEL`s."""
     ports: list[str]
+    """Its Dockerfile `EXPOSE` ports."""
     cmd: list[str]
+    """Its Dockerfile `CMD`."""
     entrypoint: list[str]
+    """Its Dockerfile `ENTRYPOINT`."""
     start: str | list[str] | None
+    """The command that is already running in its new sandboxes."""
     ready: str | list[str] | None
+    """The command that told the build when `start` was ready."""
 
 
 def _login(username: str | None, password: str | None) -> dict[str, Any] | None:
@@ -55,8 +68,8 @@ def _path_of(image: str | ImageInfo) -> str:
     return f"/images/{segment(getattr(image, 'name', image))}"
 
 
-class BaseImage(Handle[M]):
-    """Each step returns a new recipe. Nothing happens before `build`."""
+class BaseImage(Handle):
+    """The sources and steps of a recipe, which make no call to a server."""
 
     def __init__(self, source: Part) -> None:
         self._source = source
@@ -72,21 +85,24 @@ class BaseImage(Handle[M]):
 
     @classmethod
     def base(cls) -> Self:
+        """Begin a recipe from the built-in `base` image."""
         return cls.from_image("base")
 
     @classmethod
     def from_image(cls, image: str | ImageInfo) -> Self:
+        """Begin a recipe from an image in the catalogue."""
         return cls({"kind": "image", "name": getattr(image, "name", image)})
 
     @classmethod
     def from_registry(
         cls, reference: str, *, username: str | None = None, password: str | None = None
     ) -> Self:
+        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`."""
         return cls({"kind": "registry", "reference": reference, "login": _login(username, password)})
 
     @classmethod
     def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:
-        """An OCI layout, the output of `docker save`, or a tar of a root file system."""
+        """Begin a recipe from an OCI layout, the output of `docker save`, or a tar of a root file system."""
         return cls({"kind": "archive", "local": absolute(path), "tag": tag})
 
     @classmethod
@@ -99,7 +115,7 @@ class BaseImage(Handle[M]):
         username: str | None = None,
         password: str | None = None,
     ) -> Self:
-        """A Dockerfile or its folder, which is also the context unless another is given."""
+        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given."""
         files = {"local": absolute(path), "root": None if context is None else absolute(context)}
         return cls({"kind": "dockerfile", "args": args or {}, "login": _login(username, password), **files})
 
@@ -113,47 +129,76 @@ class BaseImage(Handle[M]):
         return self._then(kind, packages=[name for each in lists for name in each])
 
     def apt(self, *packages: Command) -> Self:
+        """Add a step that installs Debian packages."""
         return self._install("apt", packages)
 
     def pip(self, *packages: Command) -> Self:
+        """Add a step that installs Python packages."""
         return self._install("pip", packages)
 
     def npm(self, *packages: Command) -> Self:
+        """Add a step that installs npm packages."""
         return self._install("npm", packages)
 
     def run(self, command: Command, *, user: str | None = None, env: Mapping[str, str] | None = None) -> Self:
-        """Text runs in the image's shell, and a list as it is. `env` holds for this step only."""
+        """Add a step that runs text in the image's shell, or a list as it is. `env` is for this step only."""
         return self._then("run", command=command, user=user, env=env or {})
 
     def copy(self, local: Path, remote: Path, *, owner: str | None = None, mode: int | None = None) -> Self:
-        """A file, or a folder's contents."""
+        """Add a step that copies a local file, or a folder's contents, into the image."""
         return self._then(
             "copy", local=absolute(local), destination=_inside(remote), owner=owner, mode=mode, for_user=True
         )
 
     def env(self, variables: Mapping[str, str] | str | None = None, value: str = "", /, **named: str) -> Self:
+        """Set environment variables for later steps and for sandboxes: a mapping, a pair, or keywords."""
         given = {variables: value} if isinstance(variables, str) else variables or {}
         return self._then("configure", env={**given, **named})
 
     def workdir(self, path: Path) -> Self:
+        """Set the working folder for later steps and for sandboxes."""
         return self._then("workdir", path=_inside(path))
 
     def user(self, name: str | int) -> Self:
+        """Set the user for later steps and for sandboxes, by name or uid."""
         return self._then("configure", user=str(name))
 
     def start(
         self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
     ) -> Self:
-        """New sandboxes begin with `command` running, from the moment at which `ready` first succeeded."""
+        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded."""
         warm = copy.copy(self)
         given = {"start": command, "ready": ready, "timeout": seconds(timeout)}
         warm._warm = (self._warm or {}) | {key: value for key, value in given.items() if value is not None}
         return warm
 
     def ready(self, command: Command, timeout: Duration = 120) -> Self:
+        """Set the command whose success shows that the `start` command is ready."""
         return self.start(ready=command, timeout=timeout)
 
-    @call
+    async def _build(
+        self,
+        client: Client,
+        name: str | None = None,
+        on_log: Callable[[str], object] | None = None,
+        key: str | None = None,
+        **options: Any,
+    ) -> ImageInfo:
+        source, *steps = [await uploaded(client, part) for part in (self._source, *self._steps)]
+        body = {"name": name, "recipe": {"source": source, "steps": steps, "warm": self._warm, **options}}
+        lines = transfers.lines(client, "POST", "/images", body, key=None if key is None else header_key(key))
+        async with contextlib.aclosing(lines):
+            async for line in lines:
+                if "image" in line:
+                    return ImageInfo.from_json(line["image"])
+                if on_log is not None:
+                    on_log(line["log"])
+        raise UnavailableError("the build's connection ended early; build again", code="connection_lost")
+
+
+class AsyncImage(BaseImage):
+    """A recipe for an image. Each step returns a new recipe, and nothing happens before `build`."""
+
     async def build(
         self,
         name: str | None = None,
@@ -166,50 +211,23 @@ class BaseImage(Handle[M]):
         egress: Sequence[str] | None = None,
         idempotency_key: str | None = None,
     ) -> ImageInfo:
-        """An image that has the name is replaced once the build has succeeded."""
+        """Build the image. One that already has the name is replaced once the build has succeeded."""
         recipe = self if start is ready is None else self.start(start, ready)
         return await recipe._build(
             self._client, name, on_log, idempotency_key, cache=cache, pull=pull, egress=egress
         )
 
-    async def _build(
-        self,
-        client: Client,
-        name: str | None = None,
-        on_log: Callable[[str], object] | None = None,
-        key: str | None = None,
-        **options: Any,
-    ) -> ImageInfo:
-        from torpor.sdk.client import header_key
-
-        source, *steps = [await uploaded(client, part) for part in (self._source, *self._steps)]
-        body = {"name": name, "recipe": {"source": source, "steps": steps, "warm": self._warm, **options}}
-        lines = transfers.lines(client, "POST", "/images", body, key=None if key is None else header_key(key))
-        async with contextlib.aclosing(lines):
-            async for line in lines:
-                if "image" in line:
-                    return ImageInfo.from_json(line["image"])
-                if on_log is not None:
-                    on_log(line["log"])
-        raise UnavailableError("the build's connection ended early; build again", code="connection_lost")
-
-    @class_call
-    async def list(cls: Any) -> builtins.list[ImageInfo]:
+    @classmethod
+    async def list(cls) -> builtins.list[ImageInfo]:
+        """List the images in the catalogue."""
         return [ImageInfo.from_json(each) for each in await cls._connect().json("GET", "/images")]
 
-    @class_call
-    async def get(cls: Any, name: str) -> ImageInfo:
+    @classmethod
+    async def get(cls, name: str) -> ImageInfo:
+        """Describe an image in the catalogue."""
         return ImageInfo.from_json(await cls._connect().json("GET", _path_of(name)))
 
-    @class_call
-    async def remove(cls: Any, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
-        """Its sandboxes and checkpoints are not affected."""
+    @classmethod
+    async def remove(cls, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
+        """Remove an image from the catalogue. Its sandboxes and checkpoints are not affected."""
         await cls._connect().json("DELETE", _path_of(image), key=idempotency_key)
-
-
-class Image(BaseImage[Sync]):
-    _blocking = True
-
-
-class AsyncImage(BaseImage[Async]):
-    _blocking = False

@@ -1,21 +1,18 @@
-"""The moves of one sandbox."""
+"""The calls that read or change one sandbox's state and settings."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import M, call
-from torpor.sdk.values import UNSET, Duration, SandboxInfo, Unset, given, seconds
+from torpor.sdk.values import UNSET, Duration, SandboxInfo, Tier, Unset, given, seconds
 
 
-class Lifecycle(SandboxHandle[M]):
-    @call
+class LifecycleCalls(SandboxHandle):
     async def info(self) -> SandboxInfo:
-        """Its present state and settings. This never wakes it."""
+        """Fetch its present state and settings. This never wakes it."""
         return await self._change("GET", "")
 
-    @call
     async def update(
         self,
         *,
@@ -26,7 +23,7 @@ class Lifecycle(SandboxHandle[M]):
         memory_mb: int | Unset = UNSET,
         idempotency_key: str | None = None,
     ) -> SandboxInfo:
-        """Change what is given. None clears a name or a time, and `labels` replaces them all."""
+        """Change the settings that are given. None clears a name or a time; `labels` replaces them all."""
         body = given(
             name=name,
             labels=labels,
@@ -36,37 +33,32 @@ class Lifecycle(SandboxHandle[M]):
         )
         return await self._change("PATCH", "", body, idempotency_key)
 
-    @call
     async def pause(
-        self, tier: str = "memory", wait: bool = True, *, idempotency_key: str | None = None
+        self, tier: Tier = "memory", wait: bool = True, *, idempotency_key: str | None = None
     ) -> SandboxInfo:
         """Freeze and save it, until `resume()`. With `wait=False` the save goes on in the background."""
         return await self._change("POST", "/pause", {"tier": tier, "wait": wait}, idempotency_key)
 
-    @call
     async def sleep(
         self,
-        tier: str = "memory",
+        tier: Tier = "memory",
         wake_after: Duration | None = None,
         *,
         wait: bool = True,
         idempotency_key: str | None = None,
     ) -> SandboxInfo:
-        """Like `pause()`, but any call or traffic that needs the guest wakes it."""
+        """Freeze and save it like `pause()`, until any call or traffic that needs the guest wakes it."""
         body = {"tier": tier, "wake_after": seconds(wake_after), "wait": wait}
         return await self._change("POST", "/sleep", body, idempotency_key)
 
-    @call
     async def resume(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """Let a paused or sleeping sandbox go on, with the same processes."""
         return await self._change("POST", "/resume", None, idempotency_key)
 
-    @call
     async def stop(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """End its processes and keep its files."""
         return await self._change("POST", "/stop", None, idempotency_key)
 
-    @call
     async def start(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """Boot a stopped or failed sandbox afresh, with its files and its services.
 
@@ -74,7 +66,6 @@ class Lifecycle(SandboxHandle[M]):
         """
         return await self._change("POST", "/start", None, idempotency_key)
 
-    @call
     async def terminate(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """End it for good. Its named checkpoints and its events stay."""
         return await self._change("DELETE", "", None, idempotency_key)

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import Handle, M, call
+from torpor.sdk.base import Handle, SandboxHandle
+from torpor.sdk.client import Client
 from torpor.sdk.values import Duration, seconds
 
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
 
-
-class Listener(Handle[M]):
-    """A port of a sandbox that clients can reach at `url`."""
+class BaseListener(Handle):
+    """The fields of a listener."""
 
     def __init__(self, client: Client, body: Mapping[str, Any]) -> None:
         self._client = client
         self.id: str = body["id"]
+        """The listener's id."""
         self.sandbox_id: str = body["sandbox_id"]
-        self.port: int = body["port"]  # in the guest
+        """The sandbox that it leads to."""
+        self.port: int = body["port"]
+        """The port inside the sandbox."""
         self.public: bool = body["public"]
+        """Whether HTTP needs no token, or raw TCP is bound to every address of the host."""
         self.tcp: bool = body["tcp"]
+        """Whether it carries raw TCP instead of HTTP."""
         self.host_header: str | None = body["host_header"]
+        """The Host header that the sandbox's server gets in place of the client's, if any."""
         self.url: str = body["url"]
+        """The address at which clients reach the port."""
         self.token: str | None = body["token"]
+        """The bearer token that a private HTTP listener needs."""
         self._path = f"/sandboxes/{self.sandbox_id}/listeners/{self.id}"
 
     def __repr__(self) -> str:
@@ -33,23 +38,24 @@ class Listener(Handle[M]):
 
     @property
     def headers(self) -> dict[str, str]:
-        """What a request needs in order to pass."""
+        """The headers with which a request passes the token check."""
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
-    @call
+
+class AsyncListener(BaseListener):
+    """A port of a sandbox that clients can reach at `url`."""
+
     async def link(self, expires_in: Duration = 3600, *, idempotency_key: str | None = None) -> str:
-        """A URL that needs no token until it expires. In a browser it signs in for the whole site."""
+        """Make a URL that needs no token until it expires. In a browser it signs in for the whole site."""
         body = {"expires_in": seconds(expires_in)}
         return str((await self._client.json("POST", f"{self._path}/links", body, key=idempotency_key))["url"])
 
-    @call
     async def close(self, *, idempotency_key: str | None = None) -> None:
-        """End its connections. Its token and its links never work again."""
+        """Close the port and end its connections. Its token and its links never work again."""
         await self._client.json("DELETE", self._path, key=idempotency_key)
 
 
-class Listening(SandboxHandle[M]):
-    @call
+class ListenerCalls(SandboxHandle):
     async def listener(
         self,
         port: int,
@@ -58,16 +64,16 @@ class Listening(SandboxHandle[M]):
         host_header: str | None = None,
         *,
         idempotency_key: str | None = None,
-    ) -> Listener[M]:
+    ) -> AsyncListener:
         """Open a port for HTTP and WebSocket, or with `tcp` for raw TCP. Traffic wakes a sleeping sandbox.
 
         For a port that is open already, this sets the options and keeps the URL and the token.
         """
         body = {"port": port, "public": public, "tcp": tcp, "host_header": host_header}
         opened = await self._client.json("POST", f"{self._path}/listeners", body, key=idempotency_key)
-        return Listener(self._client, opened)
+        return AsyncListener(self._client, opened)
 
-    @call
-    async def listeners(self) -> list[Listener[M]]:
+    async def listeners(self) -> list[AsyncListener]:
+        """List its open ports."""
         found = await self._client.json("GET", f"{self._path}/listeners")
-        return [Listener(self._client, each) for each in found]
+        return [AsyncListener(self._client, each) for each in found]

@@ -32,7 +32,7 @@ def require_linux() -> None:
 
 @contextlib.contextmanager
 def turn_to_start(home: Path) -> Iterator[None]:
-    """Within this block, nobody else starts a daemon in the home."""
+    """Hold the lock that keeps others from starting a daemon in the home."""
     import fcntl  # absent on Windows, where this module must still import
 
     with contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ def started_by_a_client(home: Path) -> bool:
 
 
 def ensure_daemon(home: Path) -> None:
-    """Return once a daemon answers in `home`. Of many callers at once, one starts it."""
+    """Start a daemon in `home` unless one answers there. Of many callers at once, one starts it."""
     if wire.daemon_pid(home):
         return
     with turn_to_start(home):

@@ -13,71 +13,101 @@ from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import PurePath
 from signal import Signals
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from torpor import errors, wire
 from torpor.errors import CommandError, InvalidError, UnavailableError, WaitTimeoutError
-from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import Handle, M, call, iteration
+from torpor.sdk.base import Handle, SandboxHandle
+from torpor.sdk.client import Client, header_key
+from torpor.sdk.transport import Reply
 from torpor.sdk.values import Duration, Value, seconds, segment
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
-    from torpor.sdk.transport import Reply
 
 KEPT_BYTES = 64 << 20
 _MAX_WRITE = 1 << 20
 _RECOVERED = b"[torpor: recovered]"
-_STREAMS = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
+_STREAMS: dict[int, Stream] = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 
+Stream = Literal["stdout", "stderr"]
 Argv = str | Sequence[str | os.PathLike[str]]
 
 
 @dataclasses.dataclass(frozen=True)
 class ProcessInfo(Value):
+    """A description of a process at one moment."""
+
     id: str
+    """The process's id in the API."""
     name: str | None
+    """Its name, if it was given one."""
     pid: int
+    """Its pid inside the sandbox."""
     command: str | list[str]
+    """The text or the list of arguments that it runs."""
     user: str
+    """The user that it runs as."""
     cwd: str
+    """The folder in which it started."""
     pty: bool
+    """Whether it has a terminal."""
     service: bool
+    """Whether it is started again when it ends, and when the sandbox boots."""
     background: bool
+    """Whether it was started to run on its own, as by `spawn`, and not for a caller that waits."""
     state: str
+    """Where it stands, such as `running` or `exited`."""
     exit_code: int | None
+    """Its exit code, once it has exited."""
     timed_out: bool
+    """Whether its timeout ended it."""
     restarts: int
+    """How often it has been started again as a service."""
     started_at: float
+    """When it started, as Unix time."""
     ended_at: float | None
+    """When it ended, as Unix time."""
     output_start: int
+    """The offset of the oldest output that is still kept."""
     output_end: int
+    """The offset just past its newest output."""
     generation: str
+    """A mark that changes when the sandbox goes back in time, after which old offsets do not hold."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Some of a process's output. Offsets count both streams together, so go on from `offset + len(data)`."""
+    """A piece of a process's output."""
 
     data: bytes
-    stream: str
+    """The bytes."""
+    stream: Stream
+    """The stream that they were written to."""
     offset: int
+    """Where they begin, counting both streams together. Read on from `offset + len(data)`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """The exit code and the output of a command that has ended."""
+
     exit_code: int
+    """The command's exit code."""
     stdout_bytes: bytes
+    """Its standard output, up to the last 64 MiB."""
     stderr_bytes: bytes
+    """Its standard error, up to the last 64 MiB."""
     timed_out: bool
+    """Whether its timeout ended it."""
     truncated: bool
+    """Whether the start of its output was dropped."""
 
     @functools.cached_property
     def stdout(self) -> str:
+        """Its standard output as text. Bytes that are not UTF-8 are replaced."""
         return self.stdout_bytes.decode(errors="replace")
 
     @functools.cached_property
     def stderr(self) -> str:
+        """Its standard error as text. Bytes that are not UTF-8 are replaced."""
         return self.stderr_bytes.decode(errors="replace")
 
 
@@ -97,7 +127,7 @@ async def _records(reply: Reply) -> AsyncGenerator[tuple[int, int, bytes], None]
 async def read_output(
     client: Client, path: str, first: dict[str, Any], params: dict[str, Any], timeout: float | None = None
 ) -> AsyncGenerator[ProcessInfo | Chunk, None]:
-    """The process, its output, and the process at the end, whatever connections break on the way.
+    """Yield a process's description, its output, and its description at the end, across reconnections.
 
     `first` is the request that begins it. `params` are those for reading on.
     """
@@ -137,8 +167,8 @@ async def read_output(
             attempt += 1
 
 
-class Tail:
-    """The last `KEPT_BYTES` of each stream."""
+class OutputTail:
+    """Keeps the last `KEPT_BYTES` of each stream."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, deque[bytes]] = {name: deque() for name in _STREAMS.values()}
@@ -161,7 +191,7 @@ class Tail:
 
 
 async def _collect(output: AsyncGenerator[ProcessInfo | Chunk, None]) -> Result:
-    tail = Tail()
+    tail = OutputTail()
     async with contextlib.aclosing(output):
         async for item in output:
             if isinstance(item, Chunk):
@@ -185,28 +215,37 @@ def _as_bytes(data: str | bytes) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
 
 
-class Process(Handle[M]):
-    """A process in a sandbox. It belongs to the sandbox, and goes on without this handle."""
+class BaseProcess(Handle):
+    """The fields of a process."""
 
     def __init__(self, client: Client, sandbox_path: str, body: Mapping[str, Any]) -> None:
         self._client, self._sandbox_path = client, sandbox_path
         self.last_info = ProcessInfo.from_json(body)
-        self.id, self.name, self.pid = self.last_info.id, self.last_info.name, self.last_info.pid
+        """Its description as this handle last saw it. `info()` asks again."""
+        self.id = self.last_info.id
+        """The process's id in the API."""
+        self.name = self.last_info.name
+        """Its name, if it was given one."""
+        self.pid = self.last_info.pid
+        """Its pid inside the sandbox, when this handle was made."""
         self._path = f"{sandbox_path}/processes/{segment(self.id)}"
 
     def __repr__(self) -> str:
         return f"<Process {self.name or self.id} pid={self.pid}>"
 
+
+class AsyncProcess(BaseProcess):
+    """A process in a sandbox. It belongs to the sandbox, and goes on without this handle."""
+
     def _read(self, timeout: float | None = None, **params: Any) -> AsyncGenerator[ProcessInfo | Chunk, None]:
         first = {"method": "GET", "path": f"{self._path}/output", "params": params}
         return read_output(self._client, self._sandbox_path, first, params, timeout)
 
-    @call
     async def info(self) -> ProcessInfo:
+        """Fetch its present description."""
         self.last_info = ProcessInfo.from_json(await self._client.json("GET", self._path))
         return self.last_info
 
-    @call
     async def write(
         self, data: str | bytes, *, close: bool = False, idempotency_key: str | None = None
     ) -> None:
@@ -218,37 +257,34 @@ class Process(Handle[M]):
             piece = view[start : start + _MAX_WRITE]
             await self._client.json("POST", f"{self._path}/stdin", content=piece, params=params, key=key)
 
-    @iteration
     async def output(self, offset: int = 0, follow: bool = True) -> AsyncGenerator[Chunk, None]:
-        """Its output from `offset`, until it exits. With `follow=False`, only what there is now."""
+        """Iterate over its output from `offset` until it exits, or with `follow=False` until now."""
         async with contextlib.aclosing(self._read(offset=offset, follow=follow)) as items:
             async for item in items:
                 if isinstance(item, Chunk):
                     yield item
 
-    @call
     async def wait(self, timeout: Duration | None = None) -> Result:
-        """Raises `WaitTimeoutError` if it has not exited in time. The process goes on."""
+        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on."""
         result = await _collect(self._read(seconds(timeout)))
         if _RECOVERED in result.stderr_bytes:  # it was rewound, so some of its output may have come twice
             return await _collect(self._read())
         return result
 
-    @call
     async def kill(self, signal: int | str = 9, *, idempotency_key: str | None = None) -> None:
-        """Signal it. SIGKILL reaches all its descendants."""
+        """Send it a signal, by number or name. SIGKILL reaches all its descendants."""
         body = {"signal": _signal_number(signal)}
         await self._client.json("POST", f"{self._path}/signal", body, key=idempotency_key)
 
-    @call
     async def resize(self, rows: int, cols: int, *, idempotency_key: str | None = None) -> None:
+        """Set the size of its terminal."""
         await self._client.json(
             "POST", f"{self._path}/resize", {"rows": rows, "cols": cols}, key=idempotency_key
         )
 
 
 def _as_text(value: object) -> object:
-    """Paths and whole numbers, such as a uid, have one obvious spelling."""
+    """Turn a path or a whole number, such as a uid, into text. The server checks anything else."""
     return str(value) if isinstance(value, PurePath) or type(value) is int else value
 
 
@@ -264,8 +300,7 @@ def start_body(
     return {name: value for name, value in body.items() if value is not None}
 
 
-class Commands(SandboxHandle[M]):
-    @call
+class ProcessCalls(SandboxHandle):
     async def exec(
         self,
         command: Argv,
@@ -283,8 +318,8 @@ class Commands(SandboxHandle[M]):
             raise InvalidError("exec needs a command: text for a shell, or a list of arguments")
         data, key = _as_bytes(stdin or b""), idempotency_key
         if len(data) > _MAX_WRITE:
-            process = await Commands.spawn(
-                self, command, cwd=cwd, env=env, user=user, stdin=data, timeout=timeout, idempotency_key=key
+            process = await self.spawn(
+                command, cwd=cwd, env=env, user=user, stdin=data, timeout=timeout, idempotency_key=key
             )
             result = await _collect(process._read(owner=True))
         else:
@@ -300,7 +335,6 @@ class Commands(SandboxHandle[M]):
             raise error
         return result
 
-    @iteration
     async def exec_stream(
         self,
         command: Argv,
@@ -312,19 +346,16 @@ class Commands(SandboxHandle[M]):
         keep_stdin: bool = False,
         idempotency_key: str | None = None,
     ) -> AsyncGenerator[ProcessInfo | Chunk, None]:
-        """Like `exec`, with no limit on output: the process, its chunks, then the process at its end."""
+        """Run a command with no limit on output. Yields a `ProcessInfo`, `Chunk`s, then a `ProcessInfo`."""
         body = start_body(command, b"", timeout, cwd=cwd, env=env, user=user, keep_stdin=keep_stdin or None)
         async with contextlib.aclosing(self._follow(body, idempotency_key)) as items:
             async for item in items:
                 yield item
 
     def _follow(self, body: dict[str, Any], key: str | None) -> AsyncGenerator[ProcessInfo | Chunk, None]:
-        from torpor.sdk.client import header_key
-
         first = {"method": "POST", "path": f"{self._path}/exec/stream", "body": body, "key": header_key(key)}
         return read_output(self._client, self._path, first, {"owner": True})
 
-    @call
     async def spawn(
         self,
         command: Argv | None = None,
@@ -340,7 +371,7 @@ class Commands(SandboxHandle[M]):
         rows: int | None = None,
         cols: int | None = None,
         idempotency_key: str | None = None,
-    ) -> Process[M]:
+    ) -> AsyncProcess:
         """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
         data = _as_bytes(stdin or b"")
         first, rest = data[:_MAX_WRITE], data[_MAX_WRITE:]
@@ -355,25 +386,25 @@ class Commands(SandboxHandle[M]):
             keep_stdin=stdin is None or bool(rest),
             **options,
         )
-        process: Process[M] = Process(
+        process = AsyncProcess(
             self._client,
             self._path,
             await self._client.json("POST", f"{self._path}/processes", body, key=idempotency_key),
         )
         if rest:
             try:
-                await Process.write(process, rest, close=True, idempotency_key=idempotency_key)
+                await process.write(rest, close=True, idempotency_key=idempotency_key)
             except errors.ConflictError as error:  # it may exit without reading everything
                 if error.code == "idempotency_key_reused":
                     raise
         return process
 
-    @call
-    async def process(self, id_or_name: str) -> Process[M]:
+    async def process(self, id_or_name: str) -> AsyncProcess:
+        """Find one of its processes by id or name."""
         body = await self._client.json("GET", f"{self._path}/processes/{segment(id_or_name)}")
-        return Process(self._client, self._path, body)
+        return AsyncProcess(self._client, self._path, body)
 
-    @call
-    async def processes(self) -> list[Process[M]]:
+    async def processes(self) -> list[AsyncProcess]:
+        """List the processes that were started through Torpor."""
         found = await self._client.json("GET", f"{self._path}/processes")
-        return [Process(self._client, self._path, body) for body in found]
+        return [AsyncProcess(self._client, self._path, body) for body in found]

@@ -1,26 +1,46 @@
 """The names that `torpor` exports."""
 
-from torpor.sdk.approvals import Approval, AsyncApproval
-from torpor.sdk.checkpoints import Checkpoint
-from torpor.sdk.code import CodeError, CodeResult, Context, Execution
+from torpor.sdk.approvals import AsyncApproval, GuardedFile
+from torpor.sdk.blocking import (
+    Approval,
+    Checkpoint,
+    Context,
+    Files,
+    Image,
+    Listener,
+    Process,
+    Sandbox,
+    Secret,
+    Volume,
+)
+from torpor.sdk.checkpoints import AsyncCheckpoint
+from torpor.sdk.code import AsyncContext, CodeError, CodeResult, Execution
 from torpor.sdk.events import Event
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
-from torpor.sdk.images import AsyncImage, Image, ImageInfo
-from torpor.sdk.listeners import Listener
-from torpor.sdk.processes import Chunk, Process, ProcessInfo, Result
-from torpor.sdk.sandbox import AsyncSandbox, Sandbox
-from torpor.sdk.secrets import AsyncSecret, Secret
-from torpor.sdk.usage import Usage, UsageReport
-from torpor.sdk.values import SandboxInfo
-from torpor.sdk.volumes import AsyncVolume, Volume
+from torpor.sdk.files import AsyncFiles
+from torpor.sdk.images import AsyncImage, ImageInfo
+from torpor.sdk.listeners import AsyncListener
+from torpor.sdk.processes import AsyncProcess, Chunk, ProcessInfo, Result
+from torpor.sdk.sandbox import AsyncSandbox
+from torpor.sdk.secrets import AsyncSecret
+from torpor.sdk.usage import Interval, Usage, UsageReport, UsageRow
+from torpor.sdk.values import SandboxInfo, State, Tier
+from torpor.sdk.volumes import AsyncVolume
+from torpor.sdk.watches import AsyncWatch, Watch
 
 __all__ = [
     "Approval",
     "AsyncApproval",
+    "AsyncCheckpoint",
+    "AsyncContext",
+    "AsyncFiles",
     "AsyncImage",
+    "AsyncListener",
+    "AsyncProcess",
     "AsyncSandbox",
     "AsyncSecret",
     "AsyncVolume",
+    "AsyncWatch",
     "Checkpoint",
     "Chunk",
     "CodeError",
@@ -31,8 +51,11 @@ __all__ = [
     "Execution",
     "FileEvent",
     "FileInfo",
+    "Files",
+    "GuardedFile",
     "Image",
     "ImageInfo",
+    "Interval",
     "Listener",
     "Process",
     "ProcessInfo",
@@ -40,7 +63,11 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "Secret",
+    "State",
+    "Tier",
     "Usage",
     "UsageReport",
+    "UsageRow",
     "Volume",
+    "Watch",
 ]

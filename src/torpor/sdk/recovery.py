@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.modes import M, call
 
 
-class Recovering(SandboxHandle[M]):
-    @call
+class RecoveryCalls(SandboxHandle):
     async def set_recovery(
         self,
         intercept: Sequence[str] = (),

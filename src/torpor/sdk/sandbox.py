@@ -1,54 +1,75 @@
-"""`Sandbox` and `AsyncSandbox`: the groups of calls put together, and those that make or find a sandbox."""
+"""`AsyncSandbox`: the groups of calls put together, and the calls that make or find a sandbox."""
 
 from __future__ import annotations
 
 import builtins
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Self, TypedDict, Unpack
 
-from torpor.sdk.approvals import Asking
-from torpor.sdk.checkpoints import Checkpoint, Checkpoints
-from torpor.sdk.code import Code
-from torpor.sdk.egress import Outbound
+from torpor.sdk.approvals import ApprovalCalls
+from torpor.sdk.checkpoints import BaseCheckpoint, CheckpointCalls
+from torpor.sdk.code import CodeCalls
+from torpor.sdk.egress import EgressCalls
 from torpor.sdk.events import EventCalls
-from torpor.sdk.exports import Exports
-from torpor.sdk.files import HasFiles
-from torpor.sdk.images import BaseImage
-from torpor.sdk.lifecycle import Lifecycle
-from torpor.sdk.listeners import Listening
-from torpor.sdk.modes import Async, M, Sync, call, class_call
-from torpor.sdk.processes import Commands
-from torpor.sdk.recovery import Recovering
-from torpor.sdk.services import check_ports, start_service
-from torpor.sdk.values import UNSET, Duration, Unset, given, seconds, segment
+from torpor.sdk.exports import ExportCalls
+from torpor.sdk.files import FileCalls
+from torpor.sdk.images import BaseImage, ImageInfo
+from torpor.sdk.recovery import RecoveryCalls
+from torpor.sdk.secrets import BaseSecret
+from torpor.sdk.services import ServiceCalls, check_ports, start_service
+from torpor.sdk.values import UNSET, Duration, IfExists, State, Unlisted, Unset, given, seconds, segment
+from torpor.sdk.volumes import BaseVolume
 
-S = TypeVar("S")  # the class itself
+
+class CreateOptions(TypedDict, total=False):
+    """The arguments of `create`, which `create_service` also takes."""
+
+    image: str | ImageInfo | BaseImage | None
+    name: str | None
+    runtime: str | None
+    cpus: float
+    memory_mb: int
+    disk_mb: int
+    env: Mapping[str, str] | None
+    labels: Mapping[str, str] | None
+    egress: Sequence[str] | None
+    unlisted: Unlisted
+    secrets: Sequence[str | BaseSecret] | None
+    volumes: Mapping[str, str | BaseVolume] | None
+    idle_timeout: Duration | None
+    ttl: Duration | None
+    recover: bool
+    if_exists: IfExists
+    checkpoint: str | BaseCheckpoint | None
+    idempotency_key: str | None
 
 
 def _name_of(thing: Any) -> Any:
-    """Images, secrets and volumes can be given as objects or by name."""
+    """Return the name of an image, a secret or a volume that was given as an object or by name."""
     return getattr(thing, "name", thing) if thing is not UNSET else thing
 
 
-class BaseSandbox(
-    Asking[M],
-    Checkpoints[M],
-    Code[M],
-    Commands[M],
-    Exports[M, S],
-    HasFiles[M],
-    Lifecycle[M],
-    Listening[M],
-    Outbound[M],
-    Recovering[M],
-    EventCalls[M],
-    Generic[M, S],
+class AsyncSandbox(
+    ApprovalCalls,
+    CheckpointCalls,
+    CodeCalls,
+    ExportCalls,
+    FileCalls,
+    EgressCalls,
+    RecoveryCalls,
+    ServiceCalls,
+    EventCalls,
 ):
-    @class_call
+    """An isolated Linux computer. Make one with `await AsyncSandbox.create()`.
+
+    Leaving an `async with` block terminates a sandbox that was created, and not one that was found.
+    """
+
+    @classmethod
     async def create(
-        cls: Any,
-        image: Any = UNSET,
+        cls,
+        image: str | ImageInfo | BaseImage | Unset | None = UNSET,
         name: str | None = None,
         *,
         runtime: str | None = None,
@@ -58,17 +79,17 @@ class BaseSandbox(
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
         egress: Sequence[str] | None = None,
-        unlisted: str | Unset = UNSET,
-        secrets: Sequence[Any] | None = None,
-        volumes: Mapping[str, Any] | None = None,
+        unlisted: Unlisted | Unset = UNSET,
+        secrets: Sequence[str | BaseSecret] | None = None,
+        volumes: Mapping[str, str | BaseVolume] | None = None,
         idle_timeout: Duration | Unset | None = UNSET,
         ttl: Duration | None = None,
         recover: bool | Unset = UNSET,
-        if_exists: str = "error",
-        checkpoint: str | Checkpoint[Any] | None = None,
+        if_exists: IfExists = "error",
+        checkpoint: str | BaseCheckpoint | None = None,
         idempotency_key: str | None = None,
-    ) -> S:
-        """A running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
+    ) -> Self:
+        """Create a running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
 
         From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
         With `if_exists="get"`, a sandbox that already has the name is returned as it is, with
@@ -97,12 +118,11 @@ class BaseSandbox(
         body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists)
         client = cls._connect()
         reply = await client.json("POST", "/sandboxes", body, key=idempotency_key)
-        made: S = cls(client, reply, created=reply.get("created", if_exists != "get"))
-        return made
+        return cls(client, reply, created=reply.get("created", if_exists != "get"))
 
-    @class_call
+    @classmethod
     async def create_service(
-        cls: Any,
+        cls,
         /,
         command: str | Sequence[str],
         ports: Sequence[int] = (),
@@ -113,34 +133,31 @@ class BaseSandbox(
         cwd: str | None = None,
         user: str | None = None,
         ready_timeout: Duration = 60,
-        **options: Any,
-    ) -> S:
-        """A sandbox that runs the command as a service, with a listener on each port. See `listeners()`.
+        **options: Unpack[CreateOptions],
+    ) -> Self:
+        """Create a sandbox that runs the command as a service, with a listener on each port.
 
-        It returns once every port accepts connections. `options` are those of `create`.
+        It returns once every port accepts connections; see `listeners()`. `options` are those of `create`.
         """
         check_ports(ports)
-        patience, keyed = seconds(ready_timeout), options.get("idempotency_key") is not None
-        made: S = await vars(BaseSandbox)["create"].body(cls, **options)
+        timeout, keyed = seconds(ready_timeout), options.get("idempotency_key") is not None
+        made = await cls.create(**options)
         listening = {"public": public, "tcp": tcp, "host_header": host_header}
-        await start_service(
-            made, command, ports, listening, cwd=cwd, user=user, patience=patience, keyed=keyed
-        )
+        await start_service(made, command, ports, listening, cwd=cwd, user=user, timeout=timeout, keyed=keyed)
         return made
 
-    @class_call
-    async def get(cls: Any, id_or_name: str) -> S:
-        """A handle on a sandbox in any state. This never wakes it."""
+    @classmethod
+    async def get(cls, id_or_name: str) -> Self:
+        """Find a sandbox in any state, by id or name. This never wakes it."""
         client = cls._connect()
-        found: S = cls(client, await client.json("GET", f"/sandboxes/{segment(id_or_name)}"))
-        return found
+        return cls(client, await client.json("GET", f"/sandboxes/{segment(id_or_name)}"))
 
-    @class_call
+    @classmethod
     async def list(
-        cls: Any, state: str | Sequence[str] | None = None, labels: Mapping[str, str] | None = None
-    ) -> builtins.list[S]:
-        """Those with the state and all the labels, oldest first. Terminated ones only if `state` says so."""
-        client, found = cls._connect(), builtins.list[S]()
+        cls, state: State | Sequence[State] | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[Self]:
+        """List sandboxes with the state and all the labels, oldest first. Terminated ones only by `state`."""
+        client, found = cls._connect(), builtins.list[Self]()
         params = {"state": state, "labels": json.dumps(labels or {}, default=dict), "limit": 500, "after": 0}
         while params["after"] is not None:
             page = await client.json("GET", "/sandboxes", params=params)
@@ -148,17 +165,16 @@ class BaseSandbox(
             params["after"] = page["next"]
         return found
 
-    @call
     async def fork(
         self,
         count: int = 1,
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
         *,
-        volumes: Mapping[str, Any] | None = None,
+        volumes: Mapping[str, str | BaseVolume] | None = None,
         idempotency_key: str | None = None,
-    ) -> builtins.list[S]:
-        """Running copies of this moment, processes included. They have this sandbox's labels and `labels`.
+    ) -> builtins.list[Self]:
+        """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
         They get its volumes read-only, or else those in `volumes`.
         """
@@ -168,32 +184,12 @@ class BaseSandbox(
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
         return [self._like(each, created=True) for each in forks]
 
-    @call
-    async def promote(self, *, idempotency_key: str | None = None) -> S:
+    async def promote(self, *, idempotency_key: str | None = None) -> Self:
         """Give this fork's state to its source, which is returned. The fork ends."""
         return self._like(await self._client.json("POST", f"{self._path}/promote", key=idempotency_key))
 
-    def _like(self, body: Mapping[str, Any], *, created: bool = False) -> S:
-        return cast(S, type(self)(self._client, body, created=created))
-
-
-class Sandbox(BaseSandbox[Sync, "Sandbox"]):
-    """An isolated Linux computer. A `with` block terminates one that was created, and not one found."""
-
-    _blocking = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.created:
-            self.terminate()
-
-
-class AsyncSandbox(BaseSandbox[Async, "AsyncSandbox"]):
-    """`Sandbox` for asyncio: `async with await AsyncSandbox.create() as sb`."""
-
-    _blocking = False
+    def _like(self, body: Mapping[str, Any], *, created: bool = False) -> Self:
+        return type(self)(self._client, body, created=created)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,45 +1,48 @@
-"""`Secret` and `AsyncSecret`: values that a sandbox can use and cannot read."""
+"""Secrets: values that a sandbox can use and cannot read."""
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Self
 
 from torpor.errors import InvalidError
-from torpor.sdk.modes import Async, Handle, M, Sync, call, class_call
+from torpor.sdk.base import Handle
+from torpor.sdk.client import Client, connect
+from torpor.sdk.transport import finish
 from torpor.sdk.values import segment
 
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
 
-S = TypeVar("S")  # the class itself
+class BaseSecret(Handle):
+    """The fields of a secret. Its value is not among them."""
 
-
-class _Delete:
-    """Serves as `secret.delete()` and as `Secret.delete(name)`."""
-
-    def __get__(self, instance: Any, owner: Any) -> Any:
-        return owner._delete_named if instance is None else instance._delete
-
-
-class BaseSecret(Handle[M], Generic[M, S]):
     def __init__(self, client: Client, body: Mapping[str, Any]) -> None:
         self._client = client
         self.name: str = body["name"]
-        self.hosts: builtins.list[str] = body["hosts"]
+        """The secret's name."""
+        self.hosts: list[str] = body["hosts"]
+        """The hosts whose requests get the value."""
         self.header: str = body["header"]
+        """The request header that carries it."""
         self.basic_user: str | None = body["basic_user"]
+        """The user name, if the value is the password of Basic auth."""
         self.env: str | None = body["env"]
+        """The variable in which a sandbox finds the placeholder."""
         self.placeholder: str = body["placeholder"]
+        """The text that a sandbox sees in place of the value."""
         self.updated_at: float = body["updated_at"]
+        """When it was last set, as Unix time."""
 
     def __repr__(self) -> str:
         return f"<Secret {self.name} for {', '.join(self.hosts)}>"
 
-    @class_call
+
+class AsyncSecret(BaseSecret):
+    """A credential that the daemon adds to a sandbox's requests."""
+
+    @classmethod
     async def set(
-        cls: Any,
+        cls,
         name: str,
         value: str | bytes,
         hosts: Sequence[str] | None = None,
@@ -48,7 +51,7 @@ class BaseSecret(Handle[M], Generic[M, S]):
         env: str | None = None,
         *,
         idempotency_key: str | None = None,
-    ) -> S:
+    ) -> Self:
         """Store a value that the daemon puts into `header` of each request to `hosts`.
 
         Sandboxes that name the secret find a placeholder in the variable `env`. With `basic_user` the
@@ -62,41 +65,43 @@ class BaseSecret(Handle[M], Generic[M, S]):
         body = {"value": value, "hosts": [hosts] if isinstance(hosts, str) else hosts, "header": header}
         body |= {"basic_user": basic_user, "env": env}
         client = cls._connect()
-        made: S = cls(
-            client, await client.json("PUT", f"/secrets/{segment(name)}", body, key=idempotency_key)
-        )
-        return made
+        return cls(client, await client.json("PUT", f"/secrets/{segment(name)}", body, key=idempotency_key))
 
-    @class_call
-    async def get(cls: Any, name: str) -> S:
-        """All but the value, which nothing gives back."""
+    @classmethod
+    async def get(cls, name: str) -> Self:
+        """Describe a secret. Nothing gives its value back."""
         client = cls._connect()
-        found: S = cls(client, await client.json("GET", f"/secrets/{segment(name)}"))
-        return found
+        return cls(client, await client.json("GET", f"/secrets/{segment(name)}"))
 
-    @class_call
-    async def list(cls: Any) -> builtins.list[S]:
+    @classmethod
+    async def list(cls) -> builtins.list[Self]:
+        """List the secrets, without their values."""
         client = cls._connect()
         return [cls(client, body) for body in await client.json("GET", "/secrets")]
 
-    @class_call
-    async def _delete_named(cls: Any, name: str, *, idempotency_key: str | None = None) -> None:
-        await cls._connect().json("DELETE", f"/secrets/{segment(name)}", key=idempotency_key)
+    # `name` stands where `self` would, so that one method serves both an instance and the class.
+    async def delete(name: str | BaseSecret, *, idempotency_key: str | None = None) -> None:
+        """Delete a secret, as `secret.delete()` or `Secret.delete(name)`.
 
-    @call
-    async def _delete(self, *, idempotency_key: str | None = None) -> None:
-        await self._client.json("DELETE", f"/secrets/{segment(self.name)}", key=idempotency_key)
-
-    delete = _Delete()
+        Sandboxes that name it go on without it.
+        """
+        await _delete(name, idempotency_key, blocking=False)
 
 
-class Secret(BaseSecret[Sync, "Secret"]):
-    """A credential that the daemon adds to a sandbox's requests."""
+class BlockingSecret(BaseSecret):
+    """The part of `Secret` that cannot be generated."""
 
-    _blocking = True
+    def delete(name: str | BaseSecret, *, idempotency_key: str | None = None) -> None:
+        """Delete a secret, as `secret.delete()` or `Secret.delete(name)`.
+
+        Sandboxes that name it go on without it.
+        """
+        finish(_delete(name, idempotency_key, blocking=True))
 
 
-class AsyncSecret(BaseSecret[Async, "AsyncSecret"]):
-    """`Secret` for asyncio."""
-
-    _blocking = False
+async def _delete(secret: str | BaseSecret, key: str | None, *, blocking: bool) -> None:
+    if isinstance(secret, BaseSecret):
+        client, name = secret._client, secret.name
+    else:
+        client, name = connect(blocking=blocking), secret
+    await client.json("DELETE", f"/secrets/{segment(name)}", key=key)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from torpor.errors import ConflictError, InvalidError, TorporError, UnavailableError
-from torpor.sdk.lifecycle import Lifecycle
-from torpor.sdk.listeners import Listener, Listening
-from torpor.sdk.processes import Commands, Process
+from torpor.sdk.lifecycle import LifecycleCalls
+from torpor.sdk.listeners import ListenerCalls
+from torpor.sdk.processes import AsyncProcess, ProcessCalls
 
 _NAME = "service"
 _FAILED_STARTS = 3
+
+
+class ServiceCalls(LifecycleCalls, ListenerCalls, ProcessCalls):
+    """The groups of a sandbox's calls that starting a service needs."""
 
 
 def check_ports(ports: Sequence[int]) -> None:
@@ -26,38 +29,38 @@ def check_ports(ports: Sequence[int]) -> None:
 
 
 async def start_service(
-    sandbox: Any,
+    sandbox: ServiceCalls,
     command: str | Sequence[str],
     ports: Sequence[int],
     options: Mapping[str, Any],
     *,
     cwd: str | None,
     user: str | None,
-    patience: float,
+    timeout: float,
     keyed: bool,
 ) -> None:
-    """Make the sandbox serve. A failure undoes what this call made, and leaves all that it found."""
+    """Start the service and open its ports. A failure undoes what this call made, and nothing else."""
     # With the caller's own key, this may repeat a call that succeeded long ago.
-    repeated = keyed and any(each.name == _NAME for each in await Commands.processes(sandbox))
+    repeated = keyed and any(each.name == _NAME for each in await sandbox.processes())
     undo: list[Callable[[], Awaitable[object]]] = []
     try:
         try:
-            process = await Commands.spawn(sandbox, command, _NAME, service=True, cwd=cwd, user=user)
-            undo.append(partial(Process.kill, process))
+            process = await sandbox.spawn(command, _NAME, service=True, cwd=cwd, user=user)
+            undo.append(process.kill)
         except ConflictError as error:
             if error.code != "process_name_taken":
                 raise
-            process = await Commands.process(sandbox, _NAME)
-        await _wait_for_ports(sandbox, process, ports, patience, is_new=bool(undo))
-        open_before = {each.port for each in await Listening.listeners(sandbox)}
+            process = await sandbox.process(_NAME)
+        await _wait_for_ports(sandbox, process, ports, timeout, is_new=bool(undo))
+        open_before = {each.port for each in await sandbox.listeners()}
         # Those that were open come last, since a change of their options is not undone.
         for port in sorted(ports, key=open_before.__contains__):
-            listener = await Listening.listener(sandbox, port, **options)
+            listener = await sandbox.listener(port, **options)
             if port not in open_before:
-                undo.append(partial(Listener.close, listener))
+                undo.append(listener.close)
     except TorporError:
         if sandbox.created and not repeated:
-            undo = [partial(Lifecycle.terminate, sandbox)]
+            undo = [sandbox.terminate]
         for step in reversed(undo):
             with contextlib.suppress(TorporError):
                 await step()
@@ -65,17 +68,17 @@ async def start_service(
 
 
 async def _wait_for_ports(
-    sandbox: Any, process: Process[Any], ports: Sequence[int], patience: float, *, is_new: bool
+    sandbox: ServiceCalls, process: AsyncProcess, ports: Sequence[int], timeout: float, *, is_new: bool
 ) -> None:
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     for port in ports:
         while not (await sandbox._client.json("GET", f"{sandbox._path}/ports/{port}"))["listening"]:
-            info = await Process.info(process)
+            info = await process.info()
             gave_up = info.state == "exited" or (is_new and info.restarts >= _FAILED_STARTS)
             if gave_up or time.monotonic() > deadline:
-                how = "keeps ending" if info.restarts or gave_up else f"has run for {patience:g} s"
+                how = "keeps ending" if info.restarts or gave_up else f"has run for {timeout:g} s"
                 raise UnavailableError(
-                    f"the service {how} and does not listen on port {port}: {await _last_words(process)}",
+                    f"the service {how} and does not listen on port {port}: {await _recent_output(process)}",
                     code="service_not_ready",
                     retryable=False,
                     sandbox_id=sandbox.id,
@@ -83,6 +86,6 @@ async def _wait_for_ports(
             await sandbox._client.sleep(0.05)
 
 
-async def _last_words(process: Process[Any]) -> str:
-    chunks = [chunk.data async for chunk in Process.output(process, -2000, follow=False)]
+async def _recent_output(process: AsyncProcess) -> str:
+    chunks = [chunk.data async for chunk in process.output(-2000, follow=False)]
     return b"".join(chunks).decode(errors="replace").strip() or "it printed nothing"

@@ -16,22 +16,24 @@ from websockets.sync.client import ClientConnection, connect
 from torpor import errors, wire
 from torpor.errors import RateLimitError, TorporError, UnavailableError
 from torpor.sdk import backoff
-from torpor.sdk.client import _error
-from torpor.sdk.modes import Sync
-from torpor.sdk.processes import Process, ProcessInfo
+from torpor.sdk.client import error_from_reply
+from torpor.sdk.processes import BaseProcess, ProcessInfo
 from torpor.sdk.transport import finish
 
 
 class Terminal:
     def __init__(
         self,
-        process: Process[Sync],
+        process: BaseProcess,
         offset: int | None = None,
         *,
         owner: bool = False,
         on_refusal: Callable[[TorporError], object] = lambda error: None,
     ) -> None:
-        """Without `offset`, output begins with the scrollback. `on_refusal` hears of input that was lost."""
+        """Prepare to attach. Without `offset`, output begins with the scrollback.
+
+        `on_refusal` is called when input was lost.
+        """
         self.ending: ProcessInfo | None = None
         self._client, self._path = process._client, f"/v1{process._path}/terminal"
         self._params: dict[str, Any] = {"owner": owner} | ({} if offset is None else {"offset": offset})
@@ -42,11 +44,11 @@ class Terminal:
 
     @property
     def offset(self) -> int:
-        """That of the next byte."""
+        """The offset of the next byte of output."""
         return int(self._params.get("offset", 0))
 
     def output(self) -> Generator[bytes, None, None]:
-        """What the process prints, until it exits or `close` is called, whatever connections break."""
+        """Yield what the process prints, across reconnections, until it exits or `close` is called."""
         attempt, waited = 0, 0.0
         while not self._closed:
             try:
@@ -60,11 +62,13 @@ class Terminal:
                                 self._params["offset"] += len(message)
                                 yield message
                             else:
-                                self._note(json.loads(message))
+                                self._handle_control(json.loads(message))
                         return
                 except InvalidStatus as error:
                     refusal = error.response
-                    raise _error(refusal.status_code, bytes(refusal.body), refusal.headers) from None
+                    raise error_from_reply(
+                        refusal.status_code, bytes(refusal.body), refusal.headers
+                    ) from None
                 except (WebSocketException, OSError) as error:
                     if self._closed:
                         return
@@ -73,7 +77,7 @@ class Terminal:
                 finally:
                     self._switch(None)
             except RateLimitError as error:
-                if waited >= backoff.DEFAULT_PATIENCE:
+                if waited >= backoff.DEFAULT_TIMEOUT:
                     raise
                 waited += (pause := backoff.delay(error.retry_after or 1, int(waited)))
                 finish(self._client.sleep(pause))
@@ -82,7 +86,7 @@ class Terminal:
                 attempt += 1
 
     def write(self, data: bytes) -> None:
-        """Waits while there is no connection, so `output` must be being read."""
+        """Send input. This waits while there is no connection, so another thread must be reading `output`."""
         self._send(data)
 
     def resize(self, rows: int, cols: int) -> None:
@@ -117,7 +121,7 @@ class Terminal:
             self._connection = connection
             self._changed.notify_all()
 
-    def _note(self, message: dict[str, Any]) -> None:
+    def _handle_control(self, message: dict[str, Any]) -> None:
         if message["type"] == "attached":
             self._params["generation"] = message["process"]["generation"]
         elif message["type"] == "offset":

@@ -1,4 +1,4 @@
-"""Streams to and from a server, and the caller's own files at their near end."""
+"""Streaming uploads and downloads, and reading the local files that they carry."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ import itertools
 import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torpor import errors
 from torpor.errors import InvalidError, UnavailableError
-
-if TYPE_CHECKING:
-    from torpor.sdk.client import Client
-    from torpor.sdk.transport import Reply
+from torpor.sdk.client import ATTEMPTS, Client, header_key
+from torpor.sdk.transport import Reply
 
 CHUNK = 1 << 20
 
@@ -54,14 +52,11 @@ def folder_pieces(path: bytes) -> Iterator[bytes]:
 
 
 def _keep_buffers() -> None:
-    """Until it has freed one larger block, glibc returns each piece to the kernel and faults in the next."""
+    """Raise glibc's mmap threshold by freeing one large block.
+
+    Until then, it returns each piece's memory to the kernel and faults in the next.
+    """
     bytes(8 * CHUNK)
-
-
-def attempts() -> range:
-    from torpor.sdk.client import ATTEMPTS
-
-    return range(ATTEMPTS)
 
 
 async def _each(client: Client, pieces: Pieces) -> AsyncGenerator[Any, None]:
@@ -86,8 +81,6 @@ async def send(
     progress: Callable[[int], object] | None = None,
 ) -> Any:
     """Upload, and return the JSON reply. After a broken connection, `source` is called again."""
-    from torpor.sdk.client import header_key
-
     began = False
 
     async def body(pieces: Pieces) -> AsyncGenerator[bytes, None]:
@@ -104,7 +97,7 @@ async def send(
 
     # Sending the same bytes again does no harm, so a call without a key needs no receipt.
     key = None if key is None else header_key(key)
-    for attempt in attempts():
+    for attempt in range(ATTEMPTS):
         content = source if isinstance(source, bytes) else body(source())
         try:
             async with client.stream(method, path, params=params, content=content, key=key) as reply:
@@ -131,9 +124,9 @@ async def _parsed(reply: Reply) -> AsyncGenerator[dict[str, Any], None]:
 async def lines(
     client: Client, method: str, path: str, body: Any = None, **options: Any
 ) -> AsyncGenerator[dict[str, Any], None]:
-    """The values of a reply in lines of JSON. The call is repeated only if it broke before the first."""
+    """Yield the values of a reply in JSON lines. The call is retried only if it broke before the first."""
     began = False
-    for attempt in attempts():
+    for attempt in range(ATTEMPTS):
         try:
             async with (
                 client.stream(method, path, body, **options) as reply,

@@ -9,7 +9,7 @@ import socket
 import ssl
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,8 @@ _UNACKNOWLEDGED = {"TCP_USER_TIMEOUT": 15_000}
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The address of one server: a URL, and the Unix socket that serves it if it is local."""
+
     url: str
     socket: Path | None = None
     ca_file: str | None = None
@@ -79,6 +81,8 @@ class Transport:
 
 
 class Reply:
+    """An HTTP response whose body has yet to be read."""
+
     def __init__(self, response: httpx.Response, *, blocking: bool) -> None:
         self.status, self.headers = response.status_code, response.headers
         self._stream = response.extensions.get("network_stream")
@@ -92,7 +96,7 @@ class Reply:
             stream.read = lambda max_bytes, timeout=None: read(_BULK_READ, timeout)
 
     async def piece(self) -> bytes:
-        """The next bytes of the body, or b"" at its end."""
+        """Read the next bytes of the body, or b"" at its end."""
         if self._awaited is not None:
             return await anext(self._awaited, b"")
         return next(self._pieces or iter(()), b"")
@@ -104,11 +108,16 @@ class Reply:
         return b"".join(pieces)
 
 
-def peer_is_gone(error: BaseException | None) -> bool:
-    """httpx takes the kernel's verdict for the caller's own timeout."""
-    while error is not None and getattr(error, "errno", None) != errno.ETIMEDOUT:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those that led to it. httpx wraps the system's own errors twice."""
+    while error is not None:
+        yield error
         error = error.__cause__ or error.__context__
-    return error is not None
+
+
+def peer_is_gone(error: httpx.ReadTimeout) -> bool:
+    """Say whether the kernel gave up on the peer. httpx reports that as it does the caller's own timeout."""
+    return any(getattr(each, "errno", None) == errno.ETIMEDOUT for each in causes(error))
 
 
 def finish(work: Awaitable[T]) -> T:
@@ -121,10 +130,15 @@ def finish(work: Awaitable[T]) -> T:
     raise RuntimeError("a blocking call tried to suspend")
 
 
-def blocking_body(pieces: AsyncGenerator[bytes, None]) -> Iterator[bytes]:
-    with contextlib.suppress(StopAsyncIteration):
+def iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    """Iterate over a blocking client's asynchronous generator, and close it at the end."""
+    try:
         while True:
-            yield finish(anext(pieces))
+            yield finish(anext(items))
+    except StopAsyncIteration:
+        return
+    finally:
+        finish(items.aclose())
 
 
 async def sleep(seconds: float, *, blocking: bool) -> None:

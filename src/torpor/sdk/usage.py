@@ -1,4 +1,4 @@
-"""What the meter answers."""
+"""The values that the calls on usage return."""
 
 from __future__ import annotations
 
@@ -18,46 +18,77 @@ _PLAIN = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Usage(Value):
+    """Metered time, storage and cost."""
+
     active_seconds: float
+    """Time running, less `frozen_seconds`."""
     resting_seconds: float
-    frozen_seconds: float  # running, but frozen to be saved or to wait for a reply
+    """Time sleeping or paused."""
+    frozen_seconds: float
+    """Time running but frozen, to be saved or to wait for a reply."""
     cpu_seconds: float
-    stored_bytes: int  # at the end of the time asked about
+    """Processor time used."""
+    stored_bytes: int
+    """Bytes stored at the end of the time asked about."""
     stored_gb_hours: float
+    """Storage multiplied by the time for which it was held."""
     cpu_cost: float
+    """The part of the cost that is for CPUs."""
     memory_cost: float
+    """The part of the cost that is for memory."""
     storage_cost: float
+    """The part of the cost that is for storage."""
     cost: float
-    saved: float  # what the resting time would have cost awake
+    """The whole cost, at the server's prices."""
+    saved: float
+    """What the resting time would have cost awake."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Interval(Usage):
+    """A stretch of time that a sandbox spent in one state, with its usage."""
+
     state: str
+    """The state that it was in."""
     started_at: float
+    """When the interval began, as Unix time."""
     ended_at: float
+    """When it ended, as Unix time."""
 
 
 @dataclasses.dataclass(frozen=True)
 class UsageRow(Usage):
+    """The usage of one group in a report."""
+
     sandbox_id: str | None
+    """The sandbox's id, if the report is by sandbox."""
     name: str | None
+    """The sandbox's name, if the report is by sandbox."""
     labels: dict[str, str | None]
-    period: str | None  # when it begins, in UTC
+    """The value of each label that the report is grouped by."""
+    period: str | None
+    """When its hour, day, week or month begins, in UTC."""
 
     def group(self, columns: Sequence[str]) -> list[str | None]:
+        """Return this row's value for each of the report's `groups()`."""
         return [self.labels[each[6:]] if each.startswith("label:") else vars(self)[each] for each in columns]
 
 
 @dataclasses.dataclass(frozen=True)
 class UsageReport:
+    """A project's usage, in groups."""
+
     by: list[str]
+    """What it is grouped by."""
     rows: list[UsageRow]
+    """One row for each group."""
     total: Usage
+    """The sum of all rows."""
     prices: dict[str, float]
+    """The prices from which the costs were worked out."""
 
     def groups(self) -> list[str]:
-        """The columns that tell the rows apart."""
+        """List the columns that tell the rows apart."""
         columns = []
         for each in self.by:
             if each[:6].lower() in ("label:", "label="):
@@ -67,7 +98,10 @@ class UsageReport:
         return list(dict.fromkeys(columns))
 
     def csv(self) -> str:
-        """Text that a spreadsheet would take for a formula, a number or a date gets an apostrophe first."""
+        """Return the report as CSV.
+
+        Text that a spreadsheet would take for a formula, a number or a date gets an apostrophe first.
+        """
         groups, figures = self.groups(), list(vars(self.total))
         writer = csv.writer(file := io.StringIO())
         writer.writerow([*groups, *figures])

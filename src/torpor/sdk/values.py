@@ -1,4 +1,4 @@
-"""What calls return, and the checks on what they are given."""
+"""`SandboxInfo`, the types of common arguments, and their conversion for the wire."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import datetime
 import enum
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 from torpor.errors import InvalidError
@@ -24,6 +24,10 @@ class Unset(enum.Enum):
 
 UNSET = Unset.UNSET
 Duration = float | str | datetime.timedelta
+State = Literal["running", "sleeping", "paused", "stopped", "failed", "terminated"]
+Tier = Literal["memory", "disk", "archive"]
+Unlisted = Literal["deny", "ask"]
+IfExists = Literal["error", "get"]
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -41,7 +45,10 @@ def timestamp(value: float | datetime.datetime | None) -> float | None:
 
 
 def segment(reference: object) -> str:
-    """An id or a name as one part of a path. One that no server could have is replaced by its like."""
+    """Quote an id or a name as one segment of a URL's path.
+
+    Text that no id or name can be is shortened or altered, so that the server answers "not found".
+    """
     text = getattr(reference, "id", reference)
     if not isinstance(text, str) or not text:
         raise InvalidError(f"{reference!r:.80} is not an id or a name")
@@ -52,9 +59,11 @@ def segment(reference: object) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Value:
+    """The base of the frozen records that calls return."""
+
     @classmethod
     def from_json(cls, body: Mapping[str, Any]) -> Self:
-        """Fields that a newer server has added are dropped."""
+        """Build one from a server's reply. Fields that a newer server has added are dropped."""
         return cls(
             **{field.name: body[field.name] for field in dataclasses.fields(cls) if field.name in body}
         )
@@ -62,34 +71,67 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class SandboxInfo(Value):
+    """A sandbox's state and settings at one moment."""
+
     id: str
+    """The sandbox's id."""
     name: str | None
-    state: str
-    tier: str | None
+    """Its name, if it has one."""
+    state: State
+    """Where it is in its lifecycle."""
+    tier: Tier | None
+    """Where it is held while it is not running."""
     saved: bool
+    """Whether its present state is on stable storage."""
     reason: str | None
+    """Why it is in this state, such as the cause of a failure."""
     awake_because: str | None
+    """What keeps it from sleeping when idle."""
     host: str
+    """The host that owns it."""
     runtime: str
-    warning: str | None  # such as how far back its files went after a failure
+    """What isolates it, such as `gvisor`."""
+    warning: str | None
+    """What its user should know, such as how far back its files went after a failure."""
     image: str
+    """The image that it was made from."""
     cpus: float
+    """Its limit on CPUs."""
     memory_mb: int
+    """Its limit on memory, in MiB."""
     disk_mb: int
+    """Its limit on disk, in MiB."""
     env: dict[str, str]
+    """Its environment variables. Each value is `[hidden]` for a key that may not use the sandbox."""
     labels: dict[str, str]
+    """Its labels."""
     egress: list[str] | None
-    unlisted: str
+    """The rules for where it may connect. None is no limit."""
+    unlisted: Unlisted
+    """What happens to a connection that no rule allows."""
     secrets: list[str]
+    """The names of the secrets that it may use."""
     volumes: dict[str, str]
+    """Its volumes, by the path at which each is mounted."""
     idle_timeout: float | None
+    """The idle seconds after which it sleeps. None is never."""
     recover: bool
+    """Whether it is recovered after a crash."""
     instance_id: str | None
+    """The id of its guest's present run."""
     checkpoint_id: str | None
+    """The checkpoint that it stands on."""
     source_id: str | None
+    """The sandbox that it was forked from."""
     created_at: float
+    """When it was created, as Unix time."""
     changed_at: float
+    """When its state last changed, as Unix time."""
     expires_at: float | None
+    """When its `ttl` terminates it, as Unix time."""
     wake_at: float | None
-    files_saved_at: float | None = None  # the moment of its newest saved files
-    by_agent: bool = False  # if not, an agent key can neither terminate it nor roll it back
+    """When it wakes by itself, as Unix time."""
+    files_saved_at: float | None = None
+    """The moment of its newest saved files, as Unix time. None before the first save."""
+    by_agent: bool = False
+    """Whether an agent key made it. If not, an agent key can neither terminate it nor roll it back."""

@@ -18,7 +18,7 @@ from torpor.errors import InvalidError
 from torpor.units import format_size
 
 if TYPE_CHECKING:
-    from torpor.sdk.sandbox import Sandbox
+    from torpor.sdk.blocking import Sandbox
 
 _MARKS = {"added": "A", "modified": "M", "removed": "D"}
 

@@ -15,7 +15,7 @@ from torpor.cli.app import Json, Key, group, pairs, request
 from torpor.units import format_size
 
 if TYPE_CHECKING:
-    from torpor.sdk.images import Image
+    from torpor.sdk.blocking import Image
 
 image = group("image", "Build, import, list and remove images.")
 

@@ -19,8 +19,7 @@ from torpor.errors import InvalidError, NotFoundError, TorporError
 from torpor.units import parse_size
 
 if TYPE_CHECKING:
-    from torpor.sdk.modes import Sync
-    from torpor.sdk.processes import Process
+    from torpor.sdk.blocking import Process
 
 Words = Annotated[
     list[str], typer.Argument(metavar="-- COMMAND...", help="One word is text for a shell; more are an argv.")
@@ -92,7 +91,7 @@ def _has_input() -> bool:
 
 def _spawn_terminal(
     sandbox: torpor.Sandbox, command: str | list[str] | None, env: dict[str, str], **options: Any
-) -> Process[Sync]:
+) -> Process:
     from torpor.cli import terminal
 
     rows, cols = terminal.size()
@@ -102,7 +101,7 @@ def _spawn_terminal(
     return sandbox.spawn(command, pty=True, rows=rows, cols=cols, env=known | env, **options)
 
 
-def _view(sandbox: torpor.Sandbox, process: Process[Sync], key: str, **options: bool) -> int:
+def _view(sandbox: torpor.Sandbox, process: Process, key: str, **options: bool) -> int:
     from torpor.cli import foreground, terminal
 
     detach_key = terminal.parse_key(key)
@@ -196,7 +195,7 @@ def _put_off(received: list[int], number: int) -> None:
     received.append(number)
 
 
-def _chosen(sandbox: torpor.Sandbox, reference: str | None, *, attachable: bool = False) -> Process[Sync]:
+def _chosen(sandbox: torpor.Sandbox, reference: str | None, *, attachable: bool = False) -> Process:
     if reference is not None:
         return sandbox.process(reference)
     found = sandbox.processes()

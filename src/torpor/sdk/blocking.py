@@ -1,0 +1,939 @@
+"""The blocking classes. `scripts/generate` writes this file from their `Async` twins: do not edit it.
+
+Each call runs its twin's coroutine, through a private subclass of the twin that uses a blocking client.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import httpx
+
+from torpor.sdk.approvals import ApprovalStatus, AsyncApproval, BaseApproval
+from torpor.sdk.base import Handle, SandboxHandle
+from torpor.sdk.checkpoints import AsyncCheckpoint, BaseCheckpoint
+from torpor.sdk.code import AsyncContext, BaseContext, CodeError, CodeResult, Execution
+from torpor.sdk.events import BlockingEventCalls, Moment
+from torpor.sdk.exports import ExportProgress, File
+from torpor.sdk.file_values import Difference, FileInfo
+from torpor.sdk.files import AsyncFiles, Data, Path
+from torpor.sdk.images import AsyncImage, BaseImage, Command, ImageInfo
+from torpor.sdk.listeners import AsyncListener, BaseListener
+from torpor.sdk.processes import Argv, AsyncProcess, BaseProcess, Chunk, ProcessInfo, Result
+from torpor.sdk.sandbox import AsyncSandbox, CreateOptions
+from torpor.sdk.secrets import AsyncSecret, BaseSecret, BlockingSecret
+from torpor.sdk.transfers import Progress
+from torpor.sdk.transport import finish, iterate
+from torpor.sdk.usage import Interval, Usage, UsageReport
+from torpor.sdk.values import UNSET, Duration, IfExists, SandboxInfo, State, Tier, Unlisted, Unset
+from torpor.sdk.volumes import AsyncVolume, BaseVolume
+from torpor.sdk.watches import Watch
+
+
+class _Approval(AsyncApproval):
+    _blocking = True
+
+
+class Approval(BaseApproval):
+    """A question that a sandbox sleeps on. Its fields are as of this handle's last call."""
+
+    _blocking = True
+
+    def approve(
+        self, comment: str | None = None, *, always: bool = False, idempotency_key: str | None = None
+    ) -> Self:
+        """Wake the sandbox with a yes. If a guarded file has changed, the status becomes `stale` instead.
+
+        With `always`, a held connection's destination joins the sandbox's egress rules.
+        """
+        return self._adopt(
+            finish(self._as(_Approval).approve(comment, always=always, idempotency_key=idempotency_key))
+        )
+
+    def deny(self, comment: str | None = None, *, idempotency_key: str | None = None) -> Self:
+        """Wake the sandbox with a no."""
+        return self._adopt(finish(self._as(_Approval).deny(comment, idempotency_key=idempotency_key)))
+
+    @classmethod
+    def get(cls, approval_id: str) -> Self:
+        """Find an approval by its id."""
+        return finish(_Approval.get(approval_id))._as(cls)
+
+    @classmethod
+    def list(
+        cls,
+        status: ApprovalStatus | Sequence[ApprovalStatus] | None = "pending",
+        sandbox: str | SandboxHandle | None = None,
+    ) -> builtins.list[Self]:
+        """List approvals, oldest first. `status=None` gives all; `sandbox` is a handle, an id or a name."""
+        return [each._as(cls) for each in finish(_Approval.list(status, sandbox))]
+
+    def read(self, path: str) -> bytes:
+        """Read a guarded file as it was when the question was asked, or its start if `truncated`."""
+        return finish(self._as(_Approval).read(path))
+
+    def refresh(self) -> Self:
+        """Bring its fields up to date, and return it."""
+        return self._adopt(finish(self._as(_Approval).refresh()))
+
+    def wait(self, timeout: Duration | None = None) -> Self:
+        """Wait until it is no longer pending, and return it. Only the status `approved` means yes."""
+        return self._adopt(finish(self._as(_Approval).wait(timeout)))
+
+
+class _Checkpoint(AsyncCheckpoint):
+    _blocking = True
+
+
+class Checkpoint(BaseCheckpoint):
+    """One saved moment of a sandbox, which never changes."""
+
+    _blocking = True
+
+    def delete(self, *, idempotency_key: str | None = None) -> None:
+        """Delete this checkpoint."""
+        return finish(self._as(_Checkpoint).delete(idempotency_key=idempotency_key))
+
+
+class _Context(AsyncContext):
+    _blocking = True
+
+
+class Context(BaseContext):
+    """An interpreter with variables of its own."""
+
+    _blocking = True
+
+    def delete(self, *, idempotency_key: str | None = None) -> None:
+        """End the interpreter and remove the context."""
+        return finish(self._as(_Context).delete(idempotency_key=idempotency_key))
+
+    def interrupt(self, *, idempotency_key: str | None = None) -> None:
+        """Stop the cell that is running, as Ctrl-C would."""
+        return finish(self._as(_Context).interrupt(idempotency_key=idempotency_key))
+
+    def restart(self, *, idempotency_key: str | None = None) -> None:
+        """Forget the variables, and end the processes that its cells have started."""
+        return finish(self._as(_Context).restart(idempotency_key=idempotency_key))
+
+
+class _Files(AsyncFiles):
+    _blocking = True
+
+
+class Files(Handle):
+    """The files of a sandbox, as `sb.files`.
+
+    Relative paths start in the working folder of `user`, who also owns what is made."""
+
+    _blocking = True
+
+    def download(
+        self, remote: Path, local: Path, *, progress: Progress | None = None, user: str | None = None
+    ) -> FileInfo:
+        """Copy a file or a folder out of the sandbox, with the same rules for names as `upload`.
+
+        Nothing is written outside `local`, and nothing at all if the transfer fails.
+        """
+        return finish(self._as(_Files).download(remote, local, progress=progress, user=user))
+
+    def exists(self, path: Path, *, user: str | None = None) -> bool:
+        """Say whether anything is at a path."""
+        return finish(self._as(_Files).exists(path, user=user))
+
+    def list(self, path: Path = ".", *, depth: int = 1, user: str | None = None) -> builtins.list[FileInfo]:
+        """List what a folder holds, down to `depth` levels, sorted by path."""
+        return finish(self._as(_Files).list(path, depth=depth, user=user))
+
+    def mkdir(
+        self,
+        path: Path,
+        *,
+        mode: int | None = None,
+        exist_ok: bool = True,
+        user: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> FileInfo:
+        """Make a folder, and any missing folders above it."""
+        return finish(
+            self._as(_Files).mkdir(
+                path, mode=mode, exist_ok=exist_ok, user=user, idempotency_key=idempotency_key
+            )
+        )
+
+    def move(
+        self, source: Path, target: Path, *, user: str | None = None, idempotency_key: str | None = None
+    ) -> FileInfo:
+        """Move or rename a file or a folder. `target` is the new name; a file that has it is replaced."""
+        return finish(self._as(_Files).move(source, target, user=user, idempotency_key=idempotency_key))
+
+    def read(
+        self, path: Path, *, offset: int = 0, length: int | None = None, user: str | None = None
+    ) -> bytes:
+        """Read a file's bytes, or `length` of them from `offset`."""
+        return finish(self._as(_Files).read(path, offset=offset, length=length, user=user))
+
+    def read_text(self, path: Path, *, encoding: str = "utf-8", user: str | None = None) -> str:
+        """Read a whole file as text."""
+        return finish(self._as(_Files).read_text(path, encoding=encoding, user=user))
+
+    def remove(
+        self,
+        path: Path,
+        *,
+        recursive: bool = True,
+        missing_ok: bool = False,
+        user: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Remove a file, a link, or a folder with all that it holds."""
+        return finish(
+            self._as(_Files).remove(
+                path, recursive=recursive, missing_ok=missing_ok, user=user, idempotency_key=idempotency_key
+            )
+        )
+
+    def stat(self, path: Path, *, user: str | None = None) -> FileInfo:
+        """Describe a path. A symbolic link is described, not followed."""
+        return finish(self._as(_Files).stat(path, user=user))
+
+    def stream(self, path: Path, *, user: str | None = None) -> Generator[bytes, None, None]:
+        """Iterate over a file's bytes in pieces, without holding it all in memory."""
+        return iterate(self._as(_Files).stream(path, user=user))
+
+    def upload(
+        self,
+        local: Path,
+        remote: Path,
+        *,
+        progress: Progress | None = None,
+        user: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> FileInfo:
+        """Copy a local file or folder into the sandbox.
+
+        A file becomes `remote`, or goes into it if it ends in a slash. A folder is merged into it.
+        """
+        return finish(
+            self._as(_Files).upload(
+                local, remote, progress=progress, user=user, idempotency_key=idempotency_key
+            )
+        )
+
+    def watch(
+        self,
+        path: Path = ".",
+        *,
+        recursive: bool = False,
+        timeout: Duration | None = None,
+        user: str | None = None,
+    ) -> Watch:
+        """Watch for changes in a folder, until `timeout`, `close()` or the folder's removal."""
+        return Watch(self._as(_Files).watch(path, recursive=recursive, timeout=timeout, user=user))
+
+    def write(
+        self,
+        path: Path,
+        data: Data,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> FileInfo:
+        """Create or replace a file, atomically. `data` may also be an open file, or yield pieces."""
+        return finish(
+            self._as(_Files).write(path, data, mode=mode, user=user, idempotency_key=idempotency_key)
+        )
+
+
+class _Image(AsyncImage):
+    _blocking = True
+
+
+class Image(BaseImage):
+    """A recipe for an image. Each step returns a new recipe, and nothing happens before `build`."""
+
+    _blocking = True
+
+    def build(
+        self,
+        name: str | None = None,
+        *,
+        on_log: Callable[[str], object] | None = None,
+        start: Command | None = None,
+        ready: Command | None = None,
+        cache: bool = True,
+        pull: bool = False,
+        egress: Sequence[str] | None = None,
+        idempotency_key: str | None = None,
+    ) -> ImageInfo:
+        """Build the image. One that already has the name is replaced once the build has succeeded."""
+        return finish(
+            self._as(_Image).build(
+                name,
+                on_log=on_log,
+                start=start,
+                ready=ready,
+                cache=cache,
+                pull=pull,
+                egress=egress,
+                idempotency_key=idempotency_key,
+            )
+        )
+
+    @classmethod
+    def get(cls, name: str) -> ImageInfo:
+        """Describe an image in the catalogue."""
+        return finish(_Image.get(name))
+
+    @classmethod
+    def list(cls) -> builtins.list[ImageInfo]:
+        """List the images in the catalogue."""
+        return finish(_Image.list())
+
+    @classmethod
+    def remove(cls, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
+        """Remove an image from the catalogue. Its sandboxes and checkpoints are not affected."""
+        return finish(_Image.remove(image, idempotency_key=idempotency_key))
+
+
+class _Listener(AsyncListener):
+    _blocking = True
+
+
+class Listener(BaseListener):
+    """A port of a sandbox that clients can reach at `url`."""
+
+    _blocking = True
+
+    def close(self, *, idempotency_key: str | None = None) -> None:
+        """Close the port and end its connections. Its token and its links never work again."""
+        return finish(self._as(_Listener).close(idempotency_key=idempotency_key))
+
+    def link(self, expires_in: Duration = 3600, *, idempotency_key: str | None = None) -> str:
+        """Make a URL that needs no token until it expires. In a browser it signs in for the whole site."""
+        return finish(self._as(_Listener).link(expires_in, idempotency_key=idempotency_key))
+
+
+class _Process(AsyncProcess):
+    _blocking = True
+
+
+class Process(BaseProcess):
+    """A process in a sandbox. It belongs to the sandbox, and goes on without this handle."""
+
+    _blocking = True
+
+    def info(self) -> ProcessInfo:
+        """Fetch its present description."""
+        return finish(self._as(_Process).info())
+
+    def kill(self, signal: int | str = 9, *, idempotency_key: str | None = None) -> None:
+        """Send it a signal, by number or name. SIGKILL reaches all its descendants."""
+        return finish(self._as(_Process).kill(signal, idempotency_key=idempotency_key))
+
+    def output(self, offset: int = 0, follow: bool = True) -> Generator[Chunk, None, None]:
+        """Iterate over its output from `offset` until it exits, or with `follow=False` until now."""
+        return iterate(self._as(_Process).output(offset, follow))
+
+    def resize(self, rows: int, cols: int, *, idempotency_key: str | None = None) -> None:
+        """Set the size of its terminal."""
+        return finish(self._as(_Process).resize(rows, cols, idempotency_key=idempotency_key))
+
+    def wait(self, timeout: Duration | None = None) -> Result:
+        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on."""
+        return finish(self._as(_Process).wait(timeout))
+
+    def write(self, data: str | bytes, *, close: bool = False, idempotency_key: str | None = None) -> None:
+        """Send input. With `close`, the input ends after it."""
+        return finish(self._as(_Process).write(data, close=close, idempotency_key=idempotency_key))
+
+
+class _Sandbox(AsyncSandbox):
+    _blocking = True
+
+
+class Sandbox(BlockingEventCalls):
+    """An isolated Linux computer. Make one with `Sandbox.create()`.
+
+    Leaving an `with` block terminates a sandbox that was created, and not one that was found."""
+
+    _blocking = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.created:
+            self.terminate()
+
+    def ask(
+        self,
+        question: str,
+        action: Any = None,
+        guard: Sequence[str | os.PathLike[str]] | str | None = None,
+        expires_in: Duration | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Approval:
+        """Take a checkpoint and sleep until a person decides. This returns as soon as it sleeps."""
+        return finish(
+            self._as(_Sandbox).ask(question, action, guard, expires_in, idempotency_key=idempotency_key)
+        )._as(Approval)
+
+    def checkpoint(
+        self, name: str | None = None, memory: bool = True, *, idempotency_key: str | None = None
+    ) -> Checkpoint:
+        """Save this moment. A named checkpoint outlives the sandbox; `memory=False` keeps files alone."""
+        return finish(self._as(_Sandbox).checkpoint(name, memory, idempotency_key=idempotency_key))._as(
+            Checkpoint
+        )
+
+    def checkpoints(self) -> builtins.list[Checkpoint]:
+        """List its own checkpoints and those that it descends from, oldest first."""
+        return [each._as(Checkpoint) for each in finish(self._as(_Sandbox).checkpoints())]
+
+    def contexts(self) -> builtins.list[Context]:
+        """List its interpreters."""
+        return [each._as(Context) for each in finish(self._as(_Sandbox).contexts())]
+
+    @classmethod
+    def create(
+        cls,
+        image: str | ImageInfo | BaseImage | Unset | None = UNSET,
+        name: str | None = None,
+        *,
+        runtime: str | None = None,
+        cpus: float | Unset = UNSET,
+        memory_mb: int | Unset = UNSET,
+        disk_mb: int | Unset = UNSET,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        egress: Sequence[str] | None = None,
+        unlisted: Unlisted | Unset = UNSET,
+        secrets: Sequence[str | BaseSecret] | None = None,
+        volumes: Mapping[str, str | BaseVolume] | None = None,
+        idle_timeout: Duration | Unset | None = UNSET,
+        ttl: Duration | None = None,
+        recover: bool | Unset = UNSET,
+        if_exists: IfExists = "error",
+        checkpoint: str | BaseCheckpoint | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create a running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
+
+        From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
+        With `if_exists="get"`, a sandbox that already has the name is returned as it is, with
+        `created` false.
+        """
+        return finish(
+            _Sandbox.create(
+                image,
+                name,
+                runtime=runtime,
+                cpus=cpus,
+                memory_mb=memory_mb,
+                disk_mb=disk_mb,
+                env=env,
+                labels=labels,
+                egress=egress,
+                unlisted=unlisted,
+                secrets=secrets,
+                volumes=volumes,
+                idle_timeout=idle_timeout,
+                ttl=ttl,
+                recover=recover,
+                if_exists=if_exists,
+                checkpoint=checkpoint,
+                idempotency_key=idempotency_key,
+            )
+        )._as(cls)
+
+    def create_context(
+        self, name: str | None = None, cwd: str | None = None, *, idempotency_key: str | None = None
+    ) -> Context:
+        """Start another interpreter. One that already has the name is returned as it is."""
+        return finish(self._as(_Sandbox).create_context(name, cwd, idempotency_key=idempotency_key))._as(
+            Context
+        )
+
+    @classmethod
+    def create_service(
+        cls,
+        /,
+        command: str | Sequence[str],
+        ports: Sequence[int] = (),
+        *,
+        public: bool = False,
+        tcp: bool = False,
+        host_header: str | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        ready_timeout: Duration = 60,
+        **options: Unpack[CreateOptions],
+    ) -> Self:
+        """Create a sandbox that runs the command as a service, with a listener on each port.
+
+        It returns once every port accepts connections; see `listeners()`. `options` are those of `create`.
+        """
+        return finish(
+            _Sandbox.create_service(
+                command,
+                ports,
+                public=public,
+                tcp=tcp,
+                host_header=host_header,
+                cwd=cwd,
+                user=user,
+                ready_timeout=ready_timeout,
+                **options,
+            )
+        )._as(cls)
+
+    def delete_checkpoint(
+        self, checkpoint: str | BaseCheckpoint, *, idempotency_key: str | None = None
+    ) -> Checkpoint:
+        """Delete one of its own checkpoints, by id or name. One that it only descends from is not found."""
+        return finish(self._as(_Sandbox).delete_checkpoint(checkpoint, idempotency_key=idempotency_key))._as(
+            Checkpoint
+        )
+
+    def diff(
+        self, checkpoint: str | BaseCheckpoint, to: str | BaseCheckpoint | None = None, *, under: Path = "/"
+    ) -> builtins.list[Difference]:
+        """List the paths that changed since a checkpoint, up to now or to a second one. It wakes nothing."""
+        return finish(self._as(_Sandbox).diff(checkpoint, to, under=under))
+
+    def exec(
+        self,
+        command: Argv,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        stdin: str | bytes | None = None,
+        timeout: Duration | None = None,
+        check: bool = False,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Result:
+        """Run a command to its end: text in a shell, or a list as it is. `check` raises if it fails."""
+        return finish(
+            self._as(_Sandbox).exec(
+                command, cwd, env, user, stdin, timeout, check, idempotency_key=idempotency_key
+            )
+        )
+
+    def exec_stream(
+        self,
+        command: Argv,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        keep_stdin: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Generator[ProcessInfo | Chunk, None, None]:
+        """Run a command with no limit on output. Yields a `ProcessInfo`, `Chunk`s, then a `ProcessInfo`."""
+        return iterate(
+            self._as(_Sandbox).exec_stream(
+                command, cwd, env, user, timeout, keep_stdin=keep_stdin, idempotency_key=idempotency_key
+            )
+        )
+
+    def export(self, file: File, *, progress: ExportProgress | None = None) -> int:
+        """Write its present state, and all that it runs on, to one file. Returns the file's size."""
+        return finish(self._as(_Sandbox).export(file, progress=progress))
+
+    @property
+    def files(self) -> Files:
+        """The calls that read, write and copy its files."""
+        return self._as(_Sandbox).files._as(Files)
+
+    def fork(
+        self,
+        count: int = 1,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        *,
+        volumes: Mapping[str, str | BaseVolume] | None = None,
+        idempotency_key: str | None = None,
+    ) -> builtins.list[Self]:
+        """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
+
+        They get its volumes read-only, or else those in `volumes`.
+        """
+        return [
+            self._adopt(each)
+            for each in finish(
+                self._as(_Sandbox).fork(count, labels, ttl, volumes=volumes, idempotency_key=idempotency_key)
+            )
+        ]
+
+    @classmethod
+    def get(cls, id_or_name: str) -> Self:
+        """Find a sandbox in any state, by id or name. This never wakes it."""
+        return finish(_Sandbox.get(id_or_name))._as(cls)
+
+    @classmethod
+    def import_(
+        cls,
+        file: File,
+        name: str | None = None,
+        *,
+        trust_runtime: bool = False,
+        progress: ExportProgress | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create a running sandbox from an export. It keeps the name that it had, if that is free."""
+        return finish(
+            _Sandbox.import_(
+                file, name, trust_runtime=trust_runtime, progress=progress, idempotency_key=idempotency_key
+            )
+        )._as(cls)
+
+    def info(self) -> SandboxInfo:
+        """Fetch its present state and settings. This never wakes it."""
+        return finish(self._as(_Sandbox).info())
+
+    @classmethod
+    def list(
+        cls, state: State | Sequence[State] | None = None, labels: Mapping[str, str] | None = None
+    ) -> builtins.list[Self]:
+        """List sandboxes with the state and all the labels, oldest first. Terminated ones only by `state`."""
+        return [each._as(cls) for each in finish(_Sandbox.list(state, labels))]
+
+    def listener(
+        self,
+        port: int,
+        public: bool = False,
+        tcp: bool = False,
+        host_header: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Listener:
+        """Open a port for HTTP and WebSocket, or with `tcp` for raw TCP. Traffic wakes a sleeping sandbox.
+
+        For a port that is open already, this sets the options and keeps the URL and the token.
+        """
+        return finish(
+            self._as(_Sandbox).listener(port, public, tcp, host_header, idempotency_key=idempotency_key)
+        )._as(Listener)
+
+    def listeners(self) -> builtins.list[Listener]:
+        """List its open ports."""
+        return [each._as(Listener) for each in finish(self._as(_Sandbox).listeners())]
+
+    def pause(
+        self, tier: Tier = "memory", wait: bool = True, *, idempotency_key: str | None = None
+    ) -> SandboxInfo:
+        """Freeze and save it, until `resume()`. With `wait=False` the save goes on in the background."""
+        return finish(self._as(_Sandbox).pause(tier, wait, idempotency_key=idempotency_key))
+
+    def process(self, id_or_name: str) -> Process:
+        """Find one of its processes by id or name."""
+        return finish(self._as(_Sandbox).process(id_or_name))._as(Process)
+
+    def processes(self) -> builtins.list[Process]:
+        """List the processes that were started through Torpor."""
+        return [each._as(Process) for each in finish(self._as(_Sandbox).processes())]
+
+    @classmethod
+    def project_usage(
+        cls,
+        by: str | Sequence[str] = "sandbox",
+        labels: Mapping[str, str] | None = None,
+        since: Moment = None,
+        until: Moment = None,
+        *,
+        sandbox: str | None = None,
+    ) -> UsageReport:
+        """Report usage by any of `sandbox`, `label:KEY` and one of `hour`, `day`, `week` and `month`."""
+        return finish(_Sandbox.project_usage(by, labels, since, until, sandbox=sandbox))
+
+    def promote(self, *, idempotency_key: str | None = None) -> Self:
+        """Give this fork's state to its source, which is returned. The fork ends."""
+        return self._adopt(finish(self._as(_Sandbox).promote(idempotency_key=idempotency_key)))
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        json: Any = None,
+        data: Mapping[str, Any] | bytes | str | None = None,
+        content: bytes | str | None = None,
+        blocking: bool = True,
+        timeout: Duration = 3600,
+        idempotency_key: str | None = None,
+    ) -> httpx.Response:
+        """Send an HTTP request under the sandbox's rules and with its secrets. Redirects are not followed.
+
+        If `blocking`, the sandbox sleeps until the reply has come.
+        """
+        return finish(
+            self._as(_Sandbox).request(
+                method,
+                url,
+                params=params,
+                headers=headers,
+                json=json,
+                data=data,
+                content=content,
+                blocking=blocking,
+                timeout=timeout,
+                idempotency_key=idempotency_key,
+            )
+        )
+
+    def resume(self, *, idempotency_key: str | None = None) -> SandboxInfo:
+        """Let a paused or sleeping sandbox go on, with the same processes."""
+        return finish(self._as(_Sandbox).resume(idempotency_key=idempotency_key))
+
+    def rollback(
+        self, checkpoint: str | BaseCheckpoint, *, idempotency_key: str | None = None
+    ) -> SandboxInfo:
+        """Run on from a checkpoint. What it had until now becomes a checkpoint of the kind `undo`."""
+        return finish(self._as(_Sandbox).rollback(checkpoint, idempotency_key=idempotency_key))
+
+    def run_code(
+        self,
+        code: str,
+        context: BaseContext | str | None = None,
+        timeout: Duration | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        language: str = "python",
+        on_stdout: Callable[[str], object] | None = None,
+        on_stderr: Callable[[str], object] | None = None,
+        on_result: Callable[[CodeResult], object] | None = None,
+        on_error: Callable[[CodeError], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Execution:
+        """Run Python whose variables last. An error in the code, or a timeout, is returned in `.error`.
+
+        A `context` given by name is made on first use. The `on_` functions get the output as it comes.
+        """
+        return finish(
+            self._as(_Sandbox).run_code(
+                code,
+                context,
+                timeout,
+                env=env,
+                language=language,
+                on_stdout=on_stdout,
+                on_stderr=on_stderr,
+                on_result=on_result,
+                on_error=on_error,
+                idempotency_key=idempotency_key,
+            )
+        )
+
+    def set_egress(
+        self, egress: Sequence[str] | None, unlisted: Unlisted = "deny", *, idempotency_key: str | None = None
+    ) -> SandboxInfo:
+        """Replace the egress rules, and end the connections that they forbid. `[]` allows nothing, None all.
+
+        With `unlisted="ask"`, a connection to any other host waits for a person's decision.
+        """
+        return finish(self._as(_Sandbox).set_egress(egress, unlisted, idempotency_key=idempotency_key))
+
+    def set_recovery(
+        self,
+        intercept: Sequence[str] = (),
+        idempotent: Sequence[str] = (),
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Name the hosts, beside its secrets', to which any program's requests are sent at most once.
+
+        The `idempotent` ones honour `Idempotency-Key`, so a request whose outcome is unknown is sent again.
+        """
+        return finish(self._as(_Sandbox).set_recovery(intercept, idempotent, idempotency_key=idempotency_key))
+
+    def sleep(
+        self,
+        tier: Tier = "memory",
+        wake_after: Duration | None = None,
+        *,
+        wait: bool = True,
+        idempotency_key: str | None = None,
+    ) -> SandboxInfo:
+        """Freeze and save it like `pause()`, until any call or traffic that needs the guest wakes it."""
+        return finish(self._as(_Sandbox).sleep(tier, wake_after, wait=wait, idempotency_key=idempotency_key))
+
+    def spawn(
+        self,
+        command: Argv | None = None,
+        name: str | None = None,
+        pty: bool = False,
+        service: bool = False,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        stdin: str | bytes | None = None,
+        timeout: Duration | None = None,
+        rows: int | None = None,
+        cols: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Process:
+        """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
+        return finish(
+            self._as(_Sandbox).spawn(
+                command,
+                name,
+                pty,
+                service,
+                cwd=cwd,
+                env=env,
+                user=user,
+                stdin=stdin,
+                timeout=timeout,
+                rows=rows,
+                cols=cols,
+                idempotency_key=idempotency_key,
+            )
+        )._as(Process)
+
+    def start(self, *, idempotency_key: str | None = None) -> SandboxInfo:
+        """Boot a stopped or failed sandbox afresh, with its files and its services.
+
+        A failed one gets the newest files that were saved, and `warning` says how far back they go.
+        """
+        return finish(self._as(_Sandbox).start(idempotency_key=idempotency_key))
+
+    def stop(self, *, idempotency_key: str | None = None) -> SandboxInfo:
+        """End its processes and keep its files."""
+        return finish(self._as(_Sandbox).stop(idempotency_key=idempotency_key))
+
+    def terminate(self, *, idempotency_key: str | None = None) -> SandboxInfo:
+        """End it for good. Its named checkpoints and its events stay."""
+        return finish(self._as(_Sandbox).terminate(idempotency_key=idempotency_key))
+
+    def timeline(self, since: Moment = None, until: Moment = None) -> builtins.list[Interval]:
+        """List the last 1,000 intervals that it spent in one state, oldest first."""
+        return finish(self._as(_Sandbox).timeline(since, until))
+
+    def update(
+        self,
+        *,
+        name: str | Unset | None = UNSET,
+        labels: Mapping[str, str] | Unset = UNSET,
+        idle_timeout: Duration | Unset | None = UNSET,
+        ttl: Duration | Unset | None = UNSET,
+        memory_mb: int | Unset = UNSET,
+        idempotency_key: str | None = None,
+    ) -> SandboxInfo:
+        """Change the settings that are given. None clears a name or a time; `labels` replaces them all."""
+        return finish(
+            self._as(_Sandbox).update(
+                name=name,
+                labels=labels,
+                idle_timeout=idle_timeout,
+                ttl=ttl,
+                memory_mb=memory_mb,
+                idempotency_key=idempotency_key,
+            )
+        )
+
+    def usage(self, since: Moment = None, until: Moment = None) -> Usage:
+        """Return its metered time, storage and cost, between two moments if they are given."""
+        return finish(self._as(_Sandbox).usage(since, until))
+
+
+class _Secret(AsyncSecret):
+    _blocking = True
+
+
+class Secret(BlockingSecret):
+    """A credential that the daemon adds to a sandbox's requests."""
+
+    _blocking = True
+
+    @classmethod
+    def get(cls, name: str) -> Self:
+        """Describe a secret. Nothing gives its value back."""
+        return finish(_Secret.get(name))._as(cls)
+
+    @classmethod
+    def list(cls) -> builtins.list[Self]:
+        """List the secrets, without their values."""
+        return [each._as(cls) for each in finish(_Secret.list())]
+
+    @classmethod
+    def set(
+        cls,
+        name: str,
+        value: str | bytes,
+        hosts: Sequence[str] | None = None,
+        header: str = "Authorization",
+        basic_user: str | None = None,
+        env: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Store a value that the daemon puts into `header` of each request to `hosts`.
+
+        Sandboxes that name the secret find a placeholder in the variable `env`. With `basic_user` the
+        value is the password of Basic auth. Without `hosts`, an existing secret gets a new value.
+        """
+        return finish(
+            _Secret.set(name, value, hosts, header, basic_user, env, idempotency_key=idempotency_key)
+        )._as(cls)
+
+
+class _Volume(AsyncVolume):
+    _blocking = True
+
+
+class Volume(BaseVolume):
+    """A named folder that outlives sandboxes.
+
+    Mount one with `create(volumes={"/data": "name"})`, or read-only with `"name:ro"`."""
+
+    _blocking = True
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        *,
+        size_mb: int | Unset = UNSET,
+        if_exists: IfExists = "error",
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create an empty volume, by default of 10,240 MiB.
+
+        With `if_exists="get"`, one that already has the name is returned as it is.
+        """
+        return finish(
+            _Volume.create(name, size_mb=size_mb, if_exists=if_exists, idempotency_key=idempotency_key)
+        )._as(cls)
+
+    def delete(self, *, idempotency_key: str | None = None) -> None:
+        """Remove it and its files for good. No sandbox but a terminated one may have it."""
+        return finish(self._as(_Volume).delete(idempotency_key=idempotency_key))
+
+    @classmethod
+    def get(cls, name: str) -> Self:
+        """Find a volume by name."""
+        return finish(_Volume.get(name))._as(cls)
+
+    @classmethod
+    def list(cls) -> builtins.list[Self]:
+        """List the volumes."""
+        return [each._as(cls) for each in finish(_Volume.list())]
+
+    def update(self, *, size_mb: int, idempotency_key: str | None = None) -> None:
+        """Change its size, also while it is mounted."""
+        return finish(self._as(_Volume).update(size_mb=size_mb, idempotency_key=idempotency_key))
+
+    def used_bytes(self) -> int:
+        """Fetch how many bytes of its size are taken now."""
+        return finish(self._as(_Volume).used_bytes())
