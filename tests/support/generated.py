@@ -1,7 +1,9 @@
 """The files of the manual that come from the code. `scripts/generate` writes them."""
 
 import ast
+import functools
 import inspect
+import itertools
 import json
 import re
 from pathlib import Path
@@ -9,11 +11,19 @@ from pathlib import Path
 import typer
 
 import torpor
+from support import blocking_sdk
 from torpor import errors, plugins
 from torpor.cli.app import app
 from torpor.routes.app import build_app
 
 ROOT = Path(__file__).parents[2]
+_CLIENT_SETTINGS = {
+    "home": "see its page",
+    "cache": "see its page",
+    "url": "unset",
+    "api_key": "unset",
+    "ca_file": "unset",
+}
 
 
 def openapi():
@@ -24,35 +34,65 @@ def _summary(thing):
     return " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split()).replace("|", "\\|")
 
 
+def _row(*cells):
+    if not all(cell.strip("` ") for cell in cells):
+        raise ValueError(f"the reference would have an empty cell; describe {cells[0]}")
+    return f"| {' | '.join(cells)} |"
+
+
+def _table(headings, rows):
+    return [_row(*headings), "|---" * len(headings) + "|", *rows, ""] if rows else []
+
+
 def _call(name, function):
     shown = []
     for each in inspect.signature(function).parameters.values():
         if each.name not in ("self", "cls", "idempotency_key"):
             star = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
             shown.append(star + each.name + ("" if each.default is each.empty else f"={each.default!r}"))
-    return f"| `{name}({', '.join(shown)})` | {_summary(function)} |"
+    return _row(f"`{name}({', '.join(shown)})`", _summary(function))
+
+
+def fields(kind):
+    """The public attributes of a class, each with the docstring under it, which only its source holds."""
+    found = {}
+    for base in reversed(kind.__mro__[:-1]):
+        body = ast.parse(inspect.getsource(base)).body[0].body
+        constructors = [each.body for each in body if getattr(each, "name", None) == "__init__"]
+        for statements in (body, *constructors):
+            for node, following in itertools.pairwise([*statements, None]):
+                if isinstance(node, ast.Assign | ast.AnnAssign):
+                    target = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
+                    if statements is body or target.startswith("self."):
+                        text = following.value if isinstance(following, ast.Expr) else None
+                        found[target.removeprefix("self.")] = (
+                            text.value if isinstance(text, ast.Constant) else ""
+                        )
+    found |= {
+        name: _summary(value)
+        for name, value in inspect.getmembers(kind)
+        if isinstance(value, property | functools.cached_property)
+    }
+    return {name: text for name, text in found.items() if not name.startswith("_")}
 
 
 def sdk():
-    from torpor.sdk.files import Files
-
     lines = []
-    for kind in (*(getattr(torpor, name) for name in torpor.__all__), Files):
-        name = "Sandbox.files" if kind is Files else kind.__name__
-        if issubclass(kind, Exception) or name.startswith("Async"):
+    for name in torpor.__all__:
+        kind = getattr(torpor, name)
+        if not inspect.isclass(kind) or issubclass(kind, Exception) or name.startswith("Async"):
             continue
-        members = {each: getattr(kind, each) for each in dir(kind) if each[0] != "_" and each != "from_json"}
+        described = fields(kind)
         calls = [
             _call(each, value)
-            for each, value in members.items()
-            if inspect.isroutine(value) and callable(value)
+            for each, value in inspect.getmembers(kind, inspect.isroutine)
+            if not each.startswith("_") and each not in ("from_json", *described)
         ]
-        fields = [*getattr(kind, "__dataclass_fields__", ())]
-        lines += [f"### {name}", ""]
-        lines += [", ".join(f"`{each}`" for each in fields), ""] if fields else []
-        lines += ["| Call | |", "|---|---|", *calls, ""] if calls else []
-        if not fields and not calls:
-            del lines[-2:]
+        if not ast.get_docstring(ast.parse(inspect.getsource(kind)).body[0]):
+            raise ValueError(f"{name} needs a docstring")
+        lines += [f"### {'Sandbox.files' if name == 'Files' else name}", "", _summary(kind), ""]
+        lines += _table(("Call", "What it does"), calls)
+        lines += _table(("Field", "Meaning"), [_row(f"`{each}`", text) for each, text in described.items()])
     return lines
 
 
@@ -64,10 +104,10 @@ def commands():
         elif not command.hidden:
             options = [max(each.opts, key=len) for each in command.params if each.opts[0].startswith("-")]
             summary = " ".join((command.help or "").split("\n\n")[0].split())
-            yield f"| `{' '.join(words)}` | {summary} | {' '.join(f'`{each}`' for each in options)} |"
+            yield _row(f"`{' '.join(words)}`", summary, " ".join(f"`{each}`" for each in options) or "none")
 
     plugins.modules("torpor.cli.commands")
-    return ["| Command | | Options |", "|---|---|---|", *walk(typer.main.get_command(app), ["torpor"]), ""]
+    return _table(("Command", "What it does", "Options"), [*walk(typer.main.get_command(app), ["torpor"])])
 
 
 def settings():
@@ -80,22 +120,24 @@ def settings():
         for path in sorted((ROOT / "docs").glob("*.md"))
         if path.stem != "reference"
     }
-    fields = {name: field for kind in Section.__subclasses__() for name, field in kind.model_fields.items()}
+    declared = {name: field for kind in Section.__subclasses__() for name, field in kind.model_fields.items()}
     defaults = {
-        name: "" if field.default_factory or field.default is None else f"`{field.default}`"
-        for name, field in fields.items()
+        name: "see its page"
+        if field.default_factory
+        else "unset"
+        if str(field.default) in ("None", "")
+        else f"`{field.default}`"
+        for name, field in declared.items()
     }
     lines = ["| Setting | Default | Explained in |", "|---|---|---|"]
-    for name, default in sorted(
-        (defaults | dict.fromkeys(("home", "cache", "url", "api_key", "ca_file"), "")).items()
-    ):
+    for name, default in sorted((defaults | _CLIENT_SETTINGS).items()):
         variable = f"TORPOR_{name.upper()}"
         where = [
             f"[{page[:-3]}]({page})"
             for page, text in pages.items()
             if re.search(rf"{variable}\b|`{name}`|\b{name} = |--{name.replace('_', '-')}\b", text)
         ]
-        lines.append(f"| `{variable}` | {default} | {', '.join(where)} |")
+        lines.append(_row(f"`{variable}`", default, ", ".join(where)))
     return [*lines, ""]
 
 
@@ -137,7 +179,8 @@ A daemon serves that document at `/v1/openapi.json`. Limits are stated on each f
 
 ## Python
 
-Every call that changes something also takes `idempotency_key=`. The `Async` classes have the same calls.
+Every call that changes something also takes `idempotency_key=`. Each class that calls the server has a twin
+for asyncio, such as `AsyncSandbox` and `AsyncProcess`, with the same calls and fields.
 A duration is seconds, a `timedelta`, or text such as `30m`. `...` stands for the default or present value.
 
 {sdk}
@@ -172,5 +215,6 @@ def reference():
 FILES = {"openapi.json": openapi, "reference.md": reference}
 
 if __name__ == "__main__":
+    blocking_sdk.TARGET.write_text(blocking_sdk.source())  # first, since the reference describes it
     for name, make in FILES.items():
         (ROOT / "docs" / name).write_text(make())

@@ -63,10 +63,15 @@ class EventCalls(SandboxHandle):
 
     @classmethod
     def project_events(
-        cls, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+        cls,
+        after: int | Event | None = None,
+        follow: bool = False,
+        *,
+        sandbox: str | None = None,
+        **only: Unpack[EventFilter],
     ) -> AsyncEvents:
-        """Iterate over the events of every sandbox in the project. The arguments are those of `events`."""
-        return AsyncEvents(cls._connect(), after, follow, **only)
+        """Iterate over the events of the whole project, or of `sandbox`. It filters as `events` does."""
+        return AsyncEvents(cls._connect(), after, follow, sandbox=sandbox, **only)
 
     async def usage(self, since: Moment = None, until: Moment = None) -> Usage:
         """Return its metered time, storage and cost, between two moments if they are given."""
@@ -125,10 +130,15 @@ class BlockingEventCalls(SandboxHandle):
 
     @classmethod
     def project_events(
-        cls, after: int | Event | None = None, follow: bool = False, **only: Unpack[EventFilter]
+        cls,
+        after: int | Event | None = None,
+        follow: bool = False,
+        *,
+        sandbox: str | None = None,
+        **only: Unpack[EventFilter],
     ) -> Generator[Event, None, None]:
-        """Iterate over the events of every sandbox in the project. The arguments are those of `events`."""
-        return iterate(aiter(AsyncEvents(cls._connect(), after, follow, **only)))
+        """Iterate over the events of the whole project, or of `sandbox`. It filters as `events` does."""
+        return iterate(aiter(AsyncEvents(cls._connect(), after, follow, sandbox=sandbox, **only)))
 
 
 class AsyncEvents:

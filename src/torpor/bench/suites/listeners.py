@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from statistics import median
 from urllib.parse import urlsplit
 
-from torpor import Sandbox
+from torpor import Sandbox, Tier
 from torpor.bench.measure import Bench, Row, timed
 
 _REQUESTS = 200
@@ -64,7 +64,7 @@ def _requests(bench: Bench, sandbox: Sandbox) -> Iterator[Row]:
     awake = [timed(get) for _ in range(_REQUESTS)]
     yield adding("request through a listener, new connection", awake, fresh, 3, "from inside")
 
-    def after_sleep(tier: str, *, resume: bool = False) -> float:
+    def after_sleep(tier: Tier, *, resume: bool = False) -> float:
         sandbox.sleep(tier)
         bench.settle()
         return timed(sandbox.resume if resume else get)

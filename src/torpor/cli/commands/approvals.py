@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -32,7 +32,9 @@ def approvals(
     if approval is not None:
         one = torpor.Approval.get(approval.strip())
         return output.print_json(one) if as_json else _show(one)
-    found = torpor.Approval.list(None if every or status.lower() == "all" else status.lower(), sandbox)
+    found = torpor.Approval.list(
+        None if every or status.lower() == "all" else cast(Any, status.lower()), sandbox
+    )
     if as_json:
         return output.print_json(found)
     if not found:

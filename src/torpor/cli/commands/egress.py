@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -48,7 +48,7 @@ def egress(
         wanted = None if everything else [] if nothing else rules or info.egress
         if add or remove:
             wanted = _without([*(wanted or ()), *(add or ())], remove or [])
-        info = found.set_egress(wanted, unlisted or info.unlisted, idempotency_key=key)
+        info = found.set_egress(wanted, cast(Any, unlisted) or info.unlisted, idempotency_key=key)
     if as_json:
         return output.print_json({"id": info.id, "egress": info.egress, "unlisted": info.unlisted})
     if info.egress is None:

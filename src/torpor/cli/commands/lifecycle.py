@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -32,7 +32,7 @@ def pause(
     sandbox: SandboxRef, tier: Tier = "memory", wait: Wait = True, key: Key = None, as_json: Json = False
 ) -> None:
     """Freeze and save a sandbox until it is resumed."""
-    _move(sandbox, lambda it: it.pause(tier, wait, idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.pause(cast(Any, tier), wait, idempotency_key=key), as_json)
 
 
 @app.command()
@@ -47,7 +47,7 @@ def sleep(
     as_json: Json = False,
 ) -> None:
     """Freeze and save a sandbox until something needs it."""
-    _move(sandbox, lambda it: it.sleep(tier, wake_after, wait=wait, idempotency_key=key), as_json)
+    _move(sandbox, lambda it: it.sleep(cast(Any, tier), wake_after, wait=wait, idempotency_key=key), as_json)
 
 
 @app.command()

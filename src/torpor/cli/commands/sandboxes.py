@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -85,7 +85,9 @@ def create(
     )
     options |= settings(env=env, labels=labels, egress=egress, secrets=secrets, volumes=volumes)
     options |= settings(idle_timeout=idle_timeout, ttl=ttl, recover=recover or None)
-    sandbox = torpor.Sandbox.create(name=named or name, if_exists=if_exists, idempotency_key=key, **options)
+    sandbox = torpor.Sandbox.create(
+        name=named or name, if_exists=cast(Any, if_exists), idempotency_key=key, **options
+    )
     output.report(sandbox, as_json, sandbox.id)
 
 
@@ -98,7 +100,7 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List sandboxes."""
-    found = [each.last_info for each in torpor.Sandbox.list(state, pairs(labels, "--label"))]
+    found = [each.last_info for each in torpor.Sandbox.list(cast(Any, state), pairs(labels, "--label"))]
     if as_json:
         return output.print_json(found)
     rows = [
