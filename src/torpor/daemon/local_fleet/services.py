@@ -23,7 +23,7 @@ import psycopg
 from torpor import wire
 from torpor.errors import SetupError, TorporError
 
-_START_SECONDS = 180
+_START_SECONDS, _RELEASE_SECONDS = 180, 10
 _INNER_PORTS = {"master": 9333, "filer": 8888, "s3": 8333}
 _CONDA = "`micromamba create -p DIR -c conda-forge seaweedfs nomad`, with DIR/bin on the PATH"
 _FIXES = {"initdb": "`sudo apt-get install postgresql`", "weed": _CONDA, "nomad": _CONDA}
@@ -203,6 +203,15 @@ class SeaweedFS(Service):
         self.wait_for(self._takes_a_write)
         if is_new:  # a new master adds no volume for some 15 s, and until then large uploads fail one another
             self.wait_for(lambda: self._ask("master", "GET", "/vol/grow?collection=torpor&count=1"))
+
+    def stop(self, number: signal.Signals | None = None) -> None:
+        """Stop the server, and wait for its port: the relay that holds it ends a moment after the server."""
+        super().stop(number)
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while self.process is not None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), socket.create_server((self.address, self.port)):
+                return
+            time.sleep(0.01)
 
     def _takes_a_write(self) -> bool:
         """A folder under /buckets on the filer is a bucket."""
