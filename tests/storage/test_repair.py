@@ -20,7 +20,7 @@ from torpor.core.clock import Clock
 from torpor.core.host import Host
 from torpor.features.repair import describing
 from torpor.features.repair.repairing import repair
-from torpor.records import files, mirror, stamp
+from torpor.records import mirror, sqlite_files, stamp
 from torpor.records.database import READERS, HomeRecords
 from torpor.wire import AS_AGENT
 
@@ -54,8 +54,8 @@ def as_without_a_mirror(home):
 
 
 def dump(path):
-    with files.peek(path) as connection:
-        return sorted(files.driver(connection).iterdump())
+    with sqlite_files.peek(path) as connection:
+        return sorted(sqlite_files.driver(connection).iterdump())
 
 
 def overwrite_a_page_of(table, path):
@@ -69,7 +69,7 @@ def overwrite_a_page_of(table, path):
 def test_wrong_records_are_refused_and_the_right_ones_then_work(new_home, tmp_path):
     HomeRecords(tmp_path).close()  # another home's
     home = new_home()
-    records = home.path / files.NAME
+    records = home.path / sqlite_files.NAME
     (running, runs_on), (paused, goes_on) = counting(), counting()
     paused.pause(tier="disk")
     home.stop_daemon()
@@ -88,7 +88,7 @@ def test_wrong_records_are_refused_and_the_right_ones_then_work(new_home, tmp_pa
         (os.urandom(8192), "records_damaged"),
         ((tmp_path / "damaged").read_bytes(), "records_damaged"),
         ((tmp_path / "older").read_bytes(), "records_outdated"),
-        ((tmp_path / files.NAME).read_bytes(), "records_outdated"),
+        ((tmp_path / sqlite_files.NAME).read_bytes(), "records_outdated"),
     ):
         records.write_bytes(data)
         assert_refused(home, code)
@@ -96,7 +96,7 @@ def test_wrong_records_are_refused_and_the_right_ones_then_work(new_home, tmp_pa
     right.replace(records)
     paused.update(labels={"in": "the log"})
     home.kill_daemon()
-    (log := files.companions(records)[0]).rename(tmp_path / "log")
+    (log := sqlite_files.companions(records)[0]).rename(tmp_path / "log")
     assert_refused(home, "records_outdated")
     (tmp_path / "log").rename(log)
     assert paused.resume().labels == {"in": "the log"}
@@ -124,7 +124,7 @@ def test_a_power_cut_that_takes_the_unflushed_files_causes_no_refusal(new_home):
     sandbox.resume()
     is_alive_in(sandbox)
     home.stop_daemon()
-    assert dump(home.path / mirror.NAME) == dump(home.path / files.NAME)
+    assert dump(home.path / mirror.NAME) == dump(home.path / sqlite_files.NAME)
     assert not (home.path / "set-aside").exists()
 
 
@@ -153,7 +153,7 @@ def test_repair_brings_everything_back(new_home, tmp_path):
     Volume.create("data")
     busybox_recipe(tmp_path).build("tiny")
     home.stop_daemon()
-    shutil.copy(home.path / files.NAME, tmp_path / "older")
+    shutil.copy(home.path / sqlite_files.NAME, tmp_path / "older")
     made = [
         listening(image="tiny", name=name, labels={"is": name}, egress=[]) for name in ("disk", "archive")
     ]
@@ -178,11 +178,13 @@ def test_repair_brings_everything_back(new_home, tmp_path):
     assert state() == before
 
     home.stop_daemon()
-    shutil.copy(tmp_path / "older", home.path / files.NAME)
+    shutil.copy(tmp_path / "older", home.path / sqlite_files.NAME)
     done = vars(repair(home.path, config.cache()))
     assert (done["problem"], done["lost"]) == ("records_outdated", [])
     assert not repair(home.path, config.cache()).changed
-    assert durable.digest(tmp_path / "older") == durable.digest(home.path / done["set_aside"] / files.NAME)
+    assert durable.digest(tmp_path / "older") == durable.digest(
+        home.path / done["set_aside"] / sqlite_files.NAME
+    )
     assert state() == before
     for sandbox, is_alive_in in made:
         sandbox.resume()
@@ -269,13 +271,13 @@ def test_open_records_go_on_when_their_file_is_moved(tmp_path):
         return await asyncio.gather(*(records.read(read) for _ in range(READERS)))
 
     with closing(HomeRecords(tmp_path)) as records:
-        (tmp_path / files.NAME).rename(tmp_path / "aside")
+        (tmp_path / sqlite_files.NAME).rename(tmp_path / "aside")
         assert asyncio.run(read_at_once()) == [stamp.read(tmp_path)] * READERS
 
 
 def test_a_home_from_before_the_stamp_is_protected_too(new_home, tmp_path):
     home = new_home()
-    records = home.path / files.NAME
+    records = home.path / sqlite_files.NAME
     first, first_goes_on = counting(name="first")
     kept = first.pause(tier="disk").checkpoint_id
     home.stop_daemon()

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from torpor.checkpoints import manifest
 from torpor.core import home_contents
 from torpor.errors import ConflictError, DamagedError
-from torpor.records import archived, checkpoints, events, files, mirror, sandboxes, stamp, volumes
+from torpor.records import archived, checkpoints, events, mirror, sandboxes, sqlite_files, stamp, volumes
 
 RESTORING = "restore.incomplete"
 
@@ -21,7 +21,7 @@ _POINT, _BOX = checkpoints.table.c, sandboxes.table.c
 # Whatever shows that a daemon has used a home that has no stamp.
 _TRACES = (
     "records.reserve",
-    f"{files.NAME}-wal",
+    f"{sqlite_files.NAME}-wal",
     f"checkpoints/*/{manifest.NAME}",
     *("instances/*/*", "volumes/*", "journal/*", "archive/projects/*", "archive-index/*.sqlite"),
 )
@@ -63,22 +63,22 @@ def check_local(home: Path) -> bool:
     try:
         return _check_against(home, *_read_mirror(home))
     except DamagedError:  # only now is it worth reading the whole mirror
-        with files.peek(home / mirror.NAME) as connection:
-            if not files.damage(files.driver(connection)):
+        with sqlite_files.peek(home / mirror.NAME) as connection:
+            if not sqlite_files.damage(sqlite_files.driver(connection)):
                 raise
         return _check_against(home, None, set())
 
 
 def _check_against(home: Path, mirrored: stamp.Position | None, kept: set[str | None]) -> bool:
-    path = home / files.NAME
+    path = home / sqlite_files.NAME
     positions = [position for position in (stamp.read(home), mirrored) if position]
     try:
-        with files.peek(path) as connection:
-            if problem := files.damage(files.driver(connection)):
+        with sqlite_files.peek(path) as connection:
+            if problem := sqlite_files.damage(sqlite_files.driver(connection)):
                 raise _damaged(path, f"are damaged ({problem})")
             if not sa.inspect(connection).has_table(sandboxes.table.name):
                 # A first start that was cut short leaves a log beside a database without tables.
-                traces = [each for each in _TRACES if not (files.size(path) and each.endswith("-wal"))]
+                traces = [each for each in _TRACES if not (sqlite_files.size(path) and each.endswith("-wal"))]
                 if positions or any(any(home.glob(pattern)) for pattern in traces):
                     raise _missing(path, "are empty" if path.exists() else "are missing")
             elif not all(stamp.reached(connection, position) for position in positions):
@@ -118,7 +118,7 @@ def _kept(connection: sa.Connection) -> set[str | None]:
 
 
 def _read_mirror(home: Path) -> tuple[stamp.Position | None, set[str | None]]:
-    with contextlib.suppress(sa.exc.DatabaseError), files.peek(home / mirror.NAME) as connection:
+    with contextlib.suppress(sa.exc.DatabaseError), sqlite_files.peek(home / mirror.NAME) as connection:
         if position := stamp.latest(connection):
             return position, _kept(connection)
     return None, set()
@@ -131,7 +131,7 @@ def _shows_later_work(home: Path, connection: sa.Connection) -> bool:
     only_here = sa.select(_POINT.id).where(_POINT.id.not_in(sa.select(archived.table.c.checkpoint_id)))
     if unknown and not folders.keys() >= set(connection.scalars(only_here)):
         return True
-    if files.companions(home / files.NAME)[0].exists():  # SQLite's log outlasts only a crash
+    if sqlite_files.companions(home / sqlite_files.NAME)[0].exists():  # SQLite's log outlasts only a crash
         return False
     named = set(connection.scalars(sa.union(sa.select(volumes.table.c.id), sa.select(volumes.deleted.c.id))))
     unknown += [folder for name, folder in home_contents.volumes(home).items() if name not in named]

@@ -12,7 +12,7 @@ from torpor import durable
 from torpor.core import home_checks, home_contents
 from torpor.core.settings import FleetSettings, HostSettings
 from torpor.errors import InvalidError
-from torpor.records import files, mirror, stamp
+from torpor.records import mirror, sqlite_files, stamp
 from torpor.records.database import HomeRecords, Records
 
 _MARK = "fleet.id"
@@ -25,7 +25,7 @@ def check_kind(home: Path, settings: HostSettings) -> None:
         message = f"{home} belongs to a fleet's host; set TORPOR_DATABASE_URL, TORPOR_URL or TORPOR_HOME"
         raise InvalidError(message, code="home_in_fleet")
     joins = settings.database_url is not None and not in_fleet
-    if joins and any(_has_sandboxes(home / name) for name in (files.NAME, mirror.NAME)):
+    if joins and any(_has_sandboxes(home / name) for name in (sqlite_files.NAME, mirror.NAME)):
         message = f"{home} holds a single host's sandboxes or checkpoints; give the fleet another TORPOR_HOME"
         raise InvalidError(message, code="home_not_in_fleet")
 
@@ -34,7 +34,7 @@ def check_home(home: Path, settings: HostSettings) -> None:
     check_kind(home, settings)
     home_checks.check_place(home)
     if settings.database_url is None and not home_checks.check_local(home):
-        with files.peek(home / files.NAME) as connection:
+        with sqlite_files.peek(home / sqlite_files.NAME) as connection:
             home_contents.set_aside_unknown(home, connection)
 
 
@@ -56,7 +56,7 @@ def open_records(home: Path, settings: HostSettings) -> Records:
 
 def _has_sandboxes(path: Path) -> bool:
     query = "SELECT 1 FROM sandboxes WHERE state != 'terminated' UNION ALL SELECT 1 FROM checkpoints"
-    with contextlib.suppress(sa.exc.DatabaseError), files.peek(path) as connection:
+    with contextlib.suppress(sa.exc.DatabaseError), sqlite_files.peek(path) as connection:
         return connection.exec_driver_sql(query).first() is not None
     return False
 

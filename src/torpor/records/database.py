@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from torpor.errors import DamagedError, UnavailableError
-from torpor.records import files, migrations
+from torpor.records import migrations, sqlite_files
 from torpor.records.mirror import Mirror
 from torpor.records.schema import Serial as Serial
 from torpor.records.schema import metadata as metadata
@@ -234,10 +234,10 @@ class HomeRecords(LocalRecords):
     """A home's `records.db`, with the stamp and the mirror that follow it."""
 
     def __init__(self, home: Path) -> None:
-        super().__init__(home / files.NAME)
+        super().__init__(home / sqlite_files.NAME)
         self._stamp, self._mirror = Stamp(home), Mirror(home)
         with self._writer.connect() as connection:
-            self._mirror.open(files.driver(connection))
+            self._mirror.open(sqlite_files.driver(connection))
         # All at once, so that each is to this file, even if it is moved or another takes its name.
         for reader in [self._reader.connect() for _ in range(READERS + 1)]:
             reader.close()
@@ -246,7 +246,7 @@ class HomeRecords(LocalRecords):
 
     def _transact(self, work: Callable[[sa.Connection], T]) -> T:
         with self._writer.connect() as connection:
-            self._mirror.begin(files.driver(connection))
+            self._mirror.begin(sqlite_files.driver(connection))
             with connection.begin():
                 result = work(connection)
                 if counts := bool(self._mirror.changes) or self._stamp.is_new:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torpor import durable
-from torpor.records import files
+from torpor.records import sqlite_files
 
 NAME = "mirror.sqlite"
 
@@ -40,10 +40,10 @@ class Mirror:
     def open(self, source: sqlite3.Connection) -> None:
         """Go on with the file that is there, if it is whole and level with the records."""
         with contextlib.suppress(sqlite3.Error, UnicodeDecodeError):
-            if files.size(self._path):
+            if sqlite_files.size(self._path):
                 own = self._connection = self._connect()
                 level = own.execute(_STATE).fetchall() == source.execute(_STATE).fetchall()
-                if level and not files.damage(own):
+                if level and not sqlite_files.damage(own):
                     return
         self._copy(source)
 
@@ -106,7 +106,7 @@ class Mirror:
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
             (size,) = source.execute(query).fetchone()
             durable.require_room(self._path.parent, size, durable.BACKGROUND_MARGIN_BYTES)
-            files.copy(source, self._path)
+            sqlite_files.copy(source, self._path)
             self._connection = self._connect()
             self._connection.execute("PRAGMA journal_mode=WAL")
         except (sqlite3.Error, OSError) as error:

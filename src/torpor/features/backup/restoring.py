@@ -26,7 +26,7 @@ from torpor.features.backup import target, volume_index, volume_writer
 from torpor.features.backup.snapshot import Contents, reading
 from torpor.features.storage import metadata
 from torpor.features.storage.settings import OWN_ARCHIVE, StorageSettings
-from torpor.records import archived, checkpoints, files, migrations, sandboxes, volumes
+from torpor.records import archived, checkpoints, migrations, sandboxes, sqlite_files, volumes
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import HomeRecords, sqlite_engine
@@ -125,9 +125,9 @@ class _Restorer:
             raise InvalidError(message, code="backup_key_mismatch")
         if about.key_in_home:  # or a daemon without the variable would make a new key
             durable.write(self._home / KEY_FILE, f"{key.hex()}\n".encode())
-        migrations.upgrade(engine := sqlite_engine(self._home / files.NAME))
+        migrations.upgrade(engine := sqlite_engine(self._home / sqlite_files.NAME))
         engine.dispose()
-        with reading(self._home / files.NAME) as connection:
+        with reading(self._home / sqlite_files.NAME) as connection:
             contents = Contents.of(connection)
             self._restore_artifacts(contents)
             self._restore_checkpoints(connection, contents, key)

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from torpor.checkpoints import manifest
 from torpor.errors import ConflictError, DamagedError, UnavailableError
 from torpor.features.storage.metadata import needs
-from torpor.records import archived, checkpoints, files, images, journal, sandboxes, stamp, volumes
+from torpor.records import archived, checkpoints, images, journal, sandboxes, sqlite_files, stamp, volumes
 from torpor.records.archived import Copy
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import sqlite_engine
@@ -118,7 +118,7 @@ def take(home: Path) -> tuple[Contents, set[str]]:
     """Take the snapshot. Returns its contents, and the checkpoints and journal files that the home lacks."""
     former: set[str] = set()
     for _ in range(_ATTEMPTS):
-        with reading(home / files.NAME) as connection:
+        with reading(home / sqlite_files.NAME) as connection:
             if not (position := stamp.latest(connection)):
                 raise DamagedError(
                     "the records are not the daemon's; run `torpor repair`", code="records_damaged"
@@ -130,7 +130,7 @@ def take(home: Path) -> tuple[Contents, set[str]]:
             lacking -= found.in_archive
             lacking |= {name for name in found.journal if not _link_journal_file(home, name)}
             if lacking <= former:  # what two moments both name and lack was not merely superseded
-                files.copy(files.driver(connection), home_folder(home) / files.NAME)
+                sqlite_files.copy(sqlite_files.driver(connection), home_folder(home) / sqlite_files.NAME)
                 return found, lacking
             former = lacking
     raise UnavailableError(

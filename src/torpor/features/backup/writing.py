@@ -25,7 +25,7 @@ from torpor.core.settings import KEY_FILE, HostSettings, existing_key
 from torpor.errors import ConflictError, DamagedError, InvalidError, TorporError, UnavailableError
 from torpor.features.backup import snapshot, target, volume_index
 from torpor.features.backup.volume_reader import VolumeReader
-from torpor.records import files
+from torpor.records import sqlite_files
 from torpor.records.checkpoints import CheckpointRecord
 
 _VOLUME_PASSES = 4
@@ -94,7 +94,7 @@ class _Writer:
         self._began_at = time.time()
         own_key = existing_key(home, HostSettings.model_construct(operator_key=None))
         self._key_in_home = own_key is not None and target.key_check(own_key) == daemon.key_check
-        with snapshot.reading(home / files.NAME) as connection:
+        with snapshot.reading(home / sqlite_files.NAME) as connection:
             self._lineage = snapshot.lineage(connection)
 
     def read_earlier(self, read_back: bool) -> None:

@@ -21,7 +21,7 @@ from torpor.errors import DamagedError, InvalidError
 from torpor.features.repair import describing, salvage
 from torpor.features.repair.rebuilding import Rebuilder
 from torpor.features.storage.settings import StorageSettings
-from torpor.records import checkpoints, files, journal, mirror, sandboxes, stamp
+from torpor.records import checkpoints, journal, mirror, sandboxes, sqlite_files, stamp
 from torpor.records.database import HomeRecords, sqlite_engine
 from torpor.records.sandboxes import State
 
@@ -82,21 +82,21 @@ class _Job:
                 durable.sync(staged)
                 self._replace_records(staged)
         finally:
-            files.remove(staged)
+            sqlite_files.remove(staged)
 
     def _replace_records(self, staged: Path) -> None:
         """Set the old records aside, and publish the staged ones.
 
         After a crash in here, the daemon still refuses, and another repair finds the same sources.
         """
-        records, copy = self._home / files.NAME, self._home / mirror.NAME
-        self._set_aside(records, *files.companions(records), move=False)
+        records, copy = self._home / sqlite_files.NAME, self._home / mirror.NAME
+        self._set_aside(records, *sqlite_files.companions(records), move=False)
         faults.point("repair-set-aside")
-        for path in files.companions(records):
+        for path in sqlite_files.companions(records):
             path.unlink(missing_ok=True)
         self._set_aside(*self._unnamed)
         durable.publish(staged, records)
-        self._set_aside(*files.companions(copy), copy, self._home / stamp.NAME)
+        self._set_aside(*sqlite_files.companions(copy), copy, self._home / stamp.NAME)
         HomeRecords(self._home).close()  # which writes a new stamp and mirror
 
     def shared(self, url: str) -> None:

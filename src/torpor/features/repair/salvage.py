@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records import files, migrations, mirror, sandboxes, stamp
+from torpor.records import migrations, mirror, sandboxes, sqlite_files, stamp
 from torpor.records.database import sqlite_engine
 
 _SCHEMA_TABLES = ("alembic_version", "applied_revisions")
@@ -26,24 +26,26 @@ class Source:
 
 
 def best(home: Path, *, records_are_right: bool) -> Source | None:
-    found = {name: source for name in (mirror.NAME, files.NAME) if (source := _inspect(home, name))}
-    own, copy = found.get(files.NAME), found.get(mirror.NAME)
+    found = {name: source for name in (mirror.NAME, sqlite_files.NAME) if (source := _inspect(home, name))}
+    own, copy = found.get(sqlite_files.NAME), found.get(mirror.NAME)
     if own and records_are_right:
         return dataclasses.replace(own, current=bool(copy or stamp.read(home)))
     # The records were refused, so a whole mirror is newer than they are, or else it alone is this home's.
     if copy and copy.whole:
         return copy
     if own:
-        found[files.NAME] = dataclasses.replace(own, current=False)
-    return max(found.values(), key=lambda source: (source.commits, source.name == files.NAME), default=None)
+        found[sqlite_files.NAME] = dataclasses.replace(own, current=False)
+    return max(
+        found.values(), key=lambda source: (source.commits, source.name == sqlite_files.NAME), default=None
+    )
 
 
 def _inspect(home: Path, name: str) -> Source | None:
     position = stamp.read(home)
-    with contextlib.suppress(sa.exc.DatabaseError), files.peek(home / name) as connection:
+    with contextlib.suppress(sa.exc.DatabaseError), sqlite_files.peek(home / name) as connection:
         if not sa.inspect(connection).has_table(sandboxes.table.name):
             return None
-        whole, current, commits = not files.damage(files.driver(connection)), False, 0
+        whole, current, commits = not sqlite_files.damage(sqlite_files.driver(connection)), False, 0
         with contextlib.suppress(sa.exc.DatabaseError):
             commits = connection.scalar(sa.select(sa.func.sum(stamp.runs.c.commits))) or 0
             current = whole and (position is None or stamp.reached(connection, position))
@@ -53,21 +55,25 @@ def _inspect(home: Path, name: str) -> Source | None:
 
 def copy(home: Path, source: Source | None, target: Path) -> list[str]:
     """Write records of today's schema to `target`. Returns the tables that could not be read to their end."""
-    files.remove(target)
+    sqlite_files.remove(target)
     if source is not None and source.whole:
-        with files.peek(home / source.name) as old:
-            files.copy(files.driver(old), target)
+        with sqlite_files.peek(home / source.name) as old:
+            sqlite_files.copy(sqlite_files.driver(old), target)
     target.touch(0o600)
     migrations.upgrade(engine := sqlite_engine(target))
     engine.dispose()
     if source is None or source.whole:
         return []
-    with files.peek(home / source.name) as old, contextlib.closing(sqlite3.connect(target)) as new, new:
+    with (
+        sqlite_files.peek(home / source.name) as old,
+        contextlib.closing(sqlite3.connect(target)) as new,
+        new,
+    ):
         tables = new.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
         return [
             table
             for (table,) in tables
-            if table not in _SCHEMA_TABLES and not _copy_table(files.driver(old), new, table)
+            if table not in _SCHEMA_TABLES and not _copy_table(sqlite_files.driver(old), new, table)
         ]
 
 
