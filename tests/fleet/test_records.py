@@ -17,11 +17,12 @@ from torpor.core.events import Events
 from torpor.features.approvals import pruning
 from torpor.records import checkpoints, hosts, listing, quotas, sandboxes
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.database import LocalRecords, after_commit, metadata
+from torpor.records.database import LocalRecords, after_commit
 from torpor.records.events import Filter
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.postgres import SharedRecords
 from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.schema import metadata
 from torpor.records.spec import GuestBuild, Spec
 
 DIGESTS = dict.fromkeys(("program", "image", "interpreter", "agent"), "0" * 64)
@@ -45,7 +46,7 @@ def join(url):
         async def joined(name):
             records = stack.enter_context(contextlib.closing(SharedRecords(url, name, 60)))
             own = HostRecord(name, name, 1, HostState.UP, "", None, "", [], [], lease_left=60)
-            await records.beside(lambda connection: hosts.put(connection, own))
+            await records.lease_transaction(lambda connection: hosts.put(connection, own))
             records.epoch = 1
             return records
 

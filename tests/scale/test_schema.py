@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 
 from torpor import plugins
 from torpor.records import migrations
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 
 def test_the_revisions_make_the_tables_that_the_code_describes():

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records.database import Serial, metadata
+from torpor.records.schema import Serial, metadata
 
 
 class Status(enum.StrEnum):
@@ -56,7 +56,7 @@ table = sa.Table(
     sa.Index("ix_approvals_sandbox", "sandbox_id", "status"),
     sa.Index("ix_approvals_project", "project_id", "status", "number"),
 )
-# What a reviewer reads, apart from the row so that lists stay light: the guarded files by their
+# What a reviewer reads, kept out of the row so that lists stay light: the guarded files by their
 # position, and the asker's recent output at `OUTPUT`.
 exhibit_table = sa.Table(
     "approval_exhibits",
@@ -67,7 +67,7 @@ exhibit_table = sa.Table(
     sa.Column("content", sa.LargeBinary, nullable=False),
 )
 OUTPUT = -2
-MIXED_OUTPUT = -1  # in older records: that of any of the sandbox's processes, terminals included
+MIXED_OUTPUT = -1  # in older records: the output of any of the sandbox's processes, terminals included
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class ApprovalRecord:
     open_until: float | None = None  # while set, `allow` is open
     finished_at: float | None = None
     exit_code: int | None = None
-    due_at: float | None = None  # when it expires, or since when its sandbox is owed a wake
+    due_at: float | None = None  # when it expires, or when its sandbox became due to be woken
     number: int = 0
 
 
@@ -142,7 +142,10 @@ def latest(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Ap
 
 
 def unbound_yes_at(connection: sa.Connection, sandbox_id: str) -> float | None:
-    """When a sandbox last had a yes, if any of them named no command, so that any call may act on it."""
+    """The time of a sandbox's latest approval, if any of its approvals named no command.
+
+    Any call may be acting on such an approval.
+    """
     asked = table.c.sandbox_id == sandbox_id, table.c.kind != ApprovalKind.CONNECTION
     query = sa.select(table.c.command, table.c.decided_at).where(*asked, table.c.status == Status.APPROVED)
     rows = connection.execute(query).all()
@@ -164,7 +167,10 @@ def insert(connection: sa.Connection, record: ApprovalRecord, exhibits: dict[int
 
 
 def update(connection: sa.Connection, record: ApprovalRecord, **changes: Any) -> ApprovalRecord | None:
-    """None if another transaction has decided or delivered it since `record` was read."""
+    """Apply the changes.
+
+    Returns None if another transaction has decided or delivered it since `record` was read.
+    """
     unchanged = table.c.status == record.status, table.c.delivered_at == record.delivered_at
     done = connection.execute(table.update().where(table.c.id == record.id, *unchanged), changes)
     return dataclasses.replace(record, **changes) if done.rowcount else None

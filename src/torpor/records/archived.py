@@ -1,4 +1,4 @@
-"""What the records know of the archive. A row comes before its manifest, and goes after it.
+"""Which checkpoints have a copy in the archive. A row is written before its manifest, and removed after it.
 
 So a collection deletes only manifests that these records have disowned, never those of another home.
 """
@@ -12,10 +12,10 @@ import sqlalchemy as sa
 
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 
-class Copy(enum.StrEnum):
+class CopyState(enum.StrEnum):
     BEGUN = "begun"
     COMPLETE = "complete"
     UNWANTED = "unwanted"  # its checkpoint is gone
@@ -33,15 +33,15 @@ table = sa.Table(
 )
 
 
-def copy_of(connection: sa.Connection, checkpoint_id: str) -> Copy | None:
+def copy_of(connection: sa.Connection, checkpoint_id: str) -> CopyState | None:
     found = connection.scalar(sa.select(table.c.copy).where(table.c.checkpoint_id == checkpoint_id))
-    return Copy(found) if found else None
+    return CopyState(found) if found else None
 
 
 def begin(connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
     if copy_of(connection, checkpoint.id) is None:
         row = {"checkpoint_id": checkpoint.id, "project_id": checkpoint.project_id}
-        connection.execute(table.insert(), row | {"copy": Copy.BEGUN, "since": checkpoint.created_at})
+        connection.execute(table.insert(), row | {"copy": CopyState.BEGUN, "since": checkpoint.created_at})
 
 
 def update(connection: sa.Connection, checkpoint_id: str, **changes: Any) -> None:
@@ -49,17 +49,17 @@ def update(connection: sa.Connection, checkpoint_id: str, **changes: Any) -> Non
 
 
 def disown(connection: sa.Connection, checkpoint_id: str, now: float) -> None:
-    """Leave its manifest to the next collection, unless it is borrowed."""
+    """Mark a checkpoint's manifest for the next collection. A borrowed one is only forgotten."""
     connection.execute(table.delete().where(table.c.checkpoint_id == checkpoint_id, table.c.borrowed))
-    update(connection, checkpoint_id, copy=Copy.UNWANTED, since=now)
+    update(connection, checkpoint_id, copy=CopyState.UNWANTED, since=now)
 
 
-def ids(connection: sa.Connection, project_id: str, copy: Copy) -> list[str]:
+def ids(connection: sa.Connection, project_id: str, copy: CopyState) -> list[str]:
     chosen = table.c.project_id == project_id, table.c.copy == copy
     return list(connection.scalars(sa.select(table.c.checkpoint_id).where(*chosen)))
 
 
 def complete(connection: sa.Connection, project_id: str) -> list[CheckpointRecord]:
-    chosen = sa.select(table.c.checkpoint_id).where(table.c.copy == Copy.COMPLETE)
+    chosen = sa.select(table.c.checkpoint_id).where(table.c.copy == CopyState.COMPLETE)
     own = checkpoints.table.c.project_id == project_id
     return checkpoints.where(connection, own, checkpoints.table.c.id.in_(chosen))

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from torpor.errors import ConflictError
 from torpor.records import sandboxes
-from torpor.records.database import Serial, metadata
 from torpor.records.sandboxes import State, Tier
+from torpor.records.schema import Serial, metadata
 from torpor.records.spec import GuestBuild, Spec
 
 
@@ -22,7 +22,7 @@ class CheckpointKind(enum.StrEnum):
     ASK = "ask"  # taken for an approval; the latest few are kept
     PROMOTE = "promote"
     UNDO = "undo"  # what a rollback or a promotion replaced
-    # These last only while a sandbox stands on them.
+    # These last only while they are some sandbox's `checkpoint_id`.
     PAUSE = "pause"
     STOP = "stop"
     AUTO = "auto"
@@ -30,7 +30,7 @@ class CheckpointKind(enum.StrEnum):
     AUTOSAVE = "autosave"  # a sandbox's files, saved in the background; it is in no history
 
 
-PASSING = (CheckpointKind.PAUSE, CheckpointKind.STOP, CheckpointKind.AUTO, CheckpointKind.DELETED)
+TRANSIENT = (CheckpointKind.PAUSE, CheckpointKind.STOP, CheckpointKind.AUTO, CheckpointKind.DELETED)
 UNLISTED = (CheckpointKind.DELETED, CheckpointKind.AUTOSAVE)
 
 table = sa.Table(
@@ -53,7 +53,7 @@ table = sa.Table(
     sa.Column("agent_id", sa.String),
     sa.Index("ix_checkpoints_name", "project_id", "name"),
 )
-# Those that the whole project finds by name. A guest's names count in its own sandbox alone.
+# Checkpoints that the whole project finds by name. A guest's names count in its own sandbox alone.
 SHARED_NAME = table.c.name.is_not(None) & (table.c.kind != CheckpointKind.GUEST)
 
 
@@ -125,17 +125,17 @@ def history(connection: sa.Connection, sandbox: sandboxes.SandboxRecord) -> list
 
 
 def autosaves(connection: sa.Connection, sandbox_id: str) -> list[CheckpointRecord]:
-    """The newest comes last. There is another only while that is being read."""
+    """A sandbox's background saves, newest last. An older one remains only while it is being read."""
     return where(connection, table.c.sandbox_id == sandbox_id, table.c.kind == CheckpointKind.AUTOSAVE)
 
 
 def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
-    """Those that no name, no living owner and no sandbox's present state keeps.
+    """The checkpoints that are kept by no name, no living owner and no sandbox's present state.
 
     An autosave stays for the next to build on, until there is one or its sandbox has gone to the archive.
     """
     living = sa.select(sandboxes.table.c.id).where(sandboxes.table.c.state != State.TERMINATED)
-    stood_on = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
+    current = living.where(sandboxes.table.c.checkpoint_id == table.c.id).exists()
     owned = living.where(sandboxes.table.c.id == table.c.sandbox_id).exists()
     box, other = sandboxes.table.c, table.alias().c
     later = (
@@ -145,9 +145,9 @@ def unneeded(connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[C
     )
     archived = sa.exists().where(box.id == table.c.sandbox_id, box.tier == Tier.ARCHIVE)
     spent = (table.c.kind == CheckpointKind.AUTOSAVE) & (sa.exists().where(*later) | archived)
-    passing = sa.or_(table.c.kind.in_(PASSING), ~owned, spent)
+    transient = sa.or_(table.c.kind.in_(TRANSIENT), ~owned, spent)
     unnamed = table.c.name.is_(None) | (table.c.kind == CheckpointKind.GUEST)
-    return where(connection, among, unnamed, ~stood_on, passing)
+    return where(connection, among, unnamed, ~current, transient)
 
 
 def remove(connection: sa.Connection, checkpoint_id: str) -> None:

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.database import metadata
 from torpor.records.sandboxes import Tier
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "copies",
@@ -55,7 +55,11 @@ def add(connection: sa.Connection, checkpoint: CheckpointRecord, host: str) -> N
 
 
 def drop(connection: sa.Connection, checkpoint_id: str, host: str) -> None:
-    """The host's folder has gone. A single host has no rows here, and its folder is the only one."""
+    """Record that a host's folder has gone.
+
+    If no host has one now, the checkpoint's tier becomes `archive`. A single host has no rows here, and its
+    folder is the only one.
+    """
     connection.execute(table.delete().where(table.c.checkpoint_id == checkpoint_id, table.c.host == host))
     if not holders(connection, checkpoint_id):
         checkpoints.update(connection, checkpoint_id, tier=Tier.ARCHIVE)

@@ -21,8 +21,6 @@ import sqlalchemy as sa
 from torpor.errors import DamagedError, UnavailableError
 from torpor.records import migrations, sqlite_files
 from torpor.records.mirror import Mirror
-from torpor.records.schema import Serial as Serial
-from torpor.records.schema import metadata as metadata
 from torpor.records.stamp import Stamp
 
 T = TypeVar("T")
@@ -43,7 +41,7 @@ def _log_failure(write: asyncio.Future[Any]) -> None:
 
 
 def sqlite_engine(path: Path, begin: str = "BEGIN", size: int = 1) -> sa.Engine:
-    """The file must exist: if it is moved away, no later connection puts an empty one in its place."""
+    """An engine for a file that must exist, so that if it is moved away, no empty one takes its place."""
 
     def connect() -> sqlite3.Connection:
         uri = f"{path.absolute().as_uri()}?mode=rw"
@@ -70,7 +68,10 @@ def sqlite_engine(path: Path, begin: str = "BEGIN", size: int = 1) -> sa.Engine:
 
 @contextlib.contextmanager
 def freeing_space() -> Iterator[None]:
-    """Around writes that lead to free disk space. They alone may use the last of the reserve."""
+    """Mark the block's writes as ones that lead to free disk space.
+
+    Only they may use the last of the reserve.
+    """
     token = _freeing.set(True)
     try:
         yield
@@ -104,7 +105,10 @@ class _Reserve:
 
 
 class Records(ABC):
-    """Transactions behave as if they ran one at a time. One may be run again, so it has no other effect."""
+    """The database, as transactions that behave as if they ran one at a time.
+
+    A transaction may be run again, so it must have no effect outside the database.
+    """
 
     def __init__(self) -> None:
         self._writing = ThreadPoolExecutor(1, "records-write")
@@ -123,7 +127,7 @@ class Records(ABC):
         return await asyncio.get_running_loop().run_in_executor(self._reading, self._view, work)
 
     async def read_inline(self, work: Callable[[sa.Connection], T]) -> T:
-        """`read`, for work that fetches a row or two by their keys."""
+        """Like `read`, for work that fetches a row or two by their keys. It may run on the event loop."""
         return await self.read(work)
 
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
@@ -143,7 +147,7 @@ class Records(ABC):
         self._latest.add_done_callback(_log_failure)
 
     def _write_queued(self, loop: asyncio.AbstractEventLoop) -> None:
-        """All that has queued up shares one flush, and the turns behind this one find nothing."""
+        """Write everything that is queued in one transaction, so that it shares one flush."""
         if batch := [self._later.popleft() for _ in range(len(self._later))]:
             self._write(loop, lambda connection: [work(connection) for work in batch])
 
@@ -175,7 +179,7 @@ class Records(ABC):
 
 
 class LocalRecords(Records):
-    """A single host's, in SQLite."""
+    """A single host's records, in SQLite."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -192,9 +196,8 @@ class LocalRecords(Records):
             ) from error
 
     async def read_inline(self, work: Callable[[sa.Connection], T]) -> T:
-        return self._view(
-            work
-        )  # a reader never waits for the writer, and a thread's turn costs more than this
+        # A reader never waits for the writer, and a hop to a thread would cost more than the read.
+        return self._view(work)
 
     def _view(self, work: Callable[[sa.Connection], T]) -> T:
         with self._reader.begin() as connection:
@@ -215,7 +218,9 @@ class LocalRecords(Records):
         try:
             return self._transact(work)
         except sa.exc.OperationalError as error:
-            if "disk" not in str(error.orig):
+            # A full disk is an I/O error to SQLite when, for one, the log's index cannot grow.
+            code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+            if code not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise
             message = f"cannot write the records ({error.orig}); free space on the host's disk"
             raise UnavailableError(message, code="host_disk_full") from error
@@ -238,7 +243,7 @@ class HomeRecords(LocalRecords):
         self._stamp, self._mirror = Stamp(home), Mirror(home)
         with self._writer.connect() as connection:
             self._mirror.open(sqlite_files.driver(connection))
-        # All at once, so that each is to this file, even if it is moved or another takes its name.
+        # Open every reader now, so that each holds this file even if it is moved or another takes its name.
         for reader in [self._reader.connect() for _ in range(READERS + 1)]:
             reader.close()
         if self._stamp.is_new:

@@ -9,8 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.records import listing, sandboxes
-from torpor.records.database import metadata
 from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.schema import metadata
 
 EXTRA = "e2b"  # in `Spec.extra`
 _VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records.database import Serial, metadata
+from torpor.records.schema import Serial, metadata
 
 table = sa.Table(
     "events",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "glimpses",

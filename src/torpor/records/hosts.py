@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.records import sandboxes
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 
 class HostState(enum.StrEnum):
@@ -38,7 +38,7 @@ table = sa.Table(
     sa.Column("epoch", sa.BigInteger, nullable=False),
     sa.Column("state", sa.String, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
-    sa.Column("address", sa.String, nullable=False),  # of its link
+    sa.Column("address", sa.String, nullable=False),  # where other hosts reach its `PeerLink`
     sa.Column("url", sa.String),
     sa.Column("version", sa.String, nullable=False),
     sa.Column("runtimes", sa.JSON, nullable=False),
@@ -46,7 +46,7 @@ table = sa.Table(
     sa.Column("free_bytes", sa.BigInteger, nullable=False),
     sa.Column("guests", sa.Integer, nullable=False),
 )
-# Apart from `hosts`, so that a renewal never waits for a write.
+# Kept apart from `hosts`, so that a renewal never waits for a write.
 fences = sa.Table(
     "fences",
     metadata,
@@ -70,7 +70,10 @@ def _seconds(moment: sa.ColumnElement[Any]) -> sa.ColumnElement[float]:
 
 
 def _is(*states: HostState) -> sa.ColumnElement[bool]:
-    """Spelt out, so that a prepared statement can use a partial index."""
+    """A condition on a host's state.
+
+    The values are literals, so that a prepared statement can use a partial index.
+    """
     return table.c.state.in_([sa.literal_column(f"'{state}'") for state in states])
 
 
@@ -103,7 +106,7 @@ def where(
     limit: int | None = None,
     lock: bool = False,
 ) -> list[HostRecord]:
-    """Those with the most free memory come first."""
+    """The hosts that meet the conditions, those with the most free memory first."""
     columns = [column for column in table.c if column.name != "expires_at"]
     query = sa.select(*columns, (table.c.expires_at - NOW).label("lease_left")).where(*conditions)
     query = query.order_by(table.c.free_bytes.desc()).limit(limit)
@@ -136,7 +139,10 @@ def end(connection: sa.Connection, state: HostState, *conditions: sa.ColumnEleme
 
 
 def lapsed(lease: float) -> sa.ColumnElement[bool]:
-    """Nobody could renew while the database was down, so nobody lapses in its first `lease` seconds."""
+    """The condition that a host's lease has run out.
+
+    None does in the database's first `lease` seconds, since nobody could renew while it was down.
+    """
     return (table.c.expires_at < NOW) & (_seconds(sa.func.pg_postmaster_start_time()) < NOW - lease)
 
 
@@ -151,7 +157,8 @@ def stranded() -> sa.Select[Any]:
     return sa.select(table.c.name).where(_is(*GONE), theirs)
 
 
-def expect(connection: sa.Connection, record: sandboxes.SandboxRecord, origin: str) -> None:
+def add_arrival(connection: sa.Connection, record: sandboxes.SandboxRecord, origin: str) -> None:
+    """Record that a sandbox is migrating from the host `origin` to `record.host`."""
     connection.execute(arrivals.delete().where(arrivals.c.sandbox_id == record.id))
     row = {"sandbox_id": record.id, "project_id": record.project_id, "host": record.host, "origin": origin}
     connection.execute(arrivals.insert(), row)

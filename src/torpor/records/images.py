@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "images",

@@ -9,12 +9,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.errors import DamagedError
-from torpor.records.database import Serial, metadata
+from torpor.records.schema import Serial, metadata
 
 VERSION = 2  # 1 had no `PRINTED` entries, and no marks among the effects
 
 
-class Step(enum.StrEnum):
+class EntryKind(enum.StrEnum):
     CALL = "call"  # a changing call is about to run
     DONE = "done"  # that call has been answered
     ENDED = "ended"  # a caller has learnt that a process exited
@@ -22,8 +22,8 @@ class Step(enum.StrEnum):
     REPLAYING = "replaying"  # the guest has yet to catch up with the other entries
 
 
-class Use(enum.StrEnum):
-    """What the present guest has had of a request's outcome."""
+class EffectState(enum.StrEnum):
+    """How far the present guest has got with a recorded request's outcome."""
 
     OPEN = "open"  # it has asked, and may not have the answer yet
     SETTLED = "settled"
@@ -69,7 +69,7 @@ effects = sa.Table(
 class Entry:
     number: int
     id: str
-    step: Step
+    step: EntryKind
     at: float
     data: dict[str, Any]
     body: bytes | None
@@ -87,11 +87,16 @@ def page(connection: sa.Connection, sandbox_id: str, after: int, limit: int) -> 
     found = []
     for row in connection.execute(entries.select().where(*later).order_by(entries.c.number).limit(limit)):
         require_readable(row.version)
-        found.append(Entry(row.number, row.id, Step(row.step), row.at, row.data, row.body, row.body_file))
+        found.append(
+            Entry(row.number, row.id, EntryKind(row.step), row.at, row.data, row.body, row.body_file)
+        )
     return found
 
 
 def delete(connection: sa.Connection, table: sa.Table, *conditions: sa.ColumnElement[bool]) -> list[str]:
-    """Returns the files that held their bodies, to be removed once this is durable."""
+    """Delete rows, and return the files that held their bodies.
+
+    Remove those once the transaction is durable.
+    """
     gone = connection.scalars(table.delete().where(*conditions).returning(table.c.body_file))
     return [name for name in gone if name]

@@ -6,7 +6,7 @@ import dataclasses
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "listeners",

@@ -1,7 +1,7 @@
 """The mirror: a second SQLite file that follows `records.db` row by row, for `torpor repair` to start from.
 
 Triggers note the rows that a transaction changes, and they are written here once it has committed. That takes
-no flush, except for the rows that stored data hangs on. A mirror that is behind is copied afresh.
+no flush, except for the rows that stored data depends on. A mirror that is behind is copied afresh.
 """
 
 from __future__ import annotations
@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Mirror:
-    """Only the thread that writes the records uses it. No failure here undoes or fails a commit."""
+    """Keeps the mirror up to date.
+
+    Only the thread that writes the records uses it, and no failure here undoes or fails a commit.
+    """
 
     def __init__(self, home: Path) -> None:
         self._path = home / NAME
@@ -38,7 +41,7 @@ class Mirror:
         self.changes: list[tuple[Any, ...]] = []  # the number of a statement, and its values
 
     def open(self, source: sqlite3.Connection) -> None:
-        """Go on with the file that is there, if it is whole and level with the records."""
+        """Reuse the file that is there if it is whole and up to date, and otherwise copy the records."""
         with contextlib.suppress(sqlite3.Error, UnicodeDecodeError):
             if sqlite_files.size(self._path):
                 own = self._connection = self._connect()
@@ -48,7 +51,7 @@ class Mirror:
         self._copy(source)
 
     def begin(self, source: sqlite3.Connection) -> None:
-        """Before each transaction."""
+        """Start noting changes. Call it before each transaction."""
         self.changes.clear()
         if source is not self._source:
             self._watch(source)

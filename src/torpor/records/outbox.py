@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "outbox",
@@ -38,7 +38,10 @@ def set_gate(connection: sa.Connection, receiver: str, moment: float) -> None:
 
 
 def claim(connection: sa.Connection, now: float, until: float, most: int) -> list[sa.Row[Any]]:
-    """Those that are due. Putting them off keeps other hosts away, and survives a crash in mid-send."""
+    """Take the messages that are due, by putting them off to `until`.
+
+    That keeps other hosts away, and survives a crash in mid-send.
+    """
     due = table.select().where(table.c.due_at <= now).order_by(table.c.due_at).limit(most)
     lease = table.update().values(due_at=until)
     return [

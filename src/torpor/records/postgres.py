@@ -30,18 +30,18 @@ from torpor.records.stamp import Stamp, reached, went_back
 
 T = TypeVar("T")
 
-_READ_PATIENCE, _WRITE_PATIENCE = 20, 60  # seconds of an outage that a call waits out
+_READ_RETRY_SECONDS, _WRITE_RETRY_SECONDS = 20, 60  # how long a call waits out an outage
 _RECONNECT_SECONDS = 0.2
 _COLLISIONS = ("40001", "40P01")  # a serialization failure, and a deadlock
 _IDLE_TOO_LONG = "25P03"
 
 _OWN = fences.c.name == sa.bindparam("host")
-_PASS = fences.update().where(_OWN, fences.c.epoch == sa.bindparam("lease"))
+_PASS_FENCE = fences.update().where(_OWN, fences.c.epoch == sa.bindparam("lease"))
 _LAST = sa.select(fences.c.last_write).where(_OWN).with_for_update()
 
 
-class _Text(StrDumperUnknown):
-    """PostgreSQL's text cannot hold NUL or half of a surrogate pair, and a guest's words may have either."""
+class _TextDumper(StrDumperUnknown):
+    """Replaces NUL and lone surrogates: a guest's output may have them, and PostgreSQL's text cannot."""
 
     def dump(self, obj: str) -> bytes:
         return obj.replace("\0", "\ufffd").encode(errors="replace")
@@ -60,7 +60,7 @@ def _reason(error: sa.exc.DBAPIError) -> str:
     return " ".join(str(error.orig).split())[:400]
 
 
-def _passes(error: sa.exc.DBAPIError) -> bool:
+def _is_transient(error: sa.exc.DBAPIError) -> bool:
     state = getattr(error.orig, "sqlstate", None)
     return (
         error.connection_invalidated or isinstance(error, sa.exc.OperationalError) or state == _IDLE_TOO_LONG
@@ -81,8 +81,8 @@ class SharedRecords(Records):
         self._stamp = stamp
         self._given, self._name, self._lease = _parse(url), host_name, lease
         self.epoch = 0  # of this host's lease. Until it has one, every write is refused
-        self._impatient = threading.Event()
-        self._beside = ThreadPoolExecutor(1, "records-lease")
+        self._given_up = threading.Event()
+        self._lease_thread = ThreadPoolExecutor(1, "records-lease")
         self._plain = self._engine("read committed", 1)
         self._reader = self._engine("repeatable read", READERS)
         self._writer = self._engine("serializable", 1)
@@ -95,7 +95,7 @@ class SharedRecords(Records):
             raise
         except sa.exc.DBAPIError as error:
             self.close()
-            code = "database_unreachable" if _passes(error) else "database_unusable"
+            code = "database_unreachable" if _is_transient(error) else "database_unusable"
             message = f"cannot use the PostgreSQL database of TORPOR_DATABASE_URL: {_reason(error)}"
             raise SetupError(message, code=code) from None
 
@@ -119,7 +119,7 @@ class SharedRecords(Records):
 
         def connect() -> psycopg.Connection[Any]:
             connection = psycopg.connect(**options)
-            connection.adapters.register_dumper(str, _Text)
+            connection.adapters.register_dumper(str, _TextDumper)
             for setting in session.items():
                 connection.execute("SELECT set_config(%s, %s, false)", setting)
             connection.commit()
@@ -129,8 +129,8 @@ class SharedRecords(Records):
             "postgresql+psycopg://", creator=connect, pool_size=size, hide_parameters=True
         )
 
-    async def beside(self, work: Callable[[sa.Connection], T]) -> T:
-        """For the lease: one attempt, unfenced, that never queues behind other transactions."""
+    async def lease_transaction(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` for the lease: one attempt, unfenced, that never queues behind other transactions."""
 
         def run() -> T:
             try:
@@ -139,7 +139,7 @@ class SharedRecords(Records):
             except sa.exc.DBAPIError as error:
                 raise _unavailable(error) from None
 
-        return await asyncio.get_running_loop().run_in_executor(self._beside, run)
+        return await asyncio.get_running_loop().run_in_executor(self._lease_thread, run)
 
     def unfenced(self) -> contextlib.AbstractContextManager[sa.Connection]:
         """One transaction that needs no lease, for a repair. It blocks."""
@@ -151,22 +151,22 @@ class SharedRecords(Records):
             raise went_back()
 
     def give_up(self) -> None:
-        """Wait out no outage from now on."""
-        self._impatient.set()
+        """Stop waiting out the database's outages: from now on, calls fail at once."""
+        self._given_up.set()
 
-    def _persist(self, attempt: Callable[[], T], patience: float) -> T:
-        deadline, collisions = time.monotonic() + patience, 0
+    def _retry(self, attempt: Callable[[], T], timeout: float) -> T:
+        deadline, collisions = time.monotonic() + timeout, 0
         while True:
             try:
                 return attempt()
             except sa.exc.DBAPIError as error:
-                if not _passes(error):
+                if not _is_transient(error):
                     raise
                 if time.monotonic() > deadline:
                     raise _unavailable(error) from None
                 if getattr(error.orig, "sqlstate", None) in _COLLISIONS:
                     time.sleep(random.uniform(0, 0.002 * 2 ** min(collisions := collisions + 1, 7)))
-                elif self._impatient.wait(_RECONNECT_SECONDS):
+                elif self._given_up.wait(_RECONNECT_SECONDS):
                     raise _unavailable(error) from None
 
     def _view(self, work: Callable[[sa.Connection], T]) -> T:
@@ -174,7 +174,7 @@ class SharedRecords(Records):
             with self._reader.begin() as connection:
                 return work(connection)
 
-        return self._persist(attempt, _READ_PATIENCE)
+        return self._retry(attempt, _READ_RETRY_SECONDS)
 
     def _commit(self, work: Callable[[sa.Connection], T]) -> T:
         def attempt() -> T:
@@ -184,13 +184,13 @@ class SharedRecords(Records):
                     lease = {"host": self._name, "lease": self.epoch, "last_write": mark}
                     if self._stamp is not None:
                         self._stamp.count(connection)
-                    if not connection.execute(_PASS, lease).rowcount:
+                    if not connection.execute(_PASS_FENCE, lease).rowcount:
                         message = f"the fleet has given up host {self._name}; the call can go to another"
                         raise UnavailableError(message, code="daemon_stopping")
                     results.append(work(connection))
             except sa.exc.DBAPIError as error:
                 in_doubt = results and getattr(error.orig, "sqlstate", None) not in _COLLISIONS
-                if not (in_doubt and self._persist(last_write, float("inf")) == mark):
+                if not (in_doubt and self._retry(last_write, float("inf")) == mark):
                     raise
             if self._stamp is not None:
                 self._stamp.committed()
@@ -200,12 +200,12 @@ class SharedRecords(Records):
             with self._writer.begin() as connection:
                 return connection.scalar(_LAST, {"host": self._name})
 
-        return self._persist(attempt, _WRITE_PATIENCE)
+        return self._retry(attempt, _WRITE_RETRY_SECONDS)
 
     def close(self) -> None:
         self.give_up()
         super().close()
-        self._beside.shutdown()
+        self._lease_thread.shutdown()
         for engine in (self._plain, self._reader, self._writer):
             engine.dispose()
 

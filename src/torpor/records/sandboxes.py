@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 import sqlalchemy as sa
 
 from torpor.errors import ConflictError
-from torpor.records.database import Serial, metadata
+from torpor.records.schema import Serial, metadata
 from torpor.records.spec import GuestBuild, Spec
 
 
@@ -166,7 +166,7 @@ def get(connection: sa.Connection, sandbox_id: str) -> SandboxRecord | None:
 
 
 def named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecord | None:
-    """A name is free again once its sandbox is terminated."""
+    """The sandbox with this name, if any. A name is free again once its sandbox is terminated."""
     found = where(
         connection, table.c.project_id == project_id, table.c.name == name, table.c.state != State.TERMINATED
     )

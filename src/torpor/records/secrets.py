@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 table = sa.Table(
     "secrets",
@@ -26,7 +26,7 @@ table = sa.Table(
 
 @dataclasses.dataclass(frozen=True)
 class SecretRecord:
-    """All but the value, and so safe to show."""
+    """A secret without its value, and so safe to show."""
 
     project_id: str
     name: str
@@ -41,7 +41,7 @@ class SecretRecord:
 def read(
     connection: sa.Connection, project_id: str, names: Collection[str] | None = None
 ) -> dict[str, tuple[SecretRecord, bytes]]:
-    """Each with its sealed value, by name."""
+    """The project's secrets by name, each with its sealed value."""
     query = table.select().where(table.c.project_id == project_id).order_by(table.c.name)
     found = {}
     for row in connection.execute(query if names is None else query.where(table.c.name.in_(names))):

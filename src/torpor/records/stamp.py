@@ -78,7 +78,7 @@ class Stamp:
         self.position = Position(secrets.token_hex(16), 0)
 
     def count(self, connection: sa.Connection) -> None:
-        """Inside the transaction."""
+        """Count a commit in `runs`. Call it inside that transaction."""
         run, seen = self.position
         if connection.execute(_COUNT, {"run": run, "seen": seen, "now": seen + 1}).rowcount:
             return

@@ -7,7 +7,7 @@ import enum
 
 import sqlalchemy as sa
 
-from torpor.records.database import metadata
+from torpor.records.schema import metadata
 
 
 class Access(enum.StrEnum):
@@ -60,7 +60,10 @@ class VolumeRecord:
 def where(
     connection: sa.Connection, *conditions: sa.ColumnElement[bool], lock: bool = False
 ) -> list[VolumeRecord]:
-    """With `lock`, nobody else claims or deletes them before this transaction ends."""
+    """The volumes that meet the conditions.
+
+    With `lock`, nobody else claims or deletes them before this transaction ends.
+    """
     query = table.select().where(*conditions).order_by(table.c.name)
     rows = connection.execute(query.with_for_update() if lock else query)
     found = {row.id: VolumeRecord(**row._asdict()) for row in rows}

@@ -97,7 +97,7 @@ async def _or_kill(starting: asyncio.Future[list[tuple[SandboxRecord, Guest]]]) 
 def _keep(connection: sa.Connection, checkpoint_id: str, kind: CheckpointKind) -> None:
     """Make a checkpoint that would go once superseded last as long as its sandbox."""
     found = checkpoints.get(connection, checkpoint_id)
-    if found and found.kind in (*checkpoints.PASSING, CheckpointKind.AUTOSAVE):
+    if found and found.kind in (*checkpoints.TRANSIENT, CheckpointKind.AUTOSAVE):
         checkpoints.update(connection, checkpoint_id, kind=kind)
 
 

@@ -16,7 +16,7 @@ from torpor.features.recovery.journal import perform
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalKind, table
 from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.journal import Use, effects
+from torpor.records.journal import EffectState, effects
 from torpor.records.sandboxes import SandboxRecord
 
 _ENDING_SECONDS = 30
@@ -60,7 +60,7 @@ class ApprovalRewinds(Feature):
         later = (table.c.delivered_at >= moment) | (table.c.checkpoint_id == head)
         lost = approvals.where(connection, *_inside(record), ~table.c.undone, later)
         # A command that the checkpoint holds can go on from there, unless the sandbox has sent anything.
-        sent = sa.exists().where(effects.c.sandbox_id == record.id, effects.c.use != Use.RESERVED)
+        sent = sa.exists().where(effects.c.sandbox_id == record.id, effects.c.use != EffectState.RESERVED)
         if held := approvals.where(connection, *_inside(record), _running_at(moment), ~later, sent):
             unrecorded.forbid_repeats(connection, record.id)  # it runs for a moment before it is ended
         elif approvals.unbound_yes_at(connection, record.id) is not None:

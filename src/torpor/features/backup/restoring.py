@@ -27,7 +27,7 @@ from torpor.features.backup.snapshot import Contents, reading
 from torpor.features.storage import metadata
 from torpor.features.storage.settings import OWN_ARCHIVE, StorageSettings
 from torpor.records import archived, checkpoints, migrations, sandboxes, sqlite_files, volumes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import HomeRecords, sqlite_engine
 from torpor.records.sandboxes import Tier
@@ -187,5 +187,5 @@ class _Restorer:
         with archive.chunk_store(point.project_id) as chunk_store:
             save.save(chunk_store, point.id, sources, about, read_back=False)
         archived.begin(connection, point)
-        archived.update(connection, point.id, copy=Copy.COMPLETE)
+        archived.update(connection, point.id, copy=CopyState.COMPLETE)
         checkpoints.update(connection, point.id, tier=Tier.ARCHIVE)

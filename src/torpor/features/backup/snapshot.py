@@ -20,7 +20,7 @@ from torpor.checkpoints import manifest
 from torpor.errors import ConflictError, DamagedError, UnavailableError
 from torpor.features.storage.metadata import needs
 from torpor.records import archived, checkpoints, images, journal, sandboxes, sqlite_files, stamp, volumes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import sqlite_engine
 from torpor.records.sandboxes import State
@@ -93,7 +93,9 @@ class Contents:
     def of(cls, connection: sa.Connection) -> Contents:
         living = sandboxes.where(connection, sandboxes.table.c.state != State.TERMINATED)
         points = checkpoints.where(connection)
-        complete = sa.select(archived.table.c.checkpoint_id).where(archived.table.c["copy"] == Copy.COMPLETE)
+        complete = sa.select(archived.table.c.checkpoint_id).where(
+            archived.table.c["copy"] == CopyState.COMPLETE
+        )
         bodies = sa.union(*(sa.select(table.c.body_file) for table in (journal.entries, journal.effects)))
         artifacts = {digest for point in points for digest in needs(point.build, point.memory)}
         artifacts |= {digest for each in living for digest in needs(each.build, each.spec.recover)}

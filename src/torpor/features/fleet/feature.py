@@ -123,7 +123,7 @@ class Fleet(Feature):
             listen = ipaddress.ip_address(split_address(self.host.use(Serving).settings.listen or "")[0])
             if not (listen.is_loopback or listen.is_unspecified):
                 return str(listen), 0
-        return await self.records.beside(_own_end), 0
+        return await self.records.lease_transaction(_own_end), 0
 
     def _runtimes(self) -> list[str]:
         asked = self.settings.runtimes

@@ -109,7 +109,7 @@ class Lease:
 
         while True:
             sent_at = self._host.clock.steady()
-            if (epoch := await self._records.beside(join)) is not None:
+            if (epoch := await self._records.lease_transaction(join)) is not None:
                 break
             await asyncio.sleep(self.interval)
         self._records.epoch = epoch
@@ -131,7 +131,7 @@ class Lease:
             return Renewal(leader, next_lapse, arrivals, drops, stranded, present)
 
         try:
-            renewal = await self._records.beside(work)
+            renewal = await self._records.lease_transaction(work)
         except UnavailableError:
             self._unbroken_since = math.inf
             raise
@@ -143,7 +143,9 @@ class Lease:
         """End the lease now, so that the other hosts need not wait for it to lapse."""
         own = table.c.name == self._host.name, table.c.epoch == self._records.epoch
         with contextlib.suppress(UnavailableError):
-            await self._records.beside(lambda connection: hosts.end(connection, HostState.STOPPED, *own))
+            await self._records.lease_transaction(
+                lambda connection: hosts.end(connection, HostState.STOPPED, *own)
+            )
 
     def stop(self) -> None:
         self._trusted_until = 0

@@ -144,7 +144,7 @@ class Migration:
             to = (target or taking[0]).name
             spent[to] += needs.memory if record.spec.recover and record.instance_id else 1 << 20
             after = sandboxes.update(connection, record, **_new_place(connection, record, to))
-            hosts.expect(connection, after, record.host)
+            hosts.add_arrival(connection, after, record.host)
             data = {"from": record.host, "to": to, "why": "its host is gone"}
             self._host.events.add(connection, record.project_id, record.id, "moved", data)
         return spent
@@ -175,7 +175,7 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
         values = await host.records.read(lambda connection: _new_place(connection, slot.record, to))
         change, after = Change(slot, "moved", {"from": host.name, "to": to}, **values), slot.record
         await commit(
-            host, change, first=lambda c: hosts.expect(c, dataclasses.replace(after, host=to), host.name)
+            host, change, first=lambda c: hosts.add_arrival(c, dataclasses.replace(after, host=to), host.name)
         )
         slot.foreign = True
         if egress_state := host.use(Egress).sandboxes.get(sandbox_id):

@@ -23,7 +23,7 @@ from torpor.features.storage.feature import Storage
 from torpor.features.storage.transfers import Transfers
 from torpor.network import pipes
 from torpor.records import archived, checkpoints, copies, hosts, images, journal, sandboxes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.copies import files
 from torpor.records.sandboxes import SandboxRecord, Tier
@@ -104,7 +104,7 @@ class Replicator:
 
     async def _save(self, project_id: str, labels: list[str], sources: Iterable[object]) -> None:
         name, now = f"files-{secrets.token_hex(12)}", self._host.clock.now()
-        row = {"checkpoint_id": name, "project_id": project_id, "copy": Copy.BEGUN, "since": now}
+        row = {"checkpoint_id": name, "project_id": project_id, "copy": CopyState.BEGUN, "since": now}
         await self._host.records.write(lambda c: c.execute(archived.table.insert(), row).close())
         await self._transfers.run("save", project_id, name=name, sources=sources, about={}, read_back=False)
 
@@ -114,7 +114,7 @@ class Replicator:
             )
             own = {"project_id": project_id, "name": name, "created_at": now}
             connection.execute(files.insert(), [own | {"label": label} for label in labels])
-            archived.update(connection, name, copy=Copy.COMPLETE)
+            archived.update(connection, name, copy=CopyState.COMPLETE)
 
         await self._host.records.write(write)
 
@@ -219,10 +219,12 @@ class Replicator:
             ~sa.exists().where(point.c.id == kept.checkpoint_id),
             ~sa.exists().where(files.c.name == kept.checkpoint_id),
         )
-        orphans = archived.table.update().where(kept["copy"] != Copy.UNWANTED, kept.since < old, *orphaned)
+        orphans = archived.table.update().where(
+            kept["copy"] != CopyState.UNWANTED, kept.since < old, *orphaned
+        )
 
         def write(connection: sa.Connection) -> None:
             connection.execute(files.delete().where(*unnamed))
-            connection.execute(orphans.values(copy=Copy.UNWANTED, since=now))
+            connection.execute(orphans.values(copy=CopyState.UNWANTED, since=now))
 
         await self._host.records.write(write)

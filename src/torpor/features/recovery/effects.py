@@ -28,7 +28,7 @@ from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.network import messages, pipes
 from torpor.network.messages import Forward, Request, Response, header, without
 from torpor.records import journal
-from torpor.records.journal import Use, effects
+from torpor.records.journal import EffectState, effects
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class Effects:
             "keyed": (key := header(request.headers, _KEY)) is not None,
             "key": key.decode("latin-1") if key is not None else new_id if honours_keys else None,
             "ticket": request.ticket,
-            "use": Use.RESERVED if request.origin == "sdk" else Use.OPEN,
+            "use": EffectState.RESERVED if request.origin == "sdk" else EffectState.OPEN,
         }
         self._under_way[new_id] = asyncio.Event()
         owned, allowance = new_id, Allowance(host, slot)

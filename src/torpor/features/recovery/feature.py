@@ -26,7 +26,7 @@ from torpor.features.recovery.responses import Responses
 from torpor.network.rules import Target
 from torpor.records import journal
 from torpor.records.checkpoints import CheckpointRecord
-from torpor.records.journal import Step, entries
+from torpor.records.journal import EntryKind, entries
 from torpor.records.sandboxes import SandboxRecord, State
 
 MAX_FAILURES = 3
@@ -55,7 +55,9 @@ class Recovery(Feature):
         await self._read_marks(self.host.cluster.owns(entries.c.sandbox_id))
 
     async def _read_marks(self, among: sa.ColumnElement[bool]) -> None:
-        marks = sa.select(entries.c.sandbox_id, entries.c.data).where(entries.c.step == Step.REPLAYING, among)
+        marks = sa.select(entries.c.sandbox_id, entries.c.data).where(
+            entries.c.step == EntryKind.REPLAYING, among
+        )
         self._behind.update(await self.host.records.read(lambda c: c.execute(marks).all()))
 
     async def arrived(self, record: SandboxRecord) -> None:
@@ -162,7 +164,7 @@ class Recovery(Feature):
             about["may_repeat"] = sorted({*earlier, *hosts})
             matching.rewind(connection, record.id)
             _unmark(connection, record.id)
-            mark = self._journal.row(record, "") | {"step": Step.REPLAYING, "data": about}
+            mark = self._journal.row(record, "") | {"step": EntryKind.REPLAYING, "data": about}
             connection.execute(entries.insert(), mark)
 
         guest = await launching.start_guest(host, record, head)
@@ -209,7 +211,9 @@ def _stop_replay(state: JournalState, slot: Slot) -> None:
 
 
 def _unmark(connection: sa.Connection, sandbox_id: str) -> None:
-    journal.delete(connection, entries, entries.c.sandbox_id == sandbox_id, entries.c.step == Step.REPLAYING)
+    journal.delete(
+        connection, entries, entries.c.sandbox_id == sandbox_id, entries.c.step == EntryKind.REPLAYING
+    )
 
 
 @operation

@@ -21,7 +21,7 @@ from torpor.network.flows import Flow
 from torpor.records import journal, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
-from torpor.records.journal import Step, Use, effects, entries
+from torpor.records.journal import EffectState, EntryKind, effects, entries
 from torpor.records.sandboxes import SandboxRecord, State
 
 ENTRY_BYTES = 16 << 10  # what an entry counts for beside its body, since replaying it takes time
@@ -38,7 +38,7 @@ class _Position:
     checkpoint_id: str
     last: int
     unfinished: list[str]
-    requests: list[tuple[int, Use]]
+    requests: list[tuple[int, EffectState]]
     size: int  # of the journal at the time
 
 
@@ -160,7 +160,7 @@ class Journal(Feature):
                 await self.host.cluster.fetch_file(record.project_id, self.bodies.path(name))
 
     async def add(
-        self, slot: Slot, entry_id: str, step: Step, data: dict[str, Any], body: Body | None = None
+        self, slot: Slot, entry_id: str, step: EntryKind, data: dict[str, Any], body: Body | None = None
     ) -> None:
         """Append an entry.
 
@@ -176,12 +176,12 @@ class Journal(Feature):
             return
         state, mine = self.state(slot), entries.c.sandbox_id == slot.id
         unfinished, replay_at, size = [*state.unanswered, *state.replaying], state.replay_at, state.size
-        asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((Use.OPEN, Use.SETTLED))
+        asked = effects.c.sandbox_id == slot.id, effects.c.use.in_((EffectState.OPEN, EffectState.SETTLED))
 
         def look(connection: sa.Connection) -> _Position:
             last = connection.scalar(sa.select(sa.func.max(entries.c.number)).where(mine)) or 0
             rows = connection.execute(sa.select(effects.c.number, effects.c.use).where(*asked))
-            requests = [(number, Use(use)) for number, use in rows]
+            requests = [(number, EffectState(use)) for number, use in rows]
             last = last if replay_at is None else replay_at
             return _Position(checkpoint.id, last, unfinished, requests, size)
 
@@ -204,16 +204,16 @@ class Journal(Feature):
 
     def _trim(self, connection: sa.Connection, sandbox_id: str, position: _Position) -> list[str]:
         held = entries.c.number <= position.last, entries.c.id.not_in(position.unfinished)
-        mine = entries.c.sandbox_id == sandbox_id, entries.c.step != Step.REPLAYING
+        mine = entries.c.sandbox_id == sandbox_id, entries.c.step != EntryKind.REPLAYING
         files = journal.delete(connection, entries, *mine, *held)
         for start in range(0, len(position.requests), _BATCH):
             batch = position.requests[start : start + _BATCH]
-            settled = effects.c.number.in_([number for number, use in batch if use is Use.SETTLED])
+            settled = effects.c.number.in_([number for number, use in batch if use is EffectState.SETTLED])
             files += journal.delete(connection, effects, settled, ~effects.c.keyed)
             # An open connection is reset by a restore, and its program may well send the request again.
             ticketed = effects.c.number.in_([number for number, _ in batch]) & effects.c.ticket.is_not(None)
-            connection.execute(effects.update().where(settled | ticketed), {"use": Use.RESERVED})
-        old = effects.c.use == Use.RESERVED, effects.c.at < self.host.clock.now() - _RESERVED_SECONDS
+            connection.execute(effects.update().where(settled | ticketed), {"use": EffectState.RESERVED})
+        old = effects.c.use == EffectState.RESERVED, effects.c.at < self.host.clock.now() - _RESERVED_SECONDS
         return files + journal.delete(connection, effects, effects.c.sandbox_id == sandbox_id, *old)
 
     def _trimmed(self, state: JournalState, files: Collection[str], size: int) -> None:

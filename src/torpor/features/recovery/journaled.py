@@ -18,7 +18,7 @@ from torpor.features.recovery import output_digests
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, JournalState, perform
 from torpor.features.recovery.unrecorded import UnrecordedTraffic
-from torpor.records.journal import Step
+from torpor.records.journal import EntryKind
 from torpor.units import MIB
 
 START, RUN_CODE = "process.start", "code.run"
@@ -107,7 +107,7 @@ async def _record_call(
     state = journal.state(slot)
     read_to, state.read_to = state.read_to, {}
     await journal.add(
-        slot, entry_id, Step.CALL, {"method": method, "params": params, "read_to": read_to}, body
+        slot, entry_id, EntryKind.CALL, {"method": method, "params": params, "read_to": read_to}, body
     )
     faults.point("call-journalled")
     journal.grew(slot, ENTRY_BYTES + size)
@@ -141,7 +141,7 @@ async def _record_outcome(
     outcome: dict[str, Any] | TorporError,
 ) -> dict[str, Any]:
     if isinstance(outcome, TorporError):
-        await journal.add(slot, entry_id, Step.DONE, {"error": outcome.code})
+        await journal.add(slot, entry_id, EntryKind.DONE, {"error": outcome.code})
         raise outcome
     state = journal.state(slot)
     if method == START and not params["spec"].get("background"):
@@ -151,7 +151,7 @@ async def _record_outcome(
     done = {"process": params["spec"]["id"], "pid": _number(outcome.get("pid"))} if method == START else {}
     if method == RUN_CODE and (digest := output_digests.checked(outcome.get("printed"))):
         done["printed"] = digest
-    await journal.add(slot, entry_id, Step.DONE, done)
+    await journal.add(slot, entry_id, EntryKind.DONE, done)
     faults.point("completion-journalled")
     state.progressed()
     return outcome
@@ -235,7 +235,7 @@ class JournalObserver:
         data = {"process": process_id[:64], "pid": _number(pid), "exit_code": _number(exit_code)}
         data |= {"printed": output_digests.checked(digest)}
         state.printed.pop(process_id[:64], None)
-        await self._journal.add(self._slot, "", Step.ENDED, data)
+        await self._journal.add(self._slot, "", EntryKind.ENDED, data)
         faults.point("completion-journalled")
         self._journal.grew(self._slot, 1)
         state.progressed()

@@ -17,7 +17,7 @@ from torpor.features.recovery.allowance import ROW_BYTES, Allowance
 from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.unrecorded import IS_MARK
 from torpor.records import approvals, journal
-from torpor.records.journal import Use, effects
+from torpor.records.journal import EffectState, effects
 
 _WORTH_RETRYING = (408, 409, 425, 429)
 
@@ -63,7 +63,7 @@ def claim(
         query = effects.select().where(effects.c.sandbox_id == fresh["sandbox_id"], *conditions)
         return connection.execute(query.order_by(order).limit(1)).first()
 
-    alike, waiting = effects.c.fingerprint == fresh["fingerprint"], effects.c.use == Use.WAITING
+    alike, waiting = effects.c.fingerprint == fresh["fingerprint"], effects.c.use == EffectState.WAITING
     row = first(effects.c.ticket == fresh["ticket"], alike) if fresh["ticket"] else None
     same_key = effects.c.key == fresh["key"], effects.c.host == fresh["host"]
     if row is None and fresh["keyed"] and (latest := first(*same_key, newest=True)):
@@ -72,9 +72,11 @@ def claim(
             raise ConflictError(message, code="idempotency_key_reused")
         status = (latest.outcome or {}).get("status", 0)
         row = first(*same_key, waiting) or (None if status >= 500 or status in _WORTH_RETRYING else latest)
-    elif row is None and fresh["use"] is Use.OPEN:  # a program that draws its keys at random draws others now
+    elif (
+        row is None and fresh["use"] is EffectState.OPEN
+    ):  # a program that draws its keys at random draws others now
         row = first(alike, waiting)
-    if differs := row is None and fresh["use"] is Use.OPEN:
+    if differs := row is None and fresh["use"] is EffectState.OPEN:
         lost = waiting, ~IS_MARK, effects.c.host == fresh["host"]
         if repeating:
             near = *lost, effects.c.at.between(*repeating)
@@ -86,13 +88,13 @@ def claim(
         allowance.require_room(ROW_BYTES)
         connection.execute(effects.insert(), fresh)
         return Effect(fresh["id"], fresh["key"], is_new=True)
-    if row.use == Use.WAITING and fresh["use"] is Use.OPEN:
-        taken = {"use": Use.OPEN, "ticket": fresh["ticket"]}
+    if row.use == EffectState.WAITING and fresh["use"] is EffectState.OPEN:
+        taken = {"use": EffectState.OPEN, "ticket": fresh["ticket"]}
         connection.execute(effects.update().where(effects.c.number == row.number), taken)
     return dataclasses.replace(_from_row(row), differs=differs)
 
 
 def rewind(connection: sa.Connection, sandbox_id: str) -> None:
     """Mark the requests made since the checkpoint as waiting for the restored guest to repeat them."""
-    made = effects.c.sandbox_id == sandbox_id, effects.c.use != Use.RESERVED
-    connection.execute(effects.update().where(*made), {"use": Use.WAITING})
+    made = effects.c.sandbox_id == sandbox_id, effects.c.use != EffectState.RESERVED
+    connection.execute(effects.update().where(*made), {"use": EffectState.WAITING})

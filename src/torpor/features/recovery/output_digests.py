@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from torpor.core.slots import Slot
 from torpor.features.recovery.journal import Journal, is_current
 from torpor.records import journal
-from torpor.records.journal import Step, entries
+from torpor.records.journal import EntryKind, entries
 
 _GATHER_SECONDS = 0.05  # most commands end sooner, and then their exit holds the digest
 _DIGEST = re.compile(r"\d{1,19}:[0-9a-f]{8}(,\d{1,19}:[0-9a-f]{8}){2}", re.ASCII)
@@ -38,13 +38,13 @@ async def write(store: Journal, slot: Slot) -> None:
     state = store.state(slot)
     record, noted, state.printed = slot.record, state.printed, {}
     rows = [
-        store.row(record, process_id) | {"step": Step.PRINTED, "data": {"printed": digest}}
+        store.row(record, process_id) | {"step": EntryKind.PRINTED, "data": {"printed": digest}}
         for process_id, (generation, digest) in noted.items()
         if generation == record.generation
     ]
 
     def replace(connection: sa.Connection) -> None:
-        former = entries.c.sandbox_id == slot.id, entries.c.step == Step.PRINTED
+        former = entries.c.sandbox_id == slot.id, entries.c.step == EntryKind.PRINTED
         journal.delete(connection, entries, *former, entries.c.id.in_([row["id"] for row in rows]))
         if is_current(connection, record):
             connection.execute(entries.insert(), rows)

@@ -21,7 +21,7 @@ from torpor.features.recovery.bodies import Body
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, perform
 from torpor.features.recovery.journaled import CUT_OFF, RUN_CODE, START, guest_method
 from torpor.records import journal
-from torpor.records.journal import Entry, Step, entries
+from torpor.records.journal import Entry, EntryKind, entries
 from torpor.records.sandboxes import State
 
 _PAGE = 32
@@ -65,13 +65,17 @@ class Replay:
         self._pids = {row.data["process"]: row.data["pid"] for row in answers if "process" in row.data}
         self._state.repeating = (self._since, answers[0].at) if answers else None
         await self._call("recovery.mark", {"recovery": self._name})
-        steps = {Step.CALL: self._make, Step.DONE: self._await_call, Step.ENDED: self._await_exit}
+        steps = {
+            EntryKind.CALL: self._make,
+            EntryKind.DONE: self._await_call,
+            EntryKind.ENDED: self._await_exit,
+        }
         async for entry in self._entries():
             if entry.step in steps:
                 await steps[entry.step](entry)
                 self._last_at = entry.at
                 faults.point("entry-replayed")
-            elif entry.step is Step.PRINTED:
+            elif entry.step is EntryKind.PRINTED:
                 self._printed[entry.id] = entry
             self._state.replay_at = entry.number
             if answers and entry.number >= answers[0].number:
@@ -85,7 +89,10 @@ class Replay:
 
     def _answers(self, connection: sa.Connection) -> Sequence[sa.Row[Any, Any, Any]]:
         """The completions that callers were told of, newest first."""
-        answered = entries.c.sandbox_id == self._slot.id, entries.c.step.in_((Step.DONE, Step.ENDED))
+        answered = (
+            entries.c.sandbox_id == self._slot.id,
+            entries.c.step.in_((EntryKind.DONE, EntryKind.ENDED)),
+        )
         query = sa.select(entries.c.number, entries.c.at, entries.c.data).where(*answered)
         return connection.execute(query.order_by(entries.c.number.desc())).all()
 

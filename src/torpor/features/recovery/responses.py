@@ -17,7 +17,7 @@ from torpor.features.recovery.journal import Incarnation, Journal
 from torpor.features.recovery.matching import Effect
 from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.network.messages import Response
-from torpor.records.journal import Use, effects
+from torpor.records.journal import EffectState, effects
 from torpor.records.sandboxes import SandboxRecord
 
 MAX_RESPONSE_BYTES = 32 << 20
@@ -99,5 +99,9 @@ class Responses:
             self._settle_where(effects.c.sandbox_id == record.id, effects.c.ticket == ticket)
 
     def _settle_where(self, *conditions: sa.ColumnElement[bool]) -> None:
-        query = effects.update().where(effects.c.use == Use.OPEN, *conditions).values(use=Use.SETTLED)
+        query = (
+            effects.update()
+            .where(effects.c.use == EffectState.OPEN, *conditions)
+            .values(use=EffectState.SETTLED)
+        )
         self._host.records.write_later(lambda connection: connection.execute(query).close())

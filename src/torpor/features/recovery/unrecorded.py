@@ -25,7 +25,7 @@ from torpor.features.recovery.journal import ENTRY_BYTES, Journal, is_current
 from torpor.network.flows import Flow, FlowObserver
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
-from torpor.records.journal import Step, Use, effects, entries
+from torpor.records.journal import EffectState, EntryKind, effects, entries
 from torpor.records.sandboxes import SandboxRecord
 
 
@@ -104,7 +104,7 @@ class UnrecordedTraffic(Feature, FlowObserver):
             state.saving_soon = self.host.tasks.spawn(self._save_soon(slot))
 
     def _row(self, record: SandboxRecord, mark: Mark, host: str) -> dict[str, object]:
-        own = {"host": host, "fingerprint": mark, "keyed": False, "use": Use.SETTLED}
+        own = {"host": host, "fingerprint": mark, "keyed": False, "use": EffectState.SETTLED}
         return self._journal.row(record, secrets.token_hex(16)) | own
 
     def _refusal(self, slot: Slot, host: str) -> ConflictError:
@@ -175,7 +175,9 @@ class UnrecordedTraffic(Feature, FlowObserver):
     async def _has_marks(self, slot: Slot) -> bool:
         state = self._journal.state(slot)
         if state.has_marks is None:
-            made = sa.exists().where(effects.c.sandbox_id == slot.id, IS_MARK, effects.c.use != Use.WAITING)
+            made = sa.exists().where(
+                effects.c.sandbox_id == slot.id, IS_MARK, effects.c.use != EffectState.WAITING
+            )
             # As a write, so that it comes after every mark that has been begun.
             found = await self.host.records.write(lambda connection: connection.scalar(sa.select(made)))
             state.has_marks = state.has_marks or bool(found)
@@ -219,7 +221,7 @@ class UnrecordedTraffic(Feature, FlowObserver):
         hosts = list(
             connection.scalars(repeatable.distinct().order_by(effects.c.host).limit(_HOSTS_REPORTED))
         )
-        lapsed = (effects.c.use == Use.WAITING) & (effects.c.at < self.refusing_since())
+        lapsed = (effects.c.use == EffectState.WAITING) & (effects.c.at < self.refusing_since())
         connection.execute(effects.delete().where(*mine, (effects.c.fingerprint != Mark.ONCE) | lapsed))
         connection.execute(effects.update().where(*mine), {"at": self.host.clock.now()})
         return hosts
@@ -238,12 +240,14 @@ class UnrecordedTraffic(Feature, FlowObserver):
 
 
 def _waiting(sandbox_id: str) -> tuple[sa.ColumnElement[bool], ...]:
-    return effects.c.sandbox_id == sandbox_id, IS_MARK, effects.c.use == Use.WAITING
+    return effects.c.sandbox_id == sandbox_id, IS_MARK, effects.c.use == EffectState.WAITING
 
 
 def _has_spawned(connection: sa.Connection, sandbox_id: str) -> bool:
     """Whether the journal holds a `spawn` that has been answered."""
-    done = sa.select(entries.c.data).where(entries.c.sandbox_id == sandbox_id, entries.c.step == Step.DONE)
+    done = sa.select(entries.c.data).where(
+        entries.c.sandbox_id == sandbox_id, entries.c.step == EntryKind.DONE
+    )
     return any("process" in data for data in connection.scalars(done).all())
 
 
@@ -252,7 +256,7 @@ def _claim(connection: sa.Connection, sandbox_id: str, host: str, since: float) 
     oldest = sa.select(effects.c.number).where(*_waiting(sandbox_id), effects.c.host == host)
     number = connection.scalar(oldest.where(effects.c.at > since).order_by(effects.c.number).limit(1))
     if number is not None:
-        connection.execute(effects.update().where(effects.c.number == number), {"use": Use.SETTLED})
+        connection.execute(effects.update().where(effects.c.number == number), {"use": EffectState.SETTLED})
     return number is not None
 
 

@@ -25,7 +25,7 @@ from torpor.features.storage.metadata import Rows
 from torpor.features.volumes.store import DEFAULT_SIZE_MB, LEDGERS, Use
 from torpor.images.model import ImageInfo
 from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 from torpor.records.volumes import Access
@@ -60,7 +60,7 @@ class Rebuilder:
         return {value for column in columns for value in self._connection.scalars(sa.select(column))}
 
     def known_in_archive(self) -> set[str]:
-        settled = sa.select(archived.table.c.checkpoint_id).where(archived.table.c["copy"] != Copy.BEGUN)
+        settled = sa.select(archived.table.c.checkpoint_id).where(archived.table.c["copy"] != CopyState.BEGUN)
         return set(self._connection.scalars(settled))
 
     @contextlib.contextmanager
@@ -125,7 +125,7 @@ class Rebuilder:
                 self._add_checkpoint(point, rows.sandbox)
             checkpoints.update(self._connection, point.id, tier=point.tier)
             archived.begin(self._connection, point)
-            archived.update(self._connection, point.id, copy=Copy.COMPLETE, borrowed=borrowed)
+            archived.update(self._connection, point.id, copy=CopyState.COMPLETE, borrowed=borrowed)
 
     def add_folders(self, folders: dict[str, Path]) -> None:
         for checkpoint_id in sorted(folders.keys() - self._all(checkpoints.table.c.id)):
@@ -237,4 +237,4 @@ def _resting_on(point: CheckpointRecord) -> SandboxFields:
 
 
 def _lasting(kind: CheckpointKind) -> CheckpointKind:
-    return CheckpointKind.MANUAL if kind in (*checkpoints.PASSING, CheckpointKind.AUTOSAVE) else kind
+    return CheckpointKind.MANUAL if kind in (*checkpoints.TRANSIENT, CheckpointKind.AUTOSAVE) else kind

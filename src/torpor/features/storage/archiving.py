@@ -72,7 +72,7 @@ class Archiver:
     def _oldest_unused(self, connection: sa.Connection) -> tuple[tuple[str, float] | None, int]:
         point, box = checkpoints.table.c, sandboxes.table.c
         # A guest in memory is about to need its checkpoint, and a running one is about to supersede it.
-        passing = sa.and_(box.state == State.RUNNING, point.kind.in_(checkpoints.PASSING))
+        passing = sa.and_(box.state == State.RUNNING, point.kind.in_(checkpoints.TRANSIENT))
         wanted: sa.ColumnElement[bool] = sa.exists().where(
             box.checkpoint_id == point.id, sa.or_(box.tier == Tier.MEMORY, passing)
         )

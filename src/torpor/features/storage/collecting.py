@@ -15,7 +15,7 @@ from torpor.core.builds import BASE
 from torpor.features.storage import pressure
 from torpor.features.storage.transfers import Transfers
 from torpor.records import archived, checkpoints, images, sandboxes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.sandboxes import State
 from torpor.records.spec import GuestBuild
 
@@ -44,7 +44,7 @@ async def collect(
     host, table = transfers.host, archived.table.c
     own = table.project_id == project_id
     gone = sa.select(table.checkpoint_id).where(
-        own, table["copy"] == Copy.UNWANTED, table.since <= unwanted_by
+        own, table["copy"] == CopyState.UNWANTED, table.since <= unwanted_by
     )
     unwanted = list(await host.records.read(lambda connection: connection.scalars(gone).all()))
     if unwanted and not dry_run:
@@ -52,7 +52,7 @@ async def collect(
         faults.point("gc-forgotten")
     spare_since = min([host.clock.now(), *(t.started_at for t in transfers.running if t.job == "save")])
     if host.cluster.shared:  # or other hosts' pauses would have to send their packs again
-        begun = own, table["copy"] == Copy.BEGUN, table.since > spare_since - _UPLOAD_SECONDS
+        begun = own, table["copy"] == CopyState.BEGUN, table.since > spare_since - _UPLOAD_SECONDS
         first = await host.records.read(lambda c: c.scalar(sa.select(sa.func.min(table.since)).where(*begun)))
         spare_since = min(spare_since, first or spare_since)
     result = await transfers.run(
@@ -125,7 +125,9 @@ async def step(transfers: Transfers) -> float | None:
     """
     host, table, delay = transfers.host, archived.table.c, pressure.gc_delay(transfers)
     first = sa.func.min(table.since)
-    query = sa.select(table.project_id, first).where(table.copy == Copy.UNWANTED).group_by(table.project_id)
+    query = (
+        sa.select(table.project_id, first).where(table.copy == CopyState.UNWANTED).group_by(table.project_id)
+    )
     row = await host.records.read(lambda connection: connection.execute(query.order_by(first)).first())
     if row is None:
         return None

@@ -24,7 +24,7 @@ from torpor.errors import DamagedError, InvalidError, UnavailableError
 from torpor.features.storage import metadata
 from torpor.features.storage.settings import StorageSettings
 from torpor.records import archived, checkpoints, copies, sandboxes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import Tier
 
@@ -134,7 +134,7 @@ class Transfers:
         options = {"name": checkpoint.id, "sources": [own, *shared], "about": about, "read_back": read_back}
         result = await self.run("save", checkpoint.project_id, checkpoint, **options)
         faults.point("archive-saved")
-        await host.records.write(lambda c: archived.update(c, checkpoint.id, copy=Copy.COMPLETE))
+        await host.records.write(lambda c: archived.update(c, checkpoint.id, copy=CopyState.COMPLETE))
         return int(result["new_bytes"])
 
     async def _shared_with_former(
@@ -159,7 +159,9 @@ class Transfers:
         raise DamagedError(message, code="checkpoint_damaged")
 
     async def has(self, checkpoint_id: str) -> bool:
-        return await self.host.records.read(lambda c: archived.copy_of(c, checkpoint_id)) is Copy.COMPLETE
+        return (
+            await self.host.records.read(lambda c: archived.copy_of(c, checkpoint_id)) is CopyState.COMPLETE
+        )
 
     async def fetch(self, checkpoint: CheckpointRecord, seeds: Sequence[str] = ()) -> None:
         """Download a checkpoint to its folder.

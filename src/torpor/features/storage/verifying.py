@@ -13,7 +13,7 @@ from torpor.core.host import Host
 from torpor.errors import DamagedError, UnavailableError
 from torpor.features.storage.transfers import Transfers
 from torpor.records import archived, checkpoints, sandboxes
-from torpor.records.archived import Copy
+from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
@@ -106,7 +106,7 @@ class _Check:
 
     async def _archive(self) -> None:
         project_id, url = self._project_id, self._transfers.location.url
-        expected = await self._host.records.read(lambda c: archived.ids(c, project_id, Copy.COMPLETE))
+        expected = await self._host.records.read(lambda c: archived.ids(c, project_id, CopyState.COMPLETE))
         try:
             found = await self._transfers.run("verify", project_id, expected=expected)
         except UnavailableError as error:

@@ -36,7 +36,7 @@ def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWO
         "dev.gvisor.spec.rootfs.type": "erofs",
     }
     # runsc's own overlay has no size limit. These hints make a tmpfs with one, backed by a file in the
-    # source folder, and the agent builds the overlay on it.
+    # source folder, and the guest agent builds the overlay on it.
     for name, size_mb in (("disk", launch.disk_mb), ("state", STATE_MB)):
         hints = {
             "source": folder / name,

@@ -31,6 +31,7 @@ _GUEST_PATH, _DELETED = "/.torpor/volumes/", " (deleted)"
 class VolumeMounts:
     def __init__(self, folder: Path, enclosure: Enclosure) -> None:
         self._folder, self._enclosure = folder, enclosure
+        # The files' names are fixed: a daemon reads them in instances that a former release started.
         self._mounts_file, self._plan_file = folder / "mounts.json", folder / "standins.json"
 
     def binds(self, mounts: Sequence[Mount], disk_mb: int) -> list[tuple[Path, Path, bool]]:
