@@ -39,7 +39,7 @@ async def overdue_copies(host, record, count, project="default"):
 
 
 def failures(caplog):
-    return {each.args[1] for each in caplog.records if "was not met" in each.msg}
+    return {each.args[1] for each in caplog.records if "will be retried" in each.msg}
 
 
 async def test_wakes_past_a_quota_restore_nothing_and_delay_nobody(shared_home, monkeypatch, caplog):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 
 import sqlalchemy as sa
 
@@ -13,7 +12,7 @@ from torpor.core.feature import Feature
 from torpor.core.host import Host
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.lifecycle import calls, resting, updating
-from torpor.core.tasks import Job
+from torpor.core.scheduler import LONGEST_RETRY_SECONDS, RETRY_SECONDS, Scheduler, due_rows
 from torpor.errors import ConflictError, InvalidError, TorporError
 from torpor.features.approvals import guards
 from torpor.features.approvals.store import ApprovalStore
@@ -23,29 +22,26 @@ from torpor.records.approvals import ApprovalKind, ApprovalRecord, Status, table
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
-_AT_ONCE = 16
-_RETRY_SECONDS = 10
 _DELIVERY_SECONDS = 0.5
 _WAKING_SECONDS = 30  # how long a decision's caller waits for it to take effect
-
-log = logging.getLogger(__name__)
 
 
 class ApprovalDecisions(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._job: Job | None = None
-        self._busy: dict[str, asyncio.Task[None]] = {}
+        source = due_rows(host, table.c.due_at, table.c.sandbox_id)
+        self._scheduler = Scheduler(
+            host, "the follow-up of approval", source, _follow_up, retry_delay=_retry_delay
+        )
 
     async def started(self) -> None:
-        job = self._job = self.host.tasks.job(self._begin_due)
+        self._scheduler.start()
         self.host.use(ApprovalStore).on_change.append(
-            lambda approval: None if approval.due_at is None else job.run_by(approval.due_at)
+            lambda approval: self._scheduler.changed(approval.id, approval.due_at)
         )
 
     async def arrived(self, record: SandboxRecord) -> None:
-        if self._job is not None:
-            self._job.run_by()
+        self._scheduler.poll_by()
 
     async def decide(
         self,
@@ -79,7 +75,7 @@ class ApprovalDecisions(Feature):
 
         await host.records.write(write)
         faults.point("approval-decided")
-        await asyncio.wait([self._begin(approval.id)], timeout=_WAKING_SECONDS)
+        await asyncio.wait([self._scheduler.run_now(approval.id)], timeout=_WAKING_SECONDS)
         return approval.id
 
     async def outcome(self, approval: ApprovalRecord, seconds: float) -> ApprovalRecord:
@@ -93,37 +89,10 @@ class ApprovalDecisions(Feature):
                         await changed.wait()
         return approval
 
-    async def _begin_due(self) -> float | None:
-        now, busy = self.host.clock.now(), list(self._busy)
-        mine = self.host.cluster.owns(table.c.sandbox_id)
-        query = sa.select(table.c.id).where(table.c.due_at <= now, mine, table.c.id.not_in(busy))
-        later = sa.select(sa.func.min(table.c.due_at)).where(table.c.due_at > now, mine)
-        due, moment = await self.host.records.read(
-            lambda c: (list(c.scalars(query.limit(max(0, _AT_ONCE - len(busy))))), c.scalar(later))
-        )
-        for approval_id in due:
-            self._begin(approval_id)
-        return None if moment is None else float(moment)
 
-    def _begin(self, approval_id: str) -> asyncio.Task[None]:
-        if approval_id not in self._busy:
-            self._busy[approval_id] = self.host.tasks.spawn(self._meet(approval_id))
-        return self._busy[approval_id]
-
-    async def _meet(self, approval_id: str) -> None:
-        next_look = self.host.clock.now() + _RETRY_SECONDS  # if even the failure cannot be written
-        try:
-            await _follow_up(self.host, approval_id)
-            next_look = 0
-        except TorporError as error:
-            log.warning("approval %s has not reached its sandbox yet: %s", approval_id, error)
-            owed = table.update().where(table.c.id == approval_id, table.c.status != Status.PENDING)
-            again = {"due_at": self.host.clock.now() + _RETRY_SECONDS * (1 if error.retryable else 30)}
-            await self.host.records.write(lambda connection: connection.execute(owed, again).close())
-        finally:
-            del self._busy[approval_id]
-            if self._job is not None:
-                self._job.run_by(next_look)
+def _retry_delay(error: Exception, previous: float) -> float:
+    """Retry soon and without backing off, since someone has decided, unless that is unlikely to help."""
+    return LONGEST_RETRY_SECONDS if isinstance(error, TorporError) and not error.retryable else RETRY_SECONDS
 
 
 def is_settled(approval: ApprovalRecord) -> bool:
@@ -170,6 +139,9 @@ async def _follow_up(host: Host, approval_id: str) -> None:
     `due_at` is cleared last, so that the next daemon finishes the work after a crash.
     """
     store = host.use(ApprovalStore)
+    if (stored := await host.records.read(lambda c: approvals.get(c, approval_id))) is None:
+        return  # another host has finished and pruned it while a retry waited
+    approval = stored
 
     def expire(connection: sa.Connection) -> ApprovalRecord:
         found = approvals.get(connection, approval_id) or approval
@@ -177,7 +149,7 @@ async def _follow_up(host: Host, approval_id: str) -> None:
             return store.change(connection, found, "approval_expired", status=Status.EXPIRED, decided_at=now)
         return found
 
-    if (approval := await store.get(approval_id)).status is Status.PENDING:
+    if approval.status is Status.PENDING:
         approval = await host.records.write(expire)
     if approval.status is Status.PENDING or approval.due_at is None:
         return
@@ -194,7 +166,7 @@ async def _follow_up(host: Host, approval_id: str) -> None:
     changed = store.next_change(approval_id)
     record = await resting.wake(host, record.id, "approval")
     if approval.status is Status.APPROVED and approval.kind is ApprovalKind.INSIDE and approval.key is None:
-        # Its delivery compares the files too, and the agent's next line is waiting for that one.
+        # Its delivery compares the files too, and the program that asked is waiting for that.
         await host.clock.wait(changed, host.clock.now() + _DELIVERY_SECONDS * (record.state is State.RUNNING))
         approval = await store.get(approval_id)
     checked, change = approval.unchecked and record.state is State.RUNNING, None

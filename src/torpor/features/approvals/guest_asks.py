@@ -1,6 +1,6 @@
 """Serves `torpor ask`, which the guest agent calls.
 
-The agent repeats the call with the same token after a fork, a rollback, a daemon restart and a wake
+The guest agent repeats the call with the same token after a fork, a rollback, a daemon restart and a wake
 from disk. So nothing here has to outlive the guest's process, and each call starts from the records.
 """
 

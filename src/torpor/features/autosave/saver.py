@@ -135,7 +135,7 @@ class Saver:
         status = await self._call("autosave.status", count=self._count)
         stirred, self._count = status.get("count") != self._count, status.get("count")
         record = self._slot.record
-        # After a recovery, say, the agent counts its changes from another save than the one on record.
+        # After a recovery, say, the guest counts its changes from another save than the one on record.
         astray = status.get("base") != record.autosave_id and (record.autosave_id or not record.checkpoint_id)
         changed = bool(status.get("changed") or astray or self.forced)
         # Only the host sees a write through a mapping. To look for one costs a flush, which a save that is

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -19,8 +18,8 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import KEPT_SECONDS, Receipt
 from torpor.core.lifecycle import resting
+from torpor.core.scheduler import Scheduler, due_items
 from torpor.core.slots import Slot
-from torpor.core.tasks import Job
 from torpor.errors import InvalidError, TorporError
 from torpor.features.approvals.guest_asks import GuestAsks
 from torpor.features.egress.feature import Egress
@@ -35,8 +34,6 @@ _BURST_SECONDS = 0.05  # CPU time comes in ticks of 10 ms, so less than this in 
 _SHORTEST_GAP, _LONGEST_GAP = 0.25, 10.0  # between samples
 _WINDOW_SECONDS = 60  # the longest time that CPU use is averaged over
 _ASKING_SECONDS = 5
-
-log = logging.getLogger(__name__)
 
 
 class _Cpu(BaseModel):
@@ -60,8 +57,7 @@ class _IdleTracker:
     guest: Guest
     active_at: float
     sampled_at: float
-    due: float = 0
-    checking: bool = False
+    due: float = 0  # its next check
     recent: dict[str, float] = field(default_factory=dict)  # when each kind of activity was last seen
     host_cpu: float | None = None
     samples: deque[tuple[float, float]] = field(default_factory=deque)  # when each began, and its CPU time
@@ -73,13 +69,20 @@ class IdleSleep(Feature):
         super().__init__(host)
         self._trackers: dict[str, _IdleTracker] = {}
         self._busy: dict[str, list[str]] = {}
-        self._job: Job | None = None
+        self._scheduler = Scheduler(
+            host,
+            "the idle sleep of sandbox",
+            due_items(self._next_checks),
+            self._check,
+            places=None,
+            retry_delay=lambda error, previous: _LONGEST_GAP,
+        )
 
     async def start(self) -> None:
         self.host.guest_methods["sleep"] = self._sleep_from_inside
 
     async def started(self) -> None:
-        self._job = self.host.tasks.job(self._begin_due)
+        self._scheduler.start()
 
     def touch(self, sandbox_id: str, why: str | None = None) -> None:
         """Restart the sandbox's idle time, since something has just happened."""
@@ -142,39 +145,28 @@ class IdleSleep(Feature):
         now = self.host.clock.steady()
         tracker = self._trackers.setdefault(slot.id, _IdleTracker(slot, slot.guest, now, now))
         if slot.record.spec.idle_timeout:
-            self._plan(tracker, now + _SHORTEST_GAP)
+            tracker.due = now + _SHORTEST_GAP
+            self._scheduler.changed(slot.id, self.host.clock.now() + _SHORTEST_GAP)
         else:
             tracker.due, tracker.computing, tracker.host_cpu = math.inf, None, None
 
-    def _plan(self, tracker: _IdleTracker, due: float) -> None:
-        tracker.due = due
-        if self._job is not None:
-            self._job.run_by(self.host.clock.now() + due - self.host.clock.steady())
+    def _next_checks(self) -> Iterator[tuple[str, float]]:
+        from_steady = self.host.clock.now() - self.host.clock.steady()
+        return ((sandbox_id, tracker.due + from_steady) for sandbox_id, tracker in self._trackers.items())
 
-    async def _begin_due(self) -> float | None:
-        now = self.host.clock.steady()
-        for tracker in self._trackers.values():
-            if tracker.due <= now and not tracker.checking:
-                tracker.checking = True
-                self.host.tasks.spawn(self._check(tracker))
-        due = min(
-            (tracker.due for tracker in self._trackers.values() if not tracker.checking), default=math.inf
-        )
-        return self.host.clock.now() + due - now
-
-    async def _check(self, tracker: _IdleTracker) -> None:
-        planned, gap = tracker.due, _LONGEST_GAP
-        try:
-            if timeout := tracker.slot.record.spec.idle_timeout:
-                if await self._sample(tracker, timeout) and self.is_idle(tracker):
-                    await _sleep_unless_used(self.host, tracker.slot.id, tracker)
-                left = tracker.active_at + timeout - self.host.clock.steady()
-                gap = max(_SHORTEST_GAP, min(timeout / 4, _LONGEST_GAP, left if left > 0 else math.inf))
-        except TorporError as error:
-            log.warning("sandbox %s is idle, and was not put to sleep: %s", tracker.slot.id, error)
-        finally:
-            tracker.checking = False
-            self._plan(tracker, self.host.clock.steady() + gap if tracker.due == planned else tracker.due)
+    async def _check(self, host: Host, sandbox_id: str) -> None:
+        """Sample the sandbox's CPU use, put it to sleep if it is idle, and plan the next check."""
+        if (tracker := self._trackers.get(sandbox_id)) is None:
+            return
+        gap = _LONGEST_GAP
+        planned = tracker.due = host.clock.steady() + gap  # in case this check fails
+        if timeout := tracker.slot.record.spec.idle_timeout:
+            if await self._sample(tracker, timeout) and self.is_idle(tracker):
+                await _sleep_unless_used(host, sandbox_id, tracker)
+            left = tracker.active_at + timeout - host.clock.steady()
+            gap = max(_SHORTEST_GAP, min(timeout / 4, _LONGEST_GAP, left if left > 0 else math.inf))
+        if tracker.due == planned:  # otherwise a change to the sandbox has planned it
+            tracker.due = host.clock.steady() + gap
 
     async def _sample(self, tracker: _IdleTracker, timeout: float) -> bool:
         """Measure CPU use. False if this is the first reading, which says nothing yet."""

@@ -13,7 +13,7 @@ _LONGEST_STEP = 2.0  # between two checks. In a longer gap the host was suspende
 
 
 class SilenceDetector:
-    """Ends the calls to a guest whose agent sends nothing, not even for a ping. The guest lives on."""
+    """Ends the calls to a guest agent that sends nothing, not even for a ping. The guest lives on."""
 
     def __init__(self, guest: Guest, clock: Clock) -> None:
         self._guest, self._clock = guest, clock

@@ -1,74 +1,44 @@
-"""What falls due by the clock: `ttl`, sinking from memory, `wake_after`, and the meter's beat."""
+"""Acts on a sandbox's deadlines: `ttl`, the move from memory to disk, and `wake_after`.
+
+It also runs the meter's beat and expires idempotency keys.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Awaitable, Callable
-
-import sqlalchemy as sa
 
 from torpor.core.feature import Feature
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, ending, resting
 from torpor.core.meter import BEAT_SECONDS
+from torpor.core.scheduler import Scheduler, due_rows
 from torpor.core.tasks import Job
-from torpor.features.timers.due import DueRunner
 from torpor.records.sandboxes import SandboxRecord, State, table
-
-_AT_ONCE = 16  # of each kind
-
-
-class _Timer:
-    """One kind of deadline. It has places of its own, so that no other kind can delay it."""
-
-    def __init__(
-        self, host: Host, what: str, field: str, meet: Callable[[Host, str], Awaitable[None]], turn: float
-    ) -> None:
-        self._host, self._field = host, field
-        self.due_runner = DueRunner(host, what, self._begin_due, meet, turn)
-
-    def changed(self, record: SandboxRecord) -> None:
-        self.due_runner.changed(record.id)
-        if (moment := getattr(record, self._field)) is not None:
-            self.due_runner.poll_by(moment)
-
-    async def _begin_due(self) -> float | None:
-        now, mine, column = self._host.clock.now(), self._host.cluster.owns(), table.c[self._field]
-        busy, places = set(self.due_runner.busy), _AT_ONCE - self.due_runner.places_taken
-        due = sa.select(table.c.id).where(column <= now, mine).order_by(column).limit(len(busy) + places)
-        later = sa.select(sa.func.min(column)).where(column > now, mine)
-
-        def look(connection: sa.Connection) -> tuple[list[str], float | None]:
-            return [each for each in connection.scalars(due) if each not in busy], connection.scalar(later)
-
-        if not places:
-            return None  # until one is given up
-        ids, moment = await self._host.records.read(look)
-        for sandbox_id in ids[:places]:
-            self.due_runner.begin(sandbox_id)
-        return moment
 
 
 class Deadlines(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._timers = (
-            _Timer(host, "the ttl", "expires_at", _expire, turn=1),
-            _Timer(host, "the move to disk", "sink_at", _sink, turn=30),
-            _Timer(host, "the timer", "wake_at", _wake, turn=30),
-        )
+        # By field. Each kind has its own places, so that no other kind can delay it.
+        self._schedulers = {
+            field: Scheduler(host, f"{what} of sandbox", due_rows(host, table.c[field]), work, turn=turn)
+            for field, what, work, turn in (
+                ("expires_at", "the expiry", _expire, 1),
+                ("sink_at", "the move to disk", _sink, 30),
+                ("wake_at", "the timed wake", _wake, 30),
+            )
+        }
         self._beat: Job | None = None
 
     async def started(self) -> None:
-        for timer in self._timers:
-            timer.due_runner.start()
+        for scheduler in self._schedulers.values():
+            scheduler.start()
         self._beat = self.host.tasks.job(self._meter)
         self.host.tasks.job(self.host.receipts.expire)
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if self._beat is None:
             return
-        for timer in self._timers:
-            timer.changed(after)
+        for field, scheduler in self._schedulers.items():
+            scheduler.changed(after.id, getattr(after, field))
         if after.state is State.RUNNING:
             self._beat.run_by(self.host.clock.now() + BEAT_SECONDS)
 

@@ -1,4 +1,4 @@
-"""A lease limits how long a sandbox runs at a stretch. Unlike a `ttl`, it does not run out during a rest."""
+"""Limits how long a sandbox runs at a stretch. Unlike a `ttl`, this never runs out during a rest."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, ending, resting, stopping, updating
+from torpor.core.scheduler import Scheduler, due_items
 from torpor.core.slots import Slot
-from torpor.features.timers.due import DueRunner
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Spec
 
@@ -19,7 +19,7 @@ EXTRA = "lease"  # in `Spec.extra`
 
 
 class RunTimeout(BaseModel):
-    """A stored format. Each time that the sandbox begins to run, it has `seconds` again."""
+    """A sandbox's run timeout, as stored. Each stretch of running gets `seconds` afresh."""
 
     version: int = 1
     seconds: float
@@ -41,7 +41,7 @@ def end_of(record: SandboxRecord) -> float | None:
 
 
 async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: bool = False) -> SandboxRecord:
-    """A running sandbox gets `seconds` from now, and any other from when it next runs."""
+    """Give a running sandbox `seconds` from now, and any other from when it next runs."""
 
     def amend(spec: Spec) -> Spec:
         assert slot.known is not None
@@ -61,21 +61,22 @@ async def renew(host: Host, sandbox_id: str, seconds: float, *, extend_only: boo
 class RunTimeouts(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._due = DueRunner(host, "the timeout", self._begin_due, _run_out)
-        self._ends: dict[str, float] = {}  # of each running sandbox that has a lease
+        self._ends: dict[str, float] = {}  # of each running sandbox that has a timeout
+        source = due_items(self._ends.items)
+        self._scheduler = Scheduler(host, "the timeout of sandbox", source, _run_out, places=None)
 
     async def started(self) -> None:
-        self._due.start()
+        self._scheduler.start()
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
-        """Like a `ttl`, a lease is not inherited. An inherited one is the very same object."""
+        """Drop an inherited timeout, as a `ttl` is dropped. An inherited one is the very same object."""
         extra = record.spec.extra
         if origin is None or EXTRA not in extra or extra[EXTRA] is not origin.extra.get(EXTRA):
             return record.spec
         return record.spec.changed(extra={key: value for key, value in extra.items() if key != EXTRA})
 
     def before_transition(self, before: SandboxRecord, after: SandboxRecord) -> Spec:
-        """A sleep that only takes a sandbox to another host is part of its stretch."""
+        """Carry the timeout across a migration, whose sleep does not end the stretch."""
         if (timeout := timeout_of(after)) is None:
             return after.spec
         if after.migrating and before.state is State.RUNNING:
@@ -86,21 +87,14 @@ class RunTimeouts(Feature):
         return after.spec.changed(extra=after.spec.extra | {EXTRA: timeout.model_dump()})
 
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
-        self._due.changed(after.id)
         if (end := end_of(after)) is None:
             self._ends.pop(after.id, None)
         else:
             self._ends[after.id] = end
-            self._due.poll_by(end)
+        self._scheduler.changed(after.id, end)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         self.after_commit(None, slot.record)  # for a guest that is adopted, and whose row is not written
-
-    async def _begin_due(self) -> float | None:
-        now, busy = self.host.clock.now(), self._due.busy
-        for sandbox_id in [each for each, end in self._ends.items() if end <= now and each not in busy]:
-            self._due.begin(sandbox_id)
-        return min((end for end in self._ends.values() if end > now), default=None)
 
 
 @operation
