@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -78,9 +77,6 @@ class Exhibits(BaseModel):
 
 
 def _as_text(content: bytes) -> str | None:
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows programs save "Unicode"
-        with contextlib.suppress(UnicodeError):
-            return content.decode("utf-16")
     return None if b"\0" in content[:8192] else content.decode("utf-8-sig", errors="replace")
 
 
