@@ -21,6 +21,7 @@ class Damage:
     problem: str
     checkpoints: list[str] = field(default_factory=list)
     """Those that cannot be fetched whole because of it."""
+    missing: bool = False
 
 
 @dataclass
@@ -71,7 +72,7 @@ def verify(
             if manifest := manifests.read(chunk_store, name):
                 found.append(manifest)
             elif name in expected:
-                damage[key] = Damage(key, "it is missing", [name])
+                damage[key] = Damage(key, "it is missing", [name], missing=True)
         except DamagedError as error:
             damage[key] = Damage(key, _problem(error), [name])
 
@@ -96,8 +97,11 @@ def verify(
         # What was deleted and collected meanwhile is not damaged.
         if blamed and chunk_store.bucket.get(chunk_store.key("manifests", manifest.name)) is not None:
             for key in _keys(chunk_store, manifest, blamed):
-                problem = "it is missing" if "/packs/" in key else "some of its chunks are in no pack"
-                damage.setdefault(key, Damage(key, problem)).checkpoints.append(manifest.name)
+                missing = "/packs/" in key
+                problem = "it is missing" if missing else "some of its chunks are in no pack"
+                damage.setdefault(key, Damage(key, problem, missing=missing)).checkpoints.append(
+                    manifest.name
+                )
     return Verified(len(sizes) + len(listed), total + sum(listed.values()), list(damage.values()))
 
 

@@ -118,5 +118,5 @@ class _Check:
         present = {each.id for each in self._points}
         for each in found["damage"]:
             points = present.intersection(each["checkpoints"])
-            if points or each["problem"] != "it is missing":  # else it was deleted and collected meanwhile
+            if points or not each["missing"]:  # else it was deleted and collected meanwhile
                 self._add(f"{url.removeprefix('file://')}/{each['object']}", each["problem"], points)
