@@ -21,6 +21,8 @@ def services(shared_home):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torpor-test-")))
         folder.chmod(0o711)
         database = stack.enter_context(PostgreSQL(folder / "postgresql", ADDRESS))
+        database.query("ALTER SYSTEM SET fsync = off")  # the tests crash the server, but never its machine
+        database.query("SELECT pg_reload_conf()")
         yield database, stack.enter_context(SeaweedFS(folder / "seaweedfs", ADDRESS))
 
 

@@ -14,7 +14,7 @@ def test_a_lost_hosts_sandbox_starts_elsewhere_with_its_files(fleet):
         sandbox.files.write(name, data)
         saved(sandbox)
 
-    fleet["a"].destroy()
+    fleet["a"].lose()
     sandbox = fleet.through("b", sandbox)
     until(lambda: sandbox.info().state == "failed")
     info = sandbox.start()

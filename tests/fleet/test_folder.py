@@ -62,7 +62,7 @@ def test_each_webhook_is_sent_once_and_a_sandbox_outlives_its_host(fleet):
     asked = sandbox.ask("Lost?")
     fleet.create_on("b").ask("Late?", expires_in=1)
     until(lambda: len(told()) >= 3 and not fleet.database.query("SELECT 1 FROM outbox", fleet.name))
-    fleet["a"].destroy()
+    fleet["a"].lose()
     sandbox = fleet.through("b", sandbox)
     Approval.get(asked.id).approve()
     assert add(sandbox, 1) == (1, who) and sandbox.info().host == "b"

@@ -67,7 +67,7 @@ def test_one_yes_has_one_effect_through_a_move_and_a_lost_host(fleet):
         sandbox.files.write("go", b"")
         until(lambda: len(server.seen) == 2)
         sandbox = fleet.through("b", sandbox)
-        fleet["a"].destroy()
+        fleet["a"].lose()
         until(lambda: sandbox.events(kinds=["recovered"]))
         until(lambda: Approval.list(sandbox=sandbox) or sandbox.process(process.id).info().state == "exited")
         for again in Approval.list(sandbox=sandbox):  # unless a checkpoint came after its last request

@@ -101,7 +101,7 @@ def test_two_hosts_resume_one_sandbox_at_once(fleet):
     fleet["c"].start()
     _, who = start_counter(sandbox := fleet.create_on("c"))
     sandbox.pause("disk")
-    fleet["c"].destroy()
+    fleet["c"].lose()
     handles = [fleet.through(name, sandbox) for name in "ab"]
     with ThreadPoolExecutor(2) as pool:
         assert len({info.instance_id for info in pool.map(lambda handle: handle.resume(), handles)}) == 1

@@ -10,7 +10,8 @@ import subprocess
 
 import httpx
 
-from support.homes import TORPOR, Home
+from support import forkserver
+from support.homes import Home
 from support.waiting import until
 from torpor import Sandbox, wire
 
@@ -18,6 +19,12 @@ ADDRESS = "10.77.0.1"  # of the database, the bucket and the test itself
 LEASE = int(os.environ.get("TORPOR_TEST_LEASE", 8))
 DOMAIN = "sandboxes.test"
 
+_MODULES = (
+    "torpor.daemon.forwarding",
+    "torpor.records.postgres",
+    "psycopg",
+    "sqlalchemy.dialects.postgresql",
+)
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -49,7 +56,8 @@ class Member:
             ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self._namespace.stdout.readline()
-        self.inside = ["nsenter", f"--net=/proc/{self._namespace.pid}/ns/net"]
+        self._network = f"/proc/{self._namespace.pid}/ns/net"
+        self.inside = ["nsenter", f"--net={self._network}"]
         _sh(f"ip link add {self._port} master fleet up type veth peer name eth0 netns {self._namespace.pid}")
         _sh(f"ip link set lo up; ip addr add {self.address}/24 dev eth0; ip link set eth0 up", *self.inside)
 
@@ -58,7 +66,9 @@ class Member:
         own = {"TORPOR_HOST_NAME": self.name, "TORPOR_LISTEN": f"{self.address}:8420"}
         env = os.environ | self.fleet.settings | self.home.env | own | settings
         with (self.home.root / "log").open("a") as log:
-            self.daemon = subprocess.Popen([*self.inside, *TORPOR, "serve"], env=env, stdout=log, stderr=log)
+            self.daemon = forkserver.Process(
+                ["serve"], env=env, log=log, network=self._network, modules=_MODULES
+            )
 
     def is_up(self):
         assert self.daemon.poll() is None, self.log()
@@ -67,7 +77,7 @@ class Member:
 
     def start(self, **settings):
         self.launch(**settings)
-        until(self.is_up, 120, 0.2)
+        until(self.is_up, 120, 0.1)
         return self
 
     def call(self, method, path, body=None):
@@ -94,6 +104,12 @@ class Member:
             print(f"--- {self.name}, destroyed\n{self.log()[-3000:]}")
             shutil.rmtree(self.home.root, ignore_errors=True)
             self.home = None
+
+    def lose(self):
+        """Destroy it and end its lease, so that the others need not wait for that to run out."""
+        self.destroy()
+        query = f"UPDATE hosts SET expires_at = extract(epoch FROM now()) WHERE name = '{self.name}'"
+        self.fleet.database.query(query, self.fleet.name)
 
     @contextlib.contextmanager
     def cut_off_from(self, port):
@@ -168,7 +184,7 @@ class Fleet:
                 until(lambda: member.home or not self._leased(member.name))  # noqa: B023
                 member.launch()
         for member in wanted:
-            until(lambda: wire.daemon_pid(member.home.path) or member.is_up(), 120, 0.2)  # noqa: B023
+            until(lambda: wire.daemon_pid(member.home.path) or member.is_up(), 120, 0.1)  # noqa: B023
             member.call("DELETE", f"/hosts/{member.name}/drain")
         self.key = self.key or wanted[0].call("POST", "/keys", {"role": "admin"})["key"]
         self.use(*names)
