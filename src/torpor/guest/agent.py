@@ -1,4 +1,4 @@
-"""What the agent's modules share: the method table, the sandbox's identity and the way to the host."""
+"""The guest agent's shared state: its methods, the sandbox's identity and the session with the daemon."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ class Agent:
 
     @property
     def identity(self) -> tuple[object, object]:
-        """A fork or a rollback changes it. A recovery or a new daemon does not."""
+        """The sandbox's id and generation.
+
+        A fork or a rollback changes them; a recovery or a restart does not.
+        """
         return self.config.get("id"), self.config.get("generation")
 
     def method(self, name: str) -> Callable[[Handler], Handler]:
@@ -54,12 +57,15 @@ class Agent:
         return lambda handler: self.local_methods.setdefault(name, handler)
 
     def on_boot(self, hook: Hook) -> Hook:
-        """Run once per fresh boot, before the first handshake and so before `config` is known."""
+        """Register a hook for each fresh boot. It runs before the first handshake, so `config` is empty."""
         self.boot_hooks.append(hook)
         return hook
 
     def on_config(self, hook: Callable[[dict[str, Any]], None]) -> Callable[[dict[str, Any]], None]:
-        """Run, with the former config, whenever `config` has changed. It delays the handshake: be quick."""
+        """Register a hook that gets the former `config` after each change.
+
+        It delays the handshake: be quick.
+        """
         self.config_hooks.append(hook)
         return hook
 
@@ -95,7 +101,10 @@ class Agent:
         return task
 
     def watch_child(self, pid: int) -> asyncio.Future[int]:
-        """A command's wait status. It may end at any moment, so call this before yielding to the loop."""
+        """A future for a child's wait status.
+
+        Call it before yielding to the loop, or the exit may be missed.
+        """
         self._children[pid] = asyncio.get_running_loop().create_future()
         return self._children[pid]
 

@@ -1,4 +1,4 @@
-"""The agent's side of `run_code`: an interpreter's process, and the cells that it has been given."""
+"""The guest agent's side of `run_code`: contexts, their interpreter processes, and cells."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ _EVENT_COST = 128
 _OWN_PYTHON = "/.torpor/python/bin/python3"
 # It replaces the working folder in the path, where a json.py of the user's would break the start.
 _START = "import sys; sys.path[0] = '/.torpor/agent'; from guest.interpreter.serving import main; main()"
-_INTERRUPTS, _INTERVAL = 10, 0.5  # before a cell that will not stop costs the interpreter its life
+_INTERRUPTS, _INTERVAL = 10, 0.5  # SIGINTs sent, and seconds between them, before the interpreter is killed
 
 
 class Cell:
-    """Its events are numbered from 0 and kept as JSON. The oldest go when there are too many."""
+    """One run of code. Its events are numbered from 0 and kept as JSON; the oldest go past a size limit."""
 
     def __init__(self, request: dict[str, Any] | None = None, fingerprint: str = "") -> None:
         self.request, self.fingerprint = request or {}, fingerprint
@@ -68,7 +68,7 @@ class Cell:
 
 
 class Interpreter:
-    """One process. What it prints while no cell runs is dropped."""
+    """One interpreter process. What it prints while no cell runs is dropped."""
 
     def __init__(self, cwd: str, cell: Cell) -> None:
         self.cell: Cell | None = cell
@@ -136,7 +136,10 @@ class Interpreter:
             await self._loop.sock_sendall(self._socket, line)
 
     async def stop_cell(self) -> None:
-        """The interpreter alone is asked first, to spare the servers that earlier cells have started."""
+        """Interrupt the cell.
+
+        The first signals go to the interpreter alone, to spare servers it has started.
+        """
         ended = self.ended
         for attempt in range(_INTERRUPTS):
             spawning.send(-self.pid if attempt > 1 else self.pid, signal.SIGINT)
@@ -159,7 +162,7 @@ class Interpreter:
         return bool(data)
 
     def _drain(self) -> None:
-        """Text that was printed before a message comes before it."""
+        """Read pending stdout and stderr, so that text printed before a message is recorded before it."""
         for descriptor in list(self._sources):
             for _ in range(8):  # a pipe holds no more, and a thread may print for ever
                 if not self._printed(descriptor):
@@ -213,7 +216,7 @@ def _settle(future: asyncio.Future[Any]) -> None:
 
 
 class Context:
-    """A place for variables. Its interpreter starts with the first cell, and again after a death."""
+    """A named set of variables. Its interpreter starts with the first cell, and again if it dies."""
 
     def __init__(self, name: str, cwd: str) -> None:
         self.name, self.cwd = name, cwd

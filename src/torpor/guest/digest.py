@@ -10,7 +10,7 @@ _STREAMS = ("stdout", "stderr")
 
 
 class Digest:
-    """Each stream counts by itself, since the order in which the agent reads two pipes is chance."""
+    """A size and CRC for each stream. They are separate, since two pipes are read in no fixed order."""
 
     def __init__(self) -> None:
         self.sizes, self._sums = [0, 0, 0], [0, 0, 0]  # stdout, stderr, and a cell's results and errors
@@ -20,7 +20,7 @@ class Digest:
         self._sums[stream] = zlib.crc32(data, self._sums[stream])
 
     def add_event(self, event: dict[str, Any]) -> None:
-        """One of a cell's."""
+        """Add one of a cell's events."""
         if event["type"] in _STREAMS:
             self.add(_STREAMS.index(event["type"]), event["text"].encode(errors="surrogatepass"))
         else:

@@ -1,4 +1,4 @@
-"""PID 1's start."""
+"""The guest agent's entry point: sets up the file system, loads the methods and opens the channel."""
 
 from __future__ import annotations
 

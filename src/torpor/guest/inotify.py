@@ -24,7 +24,7 @@ def _checked(result: int, path: bytes) -> int:
 
 
 def open_queue(path: bytes) -> int:
-    """A non-blocking descriptor to read events from. `path` is for the error message."""
+    """Open a non-blocking inotify descriptor. `path` is for the error message."""
     return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), path)
 
 

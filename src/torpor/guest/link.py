@@ -1,4 +1,4 @@
-"""The agent's end of the channel, and its half of the handshake.
+"""The guest's end of the channel, and its half of the handshake.
 
 The daemon sends filler and a HELLO frame: version, nonce, session, received, config. The agent
 answers with the nonce as raw text, by which the daemon finds the start of a frame in whatever came

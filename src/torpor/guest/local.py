@@ -1,4 +1,4 @@
-"""How a command in the guest calls the agent: one line of JSON each way on the agent's socket."""
+"""The client of the guest agent's socket, for commands in the guest: one line of JSON each way."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The synthetic address of each name that the guest has looked up. Being here, it is in every checkpoint."""
+"""The synthetic address of each name that the guest has looked up. It is here to be in every checkpoint."""
 
 from __future__ import annotations
 

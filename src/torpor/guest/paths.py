@@ -1,4 +1,4 @@
-"""From the paths that callers give to the guest's own, and from files to their descriptions."""
+"""Resolves the paths that callers give, and describes files."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def locate(path: str, user: users.User) -> bytes:
 
 
 def unlinked(path: bytes) -> bytes:
-    """`path` with no link above its last part."""
+    """Resolve every symbolic link in `path` but its last part."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
@@ -76,7 +76,7 @@ def mounts() -> set[tar.Parts]:
 
 
 def unescape(path: bytes) -> bytes:
-    """A path as it is, from how /proc lists it among mounts."""
+    """Undo the octal escapes in a path from /proc's list of mounts."""
     return re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), path)
 
 

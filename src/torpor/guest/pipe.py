@@ -31,7 +31,7 @@ class Pipe:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Inside the block, what is written waits."""
+        """Queue writes inside the block, and send them after it."""
         self._suspended = True
         if not self._closed:
             self._loop.remove_writer(self._writer)

@@ -1,4 +1,4 @@
-"""Keeps every other process from changing files, so that a copy of them is of one moment."""
+"""Stops every other process for a moment, so that a copy of the files is consistent."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .spawner_client import program_pids
 
 _PATIENCE = 10.0  # seconds; a process that is stuck in the kernel for longer is not changing files
 
-files_lock = asyncio.Lock()  # held by whatever the agent itself does to more than one name
+files_lock = asyncio.Lock()  # held while the guest agent itself changes more than one path
 
 
 def _processes() -> dict[int, tuple[int, bool]]:
@@ -50,7 +50,7 @@ async def kill_all() -> None:
 
 @contextlib.asynccontextmanager
 async def quiesced() -> AsyncIterator[None]:
-    """Parents stop first and go on last, so that no shell ever sees its job as stopped."""
+    """Stop all programs inside the block. Parents stop first and continue last, so no shell sees a stop."""
     stopped: dict[int, float] = {}
     async with files_lock:
         try:

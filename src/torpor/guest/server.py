@@ -1,4 +1,4 @@
-"""The agent's socket for commands in the guest. `local` is its client."""
+"""The guest agent's socket for commands in the guest. `local` is its client."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ async def _descriptors(connection: socket.socket) -> list[int]:
 
 
 async def _serve(connection: socket.socket) -> None:
-    """Descriptors still in `Caller.descriptors` when the method returns are closed."""
+    """Serve one call, then close the descriptors that are still in `Caller.descriptors`."""
     descriptors = await _descriptors(connection)
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE)
     try:

@@ -32,7 +32,7 @@ def _spawn(
     limits: dict[int, tuple[int, int]],
     actions: list[tuple[object, ...]],
 ) -> int:
-    """posix_spawn cannot change the user, the folder or a limit, so this process takes them on meanwhile."""
+    """Start a command. posix_spawn cannot set the user, folder or limits, so this process sets its own."""
     uid, gid, groups = ids
     stdio = [(posix.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(descriptors)]
     try:
@@ -68,7 +68,7 @@ def _serve(agent: _socket.socket) -> None:
 
 
 def _report_exits(agent: _socket.socket) -> None:
-    """Each is told before it is reaped. If this process is killed, the agent inherits those that are left."""
+    """Report each exit before reaping it. If this process is killed, the guest agent inherits the rest."""
     try:
         while ended := posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT):
             status = ended.si_status << 8 if ended.si_code == posix.CLD_EXITED else ended.si_status

@@ -1,4 +1,4 @@
-"""The agent's side of the spawner, a process that root may kill or stop at any moment."""
+"""The guest agent's side of the spawner, a process that root may kill or stop at any moment."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Spawner:
 
     @contextlib.contextmanager
     def _mortal(self) -> Iterator[None]:
-        """A child inherits the agent's standing with the kernel's killer."""
+        """Drop the OOM protection inside the block, so that a child does not inherit it."""
         if self._oom_score is not None:
             os.write(self._oom_score, b"0")
         try:
@@ -44,7 +44,7 @@ class Spawner:
                 os.write(self._oom_score, _SPARED)
 
     def start(self) -> socket.socket:
-        """The socket to the process, which is started unless it runs."""
+        """Start the spawner unless it is running, and return the socket to it."""
         if self._socket is None:
             ours, theirs = socket.socketpair()
             with theirs, self._mortal():
@@ -62,7 +62,7 @@ class Spawner:
         return self._socket
 
     def wait_until_ready(self) -> None:
-        """Send a request that fails before it starts anything, since it names no folder."""
+        """Wait for the spawner's answer to a request that starts nothing, since it names no folder."""
         with contextlib.suppress(OSError):
             self.spawn((b"", [], {}, b"", (0, 0, ()), {}, []), [2], lambda: None)
 
@@ -75,7 +75,7 @@ class Spawner:
     def spawn(
         self, request: tuple[object, ...], descriptors: Sequence[int], find: Callable[[], int | None]
     ) -> int:
-        """The pid of the command. `find` looks for it, if the spawner has died without answering."""
+        """Start a command and return its pid. `find` looks for it if the spawner dies without answering."""
         body = marshal.dumps(request)  # type: ignore[arg-type]
         for _ in range(_ATTEMPTS):
             link = self.start()
@@ -92,7 +92,8 @@ class Spawner:
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _exchange(self, link: socket.socket, body: bytes, descriptors: Sequence[int]) -> tuple[int, int, int]:
-        """It blocks, so that commands start in order and the caller watches a pid before its end is read."""
+        """Send a request and block for the answer, so that starts are ordered and no exit is read too early.
+        """
         unsent = wire.LENGTH.pack(len(body)) + body
         unsent = unsent[socket.send_fds(link, [unsent], descriptors) :]
         poll, waits = select.poll(), 0
@@ -109,7 +110,7 @@ class Spawner:
         raise TimeoutError
 
     def _read(self, link: socket.socket) -> tuple[int, int, int] | None:
-        """Pass on the exits that have come, as far as the answer to a request."""
+        """Pass on reported exits, and return the answer to a request if one comes."""
         with contextlib.suppress(BlockingIOError):
             while data := link.recv(wire.REPORT.size):
                 kind, pid, number = wire.REPORT.unpack(data)
@@ -127,7 +128,7 @@ class Spawner:
             self._discard()
 
     def _discard(self) -> None:
-        """Once this returns, the commands that the process had started are the agent's own children."""
+        """Kill and reap the spawner. The commands that it had started become the guest agent's children."""
         link, pid, self._socket, self.pid = self._socket, self.pid, None, 0
         assert link is not None
         with contextlib.suppress(ChildProcessError):  # it has been reaped, and its pid may be another's
@@ -144,7 +145,7 @@ spawner = Spawner()
 
 
 def program_pids() -> list[int]:
-    """Every process but the agent and its spawner."""
+    """The pid of every process but the guest agent and its spawner."""
     return [
         pid for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))) if pid not in (1, spawner.pid)
     ]

@@ -45,7 +45,7 @@ def _syscall(number: int, *arguments: object) -> None:
 
 @contextlib.contextmanager
 def acting_as(user: User) -> Iterator[None]:
-    """Be `user` in this thread. Never await inside."""
+    """Act as `user` in this thread. Never await inside."""
     try:
         _syscall(_SETGROUPS, len(user.groups), (ctypes.c_uint * len(user.groups))(*user.groups))
         _syscall(_SETRESGID, user.gid, user.gid, 0)
@@ -184,7 +184,7 @@ def _encoded(text: str) -> bytes:
 
 
 def _unwatched(mark: int) -> int | None:
-    """The newest command with this mark that the agent has inherited and does not know of, living or not."""
+    """Find the newest command with this mark that PID 1 has inherited and is not watching, even a zombie."""
     found = (one for one in living(zombies=True) if (one.mark, one.parent, one.session) == (mark, 1, one.pid))
     return max((one.pid for one in found if not agent.is_watched(one.pid)), default=None)
 
@@ -195,7 +195,7 @@ def _is_binary(file: str) -> bool:
 
 
 def exit_code(status: int) -> int:
-    """As a shell gives it: 128 + n for death by signal n."""
+    """Turn a wait status into a shell's exit code: 128 + n for death by signal n."""
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 

@@ -1,4 +1,4 @@
-"""Whether a program may be about to open a port, in which case a listener's connection waits for it."""
+"""Tracks whether a program may be about to open a port. If so, a listener's connection waits for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _until_answered: set[Hashable] = set()
 
 
 def expect(starter: Hashable, *, until_answered: bool = False) -> None:
-    """For `PATIENCE` seconds of running or, with `until_answered`, until any port takes a connection."""
+    """Expect a port to open for `WAIT_SECONDS` of running. With `until_answered`, any connection ends it."""
 
     def tick(left: int) -> None:
         if left > 0:

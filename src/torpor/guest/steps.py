@@ -1,4 +1,4 @@
-"""Long work on files, done on the agent's one loop without holding up other calls."""
+"""Runs long work on files in short steps, so that it does not hold up other calls."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .streams import Stream
 from .trees.pack import gather
 
 _T = TypeVar("_T")
-_TURN = 0.005  # seconds of work between two looks at the channel
+_TURN = 0.005  # seconds of work before yielding to the loop
 
 
 async def paced(steps: Iterable[_T]) -> AsyncIterator[_T]:

@@ -41,7 +41,7 @@ def reset_error(message: str = "the call was cut off") -> CallError:
 
 
 def message(value: dict[str, Any]) -> bytes:
-    """A JSON object behind its length."""
+    """Encode a JSON object with a length prefix."""
     payload = dump(value)
     return _U32.pack(len(payload)) + payload
 
@@ -133,7 +133,7 @@ class Stream:
         return b"".join(parts)
 
     async def send_message(self, value: dict[str, Any]) -> None:
-        """Messages and raw bytes may alternate."""
+        """Send a JSON message. Messages and raw bytes may alternate."""
         await self.send(message(value))
 
     async def receive_message(self, limit: int = MAX_MESSAGE) -> dict[str, Any] | None:
@@ -267,14 +267,14 @@ class Session:
         return 0 <= peer_received - self._counted <= len(self._uncounted)
 
     def connect(self, write: Callable[[bytes], None], peer_received: int = 0) -> None:
-        """Go on over a new pipe, first sending again whatever the peer never got."""
+        """Continue over a new pipe, first resending what the peer never got."""
         self._forget(peer_received)
         self._write = write
         for frame in self._uncounted:
             write(frame)
 
     def disconnect(self) -> None:
-        """The pipe is gone. Streams stay open, and what they send waits for `connect`."""
+        """Stop writing to the pipe. Streams stay open, and what they send waits for `connect`."""
         self._write = None
 
     def close(self, error: CallError) -> None:

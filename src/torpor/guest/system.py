@@ -78,7 +78,7 @@ def enter_overlay(*, copy_libc: bool) -> None:
 
 
 def rename_process() -> None:
-    """gVisor lets root kill PID 1, so `pkill -9 python` must not match the agent, by name or by arguments."""
+    """Rename PID 1 and its arguments, so that `pkill -9 python` misses it. gVisor lets root kill PID 1."""
     _libc.prctl(_SET_NAME, _NAME)
     with open("/proc/self/cmdline", "rb") as file:
         size = len(file.read())

@@ -46,7 +46,7 @@ def stand_in() -> int | None:
 
 class Terminal:
     def __init__(self, rows: int, cols: int, echo: Callable[[bytes], object]) -> None:
-        """`echo` shows bytes as if the terminal had printed them."""
+        """Open a pseudo-terminal. `echo` shows bytes as if it had printed them."""
         self.master = os.open("/dev/ptmx", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
         fcntl.ioctl(self.master, _TIOCSPTLCK, bytes(4))
         (number,) = struct.unpack("I", fcntl.ioctl(self.master, _TIOCGPTN, bytes(4)))
@@ -63,11 +63,11 @@ class Terminal:
         return os.open(self.path, os.O_RDWR | os.O_NOCTTY | flags)
 
     def keep_replica(self) -> None:
-        """For a caller that may no longer open it once the terminal has gone to another user."""
+        """Keep the replica open, for a caller that could not open it once another user owns the terminal."""
         self._kept = self.open_replica(os.O_NONBLOCK)
 
     def resize(self, rows: int, cols: int) -> None:
-        """Unless `is_complete`, the caller must send SIGWINCH."""
+        """Set the window's size. Unless `is_complete`, the caller must send SIGWINCH."""
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
 
     def write(self, data: bytes) -> int:

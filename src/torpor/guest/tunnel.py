@@ -1,4 +1,4 @@
-"""Joins a stream to a TCP connection. Both the daemon and the agent use it."""
+"""Joins a stream to a TCP connection. Both the daemon and the guest agent use it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The guest's users, read by hand: the agent's C library is not the image's, so NSS cannot work."""
+"""The guest's users, read from /etc directly: the guest agent's C library is not the image's, so NSS fails.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +26,7 @@ _tables: dict[str, tuple[tuple[int, int, int], list[list[str]]]] = {}
 
 
 def _table(path: str, width: int) -> list[list[str]]:
-    """The rows whose third field is an id. One `stat` tells whether the last reading still holds."""
+    """Read the rows of /etc/passwd or /etc/group that have an id. They are cached until the file changes."""
     try:
         status = os.stat(path)
         stamp = (status.st_ino, status.st_size, status.st_ctime_ns)

@@ -1,4 +1,4 @@
-"""Which paths of the writable layer have changed, as inotify tells it. Each folder has a watch."""
+"""Tracks which paths of the writable layer have changed, with an inotify watch on each folder."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _OPEN_TREE, _CLONE = 428, 1
 
 
 def mount_upper() -> None:
-    """Read-only, since then reading a file leaves its access time alone. gVisor ignores O_NOATIME."""
+    """Bind the writable layer read-only, so that reads leave access times alone. gVisor ignores O_NOATIME."""
     os.mkdir(UPPER, 0o700)
     system.mount(LAYER, os.fsdecode(UPPER), flags=system.BIND)
     system.mount(LAYER, os.fsdecode(UPPER), flags=system.BIND | system.REMOUNT | system.READ_ONLY)
@@ -41,7 +41,7 @@ class Change(enum.IntEnum):
 
 
 class Changes:
-    """`count` grows with every change. `take` hands over the changed paths."""
+    """The changed paths, which `take` hands over. `count` grows with every change."""
 
     def __init__(self, *, linux: bool) -> None:
         self.count = 0
@@ -81,7 +81,7 @@ class Changes:
         return taken
 
     def collect(self) -> None:
-        """Take in every event so far."""
+        """Read and record all queued events."""
         for _ in range(_MAX_READS):
             try:
                 data = os.read(self._queue, _READ_BYTES)
@@ -109,7 +109,7 @@ class Changes:
                 self.links_in_doubt |= bool(mask & (_REMOVALS | inotify.MOVED_TO | inotify.IS_FOLDER))
 
     def _listen(self) -> None:
-        """Read in batches, so that a busy writer does not wake the agent at each write."""
+        """Read events in batches, so that a busy writer does not wake the guest agent at each write."""
         loop = asyncio.get_running_loop()
 
         def arrived() -> None:

@@ -27,8 +27,8 @@ from .wire import BLOCK_BYTES, DIGEST_BYTES, block_count
 
 _IMAGE = b"/.torpor/image"
 _ZEROS = bytes(BLOCK_BYTES)
-_SMALL_BLOCKS = 16  # a file of no more is always read whole
-_CHECKED_BLOCKS = 4096  # between two looks at whether a large file is still there
+_SMALL_BLOCKS = 16  # a file with at most this many is always read whole
+_CHECKED_BLOCKS = 4096  # blocks read between checks that a large file still exists
 _CLOCK_SLACK = 50_000_000  # nanoseconds by which a file's times may lag the clock
 
 
@@ -49,7 +49,7 @@ def fingerprint(block: bytes) -> int | None:
 
 
 class Copier:
-    """Lasts from save to save. `begin` starts each."""
+    """Tracks what the host has of each file, across saves. `begin` starts each save."""
 
     def __init__(self, changes: Changes) -> None:
         self.copies: dict[int, Copy] = {}  # by inode, for large files and those that are written in place
@@ -63,7 +63,7 @@ class Copier:
         self._visited = array.array("q")  # a hash of inode and change time, for each visit since the audit
 
     def begin(self, digests: bytes) -> None:
-        """`digests` are those of the blocks that the host has."""
+        """Note the digests of blocks that the host already has."""
         for start in range(0, len(digests), DIGEST_BYTES):
             self._learn(digests[start : start + DIGEST_BYTES])
 
@@ -76,7 +76,7 @@ class Copier:
         self.partly_read, self.updated, self._read_whole, self._known = {}, set(), set(), {}
 
     def _learn(self, digest: bytes) -> bool:
-        """False if it was known. A set would take five times the memory."""
+        """Remember a digest, and return whether it is new. A set would take five times the memory."""
         if digest in (bucket := self._known.get(digest[:1], b"")):
             return False
         self._known[digest[:1]] = bucket + digest
@@ -100,7 +100,7 @@ class Copier:
         self._audited_at, self._visited = began, array.array("q")
 
     def copy(self, paths: dict[Parts, Change]) -> Iterator[bytes]:
-        """The frames for these paths. An empty one marks a step."""
+        """Yield the frames for these paths. An empty one is a chance to let other calls run."""
         queue = dict(sorted(paths.items(), reverse=True))  # so that a folder leaves it before what it holds
         with contextlib.closing(Cursor(UPPER)) as cursor:
             while queue and time.monotonic() < self.deadline:

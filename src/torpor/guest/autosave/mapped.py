@@ -1,4 +1,4 @@
-"""The files of the writable layer that a living process can change, or may have changed, with no event.
+"""Finds the files of the writable layer that a running process can change with no inotify event.
 
 A write through a mapping raises none, and under gVisor leaves the file's times alone. It needs a descriptor
 that is open for both reading and writing, or a shared mapping that has outlived one. Nor is there an event
@@ -28,11 +28,11 @@ _SHARED = re.compile(rb"^\S+ ...s \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 _FLAGS = re.compile(rb"^flags:\s+([0-7]+)", re.MULTILINE)
 _DELETED = b" (deleted)"
 
-_links: dict[int, Parts | None] = {}  # by inode, a name that is left to a file that was opened by another
+_links: dict[int, Parts | None] = {}  # by inode, a remaining link to a file whose opened name is gone
 
 
 def mount_proc() -> None:
-    """A /proc for these scans, unless there is one, as in a microVM.
+    """Mount a private /proc for these scans, unless there is one, as in a microVM.
 
     gVisor's own would remember each process that was looked at, at some 80 KB in every later checkpoint.
     """
@@ -42,7 +42,7 @@ def mount_proc() -> None:
 
 
 def mappable() -> Iterator[Parts | None]:
-    """Each such file, once or more. None marks a step."""
+    """Yield each such file at least once. None is a chance to let other calls run."""
     binds, nameless = _binds(), set[int]()
     with contextlib.closing(Cursor(UPPER)) as cursor:
         for pid in (name for name in os.listdir(_PROC) if name.isdigit() and name != b"1"):
@@ -90,7 +90,7 @@ def _opened(
 
 
 def _other_names(cursor: Cursor, inodes: set[int]) -> Generator[Parts | None, None, None]:
-    """It takes a scan of the layer to find them, so they are remembered."""
+    """Yield the remaining hard links to these inodes. Finding them takes a scan, so they are cached."""
     for inode, parts in list(_links.items()):
         if inode not in inodes or (parts and getattr(_status(cursor, parts), "st_ino", None) != inode):
             del _links[inode]
@@ -118,7 +118,7 @@ def _binds() -> list[tuple[bytes, bytes]]:
 
 
 def _in_layer(path: bytes, binds: list[tuple[bytes, bytes]]) -> Parts | None:
-    """Where the layer would have the file."""
+    """Translate a path to its place in the writable layer, if it has one."""
     for place, part in binds:
         if (path + b"/").startswith(place + b"/"):
             parts = tuple((part + path[len(place) :]).split(b"/")[1:])
@@ -127,7 +127,7 @@ def _in_layer(path: bytes, binds: list[tuple[bytes, bytes]]) -> Parts | None:
 
 
 def _status(cursor: Cursor, parts: Parts | None) -> os.stat_result | None:
-    """Of a regular file of the layer."""
+    """The status of a regular file of the layer, or None."""
     with contextlib.suppress(OSError, CallError):  # the path leads nowhere
         status = look(parts[-1], cursor.go(parts[:-1])) if parts else None
         return status if status and stat.S_ISREG(status.st_mode) else None

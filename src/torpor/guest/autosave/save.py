@@ -1,8 +1,8 @@
-"""One save: rounds of copying while programs run, and then a cut, which proves the copy to be of one moment.
+"""One save: rounds of copying while programs run, then a cut, which verifies that the copy is consistent.
 
-A cut needs no help if nothing changes for a few milliseconds. If programs never stop writing, it is made
-while they are stalled. Either way, large files are read after the moment: a block that is the same before
-and after it was the same at it.
+A cut succeeds by itself if nothing changes for a few milliseconds. If programs never stop writing, it is made
+while they are stalled. Either way, large files are read after the cut: a block that is the same before and
+after it was the same at that moment.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Save:
         self._taken: dict[Parts, Change] = {}
 
     def abandon(self) -> None:
-        """The host will not keep what was sent, so all of it is still to do."""
+        """Mark all that was sent as changed again, since the host will not keep it."""
         for parts, change in self._taken.items():
             self._changes.mark(parts, change)
 
@@ -82,7 +82,7 @@ class Save:
             last = took
 
     async def cut(self) -> bool:
-        """Whether the host's copy is now of a moment after this call began."""
+        """Try a cut. True if the host's copy now matches one moment after this call began."""
         await steps.send(self._stream, self._round())
         doubted = {parts async for parts in steps.paced(mappable()) if parts}
         with contextlib.ExitStack() as stack:
@@ -97,7 +97,8 @@ class Save:
             os.unlink(_SPOOL)
             self._copier.deadline = time.monotonic() + seconds
             try:
-                # With no `await`, so that the agent's own writes wait too, and the host's pace is no matter.
+                # No `await` here, so the guest agent's own writes wait too, and a slow host cannot prolong
+                # the stall.
                 with self._writes_blocked():
                     spool.writelines(map(_if_host_has_room, self._catch_up()))
                     files = self._open(self._partly_read(), stack)
@@ -113,7 +114,7 @@ class Save:
 
     @contextlib.contextmanager
     def _writes_blocked(self) -> Iterator[None]:
-        """Linux can freeze a file system. gVisor cannot, so there the host stalls the programs."""
+        """Freeze the file system on Linux. gVisor cannot, so there the host stalls the programs."""
         if not self._linux:
             yield
             return
@@ -134,7 +135,7 @@ class Save:
             yield from self._round()
 
     def _read_ahead(self, files: list[_Unproven]) -> Iterator[bytes]:
-        """Use the time that is left on files such as databases, which will not hold still for `_prove`."""
+        """Use the stall's remaining time on files such as databases, which would change under `_prove`."""
         for file in files:
             inode = file.status.st_ino
             if inode in self._copier.partly_read:
@@ -143,7 +144,10 @@ class Save:
                     yield from self._copier.update(file.parts, file.descriptor, file.status, file.blocks())
 
     def _open(self, paths: set[Parts], stack: contextlib.ExitStack) -> list[_Unproven]:
-        """Those of which the host has no copy of the same size are marked as changed."""
+        """Open files for `_prove`.
+
+        One whose size differs from the host's copy is marked as changed instead.
+        """
         files = []
         with contextlib.closing(Cursor(UPPER)) as cursor:
             for parts in sorted(paths):

@@ -1,4 +1,4 @@
-"""What the agent sends during a save. A resting sandbox holds an old agent, so this is a stored format.
+"""The frames of a save. A resting sandbox holds an old guest agent, so this is a stored format.
 
 A frame is a kind, a 32-bit little-endian length and a body. A `BLOCK` is a digest and the bytes that have it.
 A `RECORD` is a JSON object about one path: see `torpor.checkpoints.segments.tree.Record`. A `REPLY` is a JSON

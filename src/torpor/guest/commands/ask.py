@@ -45,7 +45,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str] | None]:
 
 
 def main(argv: list[str]) -> NoReturn:
-    # The agent's next line waits for this exit, and the interpreter's orderly one is slow after a restore.
+    # The caller is waiting for this exit, and Python's orderly shutdown is slow after a restore.
     os._exit(_ask(argv))
 
 
@@ -78,7 +78,7 @@ def _ask(argv: list[str]) -> int:
 
 
 def _report_end(connection: socket.socket, code: int) -> bool:
-    """Returns whether to ask again. Waiting for the reply means that `--allow` is closed when this exits."""
+    """Send the exit code, and return whether to ask again. The reply means that `--allow` has closed."""
     with contextlib.suppress(OSError, local.LocalError):
         connection.sendall(b"%d\n" % code)
         return bool(local.answer(connection)["again"])

@@ -86,7 +86,7 @@ def _parse(argv: list[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _environment(options: dict[str, str], command: list[str]) -> dict[str, str]:
-    """Takes the leading assignments out of `command`."""
+    """Build the command's environment. Leading VAR=VALUE words are removed from `command`."""
     named = options.get("--keep", "").split(",")
     env = {
         name: value

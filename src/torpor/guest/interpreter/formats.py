@@ -26,7 +26,7 @@ NAMES = {
 
 
 def result(bundle: dict[str, Any], value: object = None, *, is_main: bool) -> dict[str, Any]:
-    """`bundle` has the forms of `value` by media type."""
+    """Build a result message from `bundle`, which holds the forms of `value` by media type."""
     message: dict[str, Any] = {"type": "result", "is_main_result": is_main, "extra": {}}
     if type(value) in (dict, list):
         bundle = {"application/json": value, **bundle}
@@ -44,7 +44,7 @@ def result(bundle: dict[str, Any], value: object = None, *, is_main: bool) -> di
 
 
 def error(raised: BaseException) -> dict[str, Any]:
-    """Its traceback begins at the first cell and leaves out the interpreter's own frames."""
+    """Build an error message. Its traceback begins at the first cell and omits the interpreter's frames."""
     report = traceback.TracebackException.from_exception(raised)
     first = next((at for at, frame in enumerate(report.stack) if _is_cell(frame.filename)), len(report.stack))
     own = os.path.dirname(__file__)
@@ -66,7 +66,10 @@ def _is_cell(filename: str) -> bool:
 
 
 def encode(message: dict[str, Any]) -> bytes:
-    """A result that is too large loses its largest forms, and its text is cut short."""
+    """Encode a message as a line of JSON.
+
+    One that is too large loses its largest forms, or part of its text.
+    """
     while len(line := json.dumps(message)) > MAX_MESSAGE:
         largest = max(message, key=lambda name: len(json.dumps(message[name])))
         form = message.pop(largest)

@@ -52,7 +52,7 @@ def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> C
             pass
 
         def enable_matplotlib(self, gui: object = None) -> Any:
-            """Before 3.8, matplotlib discards its open figures whenever a backend is chosen."""
+            """Flush open figures first: before 3.8, matplotlib discards them when a backend is chosen."""
             if inline := sys.modules.get("matplotlib_inline.backend_inline"):
                 inline.flush_figures()
             return super().enable_matplotlib(gui)
@@ -61,7 +61,7 @@ def start(module: types.ModuleType, send: Callable[[dict[str, Any]], None]) -> C
             raise SystemExit
 
         def system(self, cmd: str) -> None:
-            """On the interpreter's own descriptors, and with an interrupt that ends the cell."""
+            """Run a shell escape on the interpreter's own descriptors, so that an interrupt ends the cell."""
             command = self.var_expand(cmd, depth=1)
             sys.stdout.flush()
             program = "/bin/bash" if os.path.exists("/bin/bash") else None

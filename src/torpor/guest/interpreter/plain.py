@@ -49,7 +49,7 @@ class Engine:
 
 
 def _forms(value: object) -> dict[str, Any]:
-    """What the object offers by Jupyter's convention."""
+    """The value's forms by media type, from Jupyter's `_repr_*_` methods."""
     bundle: dict[str, Any] = {"text/plain": repr(value)}
     for kind, name in formats.NAMES.items():
         with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""Taking cells from the agent, one at a time."""
+"""The interpreter's main loop, which takes cells from the guest agent one at a time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CONTROL = 3
 
 
 class AgentPipe:
-    """The socket to the agent, and the rule that an interrupt reaches a cell but never a message."""
+    """The socket to the guest agent. An interrupt that comes while a message is being sent is deferred."""
 
     def __init__(self) -> None:
         self.in_cell = False
@@ -74,7 +74,7 @@ def _reseed() -> None:
 
 
 def _set_variables(values: dict[str, str | None]) -> dict[str, str | None]:
-    """Returns what they were."""
+    """Set or unset environment variables, and return their former values."""
     former = {name: os.environ.get(name) for name in values}
     for name, value in values.items():
         if value is None:

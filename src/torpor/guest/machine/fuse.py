@@ -94,7 +94,7 @@ class Volumes:
         }
 
     def serve(self) -> None:
-        """One request."""
+        """Serve one FUSE request."""
         size = os.readv(self._fuse, [self._buffer])
         _, operation, unique, number, uid, gid, _ = _IN.unpack_from(self._buffer)
         body = bytes(self._buffer[_IN.size : size])
@@ -130,7 +130,10 @@ class Volumes:
         return os.fsdecode(b"/" + b"/".join(names))
 
     def _target(self, node: Node, handle: int | None = None) -> tuple[str, list[int] | None]:
-        """An open file may have lost its name. Its handle lets the host find it, or open it again."""
+        """A node's path and open handle.
+
+        The handle lets the host find or reopen a file that has lost its name.
+        """
         if not node.handles:
             return self._path(node), None
         handle = handle if handle in node.handles else max(node.handles, key=node.handles.__getitem__)

@@ -1,9 +1,11 @@
-"""The kernel's first process. It freezes and thaws the sandbox for the host, and serves its volumes.
+"""A microVM's first process. It freezes and thaws the sandbox for the host, and serves its volumes.
 
-The agent is PID 1 of a namespace below it, so it sees neither the steward nor the kernel's threads, just as
-on gVisor. Its cgroup namespace begins at the group that is frozen, so no process can move out of that.
+The guest agent is PID 1 of a namespace below it, so it sees neither this process nor the kernel's threads,
+just as on gVisor. Its cgroup namespace begins at the group that is frozen, so no process can move out of
+that.
 
-The host asks in lines of JSON, shaped like QEMU's own. A paused guest holds an old steward: keep them valid.
+The host sends lines of JSON, shaped like QEMU's own, on the port named `steward`. A paused guest holds an old
+copy of this code, so they are a stored format.
 """
 
 from __future__ import annotations

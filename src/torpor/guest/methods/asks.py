@@ -1,4 +1,4 @@
-"""The agent's part in approvals: it carries `torpor ask` to the daemon, and reads guarded files."""
+"""The guest's part in approvals: relays `torpor ask` to the daemon, and reads guarded files."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ async def _digest(path: bytes, keep: int, limit: int) -> tuple[dict[str, Any], b
 
 @agent.method("asks.guards")
 async def guards(stream: Stream) -> None:
-    """For each path, a message with its digest, and then its first bytes while `keep` lasts."""
+    """For each path, send a message with its digest, then its first bytes, up to `keep` bytes in all."""
     user, keep = users.resolve(None), stream.params["keep"]
     for path in stream.params["paths"]:
         most = min(keep, stream.params["keep_each"])
@@ -70,7 +70,7 @@ async def list_waiting(stream: Stream) -> dict[str, Any]:
 
 @agent.method("asks.interrupt")
 async def interrupt(stream: Stream) -> None:
-    """Kill these approvals' commands, which a recovery has put back. Each `torpor ask` then asks again."""
+    """Kill these approvals' commands, which a recovery has restored. Each `torpor ask` then asks again."""
     for approval_id in stream.params["approvals"]:
         if (run := _running.get(approval_id)) is None or run.ended.done():
             continue
@@ -92,7 +92,7 @@ def _processes_of(approval_id: str, asker: int) -> set[int]:
 
 
 async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:
-    """Repeat the call whenever the session changes under it, saying whether the sandbox is the same."""
+    """Call the daemon, and retry after each new session. `attempt` says whether the identity has changed."""
     attempt = "first"
     while True:
         identity = agent.identity
@@ -109,7 +109,7 @@ async def _call(method: str, params: dict[str, Any]) -> dict[str, Any]:
 
 @agent.local_method("ask")
 async def ask(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    """If the command may run, send the answer early. The caller replies with a line: its exit code."""
+    """Serve `torpor ask`. If its command may run, answer early and read back a line with the exit code."""
     token = os.urandom(16).hex()
     waiting.add(token)
     session, pid = params.pop("session"), params.pop("pid")

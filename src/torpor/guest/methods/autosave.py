@@ -36,7 +36,7 @@ class _State:
         self.base: str | None = None  # the save that the changes are counted from
         self.audit_at = 0.0
         self.lock = asyncio.Lock()
-        # A page by which the host tells the agent's memory from any program's. No child inherits it.
+        # A page by which the host tells the guest agent's memory from any program's. No child inherits it.
         self.marker = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         self.marker.madvise(mmap.MADV_DONTFORK)
 
@@ -54,7 +54,7 @@ class _State:
         self.audit_at = began + (time.monotonic() - began) / _AUDIT_SHARE if files > _FEW_FILES else 0
 
     async def flush(self) -> None:
-        """Linux holds writes back, and the host must see them to know of those made through a mapping."""
+        """Flush the disk on Linux, so that the host sees writes that were made through a mapping."""
 
         def sync() -> None:
             with closing(open_folder(UPPER)) as disk:
@@ -75,7 +75,10 @@ async def track_changes() -> None:
 
 @contextlib.contextmanager
 def unnoticed(parts: Parts) -> Iterator[None]:
-    """Around a change by the agent that it would make again at a start, and that so needs no save."""
+    """Keep a change out of the next save.
+
+    It is for changes that the guest agent makes again at each start.
+    """
     _state.changes.collect()
     was_pending = parts in _state.changes.pending
     yield
@@ -86,7 +89,7 @@ def unnoticed(parts: Parts) -> Iterator[None]:
 
 @agent.method("autosave.status")
 async def status(stream: Stream) -> dict[str, Any]:
-    """`count` grows with every change. `changed` says whether any has come since the save `base`."""
+    """Report the count of changes, and whether any has come since the save `base`."""
     _state.changes.collect()
     if _state.changes.count == stream.params["count"]:
         await _state.flush()
@@ -96,7 +99,7 @@ async def status(stream: Stream) -> dict[str, Any]:
 
 @agent.method("autosave.mappable")
 async def any_mappable(stream: Stream) -> dict[str, Any]:
-    """`found` says whether any file can change with no event. One that has been closed is `changed`."""
+    """Report whether any file can change with no event (`found`), and whether any has `changed`."""
     found = any([parts async for parts in steps.paced(mappable())])
     _state.changes.collect()
     return {"found": found, "changed": bool(_state.changes.pending)}
@@ -104,7 +107,7 @@ async def any_mappable(stream: Stream) -> dict[str, Any]:
 
 @agent.method("autosave.save")
 async def save(stream: Stream) -> None:
-    """Obey the daemon's orders until it says that the save is `done`, and under what name.
+    """Run the steps that the daemon sends, until it says that the save is `done` and gives its name.
 
     The daemon names the save that it builds on, and first sends the digests of the blocks in it.
     """

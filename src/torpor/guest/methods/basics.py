@@ -28,7 +28,7 @@ async def configure(stream: Stream) -> None:
 
 @agent.on_config
 def halt(former: dict[str, Any]) -> None:
-    """A checkpoint that is restored only to read its files must not go on working."""
+    """Kill every program in a checkpoint that is restored only to read its files."""
     if agent.config.get("halt"):
         send_as_init(-1, signal.SIGKILL)
 

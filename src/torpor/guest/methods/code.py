@@ -66,7 +66,7 @@ def _submit(cell_id: str, request: dict[str, Any], create: bool) -> Cell:
 
 
 def _trim() -> None:
-    """All finished cells together keep as much as one may."""
+    """Drop the oldest finished cells' events, so that together they keep at most `KEPT_BYTES`."""
     finished = [(key, cell) for key, cell in _unread.items() if cell.ending]
     total = sum(cell.size for _, cell in finished)
     for index, (key, cell) in enumerate(finished):

@@ -30,7 +30,7 @@ def _command(pid: int) -> str:
 
 @agent.method("cpu")
 async def cpu(stream: Stream) -> dict[str, Any]:
-    """Since the last call. The agent's own work does not count."""
+    """Report the CPU time used since the last call, leaving out the guest agent's own."""
     now = _ticks()
     spent = max(0, sum(now.values()) - sum(_last.values()))
     gains = {pid: ticks - _last.get(pid, 0) for pid, ticks in now.items() if pid not in (1, spawner.pid)}

@@ -68,7 +68,7 @@ def update(former_name: str | None = None) -> None:
 
 
 def _read(path: str) -> bytes | None:
-    """None for what is best left as the user made it, such as a link that leads nowhere."""
+    """Read a file; b"" if it is missing. None if it should be left alone, such as a dangling link."""
     if not os.path.lexists(path):
         return b""
     with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ def _read(path: str) -> bytes | None:
 
 
 def _write(path: str, text: bytes) -> None:
-    """In place, which needs no more room. A sandbox whose disk is full all the same must still start."""
+    """Overwrite a file in place. If the disk is full, mount a copy over it, so that the sandbox starts."""
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
             file.write(text)

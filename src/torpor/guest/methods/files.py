@@ -32,7 +32,7 @@ def learn_host_disk(former: dict[str, Any]) -> None:
 
 
 def _while_host_has_room(feed: Callable[[bytes], object], target: bytes) -> Callable[[bytes], None]:
-    """Once a failed write has been cleared away, nothing shows that it was the host that had no room."""
+    """Wrap `feed` to check the host's free space first. After a failed write the cause no longer shows."""
     volumes = map(paths.raw, agent.config.get("volumes", {}))
     volume = [path for path in volumes if (target + b"/").startswith(path + b"/")]
 
@@ -55,7 +55,7 @@ def _folder(path: bytes) -> bytes:
 
 
 async def _to_the_end(work: Iterable[object]) -> None:
-    """Once begun, a change of many names is finished, even if the caller goes away."""
+    """Finish a change to many paths, even if the caller goes away."""
     async with files_lock:
         task = agent.background(steps.run(work))
         try:

@@ -1,4 +1,4 @@
-"""A short look at the processes and their last output, which the daemon keeps while the sandbox rests."""
+"""A summary of processes and their last output, which the daemon keeps while the sandbox rests."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _brief(process: Process) -> dict[str, Any]:
 
 @agent.method("glimpse")
 async def glimpse(stream: Stream) -> None:
-    """The living first, and of each sort the newest first. With `process`, an id, only that one."""
+    """Send the processes, running ones first and then newest first. `process` picks one by its id."""
     among = [process for process in table.values() if stream.params.get("process") in (None, process.id)]
     chosen = sorted(among, key=lambda process: (process.state == "exited", -process.started_at))
     await stream.send_message({"processes": [_brief(process) for process in chosen[:_PROCESSES]]})

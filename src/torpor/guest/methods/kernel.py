@@ -1,4 +1,4 @@
-"""Limits where the guest has a Linux kernel of its own: that enforces them, and the agent reports it."""
+"""Limits in a guest with its own Linux kernel, which enforces them. The guest agent reports its kills."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..agent import agent
 from ..spawner_client import spawner
 from ..streams import CallError
 
-_OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.steward`
+_OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.vm_init`
 _KILLED = re.compile(rb"Killed process \d+ \((.*)\) total-vm:\d+kB, anon-rss:(\d+)kB")
 
 
@@ -44,7 +44,7 @@ async def _report(victim: dict[str, Any]) -> None:
 
 @agent.on_config
 def limit_memory(former: dict[str, Any]) -> None:
-    """The machine keeps the size that it booted with, and `memory_mb` may have been lowered since."""
+    """Apply `memory_mb` as a cgroup limit, since the machine keeps the size that it booted with."""
     memory_mb = agent.config.get("memory_mb")
     if memory_mb and memory_mb != former.get("memory_mb") and is_linux():
         with open("/sys/fs/cgroup/memory.max", "w") as file:

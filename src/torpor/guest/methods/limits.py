@@ -1,4 +1,4 @@
-"""What a guest kernel would do about limits, and gVisor does not. The daemon says when."""
+"""Enforces memory and process limits that gVisor does not, when the daemon asks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _dying: set[int] = set()
 
 @agent.on_config
 def size_shared_memory(former: dict[str, Any]) -> None:
-    """Half of the memory, as on Linux. A tmpfs cannot be resized here, so only an empty one is replaced."""
+    """Size /dev/shm to half of the memory, as on Linux. gVisor cannot resize it, so it must be empty."""
     if (memory_mb := agent.config.get("memory_mb")) and memory_mb != former.get("memory_mb"):
         status = os.statvfs(_SHM)
         if status.f_blocks * status.f_frsize != memory_mb << 19 and not os.listdir(_SHM):
@@ -45,7 +45,7 @@ def _resident(pid: int) -> int:
 
 @agent.method("limits.kill_largest")
 async def kill_largest(stream: Stream) -> dict[str, Any]:
-    """Kills none if the living processes and /dev/shm hold less than `unless_under` bytes."""
+    """Kill the largest process, unless all processes and /dev/shm hold less than `unless_under` bytes."""
     _dying.intersection_update(others := program_pids())
     sizes = {pid: _resident(pid) for pid in others if pid not in _dying}
     shm = os.statvfs(_SHM)
@@ -61,7 +61,7 @@ async def kill_largest(stream: Stream) -> dict[str, Any]:
 
 @agent.method("limits.cap_processes")
 async def cap_processes(stream: Stream) -> dict[str, Any]:
-    """RLIMIT_NPROC does not hold root, so past the cap the command with the most processes is killed."""
+    """Past the cap, kill the command with the most processes. RLIMIT_NPROC does not limit root."""
     allowed = agent.config["max_processes"] + _SPARE_PROCESSES
     if len(program_pids()) <= allowed or len(everyone := list(spawning.living())) <= allowed:
         return {}

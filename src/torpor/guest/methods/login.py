@@ -45,7 +45,7 @@ esac
 
 @agent.on_config
 def write_script(former: dict[str, Any]) -> None:
-    """The PATH is in the script, since `su -` and sshd give a shell none of the caller's variables."""
+    """Write the script with the PATH in it, since `su -` and sshd pass on none of the caller's variables."""
     if not former or former.get("env", {}).get("PATH") != agent.config.get("env", {}).get("PATH"):
         path = shlex.quote(spawning.sandbox_path())
         with open(f"{_SCRIPT}.new", "w", errors="surrogateescape") as file:

@@ -60,7 +60,7 @@ async def start() -> None:
 
 
 async def _tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """The daemon is the proxy. This end is a loopback socket, so it is whole in every checkpoint."""
+    """Relay a connection to the daemon's proxy. This end is on loopback, so it survives a checkpoint."""
     try:
         with agent.open("proxy") as stream:
             stream.widen(_WINDOW)
@@ -94,7 +94,10 @@ def _write_bundles() -> None:
 
 
 async def _fetch_roots() -> None:
-    """All that the host trusts is too much for a handshake. After a failure the next config asks again."""
+    """Fetch the host's root certificates, too large for a handshake.
+
+    After a failure the next config retries.
+    """
     with contextlib.suppress(CallError), agent.open("trust") as stream:
         _roots.host = b"".join([data async for data in stream]).decode()
         _write_bundles()

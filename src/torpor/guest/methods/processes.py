@@ -31,7 +31,7 @@ _forgotten: dict[str, int | None] = {}  # exit codes by id, so that a late retry
 
 
 def find(reference: str) -> Process:
-    """By id, by name, or as `pid:N`."""
+    """Find a process by id, by name, or as `pid:N`."""
     named = (one for one in reversed(table.values()) if reference in (one.name, f"pid:{one.pid}"))
     if (process := table.get(reference) or next(named, None)) is None:
         message = f"there is no process {reference[:200]!r}; processes() or `torpor ps` lists them"
@@ -235,6 +235,6 @@ async def warm_up(stream: Stream) -> None:
 
 @functools.cache
 def warm_up_once() -> None:
-    """Take every step of a command's start but the last: a restored guest is slow at each the first time."""
+    """Start a command that cannot run, to warm that path: a restored guest is slow at it the first time."""
     with contextlib.suppress(CallError):
         Process({"id": "warm-up", "command": ["/dev/null/none"]}, lambda _: None).start()

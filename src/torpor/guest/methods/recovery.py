@@ -1,4 +1,4 @@
-"""The agent's part in bringing a sandbox back from a checkpoint and a journal."""
+"""The guest's part in recovering a sandbox from a checkpoint and a journal."""
 
 from __future__ import annotations
 

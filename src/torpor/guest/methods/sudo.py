@@ -1,4 +1,4 @@
-"""The agent's half of `sudo`: gVisor has no setuid, so the agent starts the command on the caller's files."""
+"""The guest agent's half of `sudo`. gVisor has no setuid, so it runs the command on the caller's stdio."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _running: dict[str, int] = {}  # the caller's secret token -> pid
 
 
 def check_sudoer(proof: int) -> users.User:
-    """gVisor does not tell a socket's peer, but a fresh pipe belongs to whoever made it."""
+    """Check that the owner of the pipe `proof` may use sudo. gVisor does not report a socket's peer."""
     status = os.fstat(proof)
     user = users.resolve(str(status.st_uid))
     allowed = user.uid == 0 or users.is_default(user) or user.name == "user" or users.is_administrator(user)

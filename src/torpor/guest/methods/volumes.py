@@ -60,7 +60,7 @@ def _mount(path: str, source: str, writable: bool) -> None:
 
 
 def _make_folders(path: str) -> None:
-    """New ones belong to whoever has the folder above, so that a home stays its user's."""
+    """Make missing folders, each owned like its parent, so that a home stays its user's."""
     if not os.path.isdir(path):
         _make_folders(parent := os.path.dirname(path))
         os.mkdir(path)

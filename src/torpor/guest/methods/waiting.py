@@ -1,4 +1,4 @@
-"""Waiting for a reply: whether the guest does nothing else, and the agent's half of `torpor request`."""
+"""Waiting for an outside reply: the check that the guest is idle, and the relay of `torpor request`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _anything_runs() -> bool:
 
 @agent.method("idle")
 async def idle(stream: Stream) -> dict[str, Any]:
-    """A thaw makes every thread run for a moment, and timers that are overdue may take a few more."""
+    """Report whether no thread is running. It samples several times, since a thaw briefly wakes them all."""
     for _ in range(_LOOKS):
         await asyncio.sleep(_BETWEEN_LOOKS)
         if not _anything_runs():
@@ -49,7 +49,10 @@ async def idle(stream: Stream) -> dict[str, Any]:
 
 @agent.local_method("request")
 async def request(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    """The caller sends `size` bytes of body. It gets the reply's body in counted pieces, then its head."""
+    """Relay a request whose body has `size` bytes.
+
+    The reply's body comes in counted pieces, then its head.
+    """
     own, reply = agent.identity, _Reply(caller)
     params["ticket"] = os.urandom(16).hex()  # by which the daemon knows this request if it comes again
     try:
@@ -68,7 +71,7 @@ async def request(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
 
 
 class _Reply:
-    """Passes each byte on once, however often it has to be asked for."""
+    """Passes a reply to the caller. When the request is repeated, bytes already passed on are skipped."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller, self._passed_on = caller, 0

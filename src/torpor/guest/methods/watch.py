@@ -64,7 +64,7 @@ class _Watch:
                 yield self._line("create", top + node.parts, node.is_folder) if node.parts else b""
 
     def collect(self) -> None:
-        """gVisor's own queue has no bound, so it is emptied at once, however slow the caller is."""
+        """Move events into the bounded backlog at once, since gVisor's own queue has no bound."""
         try:
             data = os.read(self._descriptor, 65536)
         except BlockingIOError:

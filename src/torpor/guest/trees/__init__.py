@@ -1,5 +1,8 @@
-"""Trees of files as streams of tar, for the agent and for the SDK's end of a transfer.
+"""Trees of files as tar streams, for the guest agent and for the SDK's end of a transfer.
 
-Nothing here waits. Long work is a generator that yields between short steps, so that the agent can
-answer other calls meanwhile. Paths are bytes, because a name need not be text.
+Nothing here blocks for long: work is a generator that yields between short steps, so that other calls can
+run. Paths are bytes, because a name need not be text.
+
+`walk` lists a tree, `tar` has the headers, `pack` and `unpack` convert, `place` makes writes atomic, `layer`
+is the stored form of the writable layer, `errors` explains failures, and `host_disk` checks for space.
 """

@@ -1,4 +1,4 @@
-"""The system's errors as Torpor's, in the same words inside a sandbox and on the caller's machine."""
+"""Turns OS errors into Torpor's, in the same words inside a sandbox and on the caller's machine."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _MEANINGS = {
 
 @contextlib.contextmanager
 def explained(path: bytes, missing: str = "file", where: str = "") -> Iterator[None]:
-    """`missing` says whether `path` was meant to be a file or a folder."""
+    """Turn an OSError into a CallError. `missing` says whether `path` was meant to be a file or a folder."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The host's free space, as the agent sees it, and reads and writes that stop short of using it up.
+"""Checks of the host's free space, so that the guest agent's reads and writes never use it up.
 
 gVisor keeps a guest's disk in a sparse file on the host, which its kernel maps. If the host cannot supply
 a page of that mapping, the kernel dies of SIGBUS, and the guest with it. That happens when it reuses the
@@ -31,7 +31,7 @@ def has_room(size: int = 0, folder: bytes = _FOLDER) -> bool:
 
 
 def require_room(size: int = 0, folder: bytes = _FOLDER) -> None:
-    """Call it before writing this many bytes to the guest's disk, or to the volume at `folder`."""
+    """Raise unless the host has space for `size` bytes on the guest's disk, or on the volume at `folder`."""
     if not has_room(size, folder):
         message = "the host's disk is full; free some space under TORPOR_HOME, then try again"
         raise CallError("host_disk_full", message, "UnavailableError")

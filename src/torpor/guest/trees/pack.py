@@ -1,4 +1,4 @@
-"""Files into tar."""
+"""Packs files into a tar stream."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HOLE = bytes(64 << 10)
 
 
 class Packer:
-    """Turns nodes into tar. An empty piece marks a step that had nothing to say.
+    """Turns nodes into tar. An empty piece is a chance to let other calls run.
 
     A file that changes while it is read keeps the length that it had when it was opened, so the
     tar around it stays sound.

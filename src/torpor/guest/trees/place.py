@@ -1,4 +1,4 @@
-"""Putting finished work in its place, so that a transfer that fails leaves nothing half-written."""
+"""Atomic writes of files and folders, so that a failed transfer leaves nothing half-written."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def missing_folders(folder: bytes) -> tuple[bytes, list[bytes]]:
 
 
 def unfinished_name(target: bytes) -> bytes:
-    """Where to build `target`: on its file system, without making its folders yet."""
+    """A temporary path for `target`, on the same file system. It makes none of `target`'s folders."""
     name = b".torpor-%s-%s" % (b"put" if look(target) else b"new", os.urandom(8).hex().encode())
     return os.path.join(missing_folders(os.path.dirname(target))[0], name)
 
@@ -77,7 +77,7 @@ class IncomingFile:
             view = view[os.write(self.descriptor, view) :]
 
     def commit(self, mode: int | None, mtime_ns: int | None) -> None:
-        """A file that is replaced keeps its owner and, unless `mode` is given, its mode."""
+        """Replace the target. An existing file keeps its owner and, unless `mode` is given, its mode."""
         if os.geteuid() == 0 and (owner := self.former[4:6] if self.former else self._owner):
             os.fchown(self.descriptor, *owner)
         if mode is None:

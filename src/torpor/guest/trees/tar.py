@@ -83,7 +83,7 @@ def encode(member: Member) -> bytes:
 
 
 def encode_file(member: Member, size: int, extents: list[tuple[int, int]]) -> bytes:
-    """What comes before the bytes of a file's `extents`, each a start and an end. The rest are holes."""
+    """Encode the header and sparse map of a file whose data is in `extents`, each a start and an end."""
     table = b""
     if extents != [(0, size)] and size:
         member.sparse_size, ranges = size, [*extents, (size, size)]

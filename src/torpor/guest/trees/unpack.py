@@ -1,4 +1,4 @@
-"""Tar into files. The tar is not trusted: no name and no link in it leads a write out of the root."""
+"""Unpacks an untrusted tar stream. No name or link in it can lead a write out of the root."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Cursor:
             os.close(self._open.pop())
 
     def go(self, parts: Parts, made: list[Parts] | None = None) -> int:
-        """The folder, open until the next call. With `made`, missing folders are made and noted there."""
+        """Open a folder until the next call. With `made`, missing folders are made and listed there."""
         while tuple(self._parts) != parts[: len(self._parts)]:
             self._parts.pop()
             os.close(self._open.pop())
@@ -52,12 +52,12 @@ class Cursor:
 
 
 class Unpacker:
-    """Takes a tar in pieces of any size. Folders get their modes and times from `settle`, last of all.
+    """Unpacks a tar fed in pieces of any size. `finish_folders` sets the folders' modes and times last.
 
     What is made belongs to `owner`. Without one it belongs to this process, and loses set-id bits.
     """
 
-    max_folder_bytes: float = 256 << 20  # of memory, for the folders that wait for `settle`
+    max_folder_bytes: float = 256 << 20  # of memory, for folders awaiting `finish_folders`
 
     def __init__(self, root: bytes, owner: tuple[int, int] | None = None) -> None:
         self.root, self.owner = root, owner
@@ -88,7 +88,7 @@ class Unpacker:
                 yield
 
     def begin(self, records: dict[bytes, bytes]) -> None:
-        """Sees each global header."""
+        """Handle a global header."""
 
     def admit(self, member: Member) -> bool:
         """Whether to make this member."""

@@ -1,4 +1,4 @@
-"""Walking a tree by descriptors, which follows no link and knows no limit on a path's length."""
+"""Walks a tree by descriptors, so it follows no link and has no limit on a path's length."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def walk(
     enter: Callable[[Node], bool] = lambda node: True,
     leave: Callable[[Node], None] = lambda node: None,
 ) -> Generator[Node, None, None]:
-    """`path` itself and all below it, sorted by parts. `enter` is asked after a folder was yielded."""
+    """Yield `path` and all below it, sorted by parts. `enter` is asked after a folder has been yielded."""
     name = path
     if parent is None:
         folder, name = os.path.split(path)
