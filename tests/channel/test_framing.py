@@ -14,7 +14,7 @@ from torpor.channel import MAX_GUEST_CALLS, Channel
 from torpor.guest import frames
 from torpor.guest.agent import Agent
 from torpor.guest.frames import Decoder, Frame, FrameKind, ProtocolError
-from torpor.guest.link import HostPipe
+from torpor.guest.host_pipe import HostPipe
 from torpor.guest.streams import WINDOW
 
 U32 = st.integers(0, 2**32 - 1)

@@ -7,9 +7,9 @@ import importlib
 import os
 import signal
 
-from . import methods, server, system
+from . import local_server, methods, system
 from .agent import agent
-from .link import HostPipe
+from .host_pipe import HostPipe
 from .spawner_client import spawner
 
 
@@ -26,7 +26,7 @@ async def _run(reader: int, writer: int) -> None:
     for file in sorted(os.listdir(methods.__path__[0])):
         if file.endswith(".py") and file != "__init__.py":
             importlib.import_module(f"{methods.__name__}.{file.removesuffix('.py')}")
-    server.listen()
+    local_server.listen()
     spawner.start()
     for hook in agent.boot_hooks:
         await hook()

@@ -92,8 +92,7 @@ class Spawner:
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _exchange(self, link: socket.socket, body: bytes, descriptors: Sequence[int]) -> tuple[int, int, int]:
-        """Send a request and block for the answer, so that starts are ordered and no exit is read too early.
-        """
+        """Send a request and block for the answer, so that starts are ordered and no exit is read too early."""
         unsent = wire.LENGTH.pack(len(body)) + body
         unsent = unsent[socket.send_fds(link, [unsent], descriptors) :]
         poll, waits = select.poll(), 0

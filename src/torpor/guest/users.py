@@ -1,5 +1,4 @@
-"""The guest's users, read from /etc directly: the guest agent's C library is not the image's, so NSS fails.
-"""
+"""The guest's users, read from /etc directly: the guest agent's C library is not the image's, so NSS fails."""
 
 from __future__ import annotations
 
