@@ -6,13 +6,13 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from .streams import CallError, Handler, Session, Stream, reset_error
 
 BIN = "/.torpor/agent/bin"  # `torpor` and the other commands that every guest gets
-STATE = "/.torpor/state"  # the agent's own space, on disk and outside `disk_mb`
+STATE = "/.torpor/state"  # the guest agent's own space, on disk and outside `disk_mb`
 LAYER = "/.torpor/disk/upper"  # the overlay's upper folder: every file that differs from the image
 
 Hook = Callable[[], Awaitable[None]]
@@ -21,24 +21,24 @@ LocalHandler = Callable[[dict[str, Any], "Caller"], Awaitable[dict[str, Any]]]
 
 @dataclass
 class Caller:
-    """A process in the guest that has called the agent's socket."""
+    """A process in the guest that has called the guest agent's socket."""
 
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     descriptors: list[int]
 
 
-@dataclass
 class Agent:
-    # From the last handshake: id, generation, env, user, workdir, and what the daemon's features add.
-    config: dict[str, Any] = field(default_factory=dict)
-    session: Session | None = None
-    methods: dict[str, Handler] = field(default_factory=dict)
-    local_methods: dict[str, LocalHandler] = field(default_factory=dict)
-    boot_hooks: list[Hook] = field(default_factory=list)
-    config_hooks: list[Callable[[dict[str, Any]], None]] = field(default_factory=list)
-    _children: dict[int, asyncio.Future[int]] = field(default_factory=dict)
-    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    def __init__(self) -> None:
+        # From the last handshake: id, generation, env, user, workdir, and what the daemon's features add.
+        self.config: dict[str, Any] = {}
+        self.session: Session | None = None
+        self.methods: dict[str, Handler] = {}
+        self.local_methods: dict[str, LocalHandler] = {}
+        self.boot_hooks: list[Hook] = []
+        self.config_hooks: list[Callable[[dict[str, Any]], None]] = []
+        self._children: dict[int, asyncio.Future[int]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def identity(self) -> tuple[object, object]:
@@ -75,9 +75,7 @@ class Agent:
             for hook in self.config_hooks:
                 try:
                     hook(former)
-                except (
-                    Exception
-                ):  # the guest may have broken what the hook needs; the agent must still answer
+                except Exception:  # the guest may have broken what the hook needs, but calls must go on
                     logging.getLogger(__name__).exception("%s failed", hook.__name__)
 
     def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:

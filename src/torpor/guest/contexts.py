@@ -17,7 +17,8 @@ from typing import Any
 from . import spawning, users
 from .agent import agent
 from .digest import Digest
-from .process import read_some, within
+from .process import ends_within
+from .process_output import read_some
 from .streams import MAX_MESSAGE
 
 KEPT_BYTES = 32 << 20
@@ -102,10 +103,10 @@ class Interpreter:
         self.status = agent.watch_child(self.pid)
         self.status.add_done_callback(self._exited)
         self._socket.setblocking(False)
-        self._loop.add_reader(self._socket.fileno(), self._answered)
+        self._loop.add_reader(self._socket.fileno(), self._read_messages)
         for descriptor in self._sources:
             os.set_blocking(descriptor, False)
-            self._loop.add_reader(descriptor, self._printed, descriptor)
+            self._loop.add_reader(descriptor, self._read_output, descriptor)
 
     async def run(self, cell: Cell) -> None:
         request, env = cell.request, spawning.environment(users.resolve(None), {})
@@ -124,7 +125,7 @@ class Interpreter:
         sending = agent.background(self._send(line))
         if timeout := request.get("timeout"):
             await asyncio.wait([self.started, self.ended], return_when=asyncio.FIRST_COMPLETED)
-            if not await within(self.ended, timeout):
+            if not await ends_within(self.ended, timeout):
                 cell.timed_out = True
                 await self.stop_cell()
         await self.ended
@@ -142,8 +143,8 @@ class Interpreter:
         """
         ended = self.ended
         for attempt in range(_INTERRUPTS):
-            spawning.send(-self.pid if attempt > 1 else self.pid, signal.SIGINT)
-            if await within(ended, _INTERVAL):
+            spawning.send_signal(-self.pid if attempt > 1 else self.pid, signal.SIGINT)
+            if await ends_within(ended, _INTERVAL):
                 return
         await self.kill()
 
@@ -151,7 +152,7 @@ class Interpreter:
         await spawning.kill_family(self._mark, None if self.status.done() else self.pid)
         await asyncio.shield(self.status)
 
-    def _printed(self, descriptor: int) -> bool:
+    def _read_output(self, descriptor: int) -> bool:
         data, (kind, decoder) = read_some(descriptor), self._sources[descriptor]
         if data is not None and (text := decoder.decode(data, final=not data)) and self.cell:
             self.cell.add({"type": kind, "text": text})
@@ -165,13 +166,13 @@ class Interpreter:
         """Read pending stdout and stderr, so that text printed before a message is recorded before it."""
         for descriptor in list(self._sources):
             for _ in range(8):  # a pipe holds no more, and a thread may print for ever
-                if not self._printed(descriptor):
+                if not self._read_output(descriptor):
                     break
 
-    def _answered(self) -> bool:
+    def _read_messages(self) -> bool:
         data = read_some(self._socket.fileno())
         if data == b"" or len(self._unparsed) > MAX_MESSAGE:
-            self._give_up()
+            self._kill_broken()
         elif data:
             self._unparsed += data
             if b"\n" in data:
@@ -180,21 +181,21 @@ class Interpreter:
                     for line in lines:
                         self._accept(json.loads(line))
                 except (ValueError, KeyError, TypeError):
-                    self._give_up()
+                    self._kill_broken()
         return bool(data)
 
-    def _give_up(self) -> None:
+    def _kill_broken(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
         self._unparsed.clear()
         if not self.status.done():
-            spawning.send(self.pid, signal.SIGKILL)
+            spawning.send_signal(self.pid, signal.SIGKILL)
 
     def _accept(self, message: dict[str, Any]) -> None:
         if message["type"] == "started":
-            return _settle(self.started)
+            return _resolve(self.started)
         self._drain()
         if message["type"] == "end":
-            _settle(self.ended)
+            _resolve(self.ended)
         elif self.cell is not None and not (message["type"] == "error" and self.cell.timed_out):
             self.cell.add(message)
         elif self.cell is not None:
@@ -202,15 +203,15 @@ class Interpreter:
 
     def _exited(self, _: object) -> None:
         for _ in range(64):
-            if not self._answered():
+            if not self._read_messages():
                 break
         self._drain()
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
-        _settle(self.ended)
+        _resolve(self.ended)
 
 
-def _settle(future: asyncio.Future[Any]) -> None:
+def _resolve(future: asyncio.Future[Any]) -> None:
     if not future.done():
         future.set_result(None)
 
@@ -232,28 +233,28 @@ class Context:
         count = 0
         async with self._turn:
             try:
-                interpreter = self._living(cell)
+                interpreter = self._ensure_interpreter(cell)
                 await interpreter.run(cell)
                 count = interpreter.count
-                self._explain(cell, interpreter)
+                self._report_failure(cell, interpreter)
             except Exception as error:
                 cell.add({"type": "error", "name": "InterpreterError", "value": str(error), "traceback": ""})
             cell.end(count)
 
-    def _living(self, cell: Cell) -> Interpreter:
+    def _ensure_interpreter(self, cell: Cell) -> Interpreter:
         if self.removed:
             raise RuntimeError("the context was removed before this cell's turn")
         if self.interpreter is not None and self.interpreter.status.done():
-            text = f"torpor: {_death(self.interpreter)}; this cell runs in a new one\n"
+            text = f"torpor: {_describe_exit(self.interpreter)}; this cell runs in a new one\n"
             cell.add({"type": "stderr", "text": text})
             self.interpreter = None
         self.interpreter = self.interpreter or Interpreter(self.cwd, cell)
         return self.interpreter
 
-    def _explain(self, cell: Cell, interpreter: Interpreter) -> None:
+    def _report_failure(self, cell: Cell, interpreter: Interpreter) -> None:
         name, value = "InterpreterDied", ""
         if interpreter.status.done():
-            value = _death(interpreter)
+            value = _describe_exit(interpreter)
             if self.interpreter is interpreter:
                 self.interpreter = None
         if cell.timed_out:
@@ -271,7 +272,7 @@ class Context:
             await interpreter.kill()
 
 
-def _death(interpreter: Interpreter) -> str:
+def _describe_exit(interpreter: Interpreter) -> str:
     code = spawning.exit_code(interpreter.status.result())
     why = " (killed, perhaps for want of memory)" if code == 128 + signal.SIGKILL else ""
     return f"the interpreter ended with code {code}{why} and its variables are lost"

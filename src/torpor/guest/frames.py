@@ -1,4 +1,4 @@
-"""The channel's framing. A paused guest holds an old agent, so this is a stored format.
+"""The channel's framing. A paused guest holds an old guest agent, so this is a stored format.
 
     kind (1) | stream (4) | received (4) | length (4) | payload | 0xA5
 
@@ -46,7 +46,7 @@ class Frame(NamedTuple):
 
 
 class ProtocolError(Exception):
-    """The peer sent something that no agent or daemon would."""
+    """The peer sent something that no guest agent or daemon would."""
 
 
 def encode(kind: FrameKind, stream: int, received: int, payload: bytes | memoryview = b"") -> bytes:

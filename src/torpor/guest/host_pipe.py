@@ -1,6 +1,6 @@
 """The guest's end of the channel, and its half of the handshake.
 
-The daemon sends filler and a HELLO frame: version, nonce, session, received, config. The agent
+The daemon sends filler and a HELLO frame: version, nonce, session, received, config. The guest agent
 answers with the nonce as raw text, by which the daemon finds the start of a frame in whatever came
 before, and a HELLO frame of its own: version, continued, received.
 """
@@ -31,13 +31,13 @@ class HostPipe:
         try:
             for frame in self._decoder.feed(data):
                 if frame.kind is FrameKind.HELLO:
-                    self._greet(load(frame.payload))
+                    self._handshake(load(frame.payload))
                 elif self._agent.session is not None:
                     self._agent.session.accept(frame)
         except ProtocolError:
             log.exception("the daemon's frame was not understood")
 
-    def _greet(self, hello: dict[str, Any]) -> None:
+    def _handshake(self, hello: dict[str, Any]) -> None:
         session = self._agent.session
         continued = hello["session"] == self._session_name and bool(
             session and session.can_continue(hello["received"])

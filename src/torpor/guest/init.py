@@ -38,7 +38,7 @@ async def _run(reader: int, writer: int) -> None:
 
 def main() -> None:
     os.umask(0o022)
-    # Nothing that the agent starts or prints may reach the channel.
+    # Nothing that the guest agent starts or prints may reach the channel.
     reader, writer = os.dup(0), os.dup(1)
     null = os.open("/dev/null", os.O_RDWR)
     os.dup2(null, 0)

@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Iterator
 
-from .trees.place import refusal
+from .trees.place import os_error
 
 MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
 DELETE_SELF, MOVE_SELF, OVERFLOW, IGNORED = 0x400, 0x800, 0x4000, 0x8000
@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def _checked(result: int, path: bytes) -> int:
     if result < 0:
-        raise refusal(ctypes.get_errno(), path)
+        raise os_error(ctypes.get_errno(), path)
     return result
 
 

@@ -59,7 +59,7 @@ class Output:
         self.start = max(self.start, self.end - KEPT_BYTES)
 
     def _store(self, data: memoryview) -> None:
-        if not host_disk.has_room(len(data)):
+        if not host_disk.has_space(len(data)):
             raise OSError(errno.ENOSPC, "the host's disk is full")
         while data:
             index, within = divmod(self.end - len(data) - self._base, SEGMENT)

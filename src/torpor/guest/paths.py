@@ -14,7 +14,7 @@ from . import users
 from .streams import CallError
 from .trees import tar
 from .trees.pack import read_xattrs
-from .trees.place import refusal
+from .trees.place import os_error
 
 _TYPES = {
     stat.S_IFREG: "file",
@@ -51,21 +51,21 @@ def locate(path: str, user: users.User) -> bytes:
     return found
 
 
-def unlinked(path: bytes) -> bytes:
+def resolve_parents(path: bytes) -> bytes:
     """Resolve every symbolic link in `path` but its last part."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def check_changeable(real: bytes) -> None:
     if (real + b"/").startswith(b"/.torpor/"):
-        raise refusal(errno.EROFS, real)
+        raise os_error(errno.EROFS, real)
 
 
 def check_movable(path: bytes) -> None:
-    check_changeable(real := unlinked(path))
+    check_changeable(real := resolve_parents(path))
     parts = tar.split(real.lstrip(b"/"))
     if any(mount[: len(parts)] == parts for mount in mounts()):
-        raise refusal(errno.EBUSY, path)
+        raise os_error(errno.EBUSY, path)
 
 
 def mounts() -> set[tar.Parts]:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from .spawner_client import program_pids
 
-_PATIENCE = 10.0  # seconds; a process that is stuck in the kernel for longer is not changing files
+_TIMEOUT = 10.0  # seconds; a process that is stuck in the kernel for longer is not changing files
 
 files_lock = asyncio.Lock()  # held while the guest agent itself changes more than one path
 
@@ -34,14 +34,14 @@ def send_as_init(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _tries(seconds: float) -> Iterator[None]:
+def _until_timeout(seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         yield
 
 
 async def kill_all() -> None:
-    for _ in _tries(_PATIENCE):
+    for _ in _until_timeout(_TIMEOUT):
         send_as_init(-1, signal.SIGKILL)
         if not _processes():
             return
@@ -54,17 +54,19 @@ async def quiesced() -> AsyncIterator[None]:
     stopped: dict[int, float] = {}
     async with files_lock:
         try:
-            for _ in _tries(_PATIENCE):
-                moving = {pid: parent for pid, (parent, still) in _processes().items() if not still}
-                if not moving:
+            for _ in _until_timeout(_TIMEOUT):
+                running = {
+                    pid: parent for pid, (parent, is_stopped) in _processes().items() if not is_stopped
+                }
+                if not running:
                     break
                 now = time.monotonic()
-                for pid, parent in moving.items():
+                for pid, parent in running.items():
                     # A parent in vfork cannot stop before its child has moved on.
-                    if parent not in moving or now - stopped.get(parent, now) > 0.5:
+                    if parent not in running or now - stopped.get(parent, now) > 0.5:
                         stopped.setdefault(pid, now)
                         send_as_init(pid, signal.SIGSTOP)
-                if all(now - stopped.get(pid, now) > 1 for pid in moving):
+                if all(now - stopped.get(pid, now) > 1 for pid in running):
                     break
                 await asyncio.sleep(0.001)
             yield

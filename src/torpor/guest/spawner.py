@@ -1,7 +1,7 @@
-"""The spawner: a small process that starts every command for the agent, and so is its parent.
+"""The spawner: a small process that starts every command for the guest agent, and so is its parent.
 
-The agent is PID 1, and a program whose parent is PID 1 takes itself for a daemon or an orphan: sshd stays in
-the foreground, and others exit. `spawner_client` is the agent's side. The socket to it is descriptor 0.
+A program whose parent is PID 1, the guest agent, takes itself for a daemon or an orphan: sshd stays in
+the foreground, and others exit. `spawner_client` is the guest agent's side. The socket to it is descriptor 0.
 
 Every guest pays for this file in memory, so it runs by itself and imports only modules that are written in C.
 """
@@ -52,8 +52,8 @@ def _spawn(
 
 
 def _serve(agent: _socket.socket) -> None:
-    room = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
-    head, attached, _, _ = agent.recvmsg(LENGTH.size, room, _socket.MSG_CMSG_CLOEXEC)
+    space = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+    head, attached, _, _ = agent.recvmsg(LENGTH.size, space, _socket.MSG_CMSG_CLOEXEC)
     descriptors = [descriptor for *_, data in attached for descriptor in memoryview(data).cast("i")]
     request, (size,) = b"", LENGTH.unpack(head)
     while len(request) < size:

@@ -17,8 +17,8 @@ from . import spawner as wire
 from .agent import agent
 
 _ATTEMPTS = 3
-_PATIENCE = 120  # waits of a second each; they are counted, since the clock jumps over a pause
-_SPARED = b"-999"
+_MAX_WAITS = 120  # waits of a second each; they are counted, since the clock jumps over a pause
+_PROTECTED = b"-999"
 
 
 class Spawner:
@@ -27,13 +27,13 @@ class Spawner:
         self._socket: socket.socket | None = None
         self._oom_score: int | None = None
 
-    def spare_the_agent(self) -> None:
+    def protect_from_oom_killer(self) -> None:
         """Have a kernel that runs out of memory kill any other process."""
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-        os.write(self._oom_score, _SPARED)
+        os.write(self._oom_score, _PROTECTED)
 
     @contextlib.contextmanager
-    def _mortal(self) -> Iterator[None]:
+    def _unprotected(self) -> Iterator[None]:
         """Drop the OOM protection inside the block, so that a child does not inherit it."""
         if self._oom_score is not None:
             os.write(self._oom_score, b"0")
@@ -41,13 +41,13 @@ class Spawner:
             yield
         finally:
             if self._oom_score is not None:
-                os.write(self._oom_score, _SPARED)
+                os.write(self._oom_score, _PROTECTED)
 
     def start(self) -> socket.socket:
         """Start the spawner unless it is running, and return the socket to it."""
         if self._socket is None:
             ours, theirs = socket.socketpair()
-            with theirs, self._mortal():
+            with theirs, self._unprotected():
                 self.pid = os.posix_spawn(
                     sys.executable,
                     [sys.executable, "-IS", wire.__file__],
@@ -92,11 +92,11 @@ class Spawner:
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _exchange(self, link: socket.socket, body: bytes, descriptors: Sequence[int]) -> tuple[int, int, int]:
-        """Send a request and block for the answer, so that starts are ordered and no exit is read too early."""
+        """Send a request and block for the answer, so that starts are ordered and no exit is missed."""
         unsent = wire.LENGTH.pack(len(body)) + body
         unsent = unsent[socket.send_fds(link, [unsent], descriptors) :]
         poll, waits = select.poll(), 0
-        while waits < _PATIENCE:
+        while waits < _MAX_WAITS:
             poll.register(link, select.POLLIN | (select.POLLOUT if unsent else 0))
             if not poll.poll(1000):
                 waits += 1

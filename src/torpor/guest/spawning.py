@@ -1,6 +1,6 @@
 """Starting a program as a user, and finding everything that it has started.
 
-The agent finds the program and checks the folder as the user, and `spawner` starts it.
+The guest agent finds the program and checks the folder as the user, and `spawner` starts it.
 
 A descendant may leave its session, lose its parent and clear its environment, but it keeps its
 resource limits. RLIMIT_RSS is enforced by no kernel, so a huge value in it marks a process's family.
@@ -23,7 +23,7 @@ from typing import NamedTuple
 from .agent import BIN, agent
 from .spawner_client import program_pids, spawner
 from .streams import CallError
-from .terminal import stand_in
+from .terminal import tty_descriptor
 from .users import User, working_folder
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -134,7 +134,7 @@ def launch(
     actions: list[tuple[object, ...]] = []
     if terminal:
         actions.append((os.POSIX_SPAWN_OPEN, 3, terminal, os.O_RDWR, 0))
-        if descriptor := stand_in():
+        if descriptor := tty_descriptor():
             actions.append((os.POSIX_SPAWN_DUP2, 3, descriptor))
         actions.append((os.POSIX_SPAWN_CLOSE, 3))
     limits = {resource.RLIMIT_RSS: (mark, resource.RLIM_INFINITY)}
@@ -185,7 +185,11 @@ def _encoded(text: str) -> bytes:
 
 def _unwatched(mark: int) -> int | None:
     """Find the newest command with this mark that PID 1 has inherited and is not watching, even a zombie."""
-    found = (one for one in living(zombies=True) if (one.mark, one.parent, one.session) == (mark, 1, one.pid))
+    found = (
+        one
+        for one in list_processes(zombies=True)
+        if (one.mark, one.parent, one.session) == (mark, 1, one.pid)
+    )
     return max((one.pid for one in found if not agent.is_watched(one.pid)), default=None)
 
 
@@ -200,47 +204,47 @@ def exit_code(status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-class Living(NamedTuple):
+class ProcessStat(NamedTuple):
     pid: int
     parent: int
     session: int
     mark: int
 
 
-def living(*, zombies: bool = False) -> Iterator[Living]:
+def list_processes(*, zombies: bool = False) -> Iterator[ProcessStat]:
     for pid in program_pids():
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
                 fields = file.read(4096).rpartition(b") ")[2].split()
             if zombies or fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
-                yield Living(pid, int(fields[1]), int(fields[3]), int(fields[22]))
+                yield ProcessStat(pid, int(fields[1]), int(fields[3]), int(fields[22]))
         except (OSError, IndexError):
             continue
 
 
 def family(mark: int, leader: int | None) -> set[int]:
     """The marked processes, the session of `leader`, and the children of either."""
-    everyone = list(living())
+    everyone = list(list_processes())
     found = {one.pid for one in everyone if one.mark == mark or one.session == leader}
     return with_descendants(found, everyone)
 
 
-def with_descendants(pids: set[int], everyone: Sequence[Living]) -> set[int]:
+def with_descendants(pids: set[int], everyone: Sequence[ProcessStat]) -> set[int]:
     found = set(pids)
     while children := {one.pid for one in everyone if one.parent in found} - found:
         found |= children
     return found
 
 
-def send(pid: int, number: int) -> None:
+def send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
-def send_to_session(leader: int, number: int) -> None:
-    for one in living():
+def signal_session(leader: int, number: int) -> None:
+    for one in list_processes():
         if one.session == leader:
-            send(one.pid, number)
+            send_signal(one.pid, number)
 
 
 async def kill_family(mark: int, leader: int | None) -> None:
@@ -249,6 +253,6 @@ async def kill_family(mark: int, leader: int | None) -> None:
         if not (members := family(mark, leader)):
             return
         for pid in members:
-            send(-pid, signal.SIGKILL)  # a whole group dies at once, which a fork cannot outrun
-            send(pid, signal.SIGKILL)
+            send_signal(-pid, signal.SIGKILL)  # a whole group dies at once, which a fork cannot outrun
+            send_signal(pid, signal.SIGKILL)
         await asyncio.sleep(0.001 * (attempt + 1))

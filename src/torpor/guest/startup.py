@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Hashable
 
-PATIENCE = 30  # seconds
+WAIT_SECONDS = 30  # seconds
 _TICK = 3  # ticks are counted, since the clock jumps over a pause
 
 _expected: dict[Hashable, asyncio.TimerHandle] = {}
@@ -22,7 +22,7 @@ def expect(starter: Hashable, *, until_answered: bool = False) -> None:
             forget(starter)
 
     forget(starter)
-    tick(PATIENCE)
+    tick(WAIT_SECONDS)
     if until_answered:
         _until_answered.add(starter)
 

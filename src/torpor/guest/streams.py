@@ -1,4 +1,4 @@
-"""Many calls over one byte stream. The daemon and the agent run this same code.
+"""Many calls over one byte stream. The daemon and the guest agent run this same code.
 
 A call is a stream: the opener names a method, both sides may send bytes, and the other side closes
 it with a result or an error. A sender needs credit from the receiver, so a stalled reader stops

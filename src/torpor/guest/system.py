@@ -37,7 +37,7 @@ def unmount(target: str) -> None:
 
 
 def provide(path: str) -> str:
-    """Cover `path` with a file of the agent's, and return where that file is.
+    """Cover `path` with a file of the guest agent's, and return where that file is.
 
     Such a file belongs to this sandbox alone: it stays out of diffs, built images and stopped files.
     """

@@ -22,11 +22,11 @@ _SIGNAL_KEYS = (termios.VINTR, termios.VQUIT, termios.VSUSP)
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _LOCAL, _KEYS = 3, 6  # places in what tcgetattr returns
 _LINE = 4096
-_STAND_IN = 4095  # a descriptor that programs are unlikely to reach by themselves
+_TTY_DESCRIPTOR = 4095  # a descriptor that programs are unlikely to reach by themselves
 
 
 @functools.cache
-def stand_in() -> int | None:
+def tty_descriptor() -> int | None:
     """The descriptor on which a new session must inherit its terminal, where /dev/tty does not work.
 
     Older gVisor fails every open of /dev/tty. A link through /proc/self gives each process its own
@@ -39,8 +39,8 @@ def stand_in() -> int | None:
         if error.errno == errno.EIO:
             with contextlib.suppress(OSError):  # root may have mounted something there
                 os.unlink("/dev/tty")
-                os.symlink(f"/proc/self/fd/{_STAND_IN}", "/dev/tty")
-                return _STAND_IN
+                os.symlink(f"/proc/self/fd/{_TTY_DESCRIPTOR}", "/dev/tty")
+                return _TTY_DESCRIPTOR
     return None
 
 
@@ -84,7 +84,7 @@ class Terminal:
             return 1
         other = bytes([data[0] ^ 0x80])
         hidden = [other if index in _SIGNAL_KEYS else key for index, key in enumerate(modes[_KEYS])]
-        with self._briefly(modes, _KEYS, hidden):
+        with self._with_mode(modes, _KEYS, hidden):
             return os.write(self.master, data[:1])
 
     def _interrupt(self, key: bytes, modes: list[Any]) -> None:
@@ -99,7 +99,7 @@ class Terminal:
                     os.read(replica, 1)
                 return
             erase = modes[_KEYS][termios.VERASE]
-            with self._briefly(modes, _LOCAL, modes[_LOCAL] & ~termios.ECHO):
+            with self._with_mode(modes, _LOCAL, modes[_LOCAL] & ~termios.ECHO):
                 os.write(self.master, erase * _LINE)
             if modes[_LOCAL] & termios.ECHO:
                 self._echo(b"^%c  " % (key[0] ^ 0x40))  # erasing the key rubs out the two spaces
@@ -108,7 +108,7 @@ class Terminal:
             os.close(replica)
 
     @contextlib.contextmanager
-    def _briefly(self, modes: list[Any], place: int, value: object) -> Iterator[None]:
+    def _with_mode(self, modes: list[Any], place: int, value: object) -> Iterator[None]:
         changed: list[Any] = [*modes[:place], value, *modes[place + 1 :]]
         termios.tcsetattr(self.master, termios.TCSANOW, changed)
         changed = termios.tcgetattr(self.master)

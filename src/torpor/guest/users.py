@@ -1,4 +1,4 @@
-"""The guest's users, read from /etc directly: the guest agent's C library is not the image's, so NSS fails."""
+"""The guest's users, read from /etc. NSS cannot work, since this C library is not the image's."""
 
 from __future__ import annotations
 

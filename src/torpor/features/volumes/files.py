@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from torpor.errors import ConflictError, ForbiddenError, InvalidError, LimitError, NotFoundError
 from torpor.features.files.guest_files import check_path
-from torpor.guest.trees.walk import closing, look
+from torpor.guest.trees.walk import closing, try_lstat
 from torpor.runtime import owners, quota
 
 MAX_ENTRIES = 100_000
@@ -119,7 +119,7 @@ class VolumeFiles:
         self._root, self._charge = root, charge
 
     def _make_folder(self, name: str, parent: int) -> None:
-        if look(os.fsencode(name), parent) is None:
+        if try_lstat(os.fsencode(name), parent) is None:
             self._charge(quota.BLOCK)
         os.mkdir(name, dir_fd=parent)
 

@@ -20,7 +20,7 @@ from ..trees import host_disk, layer, tar
 from ..trees.pack import read_xattrs
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
-from ..trees.walk import GONE, closing, look, names, open_file, walk
+from ..trees.walk import GONE, closing, names, open_file, try_lstat, walk
 from . import wire
 from .changes import UPPER, Change, Changes
 from .wire import BLOCK_BYTES, DIGEST_BYTES, block_count
@@ -225,7 +225,7 @@ def _version(status: os.stat_result) -> int:
 
 def _in_image(parts: Parts) -> bool:
     try:
-        return look(b"/".join((_IMAGE, *parts))) is not None
+        return try_lstat(b"/".join((_IMAGE, *parts))) is not None
     except OSError:  # such as a path that is too long; a needless whiteout does no harm
         return True
 

@@ -20,7 +20,7 @@ from ..streams import CallError
 from ..trees.layer import is_kept
 from ..trees.tar import Parts
 from ..trees.unpack import Cursor
-from ..trees.walk import closing, look, open_folder, walk
+from ..trees.walk import closing, open_folder, try_lstat, walk
 from .changes import UPPER
 
 _PROC = os.fsencode(f"{STATE}/proc")
@@ -129,6 +129,6 @@ def _in_layer(path: bytes, binds: list[tuple[bytes, bytes]]) -> Parts | None:
 def _status(cursor: Cursor, parts: Parts | None) -> os.stat_result | None:
     """The status of a regular file of the layer, or None."""
     with contextlib.suppress(OSError, CallError):  # the path leads nowhere
-        status = look(parts[-1], cursor.go(parts[:-1])) if parts else None
+        status = try_lstat(parts[-1], cursor.go(parts[:-1])) if parts else None
         return status if status and stat.S_ISREG(status.st_mode) else None
     return None

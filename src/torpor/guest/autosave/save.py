@@ -36,9 +36,9 @@ _FREEZE, _THAW = 0xC0045877, 0xC0045878
 _SPOOL = f"{STATE}/autosave"
 
 
-def _if_host_has_room(frame: bytes) -> bytes:
+def _checked_for_space(frame: bytes) -> bytes:
     if len(frame) > 1024:  # small ones gather in the spool's buffer, and looking would slow the stall
-        host_disk.require_room(len(frame) + CHUNK)
+        host_disk.require_space(len(frame) + CHUNK)
     return frame
 
 
@@ -100,9 +100,9 @@ class Save:
                 # No `await` here, so the guest agent's own writes wait too, and a slow host cannot prolong
                 # the stall.
                 with self._writes_blocked():
-                    spool.writelines(map(_if_host_has_room, self._catch_up()))
+                    spool.writelines(map(_checked_for_space, self._catch_up()))
                     files = self._open(self._partly_read(), stack)
-                    spool.writelines(map(_if_host_has_room, self._read_ahead(files)))
+                    spool.writelines(map(_checked_for_space, self._read_ahead(files)))
                     self._changes.collect()
                     settled = not self._changes.pending
             finally:

@@ -170,7 +170,7 @@ def _raw() -> Iterator[None]:
 
 
 def _relay(terminal: Terminal, answer: socket.socket, pass_on: Callable[[int], None]) -> None:
-    """Copy between the caller's terminal and the command's until the agent answers."""
+    """Copy between the caller's terminal and the command's until the guest agent answers."""
     typed, keyboard = b"", [0]
     while True:
         sources = [terminal.master, answer.fileno(), *(() if typed else keyboard)]

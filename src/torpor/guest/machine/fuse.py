@@ -21,7 +21,7 @@ _IN = struct.Struct("<IIQQIII4x")  # length, operation, unique, node, uid, gid, 
 _OUT = struct.Struct("<IiQ")
 _ATTRIBUTES = struct.Struct("<3Q3q10I")
 _SETATTR = struct.Struct("<I4xQQ8xqq8xII4xI4xII")
-_MOST = 1 << 20  # bytes in one read or write
+_MAX_IO_BYTES = 1 << 20  # bytes in one read or write
 # ATOMIC_O_TRUNC is left out, so that a file can be opened again with the flags that it had.
 _BIG_WRITES, _AUTO_INVAL_DATA, _MAX_PAGES = 1 << 5, 1 << 12, 1 << 22
 _MODE, _UID, _GID, _SIZE, _ATIME, _MTIME = 1, 2, 4, 8, 16, 32
@@ -59,7 +59,7 @@ def _attributes(status: list[int]) -> bytes:
 class Volumes:
     def __init__(self, fuse: int, port: int) -> None:
         self._fuse, self._port = fuse, port
-        self._buffer = memoryview(bytearray(_MOST + 4096))
+        self._buffer = memoryview(bytearray(_MAX_IO_BYTES + 4096))
         self._numbers = itertools.count(2)
         self._nodes = {1: Node(1, (0, stat.S_IFDIR))}
         self._named: dict[tuple[Node, bytes], Node] = {}
@@ -84,7 +84,17 @@ class Volumes:
             20: lambda r: self._call("fsync", *self._target(r.node)),
             26: lambda r: struct.pack(
                 "<4I2H2IH34x",
-                *(7, 31, _MOST, _BIG_WRITES | _AUTO_INVAL_DATA | _MAX_PAGES, 16, 12, _MOST, 1, _MOST // 4096),
+                *(
+                    7,
+                    31,
+                    _MAX_IO_BYTES,
+                    _BIG_WRITES | _AUTO_INVAL_DATA | _MAX_PAGES,
+                    16,
+                    12,
+                    _MAX_IO_BYTES,
+                    1,
+                    _MAX_IO_BYTES // 4096,
+                ),
             ),
             27: lambda r: struct.pack("<Q8x", next(self._numbers)),
             28: self._list,
@@ -218,7 +228,7 @@ class Volumes:
             self._call("close", handle)
 
     def _list(self, request: Request) -> bytes:
-        handle, offset, room = request.fields("QQI")
+        handle, offset, max_bytes = request.fields("QQI")
         if not offset or handle not in self._listings:
             found = self._call("list", self._path(request.node))
             self._listings[handle] = [(os.fsencode(name), inode, kind) for name, inode, kind in found]
@@ -226,7 +236,7 @@ class Volumes:
         for index in range(offset, len(listing)):
             name, inode, kind = listing[index]
             entry = struct.pack("<QQII", inode, index + 1, len(name), kind) + name + bytes(-len(name) % 8)
-            if len(answer) + len(entry) > room:
+            if len(answer) + len(entry) > max_bytes:
                 break
             answer += entry
         return bytes(answer)

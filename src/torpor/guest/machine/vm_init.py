@@ -74,7 +74,7 @@ def _become_agent() -> NoReturn:
     _mount("/dev", f"{_IMAGE}/dev", flags=_BIND | _RECURSIVE)
     _mount("sys", f"{_IMAGE}/sys", "sysfs")
     _mount("cgroup", _IMAGE + _CGROUPS, "cgroup2")
-    # The agent covers a file in /proc. A container without root may mount its own only if one is uncovered.
+    # The guest agent covers a file in /proc, and a rootless container needs an uncovered one for its own.
     os.mkdir(f"{_IMAGE}/.torpor/state/proc")
     for path in ("/proc", "/.torpor/state/proc"):
         _mount("proc", _IMAGE + path, "proc")
@@ -95,18 +95,18 @@ class VmInit:
     def listen(self) -> None:
         *lines, self._unread = (self._unread + os.read(self._control, 4096)).split(b"\n")
         for request in map(json.loads, lines):
-            self._obey(request["execute"], request["arguments"])
+            self._execute(request["execute"], request["arguments"])
             send(self._control, b'{"id":"%s","return":{}}\n' % request["id"].encode())
 
-    def _obey(self, order: str, arguments: dict[str, Any]) -> None:
+    def _execute(self, command: str, arguments: dict[str, Any]) -> None:
         if "time" in arguments:
             time.clock_settime_ns(time.CLOCK_REALTIME, arguments["time"])
             seed = bytes.fromhex(arguments["seed"])
             fcntl.ioctl(self._random, _ADD_ENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
             fcntl.ioctl(self._random, _RESEED)
-        if order in ("freeze", "thaw"):
+        if command in ("freeze", "thaw"):
             # There is nothing to wait for: a process that is inside the kernel freezes on its way out.
-            self.frozen = order == "freeze"
+            self.frozen = command == "freeze"
             os.write(self._freezer, b"1" if self.frozen else b"0")
 
 
@@ -115,7 +115,7 @@ def _serve() -> None:
     control, fuse = open_port(_CONTROL), os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
     options = f"fd={fuse},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
     _mount("volumes", f"{_IMAGE}/.torpor/volumes", "fuse", _NOSUID | _NODEV, options)
-    steward, volumes = VmInit(control), Volumes(fuse, open_port(_FILES))
+    init, volumes = VmInit(control), Volumes(fuse, open_port(_FILES))
     _checked(_libc.unshare(_NEW_PIDS), "a PID namespace")
     if not (agent := os.fork()):
         _become_agent()
@@ -123,12 +123,12 @@ def _serve() -> None:
     os.nice(-20)
     while True:
         # One thing at a time, so that no checkpoint holds half of an exchange with the host.
-        ready = select.select([control, ended, *([] if steward.frozen else [fuse])], [], [])[0]
+        ready = select.select([control, ended, *([] if init.frozen else [fuse])], [], [])[0]
         if ended in ready:
             print(f"the agent ended with status {os.waitstatus_to_exitcode(os.wait()[1])}", flush=True)
             return
         if control in ready:
-            steward.listen()
+            init.listen()
         else:
             with contextlib.suppress(BlockingIOError, FileNotFoundError):  # its caller has given up
                 volumes.serve()
@@ -136,7 +136,7 @@ def _serve() -> None:
 
 def main() -> None:
     if os.getpid() != 1:
-        raise RuntimeError("only a microVM's first process may be its steward, which ends by powering off")
+        raise RuntimeError("only a microVM's first process may run vm_init, which ends by powering off")
     try:
         _serve()
     except Exception:

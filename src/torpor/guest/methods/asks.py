@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -22,13 +21,11 @@ _PIECE = 1 << 18
 waiting: set[str] = set()  # the token of each `torpor ask` that has no answer yet
 
 
-@dataclasses.dataclass
 class _Run:
-    """An approved command."""
+    """An approved command. `asker` is the pid of its `torpor ask`."""
 
-    asker: int  # the pid of its `torpor ask`
-    ended: asyncio.Task[bytes]
-    interrupted: bool = False
+    def __init__(self, asker: int, ended: asyncio.Task[bytes]) -> None:
+        self.asker, self.ended, self.interrupted = asker, ended, False
 
 
 _running: dict[str, _Run] = {}  # by approval
@@ -77,13 +74,13 @@ async def interrupt(stream: Stream) -> None:
         run.interrupted = True
         while (pids := _processes_of(approval_id, run.asker)) or not run.ended.done():
             for pid in pids:
-                spawning.send(pid, signal.SIGKILL)
+                spawning.send_signal(pid, signal.SIGKILL)
             await asyncio.sleep(0.005)
 
 
 def _processes_of(approval_id: str, asker: int) -> set[int]:
     """The asker's descendants, and those that have left it and still name the approval."""
-    everyone, found = list(spawning.living()), {asker}
+    everyone, found = list(spawning.list_processes()), {asker}
     for one in everyone:
         with contextlib.suppress(OSError), open(f"/proc/{one.pid}/environ", "rb") as file:
             if f"TORPOR_APPROVAL={approval_id}".encode() in file.read().split(b"\0"):

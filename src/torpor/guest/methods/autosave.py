@@ -74,7 +74,7 @@ async def track_changes() -> None:
 
 
 @contextlib.contextmanager
-def unnoticed(parts: Parts) -> Iterator[None]:
+def untracked(parts: Parts) -> Iterator[None]:
     """Keep a change out of the next save.
 
     It is for changes that the guest agent makes again at each start.
@@ -122,25 +122,25 @@ async def save(stream: Stream) -> None:
                 await asyncio.sleep(0)
             if _state.base is None or stream.params["base"] != _state.base:
                 changes.mark((), Change.REPLACED)
-            while (order := await stream.receive_message()) and "done" not in order:
-                await stream.send(wire.message(wire.REPLY, await _obey(work, order)))
-            if order:
-                _state.base, saved = order["done"], True
+            while (request := await stream.receive_message()) and "done" not in request:
+                await stream.send(wire.message(wire.REPLY, await _run_step(work, request)))
+            if request:
+                _state.base, saved = request["done"], True
         finally:
             copier.end(saved=saved)
             if not saved:
                 work.abandon()
 
 
-async def _obey(work: Save, order: dict[str, Any]) -> dict[str, Any]:
+async def _run_step(work: Save, request: dict[str, Any]) -> dict[str, Any]:
     _state.changes.collect()
-    if _state.audit_due and not order.get("stall"):
+    if _state.audit_due and not request.get("stall"):
         await _state.audit()
-    if order["step"] == "copy":
+    if request["step"] == "copy":
         caught_up = await work.copy()
         await _state.flush()
         _state.marker[0] = 1  # so that it is mapped on the host too
         return {"caught_up": caught_up, "marker": ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))}
-    whole = await (work.cut_stalled(order["stall"]) if order.get("stall") else work.cut())
+    whole = await (work.cut_stalled(request["stall"]) if request.get("stall") else work.cut())
     disk = os.statvfs(UPPER)
     return {"whole": whole, "used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize}

@@ -40,7 +40,7 @@ async def connect(stream: Stream) -> None:
     With `patient`, a closed port is tried again while a program that may open it is starting.
     """
     port = stream.params["port"]
-    retries = startup.PATIENCE / _RETRY_SECONDS if stream.params.get("patient") else 0
+    retries = startup.WAIT_SECONDS / _RETRY_SECONDS if stream.params.get("patient") else 0
     while (connection := await _dial(port)) is None:
         if retries <= 0 or not startup.is_under_way():
             raise CallError(

@@ -15,7 +15,7 @@ from typing import Any
 from .. import system
 from ..agent import agent
 from ..trees import tar
-from .autosave import unnoticed
+from .autosave import untracked
 
 _DEFAULTS = {
     "/etc/hosts": b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n",
@@ -35,7 +35,7 @@ def remove() -> None:
 
 
 @agent.on_boot
-async def replace_the_images() -> None:
+async def remove_image_copies() -> None:
     remove()
     with contextlib.suppress(OSError):
         os.mkdir("/etc")
@@ -63,7 +63,7 @@ def update(former_name: str | None = None) -> None:
                 text = text.removesuffix(b"\n") + b"\n127.0.1.1\t%s\n" % name
         if text != found:
             # A fork that changes nothing else must not have all of its files saved anew.
-            with unnoticed(tar.split(os.fsencode(path[1:]))):
+            with untracked(tar.split(os.fsencode(path[1:]))):
                 _write(path, text)
 
 

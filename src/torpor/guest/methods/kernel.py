@@ -23,7 +23,7 @@ def is_linux() -> bool:
 @agent.on_boot
 async def watch_kills() -> None:
     if is_linux():
-        spawner.spare_the_agent()
+        spawner.protect_from_oom_killer()
         messages = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         os.lseek(messages, 0, os.SEEK_END)
         asyncio.get_running_loop().add_reader(messages, _read, messages)

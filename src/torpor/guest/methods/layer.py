@@ -24,7 +24,7 @@ _UPPER, _IMAGE = os.fsencode(LAYER), b"/.torpor/image"
 async def export(stream: Stream) -> dict[str, Any]:
     """Send the layer as tar. Other processes stand still meanwhile.
 
-    With `halt`, which ends a build's step, they are killed first, and the agent's own files are left out.
+    With `halt`, which ends a build's step, they are killed first, and Torpor's own files are left out.
     """
     omitted: set[tar.Parts] = set()
     if stream.params.get("halt"):
@@ -44,11 +44,11 @@ async def import_(stream: Stream) -> dict[str, Any]:
         with contextlib.closing(layer.Importer(b"/", mounts())) as importer:
             await steps.receive(stream, importer.feed)
             importer.check_complete()
-            await steps.run(importer.settle(b"/"))
+            await steps.run(importer.finish_folders(b"/"))
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
-        host_disk.require_room()
+        host_disk.require_space()
         raise CallError("disk_full", "the files do not fit; raise disk_mb", "LimitError") from error
     etc.update()
     await login.install()

@@ -55,7 +55,7 @@ async def kill_largest(stream: Stream) -> dict[str, Any]:
         return {}
     victim = _describe(pid) | {"bytes": sizes[pid]}
     _dying.add(pid)
-    spawning.send(pid, signal.SIGKILL)
+    spawning.send_signal(pid, signal.SIGKILL)
     return victim
 
 
@@ -63,7 +63,7 @@ async def kill_largest(stream: Stream) -> dict[str, Any]:
 async def cap_processes(stream: Stream) -> dict[str, Any]:
     """Past the cap, kill the command with the most processes. RLIMIT_NPROC does not limit root."""
     allowed = agent.config["max_processes"] + _SPARE_PROCESSES
-    if len(program_pids()) <= allowed or len(everyone := list(spawning.living())) <= allowed:
+    if len(program_pids()) <= allowed or len(everyone := list(spawning.list_processes())) <= allowed:
         return {}
     mark, count = collections.Counter(one.mark for one in everyone).most_common(1)[0]
     victim = _describe(min(one.pid for one in everyone if one.mark == mark)) | {"processes": count}

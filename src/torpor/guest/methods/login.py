@@ -20,7 +20,7 @@ _HOOK = f"\nif [ -r {_SCRIPT} ]; then . {_SCRIPT}; fi\n".encode()
 _RESET = re.compile(rb"^[^#\n]*\bPATH=(?!.*\$\{?PATH\b)", re.MULTILINE)
 _MAX_PROFILE = 1 << 20
 
-# A PATH with the agent's folder in it has not been reset. Folders that only the profile names are kept: in
+# A PATH with `BIN` in it has not been reset. Folders that only the profile names are kept: in
 # front if it put them before all of the sandbox's and the system's, and otherwise behind.
 _RESTORE = """\
 case ":$PATH:" in *:{bin}:*) ;; *)

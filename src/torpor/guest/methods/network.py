@@ -8,7 +8,6 @@ import ctypes
 import os
 import socket
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 from .. import proxy_env
@@ -26,7 +25,6 @@ _WINDOW = 1 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-@dataclass
 class _Roots:
     image_bytes: int = 0  # the image's authorities are the start of the bundle
     host: str = ""

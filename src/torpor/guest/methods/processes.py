@@ -14,7 +14,8 @@ from .. import steps
 from ..agent import agent
 from ..frames import dump
 from ..output import DIGEST, INFO, RECORD
-from ..process import MAX_WRITE, Process, Reader
+from ..process import MAX_WRITE, Process
+from ..process_output import Reader
 from ..streams import CallError, Stream, message
 from ..trees import host_disk
 
@@ -45,7 +46,7 @@ def _trim(changed: Process) -> None:
         kind = changed.spec.get("background")
         finished = [one for one in table.values() if one.ended_at and one.spec.get("background") == kind]
         for process in sorted(finished, key=lambda one: one.ended_at)[:-KEPT_FINISHED]:
-            if not process.readers:
+            if not process.collector.readers:
                 table.pop(process.id).output.clear()
                 _forgotten[process.id] = process.exit_code
         while len(_forgotten) > _REMEMBERED:
@@ -53,7 +54,7 @@ def _trim(changed: Process) -> None:
     while changed.output.stored and sum(one.output.stored for one in table.values()) > KEPT_BYTES_IN_ALL:
         min(
             (one for one in table.values() if one.output.stored),
-            key=lambda one: (bool(one.readers), one.ended_at or float("inf"), -one.output.stored),
+            key=lambda one: (bool(one.collector.readers), one.ended_at or float("inf"), -one.output.stored),
         ).output.drop_oldest()
 
 
@@ -64,7 +65,7 @@ def _save_services() -> None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(SERVICES)
             return
-        host_disk.require_room()
+        host_disk.require_space()
         os.makedirs(os.path.dirname(SERVICES), exist_ok=True)
         with open(os.open(f"{SERVICES}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(dump({"version": _SERVICES_VERSION, "services": services}))
@@ -114,7 +115,7 @@ async def _send_output(
     stream: Stream, process: Process, reader: Reader, follow: bool, joined: bool = False
 ) -> dict[str, Any]:
     output, stop = process.output, process.output.end
-    process.readers.add(reader)
+    process.collector.readers.add(reader)
     try:
         info = dump(process.describe() | {"joined": joined})
         await stream.send(RECORD.pack(INFO, reader.offset, len(info)) + info)
@@ -126,14 +127,14 @@ async def _send_output(
                     _digest_record(stream, process) + RECORD.pack(kind, offset, len(data)) + data
                 )
                 reader.offset, reader.moved_at = offset + len(data), time.monotonic()
-                process.reader_moved()
+                process.collector.reader_moved()
             elif follow and process.state != "exited":
-                await process.change()
+                await process.wait_for_change()
             else:
                 return process.describe()
     finally:
-        process.readers.discard(reader)
-        process.reader_moved()
+        process.collector.readers.discard(reader)
+        process.collector.reader_moved()
 
 
 @agent.method("process.start")

@@ -55,7 +55,7 @@ async def await_output(stream: Stream) -> dict[str, Any]:
     process = processes.find(stream.params["process"])
     marked = len(process.markers[-1]) if process.markers else 0
     while process.state != "exited" and process.output.end < stream.params["offset"] + marked:
-        await process.change()
+        await process.wait_for_change()
     return process.describe()
 
 
@@ -68,7 +68,7 @@ async def printed(stream: Stream) -> dict[str, Any]:
         if offset < process.output.start:
             return {"printed": None}  # it is no longer kept
         if offset == process.output.end:
-            await process.change()
+            await process.wait_for_change()
         elif marker := next((each for each in process.markers if offset in each), None):
             offset = marker.stop
         else:

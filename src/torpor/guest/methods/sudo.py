@@ -61,7 +61,7 @@ async def run(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
 async def send_signal(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     if pid := _running.get(params["token"]):
         if params["signal"] == signal.SIGWINCH:
-            spawning.send_to_session(pid, signal.SIGWINCH)
+            spawning.signal_session(pid, signal.SIGWINCH)
         else:
-            spawning.send(-pid, params["signal"])
+            spawning.send_signal(-pid, params["signal"])
     return {"sent": bool(pid)}

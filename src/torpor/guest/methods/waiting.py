@@ -10,7 +10,7 @@ from typing import Any
 from ..agent import Caller, agent
 from ..streams import CallError, Stream
 
-_LOOKS, _BETWEEN_LOOKS = 6, 0.002
+_SAMPLES, _SAMPLE_SECONDS = 6, 0.002
 _MAX_BODY_BYTES = 32 << 20
 
 
@@ -40,8 +40,8 @@ def _anything_runs() -> bool:
 @agent.method("idle")
 async def idle(stream: Stream) -> dict[str, Any]:
     """Report whether no thread is running. It samples several times, since a thaw briefly wakes them all."""
-    for _ in range(_LOOKS):
-        await asyncio.sleep(_BETWEEN_LOOKS)
+    for _ in range(_SAMPLES):
+        await asyncio.sleep(_SAMPLE_SECONDS)
         if not _anything_runs():
             return {"idle": True}
     return {"idle": False}
@@ -90,9 +90,9 @@ class _Reply:
             try:
                 head, offset = await stream.receive_message(), 0
                 async for data in stream:
-                    news, offset = data[max(0, self._passed_on - offset) :], offset + len(data)
-                    self._passed_on += len(news)
-                    self._caller.writer.write(json.dumps({"piece": len(news)}).encode() + b"\n" + news)
+                    unsent, offset = data[max(0, self._passed_on - offset) :], offset + len(data)
+                    self._passed_on += len(unsent)
+                    self._caller.writer.write(json.dumps({"piece": len(unsent)}).encode() + b"\n" + unsent)
                     await self._caller.writer.drain()
             finally:
                 hang_up.cancel()

@@ -16,7 +16,7 @@ from ..agent import agent
 from ..streams import Stream
 from ..trees.errors import explained
 from ..trees.pack import UNFINISHED
-from ..trees.place import refusal
+from ..trees.place import os_error
 from ..trees.tar import Parts
 from ..trees.walk import GONE, closing, walk
 
@@ -129,7 +129,7 @@ async def watch(stream: Stream) -> None:
         closing(inotify.open_queue(path)) as descriptor,
     ):
         if not stat.S_ISDIR((status := os.stat(path)).st_mode):
-            raise refusal(errno.ENOTDIR, path)
+            raise os_error(errno.ENOTDIR, path)
         watcher = _Watch(descriptor, path, stream.params["recursive"])
         loop.add_reader(descriptor, watcher.collect)
         try:

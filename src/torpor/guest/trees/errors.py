@@ -46,7 +46,7 @@ def explained(path: bytes, missing: str = "file", where: str = "") -> Iterator[N
                 f"{missing}_not_found", f"there is no {missing} {subject}", "NotFoundError"
             ) from error
         if error.errno == errno.ENOSPC:
-            host_disk.require_room()
+            host_disk.require_space()
         other = ("file_error", "ConflictError", f"cannot be used: {os.strerror(error.errno or errno.EIO)}")
         code, kind, meaning = _MEANINGS.get(error.errno or 0, other)
         raise CallError(code, f"{subject} {meaning}", kind) from error

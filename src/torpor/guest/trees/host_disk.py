@@ -16,29 +16,29 @@ _MARGIN = 1 << 20
 
 # From the daemon: `in_memory` if its home is a tmpfs, and `root` if it may use a disk's reserved blocks.
 # Empty on a caller's machine, where nothing is checked.
-facts: dict[str, bool] = {}
+config: dict[str, bool] = {}
 
 
-def has_room(size: int = 0, folder: bytes = _FOLDER) -> bool:
-    if not facts:
+def has_space(size: int = 0, folder: bytes = _FOLDER) -> bool:
+    if not config:
         return True
     try:
         found = os.statvfs(folder)
     except OSError:
         return True
-    free = found.f_bfree if facts["root"] else found.f_bavail
+    free = found.f_bfree if config["root"] else found.f_bavail
     return not found.f_blocks or free * found.f_frsize >= size + _MARGIN
 
 
-def require_room(size: int = 0, folder: bytes = _FOLDER) -> None:
+def require_space(size: int = 0, folder: bytes = _FOLDER) -> None:
     """Raise unless the host has space for `size` bytes on the guest's disk, or on the volume at `folder`."""
-    if not has_room(size, folder):
+    if not has_space(size, folder):
         message = "the host's disk is full; free some space under TORPOR_HOME, then try again"
         raise CallError("host_disk_full", message, "UnavailableError")
 
 
 def pread(descriptor: int, count: int, offset: int) -> bytes:
     """`os.pread`, for Torpor's own reading of a guest's files."""
-    if facts.get("in_memory"):
-        require_room(count + 8 * _MARGIN)  # the daemon is storing what was read before
+    if config.get("in_memory"):
+        require_space(count + 8 * _MARGIN)  # the daemon is storing what was read before
     return os.pread(descriptor, count, offset)

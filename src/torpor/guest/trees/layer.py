@@ -20,7 +20,7 @@ from . import host_disk, tar
 from .pack import CHUNK, UNFINISHED, Packer
 from .tar import Member, Parts
 from .unpack import Unpacker
-from .walk import GONE, Node, closing, finish, look, names, open_folder, remove, walk
+from .walk import GONE, Node, closing, finish, names, open_folder, remove, try_lstat, walk
 
 VERSION = 1
 
@@ -77,7 +77,7 @@ def export(upper: bytes, image: bytes, omitted: Container[Parts] = ()) -> Genera
         if not is_kept(node.parts) or node.parts in omitted:
             continue
         del merged[len(node.parts) + 1 :]
-        below = look(b"/".join((image, *node.parts))) if merged[-1] else None
+        below = try_lstat(b"/".join((image, *node.parts))) if merged[-1] else None
         if is_whiteout(node.status):
             if below:
                 yield whiteout(node.parts)
@@ -136,8 +136,8 @@ class Importer(Unpacker):
     def owner_of(self, member: Member) -> tuple[int, int]:
         return member.uid, member.gid
 
-    def describe(self, descriptor: int, member: Member) -> None:
-        super().describe(descriptor, member)
+    def apply_metadata(self, descriptor: int, member: Member) -> None:
+        super().apply_metadata(descriptor, member)
         for key, value in member.xattrs.items():
             os.setxattr(descriptor, key, value)
 
@@ -198,7 +198,7 @@ def differences(upper: bytes, image: bytes, under: Parts = ()) -> Generator[Diff
 
 
 def _node(parts: Parts, parent: int | None) -> Node | None:
-    if parent is None or not (status := look(parts[-1], parent)):
+    if parent is None or not (status := try_lstat(parts[-1], parent)):
         return None
     return (
         None

@@ -11,14 +11,14 @@ from collections.abc import Generator, Iterator
 from . import tar
 from .pack import Packer
 from .unpack import Unpacker
-from .walk import Node, finish, look, remove, walk
+from .walk import Node, finish, remove, try_lstat, walk
 
 Owner = tuple[int, int] | None
 
 _MAX_IN_PLACE = 1 << 20
 
 
-def refusal(number: int, path: bytes) -> OSError:
+def os_error(number: int, path: bytes) -> OSError:
     return OSError(number, os.strerror(number), path)
 
 
@@ -29,13 +29,13 @@ def missing_folders(folder: bytes) -> tuple[bytes, list[bytes]]:
         missing.insert(0, folder)
         folder = os.path.dirname(folder)
     if not os.path.isdir(folder):
-        raise refusal(errno.ENOTDIR, folder)
+        raise os_error(errno.ENOTDIR, folder)
     return folder, missing
 
 
 def unfinished_name(target: bytes) -> bytes:
     """A temporary path for `target`, on the same file system. It makes none of `target`'s folders."""
-    name = b".torpor-%s-%s" % (b"put" if look(target) else b"new", os.urandom(8).hex().encode())
+    name = b".torpor-%s-%s" % (b"put" if try_lstat(target) else b"new", os.urandom(8).hex().encode())
     return os.path.join(missing_folders(os.path.dirname(target))[0], name)
 
 
@@ -63,11 +63,11 @@ class IncomingFile:
 
     def __init__(self, target: bytes, owner: Owner = None) -> None:
         self.target, self._owner = os.path.realpath(target), owner
-        self.former = look(self.target)
+        self.former = try_lstat(self.target)
         if self.former and stat.S_ISDIR(self.former.st_mode):
-            raise refusal(errno.EISDIR, target)
+            raise os_error(errno.EISDIR, target)
         if self.former and not stat.S_ISREG(self.former.st_mode):
-            raise refusal(errno.ELOOP if stat.S_ISLNK(self.former.st_mode) else errno.ENXIO, target)
+            raise os_error(errno.ELOOP if stat.S_ISLNK(self.former.st_mode) else errno.ENXIO, target)
         self._path = unfinished_name(self.target)
         self.descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
@@ -110,7 +110,7 @@ class IncomingFolder:
     def __init__(self, target: bytes, owner: Owner = None, reserved: bytes | None = None) -> None:
         self.target, self._reserved = os.path.realpath(target), reserved
         if os.path.lexists(self.target) and not os.path.isdir(self.target):
-            raise refusal(errno.ENOTDIR, target)
+            raise os_error(errno.ENOTDIR, target)
         self._aside = unfinished_name(os.path.join(self.target, b"inside"))
         os.mkdir(self._aside, 0o700)
         self.unpacker = Unpacker(self._aside, owner)
@@ -125,7 +125,7 @@ class IncomingFolder:
             self.unpacker.folders.setdefault((), root)
             with folders_made(os.path.dirname(self.target), self.unpacker.owner):
                 os.rename(self._aside, self.target)
-        yield from self.unpacker.settle(self.target)
+        yield from self.unpacker.finish_folders(self.target)
 
     def discard(self) -> Iterator[None]:
         self.unpacker.close()
@@ -137,13 +137,13 @@ class IncomingFolder:
         for node in walk(self._aside, enter=lambda node: node.parts in shared):
             path = os.path.join(self.target, *node.parts)
             if path == self._reserved:
-                raise refusal(errno.EROFS, path)
-            if former := look(path):
+                raise os_error(errno.EROFS, path)
+            if former := try_lstat(path):
                 if node.is_folder != stat.S_ISDIR(former.st_mode):
-                    raise refusal(errno.ENOTDIR if node.is_folder else errno.EISDIR, path)
+                    raise os_error(errno.ENOTDIR if node.is_folder else errno.EISDIR, path)
                 if node.is_folder:
                     if not os.access(path, os.W_OK | os.X_OK):
-                        raise refusal(errno.EROFS if os.geteuid() == 0 else errno.EACCES, path)
+                        raise os_error(errno.EROFS if os.geteuid() == 0 else errno.EACCES, path)
                     shared.add(node.parts)
                     self.unpacker.folders.pop(node.parts, None)
             yield
@@ -180,11 +180,11 @@ def move(source: bytes, target: bytes) -> Generator[None, None, None]:
                     copier.feed(piece)
                     yield
             root = copier.folders.pop((b"item",), None)
-            yield from copier.settle(aside)
+            yield from copier.finish_folders(aside)
         os.rename(os.path.join(aside, b"item"), target)
         if root:  # only now, because a folder that is not writable cannot be moved
             copier.folders = {(): root}
-            yield from copier.settle(target)
+            yield from copier.finish_folders(target)
     finally:
         finish(remove(aside))
     yield from remove(source)

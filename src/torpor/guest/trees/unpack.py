@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from . import tar
 from .tar import Member, Parts
-from .walk import closing, finish, look, open_folder, remove
+from .walk import closing, finish, open_folder, remove, try_lstat
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]  # yields when it needs more input
@@ -38,7 +38,7 @@ class Cursor:
             self._parts.pop()
             os.close(self._open.pop())
         for name in parts[len(self._parts) :]:
-            if made is not None and not look(name, self._open[-1]):
+            if made is not None and not try_lstat(name, self._open[-1]):
                 os.mkdir(name, 0o700, dir_fd=self._open[-1])
                 made.append((*self._parts, name))
             try:
@@ -81,10 +81,10 @@ class Unpacker:
         self._reader.close()
         self._cursor.close()
 
-    def settle(self, root: bytes) -> Generator[None, None, None]:
+    def finish_folders(self, root: bytes) -> Generator[None, None, None]:
         with contextlib.closing(Cursor(root)) as cursor:
             for parts in sorted(self.folders, reverse=True):
-                self.describe(cursor.go(parts), self.folders[parts])
+                self.apply_metadata(cursor.go(parts), self.folders[parts])
                 yield
 
     def begin(self, records: dict[bytes, bytes]) -> None:
@@ -103,7 +103,7 @@ class Unpacker:
             count = os.pwrite(descriptor, data, offset)
             data, offset = data[count:], offset + count
 
-    def describe(self, descriptor: int, member: Member) -> None:
+    def apply_metadata(self, descriptor: int, member: Member) -> None:
         if owner := self.owner_of(member):
             os.fchown(descriptor, *owner)
         os.fchmod(descriptor, member.mode if owner else member.mode & 0o1777)
@@ -167,7 +167,7 @@ class Unpacker:
             self._remember(member)
             return 0
         parent, name = self.folder(member.parts[:-1]), member.parts[-1]
-        former = look(name, parent)
+        former = try_lstat(name, parent)
         if former and not (stat.S_ISDIR(former.st_mode) and member.kind == tar.FOLDER):
             if member.parts in self.folders:
                 raise tar.malformed(f"{name!r} is both a folder and a file")
@@ -183,7 +183,7 @@ class Unpacker:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
             with closing(os.open(name, flags, 0o600, dir_fd=parent)) as descriptor:
                 yield from self._fill(descriptor, member)
-                self.describe(descriptor, member)
+                self.apply_metadata(descriptor, member)
             return member.size
         if member.kind == tar.HARD_LINK:
             self._link(tar.split(member.link), name, parent)

@@ -45,7 +45,7 @@ def open_folder(name: bytes, parent: int | None = None) -> int:
     return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
 
 
-def look(name: bytes, parent: int | None = None) -> os.stat_result | None:
+def try_lstat(name: bytes, parent: int | None = None) -> os.stat_result | None:
     try:
         return os.lstat(name, dir_fd=parent)
     except OSError as error:
@@ -80,7 +80,7 @@ def walk(
                 os.close(stack.pop()[1])
                 if above:
                     leave(above)
-            elif status := look(name, descriptor):
+            elif status := try_lstat(name, descriptor):
                 yield (node := Node((*above.parts, name) if above else (), descriptor, name, status))
                 if node.is_folder and enter(node):
                     try:
