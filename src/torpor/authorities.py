@@ -1,4 +1,6 @@
-"""The authority of a server's own certificate: its fingerprint, and where a client keeps those it trusts."""
+"""The certificate authority of a self-signed server: its fingerprint, and where clients keep those they
+trust.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +15,7 @@ FILE = "ca.pem"  # in the server's home, and under its URL
 
 
 def fingerprint(certificate: bytes) -> str:
-    """Of the public key, since the certificate is signed anew at each start. Bad PEM raises ValueError."""
+    """Hash the public key, since the certificate is signed anew at each start. Bad PEM raises ValueError."""
     from cryptography import x509
     from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
@@ -26,7 +28,10 @@ def folder() -> Path:
 
 
 def kept_at(url: str) -> Path:
-    """One file for each server, so that trusting one lets it stand in for no other."""
+    """The path of a server's trusted certificate.
+
+    Each server has its own, so none can stand in for another.
+    """
     name = quote(urlsplit(url).netloc.rpartition("@")[2].replace(":", "_"), safe="")
     return folder() / f"{name}.pem"
 

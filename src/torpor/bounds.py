@@ -1,4 +1,4 @@
-"""Bounds on the lists, maps and strings of a request, which are checked before what they hold."""
+"""Size limits for the lists, maps and strings of a request, checked before their contents are validated."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class RequestModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _few_fields(cls, given: Any) -> Any:
-        """Each unknown field would cost an error."""
+        """Refuse an object with very many fields, since Pydantic would build an error for each unknown one."""
         if isinstance(given, dict) and len(given) > MAX_FIELDS:
             raise InvalidError(f"an object has {len(given):,} fields, and none takes more than {MAX_FIELDS}")
         return given
@@ -95,7 +95,7 @@ def check_value_count(body: bytes) -> None:
 
 
 def _too_many_outside_strings(body: bytes) -> bool:
-    """With the escapes gone, every second piece between quotes is outside the strings."""
+    """Count values outside strings. With the escapes gone, every second piece between quotes is outside."""
     if (encoding := json.detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, "replace").encode()
     most_quotes = 4 * MAX_VALUES + 4  # a value and its key have two each
@@ -106,5 +106,5 @@ def _too_many_outside_strings(body: bytes) -> bool:
 
 
 def _separators(text: bytes) -> int:
-    """Each value in a list or a map comes after one of these."""
+    """Count commas and opening brackets. Each value in a list or a map comes after one."""
     return len(text) - len(text.translate(None, b",[{"))

@@ -1,4 +1,4 @@
-"""Files that are whole or absent after a crash, their digests, and room for them. Everything here blocks."""
+"""Crash-safe file writes, digests and checks of free space. Everything here blocks."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def digest(path: Path) -> str:
 
 
 def _read(descriptor: int, buffer: memoryview, start: int) -> memoryview:
-    """Reading a hole would fill the page cache with its zeros."""
+    """Read part of a file. A hole is not read, since that would fill the page cache with zeros."""
     if (data := next_data(descriptor, start)) is None or data >= start + len(buffer):
         return _zeros()[: len(buffer)]
     done = 0

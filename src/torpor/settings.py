@@ -50,7 +50,10 @@ class Section(BaseSettings):
 
     @classmethod
     def _from_file(cls) -> dict[str, Any]:
-        """As in a variable, a whole number is text, and an empty value counts as unset."""
+        """Read this section's values from the file.
+
+        As in a variable, a whole number is text and "" is unset.
+        """
         written = {name: value for name, value in config.file_values().items() if name in cls.model_fields}
         for name, value in written.items():
             kind = cls.model_fields[name].annotation
@@ -78,7 +81,7 @@ def _bad(name: str, reason: str) -> InvalidError:
 
 
 def refuse_unknown_keys() -> None:
-    """A misspelt key would otherwise be ignored in silence. Call this once every section is imported."""
+    """Refuse keys of the file that no section knows. Call this once every section is imported."""
     known = {*_READ_BY_CLIENTS, *(name for kind in Section.__subclasses__() for name in kind.model_fields)}
     for key in config.file_values().keys() - known:
         hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key[:80], known, n=1))

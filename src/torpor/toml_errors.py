@@ -35,7 +35,7 @@ _CAUSES = (
 
 
 def explain(text: str, error: ValueError) -> str:
-    """`text` is what the parser was given."""
+    """Explain tomllib's `error` about `text`."""
     lines = text.rstrip().split("\n")
     found = re.fullmatch(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", str(error), re.DOTALL)
     if found is None:
@@ -60,7 +60,7 @@ def _last_opened(lines: list[str]) -> int | None:
 
 
 def _quoted(line: str) -> str:
-    """A broken line may be any part of a secret, so a value is shown only after a harmless name."""
+    """Quote a line with its value masked, unless its name is harmless: it may be any part of a secret."""
     assignment = _ASSIGNMENT.fullmatch(line)
     name, value = assignment.groups() if assignment else ("", line)
     harmless = assignment or re.fullmatch(r"\[+[\w. -]*\]*|```(toml)?", line)

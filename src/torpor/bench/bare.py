@@ -20,7 +20,7 @@ from torpor.runtime.gvisor.timer_slack import timer_slack
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS = 300
-# Each line is an argv to start and hear one line from, or empty for a bare reply.
+# Each line of input is an argv to start and read one line from, or null for a reply alone.
 _AGENT = """
 import json, subprocess, sys
 kept = []

@@ -48,7 +48,7 @@ def _spawn(folder: Path, machine: Machine, program: Path, stack: contextlib.Exit
 
 
 async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float, float]:
-    """Milliseconds for a restore as far as the agent's first reply, and for a save, flush and hash."""
+    """Time a restore up to the guest agent's first reply, and a save with its flush and hash, in ms."""
     machine = Machine.model_validate_json((checkpoint / DETAILS).read_bytes())
     program, image = qemu.ensure_qemu(config.cache()).path, toolchain.ensure_base(config.cache()).path
     folder, saved = scratch / "qemu", scratch / "qemu/saved"

@@ -35,7 +35,7 @@ rect.met { fill: var(--met) }
 
 
 def _steps(row: Result) -> float:
-    """Doublings on the wrong side of the limit, or if negative on the right side."""
+    """A bar's length: doublings on the wrong side of the limit, or if negative on the right side."""
     assert row.median is not None and row.limit is not None
     if row.median > 0 and row.limit > 0:
         distance = min(abs(math.log2(row.median) - math.log2(row.limit)), _STEPS)

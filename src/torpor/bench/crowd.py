@@ -1,4 +1,4 @@
-"""Thousands of paused sandboxes, without the 15 MiB and the restore that each would take through the SDK.
+"""Makes thousands of paused sandboxes, without the 15 MiB and the restore that each takes through the SDK.
 
 Each copy is what a fork and a pause leave behind: a row with its labels, events and intervals, and a
 checkpoint with a row and a folder of its own. Only the files in that folder are shared, as hard links.

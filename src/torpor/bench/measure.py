@@ -1,4 +1,4 @@
-"""What a suite works with."""
+"""The harness of the bench suites: a private daemon, a timer and the row of results."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ sys.stdin.read()
 
 @dataclass(frozen=True)
 class Row:
-    """The target is met if the median is at most `limit`, or with `at_least` at least that.
+    """One measure. Its target is met if the median is at most `limit`, or with `at_least` at least that.
 
     A row with no samples could not be measured here, and its `target` says what is missing.
     """
@@ -67,14 +67,17 @@ class Row:
 
 
 def timed(work: Callable[[], object]) -> float:
-    """Milliseconds."""
+    """Run `work`, and return the milliseconds that it took."""
     began = time.perf_counter()
     work()
     return (time.perf_counter() - began) * 1000
 
 
 class Bench:
-    """While this is open, the SDK talks to a daemon in `home`. `scratch` is a folder on the same disk."""
+    """A private home for measuring.
+
+    The SDK talks to its daemon, and `scratch` is a folder on the same disk.
+    """
 
     def __init__(self, folder: Path, rounds: int, quick: bool) -> None:
         self.home, self.scratch = folder / "home", folder / "scratch"
@@ -99,12 +102,12 @@ class Bench:
         return sandbox
 
     def daemon_memory(self, field: str = "VmRSS") -> float:
-        """MiB."""
+        """A memory figure of the daemon, in MiB."""
         status = Path(f"/proc/{wire.daemon_pid(self.home)}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) / 1024
 
     def restarts(self) -> list[float]:
-        """Milliseconds from no daemon to its first answer, which any call brings about."""
+        """Stop the daemon a few times, and time the call that starts it again, in ms."""
         samples = []
         for _ in range(min(3, self.rounds)):
             stop_daemon(self.home)
@@ -116,12 +119,12 @@ class Bench:
             sandbox.terminate()
 
     def chosen(self) -> contextlib.AbstractContextManager[None]:
-        """Within the block, the SDK talks to this one's daemon."""
+        """Point the SDK at this home's daemon inside the block."""
         return _environment({"TORPOR_HOME": str(self.home)})
 
     @contextlib.contextmanager
     def another(self) -> Iterator[Bench]:
-        """A home and a daemon for one suite, which the SDK talks to only where it is `chosen`."""
+        """A second home and daemon, which the SDK talks to only inside `selected`."""
         other = Bench(Path(tempfile.mkdtemp(dir=self.scratch)), self.rounds, self.quick)
         try:
             yield other
@@ -130,7 +133,10 @@ class Bench:
                 other.close()
 
     def close(self) -> None:
-        """Sandboxes that have no guest go with the folder, which for thousands is far quicker."""
+        """End the guests and delete the home.
+
+        Resting sandboxes go with it, which is far quicker for thousands.
+        """
         try:
             stop_daemon(self.home)  # an interrupted call may still be making a sandbox
             after: int | None = 0
@@ -171,7 +177,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_bench(rounds: int, quick: bool) -> Iterator[Bench]:
-    """Its home is inside the real one, to be on that disk. It uses no configured server or bucket."""
+    """Open a bench inside the real home, to be on its disk. It uses no configured server or bucket."""
     folder = Path(tempfile.mkdtemp(prefix="bench-", dir=config.ensure_home(config.home())))
     bench = Bench(folder, rounds, quick)
     own = {

@@ -1,4 +1,4 @@
-"""Lends the host's Node to a sandbox, since `base` has none."""
+"""Copies the host's Node into a sandbox, since `base` has none."""
 
 from __future__ import annotations
 

@@ -43,12 +43,12 @@ class Results(BaseModel):
     rows: list[Result]
 
     def add(self, rows: Iterable[Result]) -> None:
-        """A measure that is here already is replaced, and keeps its place."""
+        """Add rows. A measure that is here already is replaced, and keeps its place."""
         self.rows = list({(row.suite, row.name): row for row in (*self.rows, *rows)}.values())
 
 
 def load(paths: Iterable[Path]) -> Results:
-    """Files, or folders of them. The machine is that of the last."""
+    """Merge result files, or folders of them. The machine's description comes from the last."""
     found = Results(rows=[])
     for path in paths:
         if not (files := sorted(path.glob("*.json")) if path.is_dir() else [path]):

@@ -1,4 +1,4 @@
-"""Keeping other sites out: one that posts here from its own page, and one whose name it has pointed here."""
+"""Refuses requests from other sites: cross-site requests, and DNS rebinding."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def own_urls(serving: Serving) -> list[str]:
 
 
 def _is_ours(urls: list[str], scheme: str, authority: str) -> bool:
-    """Only a name can be pointed here by a stranger, and under TLS it would fail the certificate check."""
+    """Whether a Host header is safe. Only a name can be rebound, and TLS would fail the certificate check."""
     with contextlib.suppress(ValueError):
         name = urlsplit(f"//{authority}").hostname or ""
         known = [urlsplit(url).hostname for url in urls]

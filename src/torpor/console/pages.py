@@ -32,7 +32,7 @@ HEADERS = {
 
 
 def page(script: str, data: Any = None, status: int = 200) -> Response:
-    """`data` is handed to the script. Without `<`, it cannot end the element that holds it."""
+    """Render the page for a script and its `data`. `<` is escaped, so the data cannot end its element."""
     nonce, text = secrets.token_urlsafe(16), json.dumps(data).replace("<", "\\u003c")
     html = (_ASSETS / "page.html").read_text().format(script=script, nonce=nonce, data=text)
     return HTMLResponse(html, status, HEADERS | {"content-security-policy": _POLICY.format(nonce=nonce)})

@@ -1,4 +1,4 @@
-"""In a fleet, each call goes to the host that has its subject. That host checks the key, and answers."""
+"""Forwards each call in a fleet to the host that owns its subject. That host checks the key and answers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _APPROVAL = re.compile(r"/(?:v1/approvals|a)/([^/]+)(/.*)?", re.DOTALL)
 _STORED = re.compile(r"/v1/(checkpoints|volumes)/([^/]+)(/usage)?")
 _E2B_VOLUME = re.compile(r"/(?:volumecontent|volumes)/([^/]+)(/.*)?")
 _DRAIN = re.compile(r"/v1/hosts/([^/]+)/drain")
-# Each of these finds in one host's memory or cache what the call before it left there.
+# These calls go to the leader, since each relies on what an earlier call left in one host's memory or cache.
 _ON_THE_LEADER = re.compile(
     r"/v1/(console/sign-in|image-uploads(/.*)?|image-cache)|/console/session|/(v./)?templates\b.*"
 )
@@ -57,7 +57,7 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
         stopping.set()
 
     def given_up() -> None:
-        """Nothing that it holds in memory is true any more, and nothing that it has begun can commit."""
+        """Restart or stop after losing the lease: the state in memory is stale, and nothing begun can commit."""
         if fleet.rejoins:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         stop()
@@ -79,7 +79,7 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
 
 
 class _Tape:
-    """Keeps the start of a request, so that it can be made again on another host."""
+    """Records the start of a request, so that it can be replayed on another host."""
 
     def __init__(self, receive: Receive) -> None:
         self._receive, self._size, self._at = receive, 0, 0
@@ -162,7 +162,7 @@ class _Router:
             await JSONResponse({"error": error.to_json()}, error.status)(scope, receive, send)
 
     async def _serve_here(self, scope: Scope, tape: _Tape, send: Send, detour: Detour) -> bool:
-        """True if the call has failed for want of something on another host, and its answer was held back."""
+        """Serve a call on this host. True if it needs another host, in which case its error was not sent."""
         held_back, detour.to, detour.ready, detour.foreign = False, None, None, None
 
         async def sending(message: Message) -> None:
@@ -195,7 +195,7 @@ class _Router:
         return None
 
     async def _subject(self, scope: Scope) -> tuple[routing.Query, object] | None:
-        """What names the host, and a key under which its answer may be remembered."""
+        """A query for the host that owns the call's subject, and a key under which to cache the answer."""
         path, method = scope["path"], scope.get("method")
         if reference := _sandbox_named(scope):
             if self._fleet.host.slots.get(reference):

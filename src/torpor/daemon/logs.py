@@ -15,7 +15,7 @@ from pydantic import BeforeValidator
 from torpor.settings import Section
 
 _LOWER = BeforeValidator(lambda value: str(value).strip().lower())
-# Whatever else a record has came through `extra=`.
+# A log record's other attributes came through `extra=`.
 _USUAL = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 

@@ -1,4 +1,4 @@
-"""What surrounds every request: where it came from, its end with its key, and its line in the log."""
+"""The middleware around every request: it applies the rate limit, ends a call whose key lapses, and logs."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ def _address(scope: Scope) -> str | None:
 
 
 def _cannot_repeat(scope: Scope) -> bool:
-    """E2B's SDKs repeat few of their calls, and nobody can repeat an upload that came from a pipe."""
+    """Whether a refused call would be lost: E2B's SDKs retry few calls, and a piped upload cannot be resent."""
     return addressing.is_ours(scope) or any(name == b"transfer-encoding" for name, _ in scope["headers"])
 
 
 def _log(level: int, scope: Scope, status: int | None, seconds: float) -> None:
-    """The route's pattern stands for the path, since a path or a query may hold a token."""
+    """Log a request by its route's pattern, since a path or a query may hold a token."""
     who, route = principal.current.get(), getattr(scope.get("route"), "path", None)
     method = scope.get("method", "WEBSOCKET")
     fields = {

@@ -85,7 +85,7 @@ def check_settings() -> ServerSettings:
 
 
 def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> None:
-    """Serve until a signal says to stop. `signals` has what becomes of the sandboxes."""
+    """Serve until a signal says to stop. `signals` decides what becomes of the sandboxes."""
     home = config.ensure_home(config.home())
     check_settings()
     os.umask(0o022)
@@ -133,7 +133,7 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
 async def _serve(home: Path, ready: Callable[[], None]) -> None:
     stopping = asyncio.Event()
     signals = Signals(stopping)
-    app = build_app(None)  # first, since it holds up the loop, which a lease would not forgive
+    app = build_app(None)  # first, since it blocks the loop for long enough to lose a fleet's lease
     for module in plugins.modules("torpor.daemon.mounts"):
         module.mount(app)
     malloc.keep_buffers()
@@ -176,7 +176,7 @@ def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Serv
 
 
 async def _end_with_home(host: Host, stopping: asyncio.Event) -> None:
-    """If somebody deletes the home, no later daemon could find these guests. If it is moved, they go on."""
+    """Stop when the home goes. Its guests are killed if it was deleted, and go on if it was moved."""
     own, instances = (host.home / wire.LOCK).stat(), os.open(host.home / "instances", os.O_RDONLY)
     try:
         with contextlib.suppress(FileNotFoundError):

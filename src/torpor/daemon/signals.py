@@ -25,10 +25,10 @@ class Signals:
             loop.add_signal_handler(signal.SIGHUP, self._terminate)
 
     def watch_guests(self, host: Host) -> None:
-        """Take a shutdown's SIGTERM to a guest for the daemon's own.
+        """Treat a SIGTERM that a guest gets during a host shutdown as if the daemon had got it.
 
-        Guests that the service has adopted are still in a login session, and systemd sees every session
-        to its end before it signals the service.
+        Guests that the service has adopted are still in a login session, and systemd ends every session
+        before it signals the service.
         """
 
         async def watch() -> None:
@@ -42,7 +42,7 @@ class Signals:
             host.tasks.spawn(watch())
 
     async def finish(self, host: Host) -> None:
-        """Once the daemon takes no more calls."""
+        """Save the sandboxes if the signal asks for it. Call this once the daemon takes no more calls."""
         saves = self._terminated and not host.cluster.shared
         if saves and not await asyncio.to_thread(systemd.service_is_restarting):
             await host.use(Shutdown).save_all()

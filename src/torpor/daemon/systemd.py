@@ -1,4 +1,7 @@
-"""Asking systemd about a shutdown. Where it is absent or silent, each answer is no. All of these block."""
+"""Queries to systemd about a shutdown.
+
+Where it is absent or silent, each answer is no. All of these block.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whom a request is for. Every request to the daemon passes here, so this imports nothing heavy."""
+"""Finds the sandbox and port that a request names. Every request passes here, so it imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Address(NamedTuple):
 
 
 def address_of(scope: Scope) -> Address | None:
-    """By the routing headers, or else by a Host of the form PORT-ID.DOMAIN."""
+    """Read the address from the routing headers, or else from a Host of the form PORT-ID.DOMAIN."""
     headers = dict(scope["headers"])
     if sandbox_id := headers.get(b"e2b-sandbox-id"):
         port = headers.get(b"e2b-sandbox-port", b"%d" % ENVD_PORT)

@@ -1,4 +1,4 @@
-"""What E2B's requests and replies are made of."""
+"""Field types, the base model and paging, shared by E2B's requests and replies."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NextToken = Annotated[int | None, Query(alias="nextToken", ge=0, le=1 << 62)]
 
 
 class Body(common.Body):
-    """An option that is not known is refused. Null stands for one that was left out."""
+    """The base of E2B's request bodies. An unknown option is refused, and null counts as left out."""
 
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
 
@@ -41,13 +41,16 @@ def make_router() -> APIRouter:
 
 
 def moment(seconds: float) -> str:
-    """RFC 3339. A guest may claim any time for a file."""
+    """Format a time as RFC 3339. It is clamped, since a guest may claim any time for a file."""
     clamped = min(max(seconds, 0), 253402300799)
     return datetime.datetime.fromtimestamp(clamped, datetime.UTC).isoformat().replace("+00:00", "Z")
 
 
 def paged(response: Response, found: list[tuple[int, T]], limit: int) -> list[T]:
-    """`found` has each item behind its cursor, and more than `limit` of them if there is a next page."""
+    """Return one page and set the next page's token.
+
+    `found` has (cursor, item) pairs, plus one if more follow.
+    """
     if len(found) > limit:
         response.headers["x-next-token"] = str(found[limit - 1][0])
     return [item for _, item in found[:limit]]

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from torpor.errors import InvalidError, NotFoundError, RateLimitError, TorporError
 from torpor.routes.app import as_torpor_error
 
-# What the SDKs take to mean that the sandbox is no more, or rests.
+# The phrases by which the SDKs recognise a sandbox that has ended or is paused.
 _GONE = "the sandbox was not found: the sandbox was killed or reached its end of life"
 _RESTS = "the sandbox was not found running: it is paused; connect to it to resume it"
 _NOT_RUNNING = {
@@ -21,7 +21,7 @@ _NOT_RUNNING = {
     "sandbox_stopped": _RESTS,
     "port_closed": "the sandbox is running but the port is not open",
 }
-# Inside a sandbox, where E2B's differs from ours.
+# Statuses for calls inside a sandbox, where E2B's differ from ours.
 _STATUS = {
     "user_not_found": 401,
     "cwd_not_found": 400,

@@ -1,4 +1,4 @@
-"""E2B's templates are our images and named checkpoints."""
+"""Maps E2B's template names to images and named checkpoints."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ def _ranges(entries: list[str]) -> list[str]:
 
 
 def _egress(allowed: list[str], denied: list[str], ceiling: Sequence[str] | None) -> list[str] | None:
-    """For a key with a ceiling, "everything" is that."""
+    """Turn E2B's lists into egress rules. For a key with an egress limit, "everything" means that limit."""
     rules = parse_rules(allowed)
     if _ALL_TRAFFIC in map(str, rules):  # in E2B it covers names too
         return ["*", *allowed]

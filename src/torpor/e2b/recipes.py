@@ -1,4 +1,4 @@
-"""A template's build, as a recipe."""
+"""Translates an E2B template's build into an image recipe."""
 
 from __future__ import annotations
 
@@ -62,7 +62,10 @@ def _login(given: Mapping[str, Any] | None) -> Login | None:
 
 
 def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -> recipe.Step:
-    """`env` gathers the build's variables. The SDKs send ARG as ENV, so the image keeps neither."""
+    """Translate one step.
+
+    `env` gathers the build's variables: the SDKs send ARG as ENV, so the image keeps neither.
+    """
     match step.type.upper(), step.args:
         case "RUN", [command, *rest]:
             return Run(command=command, user=next(iter(rest), None) or None, env=env)
@@ -82,7 +85,7 @@ def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -
             raise InvalidError("the files of a COPY step have not been uploaded; build again")
         case "ENV", pairs if len(pairs) % 2 == 0:
             env.update(Configure(env=env | dict(zip(pairs[::2], pairs[1::2], strict=True))).env)  # checked
-            # But for PATH, without which a sandbox would not find what the build installed.
+            # PATH is the exception: without it a sandbox would not find what the build installed.
             return Configure(env={"PATH": env.pop("PATH")} if "PATH" in env else {})
         case "WORKDIR", [path]:
             return Workdir(path=path)
@@ -93,7 +96,7 @@ def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -
 
 class Translation(NamedTuple):
     recipe: Recipe
-    added: int  # the steps before the order's own, which run as the template's user
+    added: int  # the steps added before the client's own
     env: dict[str, str]  # the build's variables at its end
 
 

@@ -1,4 +1,4 @@
-"""What lasts only as long as the daemon. Each part is bounded."""
+"""The state of the E2B API that is kept in memory, and lost when the daemon stops. Each part is bounded."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ def issue(host: Host, subject: str, key_id: str | None) -> str:
 
 
 async def bearer(host: Host, subject: str, token: str | None) -> Principal:
-    """Whoever was given this token. The request goes on as theirs."""
+    """Check an access token, and make the holder of its key the request's principal."""
     key_id = (token or "").partition("-")[0]
     if not token or not same(token, issue(host, subject, key_id)):
         await host.use(RateLimit).count(None)
@@ -48,7 +48,7 @@ async def bearer(host: Host, subject: str, token: str | None) -> Principal:
 
 
 def for_traffic(host: Host, sandbox_id: str, key_id: str | None) -> str:
-    """One part opens private ports. The other opens the interpreter's contexts, and ends with its key."""
+    """Make a traffic token. One part opens private ports; the other opens contexts, and ends with its key."""
     return f"{mac(host, 'traffic', sandbox_id)}.{issue(host, f'contexts of {sandbox_id}', key_id)}"
 
 
@@ -78,7 +78,7 @@ async def ensure_holder(host: Host, memory: Memory, record: SandboxRecord, who: 
 async def signer(
     host: Host, sandbox_id: str | None, operation: str, query: Mapping[str, str]
 ) -> tuple[str, str]:
-    """The sandbox and the token behind a signed URL. It need name neither, so each token is tried."""
+    """Find the sandbox and token behind a signed URL. The URL may name neither, so each token is tried."""
     signature = query.get("signature", "").replace(" ", "+")
     expiry = query.get("signature_expiration")
 

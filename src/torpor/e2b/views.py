@@ -25,7 +25,10 @@ STATES = {"running": [State.RUNNING], "paused": [State.PAUSED, State.SLEEPING, S
 
 
 class Terms(BaseModel):
-    """A stored format: the settings that only these routes read. A native sandbox has the defaults."""
+    """A sandbox's settings that only the E2B API reads.
+
+    It is a stored format; native sandboxes have the defaults.
+    """
 
     version: int = 1
     template: str | None = None
@@ -50,7 +53,7 @@ def resumes_itself(record: SandboxRecord) -> bool:
 
 
 def variables(record: SandboxRecord) -> dict[str, str]:
-    """What E2B tells each process, unless the sandbox's own variables say otherwise."""
+    """The variables that E2B gives each process, except those that the sandbox sets itself."""
     told = {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": record.id, "E2B_TEMPLATE_ID": template_of(record)}
     return {name: value for name, value in told.items() if name not in record.spec.env}
 
@@ -71,7 +74,10 @@ def _identity(record: SandboxRecord) -> dict[str, Any]:
 
 
 def with_tokens(host: Host, record: SandboxRecord, who: Principal) -> dict[str, Any]:
-    """It has no `domain`, so the client's own `E2B_DOMAIN` counts. Any name that leads here will do."""
+    """Describe a sandbox with its access tokens.
+
+    `domain` is left out, so the client's `E2B_DOMAIN` applies.
+    """
     traffic = tokens.for_traffic(host, record.id, who.key_id)
     access = tokens.issue(host, record.id, who.key_id)
     return _identity(record) | {"envdAccessToken": access, "trafficAccessToken": traffic}

@@ -70,7 +70,7 @@ def tool(
 
 
 def as_agent(authorization: str | None) -> Client:
-    """With an HTTP caller's own key, or without one as this process's settings say."""
+    """A client in the `agent` role, with an HTTP caller's key or else with this process's settings."""
     client = connect(blocking=False)
     credentials = client.headers if authorization is None else {"authorization": authorization}
     return client.with_headers({**credentials, wire.AS_AGENT: "mcp"})
@@ -90,7 +90,7 @@ def text_of(data: bytes) -> str:
 
 
 def whole_characters(data: bytes) -> bytes:
-    """Without a UTF-8 character that was cut off at the end, so that the next page has it whole."""
+    """Drop a UTF-8 character that was cut off at the end, so that the next page has it whole."""
     for back in range(1, min(4, len(data))):
         if (byte := data[-back]) >= 0xC0:
             length = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4

@@ -51,7 +51,7 @@ class _Side:
         self.sandbox.exec(command, check=True)
 
     def cpu_seconds(self) -> float:
-        """Of the daemon and the guest."""
+        """The CPU time of the daemon and the guest together."""
         guest = self.sandbox.usage().cpu_seconds
         return guest + (cpu_seconds(wire.daemon_pid(self.bench.home) or 0) or 0)
 
@@ -62,7 +62,7 @@ class _Side:
         return {(each.st_ino, each.st_mtime_ns): each.st_size for each in found}
 
     def written_since(self, before: dict[tuple[int, int], int]) -> float:
-        """MiB."""
+        """The MiB of saved files that are new since `before`."""
         return sum(size for key, size in self.stored().items() if key not in before) / MIB
 
     def await_save(self) -> float:
@@ -139,7 +139,10 @@ def _idle(on: _Side, off: _Side) -> Iterator[Row]:
 
 
 def _test_runs(on: _Side, off: _Side) -> Row:
-    """They take turns, in stretches long enough to hold a save. The mean counts, since few runs meet one."""
+    """Time a test run with and without saves, in turns long enough to hold one.
+
+    Few runs meet a save, so use the mean.
+    """
     times: dict[str, list[float]] = {on.sandbox.id: [], off.sandbox.id: []}
     job = f"rm -rf out; {workloads.TEST_RUN}"
     for _ in range(on.bench.rounds):

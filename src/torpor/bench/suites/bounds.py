@@ -1,4 +1,4 @@
-"""Refusing a request that is past a bound, beside the time that Python takes merely to parse its body."""
+"""The time to refuse an oversized request, beside the time that Python takes merely to parse its body."""
 
 from __future__ import annotations
 

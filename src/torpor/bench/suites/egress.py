@@ -95,7 +95,7 @@ def _metered(sandbox: Sandbox, name: str, argv: list[str], turns: int) -> Row:
 
 
 def _current_node() -> Path | None:
-    """One that knows NODE_USE_ENV_PROXY."""
+    """The host's Node, if it is new enough to know NODE_USE_ENV_PROXY."""
     if (found := shutil.which("node")) is None:
         return None
     usage = subprocess.run([found, "--help"], capture_output=True, text=True, check=False).stdout

@@ -1,4 +1,6 @@
-"""Two hosts on this machine, with PostgreSQL and SeaweedFS: forwarding, moves, takeover and database load."""
+"""Two hosts on this machine, with PostgreSQL and SeaweedFS: forwarding, migration, takeover and database
+load.
+"""
 
 from __future__ import annotations
 
@@ -172,7 +174,7 @@ def _load(bench: Bench, pair: _Pair) -> Iterator[Row]:
 
 
 def _download(pair: _Pair, size: int) -> float:
-    """That many bytes from the same bucket to the same disk, with nothing else done to them."""
+    """Time a plain download of `size` bytes from the same bucket to the same disk."""
     from obstore.store import S3Store
 
     given = {name.lower(): value for name, value in pair.bucket.variables.items()}

@@ -45,7 +45,10 @@ def _forks(bench: Bench, bare: Bare, count: int, mebibytes: int) -> Iterator[Row
 
 
 def _bare_clones(bare: Bare, folder: Path, count: int, mebibytes: int) -> tuple[float, float]:
-    """The clones stay alive, as forks do: memory that a dead one has just freed is quicker to take."""
+    """Time a bare save and `count` restores.
+
+    The clones stay alive, as forks do: freed memory is quicker to reuse.
+    """
     source = bare.start()
     source.ask(holder(mebibytes) if mebibytes else None)
     save = sum(source.durable_checkpoint(folder))

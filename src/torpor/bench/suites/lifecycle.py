@@ -92,7 +92,7 @@ def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
 
 
 def _quiet_disk(bench: Bench) -> None:
-    """Let the superseded checkpoint go first. The baselines do not wait behind a removal either."""
+    """Wait until the superseded checkpoint is deleted, since the baselines wait behind no deletion."""
     for _ in range(500):
         if len(os.listdir(bench.home / "checkpoints")) <= 1:
             break

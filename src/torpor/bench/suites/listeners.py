@@ -1,4 +1,4 @@
-"""What a listener adds to a request, awake and asleep; and reading a long trail of events."""
+"""What a listener adds to a request, awake and asleep; and reading a long event log."""
 
 from __future__ import annotations
 

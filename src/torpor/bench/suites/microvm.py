@@ -69,7 +69,7 @@ def _cycles(bench: Bench, sandbox: Sandbox) -> tuple[list[float], list[float], l
 
 
 def _shared_size(sandbox: Sandbox) -> float:
-    """MiB, of all the processes that name its instance."""
+    """The PSS, in MiB, of all the processes that name its instance."""
     instance, total = str(sandbox.info().instance_id).encode(), 0
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

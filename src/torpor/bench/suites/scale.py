@@ -1,7 +1,7 @@
 """20 running and 2,000 paused sandboxes, beside a second daemon with 20 and 200.
 
 The two take turns at each call, so that a busy moment slows both. The first 100 are forked and paused through
-the SDK. The rest are copies of those: see `crowd`.
+the SDK. The rest are copies of those: see `paused_copies`.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def _measure(bench: Bench) -> Iterator[Row]:
 
 
 def _run(count: int) -> Sandbox:
-    """Returns the one that the others are forks of."""
+    """Start `count` sandboxes, and return the one that the others are forks of."""
     source = Sandbox.create()
     source.files.write("mark", b"kept")
     source.fork(count - 1)
@@ -109,7 +109,7 @@ def _check(copies: list[str], running: int, paused: int) -> None:
 
 
 def _held(bench: Bench) -> dict[str, int]:
-    """With the pool empty. Each is the least of several looks, since periodic work comes and goes."""
+    """Count processes, descriptors and timers with the pool empty. Each is the least of several samples."""
     bench.settle()
     bench.request("DELETE", "/daemon/pool")
     pid = wire.daemon_pid(bench.home)  # asking opens a connection, which must not be counted
@@ -123,7 +123,7 @@ def _held(bench: Bench) -> dict[str, int]:
 
 
 def _descriptors(folder: Path) -> int:
-    """Not those of the records, whose few connections open when they are first needed."""
+    """Count descriptors, except those of the records, whose few connections open on first use."""
     count = 0
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -132,7 +132,7 @@ def _descriptors(folder: Path) -> int:
 
 
 def _processes(home: Path) -> int:
-    """Those that name the home, as every guest's do."""
+    """Count the processes that name the home, as every guest's do."""
     count = 0
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):

@@ -51,7 +51,7 @@ def _new_bytes(bench: Bench, mebibytes: int) -> Iterator[Row]:
 
 
 def _clear(bench: Bench) -> None:
-    """So that the next round shares nothing with this one but the image and the runtime."""
+    """Remove what a round made, so that the next shares nothing with it but the image and the runtime."""
     for sandbox in Sandbox.list()[1:]:
         sandbox.terminate()
     bench.request("POST", "/gc")
@@ -96,7 +96,7 @@ def _restic(scratch: Path, folder: Path) -> tuple[float, float]:
 
 
 def _memory(bench: Bench, mebibytes: int) -> Row:
-    """The guest holds the bytes in files, so that a host with less RAM than that can run this."""
+    """Measure peak memory while archiving. The bytes are in files, so a host with less RAM can run this."""
     sandbox = Sandbox.create(disk_mb=2 * mebibytes)
     sandbox.exec(f"head -c {mebibytes}M /dev/urandom > data", check=True)
     sandbox.pause("disk")

@@ -146,7 +146,7 @@ class Nomad(Service):
 
 
 def _cgroups() -> set[Path]:
-    """Those that an agent makes as root, and leaves."""
+    """The cgroups that a Nomad agent makes as root and never removes."""
     return {path for pattern in ("nomad.slice", "*/nomad") for path in Path("/sys/fs/cgroup").glob(pattern)}
 
 
@@ -163,7 +163,7 @@ def _ask(home: Path, method: str, path: str, body: object = None) -> Any:
 def run(
     folder: Path | None, count: int, ready: Callable[[dict[str, str]], None], say: Callable[[str], None]
 ) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Run a fleet of `count` hosts until SIGINT or SIGTERM."""
     for name in ("initdb", "weed", "nomad"):
         program(name)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -49,7 +49,7 @@ async def _pass_all_in(ports: dict[socket.socket, int]) -> None:
 
 
 def main(ports: dict[socket.socket, int], command: list[str]) -> None:
-    """This process becomes the server, so that signals and its exit status are the server's."""
+    """Set up the namespaces and exec the server, so that it gets the signals and gives the exit status."""
     program = os.open(command[0], os.O_RDONLY)  # it may be under the /tmp that is about to be covered
     jail.become_root(_NEW_NETWORK)
     with socket.socket() as control:

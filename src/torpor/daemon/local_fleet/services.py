@@ -1,4 +1,4 @@
-"""A PostgreSQL and a SeaweedFS of one's own, as child processes."""
+"""Private PostgreSQL and SeaweedFS servers, run as child processes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FIXES = {"initdb": "`sudo apt-get install postgresql`", "weed": _CONDA, "nomad"
 
 
 def program(name: str) -> Path:
-    """Debian keeps PostgreSQL's server off the PATH."""
+    """Find a server's program. Debian keeps PostgreSQL's off the PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
     if found := debian[-1] if debian else shutil.which(name):
         return Path(found).resolve()
@@ -54,7 +54,10 @@ def kept_secret(path: Path, size: int = 16) -> str:
 
 
 class Service:
-    """Runs inside `with`. It can be stopped and started again on the same ports and data."""
+    """A child process that runs inside `with`.
+
+    It can be stopped and started again on the same ports and data.
+    """
 
     stop_signal = signal.SIGKILL
 
@@ -168,7 +171,10 @@ class PostgreSQL(Service):
 
 
 class SeaweedFS(Service):
-    """Only its S3 port asks for a key, so the others stay in a network that nobody else can enter."""
+    """An S3 server.
+
+    Only its S3 port asks for a key, so its other ports stay in a private network namespace.
+    """
 
     def __init__(self, folder: Path, address: str = "127.0.0.1") -> None:
         super().__init__(folder)
@@ -214,7 +220,10 @@ class SeaweedFS(Service):
             time.sleep(0.01)
 
     def _takes_a_write(self) -> bool:
-        """A folder under /buckets on the filer is a bucket."""
+        """Check that a write works.
+
+        It also makes the bucket, which is a folder under /buckets on the filer.
+        """
         self._ask("filer", "PUT", "/buckets/torpor/ready", bytes(100_000))
         return httpx.get(self.variables["AWS_ENDPOINT_URL"], trust_env=False, timeout=20).status_code < 500
 

@@ -1,4 +1,4 @@
-"""The paths at which load balancers and code generators look first."""
+"""Aliases for the health check and the OpenAPI document, where load balancers and code generators look."""
 
 from __future__ import annotations
 

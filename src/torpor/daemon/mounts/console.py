@@ -69,7 +69,10 @@ async def _shown(host: Host, approval_id: str, token: str, *, whole: bool) -> di
 
 @router.api_route("/a/{approval}/{token}", methods=["GET", "HEAD"])
 async def link_page(approval: str, token: str, request: Request, brief: bool = False) -> Response:
-    """Opening a link decides nothing, since mail scanners and chat previews open them too."""
+    """Show an approval.
+
+    Opening a link decides nothing, since mail scanners and chat previews open links too.
+    """
     host: Host = request.app.state.host
     if request.headers.get("accept") == "application/json":
         return JSONResponse(await _shown(host, approval, token, whole=not brief), headers=pages.HEADERS)

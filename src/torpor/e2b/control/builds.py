@@ -84,7 +84,7 @@ async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[s
 
 
 def _upload_name(who: Principal, files_hash: str) -> str:
-    """The hash is only the client's claim, so one key's upload never stands for another's."""
+    """Name an upload by key and hash. The hash is only the client's claim, so keys never share uploads."""
     return f"{who.key_id or ''}/{files_hash}"
 
 
@@ -98,7 +98,10 @@ async def _uploaded(call: Call, files_hash: str) -> str | None:
 
 @router.get("/templates/{template}/files/{files_hash}", status_code=201)
 async def upload_link(call: Run, request: Request, template: str, files_hash: FilesHash) -> dict[str, Any]:
-    """The SDKs send no key with the upload, so its URL holds a token."""
+    """Give a URL to upload a build's files to.
+
+    It holds a token, since the SDKs send no key with the upload.
+    """
     host, expires = call.host, int(call.host.clock.now() + _UPLOAD_SECONDS)
     query = urlencode(
         {"expires": expires, "token": tokens.issue(host, f"{files_hash} {expires}", call.who.key_id)}
@@ -148,7 +151,7 @@ async def start_build(
 
 
 async def _build(host: Host, who: Principal, build_id: str, build: Build, plan: recipes.Translation) -> None:
-    principal.current.set(who)  # so that the key's ceiling holds
+    principal.current.set(who)  # so that the key's policy applies
     unfinished = ""
 
     def log(text: str) -> None:

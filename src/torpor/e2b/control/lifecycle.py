@@ -40,7 +40,7 @@ class NewNetwork(network.Outward):
 
 
 async def _settled(call: Call, reference: str) -> SandboxRecord:
-    """One that is between two hosts would pass for a paused one."""
+    """Find a sandbox, and finish any migration first, during which it would look paused."""
     record = await views.existing(call, reference)
     return await resting.wake(call.host, record.id, "move") if record.migrating else record
 
@@ -65,7 +65,10 @@ async def _resume(call: Call, record: SandboxRecord, asked: Connect) -> SandboxR
 async def connect(
     call: Run, memory: Remembered, response: Response, sandbox: str, body: Connect | None = None
 ) -> dict[str, Any]:
-    """A sandbox with no timeout, as a native one, is given none."""
+    """Resume a sandbox if needed, extend its timeout and give its tokens.
+
+    One with no timeout is given none.
+    """
     record, asked = await _settled(call, sandbox), body or Connect()
     await tokens.ensure_holder(call.host, memory, record, call.who)
     if (end := run_timeout.end_of(record)) and end < call.host.clock.now() + asked.timeout:

@@ -1,4 +1,4 @@
-"""Looking at sandboxes. Nothing here wakes one."""
+"""Listing sandboxes, and reading their details and metrics. Nothing here wakes one."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _SAMPLES_KEPT, _SANDBOXES_KEPT = 120, 128
 
 
 def _labels(text: str) -> dict[str, str]:
-    """The SDKs encode each key and value, then all of them as a form, and then the query."""
+    """Parse a metadata filter. The SDKs encode each key and value, then the form, and then the query."""
     with contextlib.suppress(ValueError):
         pairs = parse_qsl(text, keep_blank_values=True, max_num_fields=64)
         labels = {unquote(key): unquote(value) for key, value in pairs}
@@ -112,7 +112,10 @@ async def _sample(host: Host, record: SandboxRecord, guest: Guest) -> dict[str, 
 async def get_metrics(
     call: Read, memory: Remembered, sandbox: str, start: float = 0, end: float = math.inf
 ) -> list[dict[str, Any]]:
-    """A sample is taken when somebody asks, so that a sandbox which nobody watches costs nothing."""
+    """Take a sample and return those kept.
+
+    Sampling on request means that an unwatched sandbox costs nothing.
+    """
     host, record = call.host, await views.existing(call, sandbox)
     samples = memory.samples[record.id] = memory.samples.pop(record.id, deque(maxlen=_SAMPLES_KEPT))
     if len(memory.samples) > _SANDBOXES_KEPT:

@@ -1,4 +1,4 @@
-"""Secrets. One of E2B's has no hosts: it goes where a sandbox's network rules quote it."""
+"""E2B's secrets. They name no hosts: each goes wherever a sandbox's network rules refer to it."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ async def take(call: Run, sandbox: str, body: NewSnapshot | None = None) -> dict
         await history.require_name(host, call.project_id, name)
 
     def rename(connection: sa.Connection, made: CheckpointRecord) -> CheckpointRecord:
-        """A name moves to the sandbox's newest snapshot. The former one goes on under its id."""
+        """Move the name to the sandbox's newest snapshot. The former one stays under its id."""
         for former in checkpoints.where(connection, table.c.sandbox_id == record.id, table.c.name == name):
             checkpoints.update(connection, former.id, name=former.id)
         checkpoints.update(connection, made.id, name=name)

@@ -37,7 +37,10 @@ async def _family(call: Call, reference: str) -> list[Image]:
 
 
 async def _noted(call: Call, image: Image) -> dict[str, Any]:
-    """An image that was built through the native API has no build of E2B's, and is given an id."""
+    """Read a template's build record.
+
+    An image from the native API has none, so it gets a derived build id.
+    """
     noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, image.name))
     return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | noted
 
@@ -101,7 +104,7 @@ async def list_tags(call: Read, reference: str) -> list[dict[str, Any]]:
 
 @router.delete("/templates/{reference:path}", status_code=204)
 async def delete_template(call: Run, reference: str) -> None:
-    """The SDKs delete a snapshot here too."""
+    """Delete a template or a snapshot. The SDKs use this route for both."""
     snapshot = await naming.find_snapshot(call.host, call.project_id, reference)
     wanted = naming.image_name(reference)
     images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]

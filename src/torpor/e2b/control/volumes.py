@@ -1,4 +1,4 @@
-"""Volumes, and their files as they are reached with no sandbox."""
+"""Volumes, and access to their files without a sandbox."""
 
 from __future__ import annotations
 

@@ -118,7 +118,7 @@ async def _events(output: commands.Output) -> AsyncGenerator[Message, None]:
 
 
 async def start(context: RequestContext, asked: Start) -> AsyncGenerator[Message, None]:
-    """The call's deadline is the process's lifetime, and holds after the client has gone."""
+    """Start a process and stream its events. The call's deadline kills it, even after the client has gone."""
     config, size = asked.process, (asked.pty or Pty()).size
     command = Command(
         command=[config.cmd, *config.args],
@@ -138,7 +138,7 @@ async def start(context: RequestContext, asked: Start) -> AsyncGenerator[Message
 
 
 async def connect(context: RequestContext, asked: About) -> AsyncGenerator[Message, None]:
-    """As in E2B, what the process wrote before is not sent."""
+    """Stream a running process's events. As in E2B, its earlier output is not sent."""
     info = await _running(context, asked.process)
     output = commands.output(context.host, context.record.id, info.id, offset=info.output_end)
     async with contextlib.aclosing(_events(output)) as events:

@@ -1,4 +1,4 @@
-"""One request to a sandbox's own services."""
+"""The context of one request to envd or the code interpreter, and helpers for its paths."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ class RequestContext:
     async def following(
         self, items: AsyncGenerator[T, None], *, timeout: float | None = None, quiet: float | None = None
     ) -> AsyncGenerator[T | None, None]:
-        """The items, and None after each `quiet` seconds without one. As in E2B, a pause ends them."""
+        """Yield the items, and None after each `quiet` seconds without one.
+
+        As in E2B, a pause ends the stream.
+        """
         loop = asyncio.get_running_loop()
         deadline = loop.time() + (timeout or float("inf"))
         pausing = asyncio.ensure_future(self._until_paused())
@@ -85,14 +88,14 @@ class RequestContext:
 
 
 def from_home(path: str) -> str:
-    """In E2B a relative path starts at the user's home, and an empty one is the working directory."""
+    """Translate E2B's path: a relative one starts at the user's home, and an empty one is the working folder."""
     if not path:
         return "."
     return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
 
 
 def clean(text: str) -> str:
-    """Protobuf takes only valid Unicode, and a file's name need not be."""
+    """Replace lone surrogates. Protobuf takes only valid Unicode, and a file's name need not be."""
     with contextlib.suppress(UnicodeError):
         return text.encode(errors="surrogateescape").decode(errors="replace")
     return text.encode(errors="replace").decode()

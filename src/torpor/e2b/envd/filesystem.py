@@ -1,4 +1,4 @@
-"""The service `filesystem.Filesystem`, but for watching."""
+"""The service `filesystem.Filesystem`, except for watches, which are in `watching`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def metadata(entry: Entry) -> dict[str, str]:
 
 
 def view(entry: Entry) -> Message:
-    """A link has the type of what it leads to, if that exists."""
+    """Describe a file in E2B's format. A link has the type of its target, if that exists."""
     kind = {"folder": "DIRECTORY", "symlink": "SYMLINK"}.get(entry.target_type or entry.type, "FILE")
     mode = entry.mode & 0o777
     return {

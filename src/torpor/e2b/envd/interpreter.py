@@ -1,4 +1,4 @@
-"""The code interpreter's port."""
+"""The HTTP API of E2B's code interpreter: cells and contexts."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ async def _interrupt(host: Host, sandbox_id: str, context: str) -> None:
 
 
 async def _lines(context: RequestContext, cell: Cell) -> AsyncGenerator[bytes, None]:
-    """As in E2B, a client that leaves, as it does at its timeout, interrupts its cell."""
+    """Stream a cell's events as JSON lines. As in E2B, a client that disconnects interrupts its cell."""
     running = False
     try:
         async with contextlib.aclosing(

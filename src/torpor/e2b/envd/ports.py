@@ -82,7 +82,7 @@ async def _http(
 async def _websocket(
     upstream: GuestUpstream, target: bytes, headers: Headers, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """The server here has taken the client's frames apart, so they are framed again for the guest."""
+    """Relay a WebSocket. ASGI delivers whole messages, so they are framed again for the guest."""
     await receive()
     key = base64.b64encode(os.urandom(16))
     upgrade = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), (b"sec-websocket-key", key)]

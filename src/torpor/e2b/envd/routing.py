@@ -48,7 +48,7 @@ class Inside:
         self._host, self._memory = host, memory
 
     async def serve(self, address: Address | None, scope: Scope, receive: Receive, send: Send) -> None:
-        """With no address it is a signed URL."""
+        """Serve one request. One with no address is a signed URL."""
         began = False
 
         async def sending(message: Message) -> None:

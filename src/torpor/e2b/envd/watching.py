@@ -114,7 +114,7 @@ async def poll(context: RequestContext, asked: About) -> Message:
         _find(context, asked.watcher_id),
         await calls.channel(context.host, context.record.id, "files"),
     )
-    for _ in range(2):  # the first gives the agent its turn to read events, and the second follows them here
+    for _ in range(2):  # the first lets the guest agent read events, and the second flushes them here
         await channel.call("ping")
     if watcher.failure is not None and not watcher.events:
         raise watcher.failure
