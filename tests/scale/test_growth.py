@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from torpor import config
-from torpor.bench.crowd import copy_paused
+from torpor.bench.paused_copies import copy_paused
 from torpor.core.lifecycle.startup import open_host
 from torpor.daemon.middleware import wrap
 from torpor.features import registry

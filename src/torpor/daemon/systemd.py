@@ -11,7 +11,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from torpor.daemon import unit
+from torpor.daemon import systemd_unit
 
 _BOOTED = Path("/run/systemd/system")
 _ANSWER_SECONDS = 5
@@ -23,9 +23,9 @@ def host_is_stopping() -> bool:
 
 def service_is_restarting() -> bool:
     """Whether this process is the user service, and a restart of it is under way."""
-    if f"/{unit.NAME}".encode() not in Path("/proc/self/cgroup").read_bytes():
+    if f"/{systemd_unit.NAME}".encode() not in Path("/proc/self/cgroup").read_bytes():
         return False
-    return "restart" in _systemctl("--user", "--no-legend", "list-jobs", unit.NAME).split()
+    return "restart" in _systemctl("--user", "--no-legend", "list-jobs", systemd_unit.NAME).split()
 
 
 def short_stop_limit() -> str | None:

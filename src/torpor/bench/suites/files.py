@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torpor import Sandbox, wire
-from torpor.bench.bare import open_bare
+from torpor.bench.bare_runsc import open_bare
 from torpor.bench.measure import Bench, Row, timed
 from torpor.units import MIB
 

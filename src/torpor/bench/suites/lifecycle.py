@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from torpor import Sandbox, wire
-from torpor.bench.bare import Bare, open_bare
+from torpor.bench.bare_runsc import Bare, open_bare
 from torpor.bench.measure import Bench, Row, holder, timed
 from torpor.units import MIB
 

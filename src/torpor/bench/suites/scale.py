@@ -77,7 +77,7 @@ def _run(count: int) -> Sandbox:
 
 
 def _copy(bench: Bench, paused: list[str], total: int) -> list[str]:
-    from torpor.bench.crowd import copy_paused
+    from torpor.bench.paused_copies import copy_paused
 
     stop_daemon(bench.home)
     return asyncio.run(copy_paused(bench.home, paused, list(map(_labels, range(len(paused), total)))))

@@ -33,18 +33,18 @@ def install(
 
     require_linux()
     from torpor import durable
-    from torpor.daemon import systemd, unit
+    from torpor.daemon import systemd, systemd_unit
 
-    path = unit.path()
+    path = systemd_unit.path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    durable.write(path, unit.text().encode(), mode=0o600)
+    durable.write(path, systemd_unit.text().encode(), mode=0o600)
     if now:
-        for arguments in (["daemon-reload"], ["enable", unit.NAME], ["restart", unit.NAME]):
+        for arguments in (["daemon-reload"], ["enable", systemd_unit.NAME], ["restart", systemd_unit.NAME]):
             _systemctl(arguments)
     if limit := systemd.short_stop_limit():
         print(_TOO_LITTLE_TIME.format(limit=limit), file=sys.stderr)
     if as_json:
-        return output.print_json({"path": str(path), "unit": unit.NAME, "started": now})
+        return output.print_json({"path": str(path), "unit": systemd_unit.NAME, "started": now})
     print(f"wrote {output.printable(path)}")
     print("the service is running" if now else f"To start it: {_TO_START}")
     print("To keep it and its sandboxes while you are logged out: loginctl enable-linger")

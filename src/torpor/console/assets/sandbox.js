@@ -8,7 +8,7 @@ import { approvalLink } from "./inbox.js";
 import { labelChips, sandboxLink } from "./sandboxes.js";
 import { terminalTab } from "./terminal.js";
 import { timeline } from "./timeline.js";
-import { eventsTab, processesTab } from "./trail.js";
+import { eventsTab, processesTab } from "./activity.js";
 import { tree } from "./tree.js";
 
 const MOVES = {
