@@ -27,7 +27,7 @@ def folder() -> Path:
     return config.config_file().with_name("trusted")
 
 
-def kept_at(url: str) -> Path:
+def path_for(url: str) -> Path:
     """The path of a server's trusted certificate.
 
     Each server has its own, so none can stand in for another.
@@ -38,4 +38,4 @@ def kept_at(url: str) -> Path:
 
 def trusted_for(url: str) -> str | None:
     """The file that `torpor trust` has kept for this server."""
-    return str(path) if url.startswith("https:") and os.path.isfile(path := kept_at(url)) else None
+    return str(path) if url.startswith("https:") and os.path.isfile(path := path_for(url)) else None

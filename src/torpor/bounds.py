@@ -75,7 +75,7 @@ class RequestModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _few_fields(cls, given: Any) -> Any:
-        """Refuse an object with very many fields, since Pydantic would build an error for each unknown one."""
+        """Refuse an object with very many fields, since Pydantic builds an error for each unknown one."""
         if isinstance(given, dict) and len(given) > MAX_FIELDS:
             raise InvalidError(f"an object has {len(given):,} fields, and none takes more than {MAX_FIELDS}")
         return given

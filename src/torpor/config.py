@@ -6,7 +6,6 @@ typed settings are in `torpor.settings`.
 
 from __future__ import annotations
 
-import codecs
 import errno
 import os
 import tomllib
@@ -35,8 +34,7 @@ def file_values() -> dict[str, Any]:
             raw = file.read(_MAX_FILE_BYTES + 1)
         if len(raw) > _MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = _parse(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        table = _parse(raw.decode("utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except UnicodeDecodeError as error:
@@ -66,7 +64,6 @@ def file_values() -> dict[str, Any]:
 
 
 def _parse(text: str) -> dict[str, Any]:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -139,5 +139,5 @@ def _ask(tour: _Tour, sandbox: Sandbox) -> None:
     )
     with tour.step("The demo approves, in place of a person"):
         pending[0].approve("go ahead")
-        said = script.wait(120).stdout.strip()
-    tour.claim(said == f"{script.pid} heard: go ahead", f"the script goes on from that line: pid {said}")
+        reply = script.wait(120).stdout.strip()
+    tour.claim(reply == f"{script.pid} heard: go ahead", f"the script goes on from that line: pid {reply}")

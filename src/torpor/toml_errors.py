@@ -36,7 +36,8 @@ _CAUSES = (
 
 def explain(text: str, error: ValueError) -> str:
     """Explain tomllib's `error` about `text`."""
-    lines = text.rstrip().split("\n")
+    lines = re.split(r"\r?\n", text.rstrip())
+    # Before Python 3.14, tomllib gives the reason and the line only in the error's text.
     found = re.fullmatch(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", str(error), re.DOTALL)
     if found is None:
         return str(error)

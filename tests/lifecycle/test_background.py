@@ -18,7 +18,7 @@ from torpor.core.lifecycle import ending, resting, stopping
 from torpor.core.lifecycle.startup import open_host
 from torpor.core.principal import Principal, Role
 from torpor.e2b import tokens
-from torpor.e2b.state import Memory
+from torpor.e2b.state import E2bState
 from torpor.errors import UnavailableError
 from torpor.features import registry
 from torpor.features.processes.last_seen import LastSeen
@@ -72,7 +72,7 @@ async def test_a_transaction_that_is_run_again_writes_the_same(shared_home, monk
 
 async def test_a_transaction_that_is_undone_leaves_nothing_in_memory(shared_home, monkeypatch):
     async with own_host(shared_home) as (_, host):
-        record, memory, calls = await create(host), Memory(), []
+        record, memory, calls = await create(host), E2bState(), []
 
         async def undo(work):
             def undone(connection):

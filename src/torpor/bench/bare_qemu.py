@@ -58,7 +58,7 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
         saved.mkdir()
         for name in ("monitor", "steward"):  # or a line would seem to have ended before QEMU opens it
             stack.callback(os.close, os.open(folder / f"run/{name}.out", os.O_RDWR))
-        monitor, steward = (
+        monitor, vm_init = (
             stack.enter_context(contextlib.closing(JsonPipe(folder / "run" / name)))
             for name in ("monitor", "steward")
         )
@@ -66,7 +66,7 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
         starting.for_restore(folder, checkpoint)
         pid, stream = _spawn(folder, machine, program, stack)
         await monitor.call("qmp_capabilities", _SECONDS)
-        await steward.call("thaw", _SECONDS, time=time.time_ns(), seed=os.urandom(32).hex())
+        await vm_init.call("thaw", _SECONDS, time=time.time_ns(), seed=os.urandom(32).hex())
         channel = Channel("", _no_calls, lambda _: None)
         channel.attach(stream, stream)
         stack.callback(channel.detach)
@@ -74,7 +74,7 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
             await channel.greet({"id": sandbox_id, "env": {}})
             await channel.call("ping")
         restored = time.perf_counter()
-        await steward.call("freeze", _SECONDS)
+        await vm_init.call("freeze", _SECONDS)
         await monitor.call("stop", _SECONDS)
         await saving.save(machine, monitor, pid, folder, saved, str(folder / "run"))
         for path in (*saved.iterdir(), saved):

@@ -33,7 +33,7 @@ for line in sys.stdin:
 
 
 class BareGuest:
-    def __init__(self, bare: Bare, name: str, how: list[str | Path]) -> None:
+    def __init__(self, bare: BareRunsc, name: str, how: list[str | Path]) -> None:
         self._bare, self.name = bare, name
         theirs_in, self._input = os.pipe()
         self._output, theirs_out = os.pipe()
@@ -78,7 +78,7 @@ class BareGuest:
         self._bare.run(self._bare.argv("delete", "--force", self.name))
 
 
-class Bare:
+class BareRunsc:
     def __init__(self, folder: Path, enter: list[str | Path]) -> None:
         self.folder, self._enter = folder, enter
         self._runsc = toolchain.ensure_runsc(config.cache()).path
@@ -131,7 +131,7 @@ class Bare:
 
 
 @contextlib.contextmanager
-def open_bare(folder: Path) -> Iterator[Bare]:
+def open_bare(folder: Path) -> Iterator[BareRunsc]:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with contextlib.ExitStack() as stack:
         enter: list[str | Path] = []
@@ -151,6 +151,6 @@ def open_bare(folder: Path) -> Iterator[Bare]:
                 "--net",
                 "--preserve-credentials",
             ]
-        bare = Bare(folder, enter)
+        bare = BareRunsc(folder, enter)
         stack.callback(bare.clear)
         yield bare

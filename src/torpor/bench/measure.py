@@ -88,7 +88,7 @@ class Bench:
     def request(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
         return finish(connect(blocking=True).json(method, path, body, **options))
 
-    def settle(self) -> None:
+    def wait_for_pool(self) -> None:
         """Wait until the pool is full, so that filling it takes no CPU from what is timed."""
         deadline = time.monotonic() + _POOL_SECONDS
         while self.request("GET", "/daemon")["pool"]["filling"] and time.monotonic() < deadline:
@@ -118,7 +118,7 @@ class Bench:
         for sandbox in Sandbox.list():
             sandbox.terminate()
 
-    def chosen(self) -> contextlib.AbstractContextManager[None]:
+    def selected(self) -> contextlib.AbstractContextManager[None]:
         """Point the SDK at this home's daemon inside the block."""
         return _environment({"TORPOR_HOME": str(self.home)})
 
@@ -129,7 +129,7 @@ class Bench:
         try:
             yield other
         finally:
-            with other.chosen():
+            with other.selected():
                 other.close()
 
     def close(self) -> None:

@@ -56,8 +56,8 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
         fleet.records.give_up()
         stopping.set()
 
-    def given_up() -> None:
-        """Restart or stop after losing the lease: the state in memory is stale, and nothing begun can commit."""
+    def lease_lost() -> None:
+        """Restart or stop after losing the lease: memory is stale, and nothing begun can commit."""
         if fleet.rejoins:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         stop()
@@ -73,12 +73,12 @@ def join(fleet: Fleet, local: ASGIApp, remote: ASGIApp, stopping: asyncio.Event)
     # systemd sends this along with SIGTERM, and it must not count as the second signal.
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
     router = _Router(fleet, {True: local, False: remote})
-    fleet.on_given_up, fleet.link.handlers["call"] = given_up, router.answer
+    fleet.on_given_up, fleet.link.handlers["call"] = lease_lost, router.answer
     fleet.host.tasks.spawn(fleet.link.serve())
     return router.entrance(local=True), router.entrance(local=False)
 
 
-class _Tape:
+class _ReplayableRequest:
     """Records the start of a request, so that it can be replayed on another host."""
 
     def __init__(self, receive: Receive) -> None:
@@ -124,7 +124,7 @@ class _Router:
         await relay.answer(wire, head, app)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send, detour: Detour, hops: int) -> None:
-        begun, tape = False, _Tape(receive)
+        begun, request = False, _ReplayableRequest(receive)
 
         async def sending(message: Message) -> None:
             nonlocal begun
@@ -138,7 +138,7 @@ class _Router:
                 if wire is not None:
                     about = {"local": scope[LOCAL], "entrance": scope[ENTRANCE], "hops": hops + 1}
                     about |= {name: getattr(detour, name) for name in ("tried", "placed", "lent")}
-                    await relay.call(wire, about, scope, tape.receive, sending)
+                    await relay.call(wire, about, scope, request.receive, sending)
                 return wire is not None
 
         try:
@@ -146,9 +146,9 @@ class _Router:
             if subject and await served_elsewhere(*subject, wait=not _any_host_knows(scope)):
                 return
             for _ in range(_MAX_HOPS):
-                if not await self._serve_here(scope, tape, sending, detour):
+                if not await self._serve_here(scope, request, sending, detour):
                     return
-                tape.rewind()
+                request.rewind()
                 if await served_elsewhere(await self._follow(scope, detour)):
                     return
             raise UnavailableError("no host can take this call now; try again", code="no_capacity")
@@ -161,20 +161,22 @@ class _Router:
                 return await send({"type": "websocket.close", "code": 1013})
             await JSONResponse({"error": error.to_json()}, error.status)(scope, receive, send)
 
-    async def _serve_here(self, scope: Scope, tape: _Tape, send: Send, detour: Detour) -> bool:
+    async def _serve_here(
+        self, scope: Scope, request: _ReplayableRequest, send: Send, detour: Detour
+    ) -> bool:
         """Serve a call on this host. True if it needs another host, in which case its error was not sent."""
         held_back, detour.to, detour.ready, detour.foreign = False, None, None, None
 
         async def sending(message: Message) -> None:
             nonlocal held_back
             if message["type"] == "http.response.start":
-                held_back = message["status"] >= 400 and detour.to is not None and tape.whole
+                held_back = message["status"] >= 400 and detour.to is not None and request.whole
             if not held_back:
                 await send(message)
 
         placement.detour.set(detour)
         try:
-            await self._apps[scope[LOCAL]](scope, tape.receive, sending)
+            await self._apps[scope[LOCAL]](scope, request.receive, sending)
         finally:
             placement.detour.set(None)
         return held_back

@@ -55,7 +55,7 @@ def _address(scope: Scope) -> str | None:
 
 
 def _cannot_repeat(scope: Scope) -> bool:
-    """Whether a refused call would be lost: E2B's SDKs retry few calls, and a piped upload cannot be resent."""
+    """Whether a refusal would lose the call: E2B's SDKs retry few, and a piped upload cannot be resent."""
     return addressing.is_ours(scope) or any(name == b"transfer-encoding" for name, _ in scope["headers"])
 
 

@@ -64,10 +64,10 @@ async def call(wire: PeerConnection, about: Head, scope: Scope, receive: Receive
                 await wire.send(*_pack(message))
             await wire.send(*_pack(message))
 
-    told: dict[str, Any] = {name: scope[name] for name in _PLAIN if name in scope}
-    told |= {name: scope[name].decode("latin-1") for name in _BINARY if scope.get(name) is not None}
-    told |= {"extensions": scope.get("extensions") or {}}
-    wire.write({"type": "call", "scope": _pack(told | {"headers": scope["headers"]})[0], **about})
+    fields: dict[str, Any] = {name: scope[name] for name in _PLAIN if name in scope}
+    fields |= {name: scope[name].decode("latin-1") for name in _BINARY if scope.get(name) is not None}
+    fields |= {"extensions": scope.get("extensions") or {}}
+    wire.write({"type": "call", "scope": _pack(fields | {"headers": scope["headers"]})[0], **about})
     passing = asyncio.create_task(pass_on())
     try:
         while (frame := await wire.receive())[0]["type"] != _DONE:

@@ -89,9 +89,9 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
     home = config.ensure_home(config.home())
     check_settings()
     os.umask(0o022)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with _only_daemon(home):
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    with _daemon_lock(home):
         if systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
             raise UnavailableError("the host is shutting down; try again later", code="host_stopping")
         logs.configure(home / "daemon.log" if log_file else None)
@@ -99,7 +99,7 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
 
 
 @contextlib.contextmanager
-def _only_daemon(home: Path) -> Iterator[None]:
+def _daemon_lock(home: Path) -> Iterator[None]:
     with (home / wire.LOCK).open("a") as lock:
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while True:
@@ -152,7 +152,7 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
             servers = [(Server(local, stopping), listener)]
             if serving.listening is not None:
                 servers.append((_tcp_server(remote, stopping, serving), serving.listening))
-            host.tasks.spawn(_end_with_home(host, stopping))
+            host.tasks.spawn(_stop_when_home_goes(host, stopping))
             gc.freeze()  # what start-up made stays, so collections need not walk it
             gc.enable()
             log.info("serving %s", serving.listen_url or f"unix://{home / wire.SOCKET}")
@@ -175,7 +175,7 @@ def _tcp_server(app: ASGIApp, stopping: asyncio.Event, serving: Serving) -> Serv
     return Server(app, stopping, tls.server_context(serving), **options)
 
 
-async def _end_with_home(host: Host, stopping: asyncio.Event) -> None:
+async def _stop_when_home_goes(host: Host, stopping: asyncio.Event) -> None:
     """Stop when the home goes. Its guests are killed if it was deleted, and go on if it was moved."""
     own, instances = (host.home / wire.LOCK).stat(), os.open(host.home / "instances", os.O_RDONLY)
     try:

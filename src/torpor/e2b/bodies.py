@@ -40,7 +40,7 @@ def make_router() -> APIRouter:
     return router
 
 
-def moment(seconds: float) -> str:
+def rfc3339(seconds: float) -> str:
     """Format a time as RFC 3339. It is clamped, since a guest may claim any time for a file."""
     clamped = min(max(seconds, 0), 253402300799)
     return datetime.datetime.fromtimestamp(clamped, datetime.UTC).isoformat().replace("+00:00", "Z")

@@ -11,14 +11,14 @@ from torpor.routes.app import as_torpor_error
 
 # The phrases by which the SDKs recognise a sandbox that has ended or is paused.
 _GONE = "the sandbox was not found: the sandbox was killed or reached its end of life"
-_RESTS = "the sandbox was not found running: it is paused; connect to it to resume it"
+_PAUSED = "the sandbox was not found running: it is paused; connect to it to resume it"
 _NOT_RUNNING = {
     "sandbox_not_found": _GONE,
     "sandbox_terminated": _GONE,
     "sandbox_failed": _GONE,
     "sandbox_died": _GONE,
-    "sandbox_paused": _RESTS,
-    "sandbox_stopped": _RESTS,
+    "sandbox_paused": _PAUSED,
+    "sandbox_stopped": _PAUSED,
     "port_closed": "the sandbox is running but the port is not open",
 }
 # Statuses for calls inside a sandbox, where E2B's differ from ours.
@@ -95,7 +95,7 @@ def with_retry_after(response: Response, error: Exception) -> Response:
     return response
 
 
-def _inside(error: Exception) -> tuple[int, str, str]:
+def _sandbox_error(error: Exception) -> tuple[int, str, str]:
     coded = _coded(error)
     if words := _NOT_RUNNING.get(coded.code):
         return 502, f"{words} ({coded})", coded.code
@@ -103,11 +103,11 @@ def _inside(error: Exception) -> tuple[int, str, str]:
 
 
 def for_sandbox(error: Exception) -> Response:
-    status, message, _ = _inside(error)
+    status, message, _ = _sandbox_error(error)
     return reply(status, message)
 
 
 def for_rpc(error: Exception) -> tuple[int, dict[str, str]]:
-    status, message, code = _inside(error)
+    status, message, code = _sandbox_error(error)
     name = "already_exists" if code == "file_exists" else _RPC_CODES.get(status, "internal")
     return status, {"code": name, "message": _text(message)}

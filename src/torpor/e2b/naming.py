@@ -16,13 +16,13 @@ from torpor.records import e2b
 from torpor.records.checkpoints import CheckpointRecord
 
 DEFAULT_TAG = "default"
-_STAND_INS = {"code-interpreter-v1": "code-interpreter"}
+_ALIASES = {"code-interpreter-v1": "code-interpreter"}
 
 
 def split(reference: str) -> tuple[str, str]:
     """The name and the tag in `team/name:tag`. A key's project stands for the team."""
     name, _, tag = reference.rpartition("/")[2].partition(":")
-    return _STAND_INS.get(name, name), tag or DEFAULT_TAG
+    return _ALIASES.get(name, name), tag or DEFAULT_TAG
 
 
 def tagged(name: str, tag: str) -> str:
@@ -55,12 +55,12 @@ async def find_snapshot(host: Host, project_id: str, reference: str) -> Checkpoi
     return None
 
 
-async def give_names(
-    host: Host, project_id: str, image: catalogue.Image, names: list[str], noted: dict[str, Any]
+async def tag_image(
+    host: Host, project_id: str, image: catalogue.Image, names: list[str], stored: dict[str, Any]
 ) -> None:
     def write(connection: sa.Connection) -> None:
         for name in names:
-            e2b.put(connection, project_id, e2b.E2bKind.TEMPLATE, name, noted)
+            e2b.put(connection, project_id, e2b.E2bKind.TEMPLATE, name, stored)
 
     await catalogue.put(host, project_id, image, names)
     await host.records.write(write)

@@ -29,7 +29,7 @@ class Rule(Body):
     transform: Transform = Transform()
 
 
-class Outward(Body):
+class EgressOptions(Body):
     allow_out: Annotated[list[Word], FEW_RULES] | None = None
     deny_out: Annotated[list[Word], AtMost(MAX_RULES)] | None = None
     rules: Annotated[dict[Word, Annotated[list[Rule], AtMost(64)]], FEW_RULES] = {}
@@ -42,13 +42,13 @@ class Plan:
     egress: list[str] | None
     secrets: list[str]
     extra: dict[str, Any]
-    terms: dict[str, Any]
+    settings: dict[str, Any]
 
     def applied_to(self, spec: Spec) -> Spec:
         former = spec.extra.get(EXTRA, {})
         kept = [name for name in spec.secrets if name not in former.get("quoted", ())]
         quoted = [name for name in self.secrets if name not in kept]
-        extra = spec.extra | self.extra | {EXTRA: former | self.terms | {"quoted": quoted}}
+        extra = spec.extra | self.extra | {EXTRA: former | self.settings | {"quoted": quoted}}
         return spec.changed(egress=self.egress, secrets=kept + quoted, extra=extra)
 
 
@@ -72,21 +72,21 @@ def _egress(allowed: list[str], denied: list[str], ceiling: Sequence[str] | None
     return [*ceiling, *allowed]
 
 
-async def plan(call: Call, asked: Outward, internet: bool | None) -> Plan:
-    if asked.egress_proxy is not None:
+async def plan(call: Call, body: EgressOptions, internet: bool | None) -> Plan:
+    if body.egress_proxy is not None:
         raise unsupported(
             "egressProxy", "set HTTPS_PROXY for the daemon, which all sandboxes then go through"
         )
-    if asked.dns_servers:
+    if body.dns_servers:
         raise unsupported("dnsServers", "the daemon resolves each allowed name itself")
-    denied = _ranges(asked.deny_out or []) + ([_ALL_TRAFFIC] if internet is False else [])
+    denied = _ranges(body.deny_out or []) + ([_ALL_TRAFFIC] if internet is False else [])
     headers = {
         host: {name: value for rule in rules for name, value in rule.transform.headers.items()}
-        for host, rules in asked.rules.items()
+        for host, rules in body.rules.items()
     }
     sealed, secrets = (
         await call.host.use(Secrets).seal_headers(call.project_id, headers) if headers else (None, [])
     )
     extra = {DENIED: [] if _ALL_TRAFFIC in denied else denied, HEADER_RULES: sealed}
-    terms = {"allow_out": asked.allow_out, "deny_out": asked.deny_out, "internet": internet}
-    return Plan(_egress(asked.allow_out or [], denied, call.who.egress), secrets, extra, terms)
+    settings = {"allow_out": body.allow_out, "deny_out": body.deny_out, "internet": internet}
+    return Plan(_egress(body.allow_out or [], denied, call.who.egress), secrets, extra, settings)

@@ -15,7 +15,7 @@ from torpor.errors import InvalidError
 from torpor.images import recipe
 from torpor.images.recipe import Configure, Copy, FromImage, FromRegistry, Login, Recipe, Run, Warm, Workdir
 
-_STAND_INS = {"e2bdev/base": "base", "e2bdev/code-interpreter": "code-interpreter"}
+_BUILT_IN = {"e2bdev/base": "base", "e2bdev/code-interpreter": "code-interpreter"}
 _SHELL = ["/bin/bash", "-c"]
 _READY_SECONDS = 300
 # E2B gives every image this user, with sudo.
@@ -33,7 +33,7 @@ class TemplateStep(Body):
     force: bool = False
 
 
-class BuildOrder(Body):
+class BuildRequest(Body):
     from_image: Word | None = None
     from_template: Word | None = None
     from_image_registry: Annotated[dict[Word, recipe.Text | None], AtMost(16)] | None = None
@@ -47,7 +47,7 @@ class BuildOrder(Body):
         """The image of ours that it begins with, if it does not come from a registry."""
         if self.from_template:
             return naming.image_name(self.from_template)
-        return _STAND_INS.get((self.from_image or "e2bdev/base").removesuffix(":latest"))
+        return _BUILT_IN.get((self.from_image or "e2bdev/base").removesuffix(":latest"))
 
 
 def _login(given: Mapping[str, Any] | None) -> Login | None:
@@ -101,22 +101,22 @@ class Translation(NamedTuple):
 
 
 def translate(
-    order: BuildOrder, parent_user: str, parent_env: Mapping[str, str], uploads: Mapping[str, str]
+    request: BuildRequest, parent_user: str, parent_env: Mapping[str, str], uploads: Mapping[str, str]
 ) -> Translation:
     source: recipe.Source
     first: list[recipe.Step]
-    if order.parent is not None:
-        source, first = FromImage(name=order.parent), [Configure(user=parent_user, shell=_SHELL)]
+    if request.parent is not None:
+        source, first = FromImage(name=request.parent), [Configure(user=parent_user, shell=_SHELL)]
     else:
-        source = FromRegistry(reference=order.from_image or "", login=_login(order.from_image_registry))
+        source = FromRegistry(reference=request.from_image or "", login=_login(request.from_image_registry))
         add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
         first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
     env = dict(parent_env)
-    steps = [*first, *(_step(step, uploads, env) for step in order.steps)]
+    steps = [*first, *(_step(step, uploads, env) for step in request.steps)]
     warm = None
-    if order.start_cmd or order.ready_cmd:
-        start, ready = order.start_cmd or "true", order.ready_cmd or None
+    if request.start_cmd or request.ready_cmd:
+        start, ready = request.start_cmd or "true", request.ready_cmd or None
         warm = Warm(start=start, ready=ready, env=env, timeout=_READY_SECONDS)
-    afresh = order.force or any(step.force for step in order.steps)
-    made = Recipe(source=source, steps=steps, warm=warm, pull=order.force, cache=not afresh)
+    afresh = request.force or any(step.force for step in request.steps)
+    made = Recipe(source=source, steps=steps, warm=warm, pull=request.force, cache=not afresh)
     return Translation(made, len(first), env)

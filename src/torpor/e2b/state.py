@@ -14,7 +14,7 @@ from torpor.features.files.guest_files import FileEvent
 
 
 @dataclass
-class Watcher:
+class PolledWatch:
     """A watch that its client polls."""
 
     user: str | None
@@ -25,7 +25,7 @@ class Watcher:
 
 
 @dataclass
-class Build:
+class TemplateBuild:
     project_id: str
     name: str
     tags: list[str]
@@ -37,16 +37,16 @@ class Build:
 
 
 @dataclass
-class Memory:
-    watchers: dict[str, dict[str, Watcher]] = field(default_factory=dict)  # by sandbox, and then by id
-    builds: dict[str, Build] = field(default_factory=dict)
+class E2bState:
+    watchers: dict[str, dict[str, PolledWatch]] = field(default_factory=dict)  # by sandbox, and then by id
+    builds: dict[str, TemplateBuild] = field(default_factory=dict)
     samples: dict[str, deque[dict[str, Any]]] = field(default_factory=dict)  # metrics, by sandbox
     pruned_at: float = 0
 
 
-async def _memory(request: Request) -> Memory:
-    memory: Memory = request.app.state.memory
-    return memory
+async def _state(request: Request) -> E2bState:
+    e2b_state: E2bState = request.app.state.e2b
+    return e2b_state
 
 
-Remembered = Annotated[Memory, Depends(_memory)]
+SharedState = Annotated[E2bState, Depends(_state)]

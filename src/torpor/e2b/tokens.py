@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from torpor.core import principal
 from torpor.core.host import Host
 from torpor.core.principal import Principal
-from torpor.e2b.state import Memory
+from torpor.e2b.state import E2bState
 from torpor.errors import UnauthorizedError
 from torpor.features.auth.keys import Keys
 from torpor.features.auth.rate_limit import RateLimit
@@ -62,17 +62,17 @@ async def contexts_bearer(host: Host, sandbox_id: str, token: str) -> Principal:
 
 
 def note_holder(
-    host: Host, memory: Memory, connection: sa.Connection, record: SandboxRecord, who: Principal
+    host: Host, e2b_state: E2bState, connection: sa.Connection, record: SandboxRecord, who: Principal
 ) -> None:
     e2b.add_holder(connection, record, who.key_id or _LOCAL)
-    if abs(host.clock.now() - memory.pruned_at) > _PRUNE_SECONDS:
+    if abs(host.clock.now() - e2b_state.pruned_at) > _PRUNE_SECONDS:
         e2b.prune_holders(connection)
-        after_commit(connection, lambda: setattr(memory, "pruned_at", host.clock.now()))
+        after_commit(connection, lambda: setattr(e2b_state, "pruned_at", host.clock.now()))
 
 
-async def ensure_holder(host: Host, memory: Memory, record: SandboxRecord, who: Principal) -> None:
+async def ensure_holder(host: Host, e2b_state: E2bState, record: SandboxRecord, who: Principal) -> None:
     if not await host.records.read(lambda c: e2b.has_holder(c, record.id, who.key_id or _LOCAL)):
-        await host.records.write(lambda c: note_holder(host, memory, c, record, who))
+        await host.records.write(lambda c: note_holder(host, e2b_state, c, record, who))
 
 
 async def signer(
@@ -87,13 +87,13 @@ async def signer(
         digest = hashlib.sha256(":".join(parts).encode(errors="replace")).digest()
         return same(signature, "v1_" + base64.b64encode(digest).decode().rstrip("="))
 
-    def look(connection: sa.Connection) -> tuple[str, str] | None:
+    def search(connection: sa.Connection) -> tuple[str, str] | None:
         among = sa.true() if sandbox_id is None else e2b.holders.c.sandbox_id == sandbox_id
         rows = connection.execute(e2b.holders.select().where(among)).all()
         issued = ((row.sandbox_id, issue(host, row.sandbox_id, row.key_id)) for row in rows)
         return next((each for each in issued if signs(each[1])), None)
 
-    if not signature.startswith("v1_") or not (found := await host.records.read(look)):
+    if not signature.startswith("v1_") or not (found := await host.records.read(search)):
         await host.use(RateLimit).count(None)
         raise UnauthorizedError("the signature is missing or wrong")
     if expiry and not (expiry.isdecimal() and float(expiry) >= host.clock.now()):

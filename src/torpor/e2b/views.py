@@ -11,7 +11,7 @@ from torpor.core.host import Host
 from torpor.core.principal import Principal
 from torpor.core.slots import not_found
 from torpor.e2b import tokens
-from torpor.e2b.bodies import moment
+from torpor.e2b.bodies import rfc3339
 from torpor.errors import NotFoundError
 from torpor.features.timers import run_timeout
 from torpor.records.e2b import EXTRA
@@ -24,7 +24,7 @@ ENVD_VERSION = "0.6.4"  # the SDKs choose what to use by it
 STATES = {"running": [State.RUNNING], "paused": [State.PAUSED, State.SLEEPING, State.STOPPED]}
 
 
-class Terms(BaseModel):
+class E2bSettings(BaseModel):
     """A sandbox's settings that only the E2B API reads.
 
     It is a stored format; native sandboxes have the defaults.
@@ -40,22 +40,22 @@ class Terms(BaseModel):
     quoted: list[str] = []  # the secrets that it has only for its header rules
 
 
-def terms_of(record: SandboxRecord) -> Terms:
-    return Terms.model_validate(record.spec.extra.get(EXTRA, {}))
+def settings_of(record: SandboxRecord) -> E2bSettings:
+    return E2bSettings.model_validate(record.spec.extra.get(EXTRA, {}))
 
 
 def template_of(record: SandboxRecord) -> str:
-    return terms_of(record).template or record.spec.image
+    return settings_of(record).template or record.spec.image
 
 
 def resumes_itself(record: SandboxRecord) -> bool:
-    return (lease := run_timeout.timeout_of(record)) is not None and lease.then == "sleep"
+    return (timer := run_timeout.timeout_of(record)) is not None and timer.then == "sleep"
 
 
 def variables(record: SandboxRecord) -> dict[str, str]:
     """The variables that E2B gives each process, except those that the sandbox sets itself."""
-    told = {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": record.id, "E2B_TEMPLATE_ID": template_of(record)}
-    return {name: value for name, value in told.items() if name not in record.spec.env}
+    added = {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": record.id, "E2B_TEMPLATE_ID": template_of(record)}
+    return {name: value for name, value in added.items() if name not in record.spec.env}
 
 
 async def existing(call: Call, reference: str) -> SandboxRecord:
@@ -90,26 +90,26 @@ def _end(record: SandboxRecord) -> float:
 
 
 def detail(record: SandboxRecord) -> dict[str, Any]:
-    spec, terms, lease = record.spec, terms_of(record), run_timeout.timeout_of(record)
+    spec, settings, timer = record.spec, settings_of(record), run_timeout.timeout_of(record)
     network = {
-        "allowPublicTraffic": terms.public,
-        "allowOut": terms.allow_out,
-        "denyOut": terms.deny_out,
-        "maskRequestHost": terms.mask_host,
+        "allowPublicTraffic": settings.public,
+        "allowOut": settings.allow_out,
+        "denyOut": settings.deny_out,
+        "maskRequestHost": settings.mask_host,
     }
     shown = _identity(record) | {
-        "startedAt": moment(record.created_at),
-        "endAt": moment(_end(record)),
+        "startedAt": rfc3339(record.created_at),
+        "endAt": rfc3339(_end(record)),
         "cpuCount": math.ceil(spec.cpus),
         "memoryMB": spec.memory_mb,
         "diskSizeMB": spec.disk_mb,
         "state": "running" if record.state is State.RUNNING else "paused",
         "metadata": record.labels,
-        "allowInternetAccess": terms.internet,
+        "allowInternetAccess": settings.internet,
         "network": {name: value for name, value in network.items() if value is not None},
         "volumeMounts": [{"name": use.partition(":")[0], "path": path} for path, use in spec.volumes.items()],
         "lifecycle": {
-            "onTimeout": "pause" if lease and lease.then != "terminate" else "kill",
+            "onTimeout": "pause" if timer and timer.then != "terminate" else "kill",
             "autoResume": resumes_itself(record) or record.state is State.SLEEPING,
         },
     }

@@ -52,9 +52,9 @@ async def exec(
     ) as items:
         async for item in items:
             if isinstance(item, Chunk):
-                room = PAGE // 2 - len(head)
-                head += item.data[:room]
-                tail += item.data[room:]
+                space = PAGE // 2 - len(head)
+                head += item.data[:space]
+                tail += item.data[space:]
                 del tail[: -PAGE // 2]
             else:
                 info = item

@@ -40,7 +40,7 @@ def build_server() -> MCPServer:
     return server
 
 
-def _behind_a_key(app: ASGIApp) -> ASGIApp:
+def _require_key(app: ASGIApp) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             try:
@@ -83,7 +83,7 @@ def serve_http(
     any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     app = build_server().streamable_http_app(stateless_http=True, transport_security=any_host)
     options = uvicorn.Config(
-        _behind_a_key(app),
+        _require_key(app),
         log_level="warning",
         ssl_certfile=certificate,
         ssl_keyfile=key,

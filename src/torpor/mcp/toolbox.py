@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -91,13 +92,9 @@ def text_of(data: bytes) -> str:
 
 def whole_characters(data: bytes) -> bytes:
     """Drop a UTF-8 character that was cut off at the end, so that the next page has it whole."""
-    for back in range(1, min(4, len(data))):
-        if (byte := data[-back]) >= 0xC0:
-            length = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4
-            return data[:-back] if back < length else data
-        if byte < 0x80:
-            break
-    return data
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(data)
+    return data.removesuffix(decoder.getstate()[0])
 
 
 def cut_in_middle(head: bytes, tail: bytes, left_out: int, how: str) -> str:

@@ -36,12 +36,12 @@ def run(bench: Bench) -> Iterator[Row]:
             next(lines)  # from here on the output is being followed, and reading it wakes nothing
             for _ in range(bench.rounds):
                 sandbox.sleep(tier=tier)
-                bench.settle()
+                bench.wait_for_pool()
                 resumes.append(timed(sandbox.resume))
                 agent.write("\n")
                 approval = _pending(sandbox)
                 sandbox.sleep(tier=tier)
-                bench.settle()
+                bench.wait_for_pool()
                 decisions.append(_until_line(approval.approve, lines))
             lines.close()
         plain = statistics.median(resumes)

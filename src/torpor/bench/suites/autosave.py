@@ -92,17 +92,17 @@ def run(bench: Bench) -> Iterator[Row]:
     }
     with (
         bench.another() as other,
-        other.chosen(),
+        other.selected(),
         other.settings(TORPOR_AUTOSAVE="off", TORPOR_POOL_SIZE="0"),
     ):
         off = _Side(other, Sandbox.create())
         for fill in fills.values():
             off.run(fill)
-        with bench.chosen(), bench.settings(TORPOR_AUTOSAVE="60s"):
+        with bench.selected(), bench.settings(TORPOR_AUTOSAVE="60s"):
             on = _Side(bench, Sandbox.create())
             for side in (off, on):
                 side.sandbox.files.upload(material / "tests", "tests")
-            bench.settle()
+            bench.wait_for_pool()
             for name, fill in fills.items():
                 on.run(fill)
                 yield Row(f"saved after {name}", [on.await_save()], "s", target="10 s", limit=10)

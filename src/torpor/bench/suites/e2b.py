@@ -31,7 +31,7 @@ def run(bench: Bench) -> Iterator[Row]:
     theirs = importlib.import_module("e2b").Sandbox
 
     def create(make: Callable[[], Any]) -> float:
-        bench.settle()
+        bench.wait_for_pool()
         took = timed(make)
         bench.clear()
         return took
@@ -42,7 +42,7 @@ def run(bench: Bench) -> Iterator[Row]:
     yield _row("create", [(create(makers[0]), create(makers[1])) for _ in range(2 * bench.rounds)])
 
     own, other = Sandbox.create(), theirs.create(**options)
-    bench.settle()
+    bench.wait_for_pool()
     # The login shell that E2B's SDK asks for runs on both sides.
     commands = lambda: own.exec(["/bin/bash", "-l", "-c", "true"]), lambda: other.commands.run("true")
     yield _row(

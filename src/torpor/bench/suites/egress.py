@@ -87,10 +87,10 @@ def _download(sandbox: Sandbox, url: str, *options: str) -> float:
 
 def _metered(sandbox: Sandbox, name: str, argv: list[str], turns: int) -> Row:
     before, began = sandbox.usage().active_seconds, time.monotonic()
-    said = sandbox.exec([*argv, str(turns)], check=True).stdout.splitlines()
+    replies = sandbox.exec([*argv, str(turns)], check=True).stdout.splitlines()
     share = (sandbox.usage().active_seconds - before) / (time.monotonic() - began)
-    if said != [_answer(str(turn)) for turn in range(turns)]:
-        raise TorporError(f"the {name} client got other replies than were sent: {said}")
+    if replies != [_answer(str(turn)) for turn in range(turns)]:
+        raise TorporError(f"the {name} client got other replies than were sent: {replies}")
     return Row(_METERED.format(name), [100 * share], "%", target="at most 15%", limit=15)
 
 
@@ -109,7 +109,7 @@ def run(bench: Bench) -> Iterator[Row]:
         Sandbox.create(egress=[f"{_HOST}:{port}", f"127.0.0.1:{port}"]) as sandbox,
     ):
         url = f"http://{_HOST}:{port}"
-        bench.settle()
+        bench.wait_for_pool()
         for name, options in (("plain HTTP", []), ("a CONNECT tunnel", ["--proxytunnel"])):
             speeds = [_download(sandbox, f"{url}/{size}", *options) for _ in range(min(bench.rounds, 5))]
             target = "at least 100 MiB/s"

@@ -52,7 +52,7 @@ def run(bench: Bench) -> Iterator[Row]:
         file.writelines(os.urandom(MIB) for _ in range(size))
     baselines = _bare_speeds(bench, source, copy, rounds)
     with Sandbox.create() as sandbox:
-        bench.settle()
+        bench.wait_for_pool()
         Path(f"/proc/{wire.daemon_pid(bench.home)}/clear_refs").write_text("5")  # forgets its peak
         before, growths = bench.daemon_memory(), []
         for way, ends in (("upload", [source, "big"]), ("download", ["big", copy])):

@@ -58,7 +58,7 @@ def run(bench: Bench) -> Iterator[Row]:
         pair.start("b")
         yield from _forwarding(bench, pair)
         yield from _load(bench, pair)
-        yield from _moves(bench, pair, 64 if bench.quick else 512)
+        yield from _migrations(bench, pair, 64 if bench.quick else 512)
 
 
 class _Pair:
@@ -110,7 +110,7 @@ def _forwarding(bench: Bench, pair: _Pair) -> Iterator[Row]:
     (made := Sandbox.create()).pause()  # the first also stores the image and the runtime
     owner = made.resume().host
     near, far = pair.get(owner, made), pair.get("b" if owner == "a" else "a", made)
-    bench.settle()
+    bench.wait_for_pool()
     calls: dict[str, Callable[[Sandbox], object]] = {
         "info": Sandbox.info,
         "exec": lambda each: each.exec(["true"]),
@@ -192,25 +192,25 @@ def _download(pair: _Pair, size: int) -> float:
     return timed(fetch)
 
 
-def _moves(bench: Bench, pair: _Pair, mebibytes: int) -> Iterator[Row]:
+def _migrations(bench: Bench, pair: _Pair, mebibytes: int) -> Iterator[Row]:
     firsts, returns, locals_, downloads = [], [], [], []
 
-    def move(sandbox: Sandbox) -> float:
+    def migrate(sandbox: Sandbox) -> float:
         owner = sandbox.pause("disk").host
         bench.request("POST", f"/hosts/{owner}/drain")
         bench.request("DELETE", f"/hosts/{owner}/drain")
         sandbox = pair.get(sandbox.info().host, sandbox)
-        bench.settle()
+        bench.wait_for_pool()
         return timed(sandbox.resume)
 
-    move(warm := Sandbox.create())  # so that both hosts have the image
+    migrate(warm := Sandbox.create())  # so that both hosts have the image
     warm.terminate()
     for _ in range(min(bench.rounds, 3)):
         (sandbox := bench.holding(mebibytes)).pause("disk")
         downloads.append(_download(pair, sandbox.checkpoints()[-1].size_bytes))
         locals_.append(timed(sandbox.resume))
-        firsts.append(move(sandbox))
-        returns.append(move(sandbox))
+        firsts.append(migrate(sandbox))
+        returns.append(migrate(sandbox))
         sandbox.terminate()
     floor, target = median(downloads) + median(locals_), "1.3 x (download + disk resume)"
     yield Row(f"resume on another host, {mebibytes} MiB", firsts, "ms", floor, target, 1.3 * floor)

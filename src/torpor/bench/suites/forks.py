@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from torpor import Sandbox
-from torpor.bench.bare_runsc import Bare, open_bare
+from torpor.bench.bare_runsc import BareRunsc, open_bare
 from torpor.bench.measure import Bench, Row, holder, timed
 from torpor.bench.suites.lifecycle import against, reply
 
@@ -23,10 +23,10 @@ def run(bench: Bench) -> Iterator[Row]:
     shutil.rmtree(bench.scratch / "bare")
 
 
-def _forks(bench: Bench, bare: Bare, count: int, mebibytes: int) -> Iterator[Row]:
+def _forks(bench: Bench, bare: BareRunsc, count: int, mebibytes: int) -> Iterator[Row]:
     source, times, sizes, saves, restores = bench.holding(mebibytes), [], [], [], []
     for _ in range(min(bench.rounds, 3 if count <= 10 else 1)):
-        bench.settle()
+        bench.wait_for_pool()
         save, restore = _bare_clones(bare, bench.scratch / "checkpoint", count, mebibytes)
         saves.append(save)
         restores.append(restore)
@@ -44,7 +44,7 @@ def _forks(bench: Bench, bare: Bare, count: int, mebibytes: int) -> Iterator[Row
     bench.clear()
 
 
-def _bare_clones(bare: Bare, folder: Path, count: int, mebibytes: int) -> tuple[float, float]:
+def _bare_clones(bare: BareRunsc, folder: Path, count: int, mebibytes: int) -> tuple[float, float]:
     """Time a bare save and `count` restores.
 
     The clones stay alive, as forks do: freed memory is quicker to reuse.
@@ -60,7 +60,7 @@ def _bare_clones(bare: Bare, folder: Path, count: int, mebibytes: int) -> tuple[
 
 def _host_memory(bench: Bench) -> float:
     """MiB that programs and the kernel hold on the whole host, without caches."""
-    bench.settle()
+    bench.wait_for_pool()
     time.sleep(_SETTLING_SECONDS)
     lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
     held = "AnonPages:", "Shmem:", "KernelStack:", "PageTables:", "SUnreclaim:", "Percpu:"

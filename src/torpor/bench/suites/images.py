@@ -28,7 +28,7 @@ _WAIT = f"for _ in {{1..6000}}; do {_QUERY} && exit; sleep 0.01; done 2> /dev/nu
 def _first_answers(bench: Bench, image: str, ask: Callable[[Sandbox], object]) -> list[float]:
     samples = []
     for _ in range(1 + (2 if bench.quick else bench.rounds)):
-        bench.settle()
+        bench.wait_for_pool()
         samples.append(timed(lambda: ask(Sandbox.create(image=image))))
         bench.clear()
     return samples[1:]  # the first tells the pool what is wanted

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from torpor import Sandbox, wire
-from torpor.bench.bare_runsc import Bare, open_bare
+from torpor.bench.bare_runsc import BareRunsc, open_bare
 from torpor.bench.measure import Bench, Row, holder, timed
 from torpor.units import MIB
 
@@ -50,11 +50,11 @@ def run(bench: Bench) -> Iterator[Row]:
     yield from _idle(bench)
 
 
-def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
+def _create_and_exec(bench: Bench, bare: BareRunsc) -> Iterator[Row]:
     Sandbox.create().terminate()
     boots, pooled, unpooled = [], [], []
     for _ in range(bench.rounds):
-        bench.settle()
+        bench.wait_for_pool()
         boots.append(timed(bare.start))
         bare.clear()
         pooled.append(timed(lambda: reply(Sandbox.create())))
@@ -66,7 +66,7 @@ def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
     yield Row("create, pool empty", unpooled, baseline=median(boots))
 
     sandbox, argv = Sandbox.create(), bare.start().exec_argv("true")
-    bench.settle()
+    bench.wait_for_pool()
     yield Row("the pool's RAM", [bench.request("GET", "/daemon")["pool"]["memory_bytes"] / MIB], "MiB")
     ours = [timed(lambda: sandbox.exec("true")) for _ in range(5 * bench.rounds)]
     theirs = [timed(lambda: subprocess.run(argv, check=True)) for _ in range(5 * bench.rounds)]
@@ -75,7 +75,7 @@ def _create_and_exec(bench: Bench, bare: Bare) -> Iterator[Row]:
     bench.clear()
 
 
-def _bare_cycle(bench: Bench, bare: Bare, mebibytes: int) -> _Baselines:
+def _bare_cycle(bench: Bench, bare: BareRunsc, mebibytes: int) -> _Baselines:
     found, folder, guest = _Baselines(), bench.scratch / "checkpoint", bare.start()
     guest.ask(holder(mebibytes) if mebibytes else None)
     for _ in range(bench.rounds):
@@ -109,14 +109,14 @@ def _rest(bench: Bench, mebibytes: int, bare: _Baselines, restore_empty: float) 
         reply(sandbox)
 
     for _ in range(bench.rounds):
-        bench.settle()
+        bench.wait_for_pool()
         plain = timed(lambda: reply(sandbox))
         pauses.append(timed(sandbox.pause))
         _quiet_disk(bench)
         added.append(timed(resume) - plain)
         quick_pauses.append(timed(lambda: sandbox.pause(wait=False)))
         sandbox.pause(tier="disk")
-        bench.settle()
+        bench.wait_for_pool()
         _quiet_disk(bench)
         from_disk.append(timed(resume))
     for _ in range(min(3, bench.rounds)):
@@ -156,7 +156,7 @@ def _idle(bench: Bench) -> Iterator[Row]:
 
     with bench.settings():
         Sandbox.create().pause(tier="disk")
-        bench.settle()
+        bench.wait_for_pool()
         seconds, before = 1 if bench.quick else _IDLE_SECONDS, cpu_seconds()
         time.sleep(seconds)
         yield Row(

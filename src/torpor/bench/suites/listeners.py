@@ -57,7 +57,7 @@ def _requests(bench: Bench, sandbox: Sandbox) -> Iterator[Row]:
     def adding(name: str, samples: list[float], baseline: float, most: int, to: str) -> Row:
         return Row(name, samples, baseline=baseline, target=f"{to} + {most} ms", limit=baseline + most)
 
-    bench.settle()
+    bench.wait_for_pool()
     kept, fresh = map(float, sandbox.exec(["python3", "-c", _DIRECT], check=True).stdout.split())
     samples = [timed(lambda: get(anew=False)) for _ in range(_REQUESTS)]
     yield adding("request through a listener", samples, kept, 3, "from inside")
@@ -66,7 +66,7 @@ def _requests(bench: Bench, sandbox: Sandbox) -> Iterator[Row]:
 
     def after_sleep(tier: Tier, *, resume: bool = False) -> float:
         sandbox.sleep(tier)
-        bench.settle()
+        bench.wait_for_pool()
         return timed(sandbox.resume if resume else get)
 
     samples = [after_sleep("memory") for _ in range(bench.rounds)]

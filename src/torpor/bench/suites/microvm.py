@@ -58,11 +58,11 @@ def _cycles(bench: Bench, sandbox: Sandbox) -> tuple[list[float], list[float], l
     pauses, resumes, bare = [], [], []
     sandbox.pause("disk")
     for _ in range(bench.rounds):
-        bench.settle()
+        bench.wait_for_pool()
         checkpoint = bench.home / "checkpoints" / str(sandbox.info().checkpoint_id)
         bare.append(asyncio.run(bare_qemu.cycle(checkpoint, bench.scratch, sandbox.id)))
         resumes.append(timed(resume))
-        bench.settle()
+        bench.wait_for_pool()
         pauses.append(timed(sandbox.pause))
         sandbox.pause("disk")
     return pauses, resumes, bare

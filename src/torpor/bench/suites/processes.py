@@ -23,7 +23,7 @@ def _expect(found: object, wanted: object) -> None:
 
 def run(bench: Bench) -> Iterator[Row]:
     with Sandbox.create() as sandbox:
-        bench.settle()
+        bench.wait_for_pool()
         yield from _output(bench, sandbox)
         yield _echo(bench, sandbox)
         yield Row("first run_code", [timed(lambda: sandbox.run_code("0"))])

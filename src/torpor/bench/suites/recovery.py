@@ -23,7 +23,7 @@ _EXECS_A_ROUND = 10
 
 def run(bench: Bench) -> Iterator[Row]:
     plain, journalled = Sandbox.create(), Sandbox.create(recover=True)
-    bench.settle()
+    bench.wait_for_pool()
     fsyncs, bare, execs = [], [], []
     for _ in range(_EXECS_A_ROUND * bench.rounds):
         fsyncs.append(_fsync(bench.scratch / "flushed"))
@@ -39,13 +39,13 @@ def run(bench: Bench) -> Iterator[Row]:
     baselines, recoveries = [], []
     for _ in range(bench.rounds):
         journalled.pause("disk")
-        bench.settle()
+        bench.wait_for_pool()
         baseline = timed(journalled.resume)
         baseline += sum(
             timed(functools.partial(journalled.exec, f"echo {n} >> log")) for n in range(_REPLAYED)
         )
         baselines.append(baseline)
-        bench.settle()
+        bench.wait_for_pool()
         recoveries.append(timed(lambda: _kill_and_call(bench, journalled)))
     target = "a disk resume + the commands' own time + 1 s"
     name, baseline = f"recovery, {_REPLAYED} commands to replay", median(baselines)
@@ -56,7 +56,7 @@ def _with_traffic(bench: Bench) -> Row:
     with egress.server(bench.scratch) as port:
         post = f"curl -fsS -d x http://host.torpor.internal:{port}/0"
         plain, journalled = (Sandbox.create(recover=each, egress=["127.0.0.1"]) for each in (False, True))
-        bench.settle()
+        bench.wait_for_pool()
         baselines, execs = [], []
         for _ in range(bench.rounds):
             baselines.append(timed(lambda: plain.exec(post, check=True)) + timed(plain.checkpoint))

@@ -36,7 +36,7 @@ _PAGES: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    with bench.another() as large, large.chosen():
+    with bench.another() as large, large.selected():
         yield from _measure(large)
 
 
@@ -55,7 +55,7 @@ def _measure(bench: Bench) -> Iterator[Row]:
         yield Row(f"{kind} for {many:,} paused", [more], kind, target="none", limit=0)
 
     with bench.another() as small:
-        with small.chosen():
+        with small.selected():
             _copy(small, _fork_and_pause(_run(running), range(2)), few)
         before, after = _calls((small, bench), page=min(few, 100))
     for name, samples in after.items():
@@ -110,16 +110,16 @@ def _check(copies: list[str], running: int, paused: int) -> None:
 
 def _held(bench: Bench) -> dict[str, int]:
     """Count processes, descriptors and timers with the pool empty. Each is the least of several samples."""
-    bench.settle()
+    bench.wait_for_pool()
     bench.request("DELETE", "/daemon/pool")
     pid = wire.daemon_pid(bench.home)  # asking opens a connection, which must not be counted
-    looks = []
+    samples = []
     for _ in range(10):
         time.sleep(0.2)
         tasks = bench.request("GET", "/daemon")["tasks"]
         descriptors = _descriptors(Path(f"/proc/{pid}/fd"))
-        looks.append({"processes": _processes(bench.home), "descriptors": descriptors, "timers": tasks})
-    return {kind: min(look[kind] for look in looks) for kind in looks[0]}
+        samples.append({"processes": _processes(bench.home), "descriptors": descriptors, "timers": tasks})
+    return {kind: min(sample[kind] for sample in samples) for kind in samples[0]}
 
 
 def _descriptors(folder: Path) -> int:
@@ -143,18 +143,18 @@ def _processes(home: Path) -> int:
 def _calls(benches: Sequence[Bench], page: int) -> list[dict[str, list[float]]]:
     found: list[dict[str, list[float]]] = [defaultdict(list) for _ in benches]
     for bench in benches:
-        with bench.chosen():
+        with bench.selected():
             Sandbox.create().terminate()  # the pool begins to fill
     for number in range(benches[0].rounds):
         turns = [(bench, _round(bench, page), samples) for bench, samples in zip(benches, found, strict=True)]
         for bench, steps, samples in itertools.cycle(turns[::-1] if number % 2 else turns):
-            with bench.chosen():
+            with bench.selected():
                 if (step := next(steps, None)) is None:
                     break
                 name, call = step
                 for each in benches if name in _AFTER_QUIET else ():
-                    with each.chosen():
-                        each.settle()
+                    with each.selected():
+                        each.wait_for_pool()
                 took = timed(call)
                 if name is not None:
                     samples[name].append(took)

@@ -27,7 +27,7 @@ def _starts(bench: Bench, arguments: list[str]) -> list[float]:
 
 def run(bench: Bench) -> Iterator[Row]:
     Sandbox.list()
-    bench.settle()
+    bench.wait_for_pool()
     bare = median(_starts(bench, ["-c", "pass"]))
     for name, (arguments, limit) in _PROGRAMS.items():
         target = f"{limit} ms" if limit else ""

@@ -62,7 +62,7 @@ def _speed(bench: Bench, mebibytes: int) -> Iterator[Row]:
     for _ in range(min(bench.rounds, 3)):
         sandbox = bench.holding(mebibytes)
         folder = bench.home / "checkpoints" / str(sandbox.pause("disk").checkpoint_id)
-        bench.settle()
+        bench.wait_for_pool()
         if shutil.which("restic"):
             theirs.append(_restic(bench.scratch / "restic", folder))
         saves.append(timed(lambda: sandbox.pause("archive")))  # noqa: B023

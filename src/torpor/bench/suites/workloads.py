@@ -85,7 +85,7 @@ def run(bench: Bench) -> Iterator[Row]:
         inside(f"cd repository && {_COMMIT}")
         if shutil.which("git", path=_PATH):
             outside(f"cd repository && {_COMMIT}")
-        bench.settle()
+        bench.wait_for_pool()
         for name, (program, job) in _JOBS.items():
             sides = (inside, outside) if shutil.which(program, path=_PATH) else (inside,)
             times: list[list[float]] = [[] for _ in sides]

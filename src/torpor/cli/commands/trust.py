@@ -36,7 +36,7 @@ def trust(
         except TorporError as error:
             failures.append(error)
             continue
-        (path := authorities.kept_at(url)).parent.mkdir(parents=True, exist_ok=True)
+        (path := authorities.path_for(url)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(certificate)
         files[url] = str(path)
     if files and not (failures and as_json):

@@ -5,14 +5,14 @@ export const session = { caller: null, onEnd: () => {} };
 export const mayRun = () => session.caller.role !== "reviewer";
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-const PATIENCE = 60; // seconds that a call waits for the rate limit
+const MAX_WAIT = 60; // seconds that a call waits for the rate limit
 
 export async function send(url, options) {
   for (let waited = 0; ; ) {
     try {
       return await sendOnce(url, options);
     } catch (error) {
-      if (error.status !== 429 || (waited += error.retryAfter) > PATIENCE) throw error;
+      if (error.status !== 429 || (waited += error.retryAfter) > MAX_WAIT) throw error;
       await pause(1000 * (error.retryAfter + Math.random() / 4));
     }
   }
@@ -28,8 +28,8 @@ async function sendOnce(url, { method = "GET", body, key, signal } = {}) {
   });
   if (reply.ok) return reply;
   const { error } = await reply.json().catch(() => ({}));
-  const said = error ?? { message: `the server answered ${reply.status}`, retryable: reply.status >= 500 };
-  throw Object.assign(new Error(), said, { status: reply.status, retryAfter: Math.max(Number(reply.headers.get("retry-after")) || 1, 1) });
+  const details = error ?? { message: `the server answered ${reply.status}`, retryable: reply.status >= 500 };
+  throw Object.assign(new Error(), details, { status: reply.status, retryAfter: Math.max(Number(reply.headers.get("retry-after")) || 1, 1) });
 }
 
 export async function request(path, { query = {}, ...options } = {}) {
@@ -82,7 +82,7 @@ export async function signIn(code) {
   if (former) await endSession(former); // signing out could no longer reach it
 }
 
-/** The key itself is never stored: it is swapped for a session that ends by itself. */
+/** Swap an API key for a session that expires. The key itself is never stored. */
 export async function signInWithKey(key) {
   if (!/^[!-~]+$/.test(key)) throw Object.assign(new Error("that is not an API key"), { code: "unauthorized" });
   await signIn((await (await send("/v1/console/sign-in", { method: "POST", key })).json()).code);

@@ -8,10 +8,10 @@ import { sandboxList } from "./sandboxes.js";
 
 const [SOONEST, POLLED, LATEST] = [300, 2000, 15000]; // milliseconds between refreshes
 
-const [menu, account, trouble] = [h("nav", { "aria-label": "Main" }), h("div.account"), h("div")];
+const [menu, account, banner] = [h("nav", { "aria-label": "Main" }), h("div.account"), h("div")];
 const main = h("main", { tabindex: -1 });
 const content = h("div");
-main.append(trouble, content);
+main.append(banner, content);
 document.body.append(h("header.top", {}, brand("#/"), menu, h("span.grow"), account, themeSwitch()), main);
 
 let view = null;
@@ -19,14 +19,14 @@ let following = null;
 let stale = false;
 let nudge = () => {};
 
-function again() {
+function refreshSoon() {
   stale = true;
   nudge();
 }
 
 function viewFor(address) {
   const [, section, id, tab] = address.match(/^#\/(\w+)(?:\/(\w[\w.-]*))?(?:\/(\w+))?$/) ?? [];
-  if (section === "sandboxes") return id ? sandboxPage(id, tab, again) : sandboxList(again);
+  if (section === "sandboxes") return id ? sandboxPage(id, tab, refreshSoon) : sandboxList(refreshSoon);
   if (section === "approvals" && id) return oneApproval(id);
   if (["", "#", "#/", "#/approvals"].includes(address)) return inbox();
   return { title: "Not found", element: empty("There is no such page"), refresh() {} };
@@ -35,7 +35,7 @@ function viewFor(address) {
 function leave() {
   view?.close?.();
   view = null;
-  show(trouble);
+  show(banner);
 }
 
 function askToSignIn(error) {
@@ -70,20 +70,20 @@ async function navigate() {
   if (view) document.title = `${view.title} · Torpor`;
   if (onTabs) document.querySelector(".tabs [aria-current]")?.focus();
   else if (document.activeElement === document.body) main.focus({ preventScroll: true });
-  again();
+  refreshSoon();
 }
 
-/** Any event means that something on the page may have changed. */
+/** Follow the event stream, and refresh after each event. */
 async function follow(after) {
   const mine = (following = new AbortController());
   try {
-    for await (const _ of jsonLines(await request("/events/follow", { query: { after }, signal: mine.signal }))) again();
+    for await (const _ of jsonLines(await request("/events/follow", { query: { after }, signal: mine.signal }))) refreshSoon();
   } catch {
     // The refresh that comes next says what is wrong, and follows again.
   }
   await pause(1000);
   following = null;
-  again();
+  refreshSoon();
 }
 
 async function refresh() {
@@ -101,7 +101,7 @@ async function refresh() {
   await view?.refresh(overview);
 }
 
-/** One refresh at a time, so that an old answer never covers a new one. */
+/** Refresh in a loop, one at a time, so that an old answer never covers a new one. */
 async function keepFresh() {
   for (;;) {
     let failed = false;
@@ -109,10 +109,10 @@ async function keepFresh() {
     if (localStorage.session && !document.hidden) {
       try {
         await refresh();
-        show(trouble);
+        show(banner);
       } catch (error) {
         failed = true;
-        if (error.status !== 401) redraw(trouble, error.message, () => problem(error));
+        if (error.status !== 401) redraw(banner, error.message, () => problem(error));
       }
     }
     const shown = view;
@@ -135,7 +135,7 @@ addEventListener("keydown", (event) => {
   lastKey = event.key;
 });
 // A browser has only six connections to a server, so hidden tabs give theirs up.
-addEventListener("visibilitychange", () => (document.hidden ? following?.abort() : again()));
+addEventListener("visibilitychange", () => (document.hidden ? following?.abort() : refreshSoon()));
 addEventListener("hashchange", navigate);
 addEventListener("storage", ({ key }) => key === "session" && location.reload());
 session.onEnd = askToSignIn;

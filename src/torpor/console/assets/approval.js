@@ -25,7 +25,8 @@ function outcome(approval) {
 }
 
 /**
- * `decide(verb, body)` sends a decision. With `signed`, the person is asked for their name.
+ * The card for one approval. `decide(verb, body)` sends a decision.
+ * With `signed`, the person is asked for their name.
  * `update` on the result takes a newer state, and leaves a half-written comment alone.
  */
 export function approvalCard(approval, exhibits, { decide, sandboxHref, signed = false }) {

@@ -12,7 +12,7 @@ function fill(element, attributes, children) {
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-/** `h("a.button", {href}, "text")` */
+/** Make an element, as in `h("a.button", {href}, "text")`. */
 export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -45,12 +45,12 @@ export function redraw(parent, data, draw) {
 
 // Characters that are invisible, or that reorder their neighbours, could make a command look like another.
 const HIDDEN = /((?![\t\n\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u;
-const MOST_MARKS = 2000;
+const MAX_MARKS = 2000;
 
 export function visible(text) {
   const parts = text.replaceAll("\r\n", "\n").split(HIDDEN);
   const code = (char) => `U+${char.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
-  if (parts.length > MOST_MARKS) return parts.map((part, n) => (n % 2 ? `‹${code(part)}›` : part)).join("");
+  if (parts.length > MAX_MARKS) return parts.map((part, n) => (n % 2 ? `‹${code(part)}›` : part)).join("");
   return parts.map((part, n) => (n % 2 ? h("mark", { title: "A hidden character" }, code(part)) : part));
 }
 
@@ -116,7 +116,7 @@ export function confirmed(title, text, verb, kind = "primary") {
 export const brand = (href) =>
   h(href ? "a.brand" : "span.brand", { href }, h("img", { src: "/console/assets/moon.svg", alt: "" }), h("span", {}, "Torpor"));
 
-/** Follows the system until it is pressed. */
+/** The button for light or dark. The theme follows the system until it is pressed. */
 export function themeSwitch() {
   const root = document.documentElement.dataset;
   if (localStorage.theme) root.theme = localStorage.theme;

@@ -4,9 +4,9 @@ import { jsonLines, request } from "./api.js";
 import { action, block, empty, h, problem, show, table, visible } from "./dom.js";
 import { ago, size } from "./format.js";
 
-const MOST_ENTRIES = 1000;
-const MOST_SHOWN = 256 * 1024;
-const MOST_DOWNLOADED = 256 * 2 ** 20; // a download passes through the browser's memory
+const MAX_ENTRIES = 1000;
+const MAX_SHOWN = 256 * 1024;
+const MAX_DOWNLOADED = 256 * 2 ** 20; // a download passes through the browser's memory
 
 const isFolder = (entry) => (entry.target_type ?? entry.type) === "folder";
 
@@ -18,7 +18,7 @@ export function filesTab(base) {
     const entries = [];
     for await (const entry of jsonLines(await request(`${base}/files/list`, { query: { path } }))) {
       if (entry.error) throw entry.error;
-      if (entries.push(entry) === MOST_ENTRIES) break;
+      if (entries.push(entry) === MAX_ENTRIES) break;
     }
     if (!entries.length) return empty("This folder is empty");
     entries.sort((a, b) => isFolder(b) - isFolder(a));
@@ -26,23 +26,23 @@ export function filesTab(base) {
       action(visible(entry.name + (isFolder(entry) ? "/" : "")), () => open(entry.path), { kind: "link" }),
       isFolder(entry) ? "" : size(entry.size), entry.owner, ago(entry.mtime_ns / 1e9),
     ];
-    return [entries.length === MOST_ENTRIES && h("p.notice", {}, `Only the first ${MOST_ENTRIES} entries are shown.`),
+    return [entries.length === MAX_ENTRIES && h("p.notice", {}, `Only the first ${MAX_ENTRIES} entries are shown.`),
       table(["Name", "Size", "Owner", "Changed"], entries.map(row))];
   }
 
   async function download({ path, name }) {
-    const blob = await (await request(`${base}/files`, { query: { path, length: MOST_DOWNLOADED + 1 } })).blob();
-    if (blob.size > MOST_DOWNLOADED) throw new Error("this file is too large for the browser; use torpor cp");
+    const blob = await (await request(`${base}/files`, { query: { path, length: MAX_DOWNLOADED + 1 } })).blob();
+    if (blob.size > MAX_DOWNLOADED) throw new Error("this file is too large for the browser; use torpor cp");
     const href = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" }));
     h("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60000);
   }
 
   async function file(entry) {
-    const reply = await request(`${base}/files`, { query: { path: entry.path, length: MOST_SHOWN } });
+    const reply = await request(`${base}/files`, { query: { path: entry.path, length: MAX_SHOWN } });
     const bytes = new Uint8Array(await reply.arrayBuffer());
     return h("div.card.file", {},
-      h("div.toolbar", {}, h("span.faint", {}, size(entry.size), bytes.length === MOST_SHOWN && ", of which the start is shown"), action("Download", () => download(entry))),
+      h("div.toolbar", {}, h("span.faint", {}, size(entry.size), bytes.length === MAX_SHOWN && ", of which the start is shown"), action("Download", () => download(entry))),
       bytes.includes(0) ? empty("This file is not text") : block(new TextDecoder().decode(bytes), entry.name));
   }
 

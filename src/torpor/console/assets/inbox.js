@@ -5,7 +5,7 @@ import { approvalCard } from "./approval.js";
 import { action, badge, empty, h, redraw, table, visible } from "./dom.js";
 import { ago } from "./format.js";
 
-const AT_A_TIME = 20;
+const PAGE = 20;
 const ENDED = ["approved", "denied", "expired", "stale", "cancelled"];
 
 async function cardFor(approval) {
@@ -20,13 +20,13 @@ export function inbox() {
   const [waiting, more, history] = [h("div.stack"), h("div"), h("div")];
   const cards = new Map();
   const ended = new Set();
-  let limit = AT_A_TIME;
+  let limit = PAGE;
 
   // A card stays where it is once decided. If it went, the next one's buttons would slide under the pointer.
   async function refresh() {
     const [pending, past] = await Promise.all([
       get("/approvals", { status: "pending", limit }),
-      get("/approvals", { status: ENDED, newest_first: true, limit: AT_A_TIME }),
+      get("/approvals", { status: ENDED, newest_first: true, limit: PAGE }),
     ]);
     for (const [id, card] of cards) {
       if (pending.items.some((each) => each.id === id)) continue;
@@ -42,7 +42,7 @@ export function inbox() {
     }
     redraw(more, [cards.size > 0, pending.next !== null], ([any, further]) => [
       !any && empty("Nothing is waiting for you", ["When an agent runs ", h("code", {}, "torpor ask"), ", its question appears here and its sandbox sleeps."]),
-      further && h("p", {}, action("Show more", () => ((limit = Math.min(1000, limit + AT_A_TIME)), refresh()))),
+      further && h("p", {}, action("Show more", () => ((limit = Math.min(1000, limit + PAGE)), refresh()))),
     ]);
     redraw(history, past.items.filter(({ id }) => !cards.has(id)), (items) => items.length > 0 && [
       h("h2.section", {}, "Earlier"),

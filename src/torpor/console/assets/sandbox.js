@@ -20,8 +20,8 @@ const MOVES = {
   terminated: [],
 };
 
-function overviewTab(path, again) {
-  const parts = [timeline(path), tree(path, again)];
+function overviewTab(path, refreshSoon) {
+  const parts = [timeline(path), tree(path, refreshSoon)];
   return {
     element: h("div", {}, parts.map((each) => each.element)),
     refresh: (sandbox) => Promise.all(parts.map((each) => each.refresh(sandbox))),
@@ -36,17 +36,17 @@ const TABS = {
   events: { make: eventsTab },
 };
 
-export function sandboxPage(id, chosen, again) {
+export function sandboxPage(id, chosen, refreshSoon) {
   const path = `/sandboxes/${id}`;
   const offered = Object.keys(TABS).filter((name) => mayRun() || !(TABS[name].needsGuest || TABS[name].forAdmins));
   const current = offered.includes(chosen) ? chosen : "overview";
-  const tab = TABS[current].make(path, again);
+  const tab = TABS[current].make(path, refreshSoon);
   const [head, asleep] = [h("div"), h("div")];
-  const move = ([label, verb], kind) => action(label, () => post(`${path}/${verb}`).then(again), { kind });
+  const move = ([label, verb], kind) => action(label, () => post(`${path}/${verb}`).then(refreshSoon), { kind });
 
   async function terminate() {
     const text = "Its processes, files and unnamed checkpoints go for good, and its approvals are cancelled.";
-    if (await confirmed("Terminate this sandbox?", text, "Terminate", "danger")) await post(path, null, "DELETE").then(again);
+    if (await confirmed("Terminate this sandbox?", text, "Terminate", "danger")) await post(path, null, "DELETE").then(refreshSoon);
   }
 
   const heading = ([sandbox, pending]) => [

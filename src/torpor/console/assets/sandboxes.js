@@ -19,7 +19,7 @@ const row = (each) => [
   labelChips(each.labels),
 ];
 
-export function sandboxList(again) {
+export function sandboxList(refreshSoon) {
   const [filters, body] = [h("div.filters", { role: "group", "aria-label": "State" }), h("div.listing")];
   const search = h("input", { type: "search", "aria-label": "Find a sandbox", placeholder: "A whole name or id, or label=value", oninput: () => restart(state) });
   let state = null;
@@ -27,7 +27,7 @@ export function sandboxList(again) {
 
   function restart(chosen) {
     [state, cursors] = [chosen, [0]];
-    again();
+    refreshSoon();
   }
 
   async function find() {
@@ -54,8 +54,8 @@ export function sandboxList(again) {
           ? empty("No sandbox matches")
           : empty("No sandboxes yet", ["Make one with ", h("code", {}, "torpor create"), ", or see it all work with ", h("code", {}, "torpor demo"), "."]),
       h("div.buttons.pages", {},
-        cursors.length > 1 && action("Previous", () => (cursors.pop(), again())),
-        page.next !== null && action("Next", () => (cursors.push(page.next), again()))),
+        cursors.length > 1 && action("Previous", () => (cursors.pop(), refreshSoon())),
+        page.next !== null && action("Next", () => (cursors.push(page.next), refreshSoon()))),
     ]);
   }
 

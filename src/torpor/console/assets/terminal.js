@@ -7,10 +7,10 @@ const NAME = "console";
 const HEADER = 13; // kind (1) | offset (8) | length (4)
 const [INFO, END, ERROR] = [0, 3, 4];
 const REPLAYED = 128 * 1024;
-const MOST_WRITTEN = 512 * 1024;
+const MAX_WRITTEN = 512 * 1024;
 
-/** xterm.js writes style elements and attributes, which the content security policy would refuse. */
-function admitItsStyles() {
+/** Let xterm.js write style elements and attributes, which the content security policy would refuse. */
+function allowXtermStyles() {
   const { nonce } = document.getElementById("nonce");
   document.createElement = (tag, options) => {
     const element = Document.prototype.createElement.call(document, tag, options);
@@ -54,7 +54,7 @@ export function terminalTab(base) {
     if (sending) return;
     sending = true;
     try {
-      while (shell && typed.length) await post(`${base}/processes/${shell.id}/stdin`, Uint8Array.from(typed.splice(0, MOST_WRITTEN)));
+      while (shell && typed.length) await post(`${base}/processes/${shell.id}/stdin`, Uint8Array.from(typed.splice(0, MAX_WRITTEN)));
     } catch (error) {
       typed = [];
       show(status, problem(error));
@@ -110,7 +110,7 @@ export function terminalTab(base) {
   async function start() {
     const [{ Terminal }, { FitAddon }] = await Promise.all([import("./vendor/xterm.js"), import("./vendor/addon-fit.js")]);
     if (closing.signal.aborted) return;
-    admitItsStyles();
+    allowXtermStyles();
     const { fontFamily, backgroundColor: background } = getComputedStyle(screen);
     const fit = new FitAddon();
     // A guest's links are shown and never followed.

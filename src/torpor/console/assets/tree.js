@@ -5,14 +5,14 @@ import { action, confirmed, h, redraw, stateBadge, svg, toast } from "./dom.js";
 import { ago, size } from "./format.js";
 import { sandboxLink } from "./sandboxes.js";
 
-const [ROW, LANE, MOST_LANES] = [56, 22, 8];
+const [ROW, LANE, MAX_LANES] = [56, 22, 8];
 const ALIVE = ["running", "sleeping", "paused"];
 const KINDS = {
   manual: "Checkpoint", ask: "Asked for approval", fork: "Forked", promote: "Promoted fork",
   undo: "Before a rollback or promotion", pause: "Went to rest", stop: "Stopped", auto: "Automatic checkpoint",
 };
 
-/** Rows from the top. A node's side branches come before its main line, so no two lines cross. */
+/** Arrange the nodes in rows, from the top. A node's side branches come before its main line, so no two lines cross. */
 function layOut({ sandboxes, checkpoints }) {
   const nodes = new Map(checkpoints.map((point) => [point.id, { point, above: point.parent_id, children: [] }]));
   for (const sandbox of sandboxes) nodes.set(sandbox.id, { sandbox, above: sandbox.checkpoint_id, children: [] });
@@ -22,7 +22,7 @@ function layOut({ sandboxes, checkpoints }) {
   const rows = [];
   for (const stack = top.children.reverse().map((node) => [node, 0]); stack.length; ) {
     const [node, lane] = stack.pop();
-    Object.assign(node, { x: 22 + LANE * Math.min(lane, MOST_LANES), y: ROW * (rows.push(node) - 0.5) });
+    Object.assign(node, { x: 22 + LANE * Math.min(lane, MAX_LANES), y: ROW * (rows.push(node) - 0.5) });
     const last = node.children.find((each) => each.main) ?? node.children.at(-1);
     if (last) stack.push([last, lane], ...node.children.filter((each) => each !== last).reverse().map((each) => [each, lane + 1]));
   }
@@ -38,9 +38,9 @@ function picture(rows) {
     rows.filter((each) => !each.main).map(line), rows.filter((each) => each.main).map(line), rows.map(dot));
 }
 
-export function tree(path, again) {
+export function tree(path, refreshSoon) {
   const [tools, body] = [h("div.buttons"), h("div.card.tree")];
-  const change = (where, what, done) => post(where, what).then((reply) => (toast(done), again(), reply));
+  const change = (where, what, done) => post(where, what).then((reply) => (toast(done), refreshSoon(), reply));
 
   function pointRow(point, family) {
     const title = point.name ?? KINDS[point.kind] ?? point.kind;

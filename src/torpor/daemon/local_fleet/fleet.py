@@ -25,8 +25,8 @@ from torpor.daemon.local_fleet.services import (
     PostgreSQL,
     SeaweedFS,
     Service,
+    ensure_secret,
     free_ports,
-    kept_secret,
     program,
 )
 from torpor.errors import SetupError
@@ -150,7 +150,7 @@ def _cgroups() -> set[Path]:
     return {path for pattern in ("nomad.slice", "*/nomad") for path in Path("/sys/fs/cgroup").glob(pattern)}
 
 
-def _ask(home: Path, method: str, path: str, body: object = None) -> Any:
+def _request(home: Path, method: str, path: str, body: object = None) -> Any:
     with (
         wire.short_path(home / wire.SOCKET) as name,
         httpx.Client(transport=httpx.HTTPTransport(uds=name)) as client,
@@ -161,7 +161,7 @@ def _ask(home: Path, method: str, path: str, body: object = None) -> Any:
 
 
 def run(
-    folder: Path | None, count: int, ready: Callable[[dict[str, str]], None], say: Callable[[str], None]
+    folder: Path | None, count: int, ready: Callable[[dict[str, str]], None], report: Callable[[str], None]
 ) -> None:
     """Run a fleet of `count` hosts until SIGINT or SIGTERM."""
     for name in ("initdb", "weed", "nomad"):
@@ -174,7 +174,7 @@ def run(
             )
         (folder := folder.resolve()).mkdir(parents=True, exist_ok=True)
         folder.chmod(0o711)  # PostgreSQL may run as another user
-        say(f"starting PostgreSQL, SeaweedFS and Nomad in {folder}")
+        report(f"starting PostgreSQL, SeaweedFS and Nomad in {folder}")
         memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
         database = stack.enter_context(PostgreSQL(folder / "postgresql"))
         bucket = stack.enter_context(SeaweedFS(folder / "seaweedfs"))
@@ -198,26 +198,28 @@ def run(
         settings |= bucket.variables | {
             "TORPOR_DATABASE_URL": database.url(),
             "TORPOR_ARCHIVE_URL": "s3://torpor",
-            "TORPOR_OPERATOR_KEY": kept_secret(folder / "operator.key", 32),
+            "TORPOR_OPERATOR_KEY": ensure_secret(folder / "operator.key", 32),
             "TORPOR_CACHE": str(config.cache()),
         }
         nomad.call("PUT", "/var/nomad/jobs/torpor", {"Items": settings})
-        say(f"starting {count} hosts")
+        report(f"starting {count} hosts")
         command, first = [sys.executable, "-m", "torpor", "serve"], folder / "host-0"
         nomad.run_job(
             hosts=count, command=command, homes=str(folder), one_per_node=False, port=0, memory_mb=memory_mb
         )
         stack.callback(nomad.stop_job)
-        stack.callback(say, "stopping")
+        stack.callback(report, "stopping")
 
         def urls() -> list[str]:
-            return [host["url"] for host in _ask(first, "GET", "/hosts") if host["state"] == "up"]
+            return [host["url"] for host in _request(first, "GET", "/hosts") if host["state"] == "up"]
 
         nomad.wait_for(
             lambda: len(urls()) >= count, f"start the hosts; see {folder}/nomad/data/alloc/*/alloc/logs"
         )
-        key = _ask(first, "POST", "/keys", {"role": "admin"})["key"]
+        key = _request(first, "POST", "/keys", {"role": "admin"})["key"]
         ready({"TORPOR_URL": ",".join(urls()), "TORPOR_API_KEY": key, **nomad.variables})
-        say("the fleet is up: set those variables in another shell, and try `torpor hosts`. Ctrl-C stops it")
+        report(
+            "the fleet is up: set those variables in another shell, and try `torpor hosts`. Ctrl-C stops it"
+        )
         while True:
             signal.pause()

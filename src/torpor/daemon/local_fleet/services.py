@@ -46,7 +46,7 @@ def free_ports(count: int, address: str = "127.0.0.1") -> list[int]:
         ]
 
 
-def kept_secret(path: Path, size: int = 16) -> str:
+def ensure_secret(path: Path, size: int = 16) -> str:
     if not path.exists():
         path.touch(0o600)
         path.write_text(secrets.token_hex(size))
@@ -113,9 +113,9 @@ class Service:
             except (OSError, httpx.HTTPError, psycopg.Error, TorporError) as error:
                 problem = f" ({error})"
             if self.process is None or self.process.poll() is not None or time.monotonic() > deadline:
-                words = self.log.read_text(errors="replace")[-1500:]
+                tail = self.log.read_text(errors="replace")[-1500:]
                 raise SetupError(
-                    f"{type(self).__name__} did not {what}{problem}:\n{words}", code="service_failed"
+                    f"{type(self).__name__} did not {what}{problem}:\n{tail}", code="service_failed"
                 )
             time.sleep(0.2)
 
@@ -126,7 +126,7 @@ class PostgreSQL(Service):
     def __init__(self, folder: Path, address: str = "127.0.0.1") -> None:
         super().__init__(folder)
         self.address, (self.port,) = address, free_ports(1, address)
-        self._password = kept_secret(folder / "password")
+        self._password = ensure_secret(folder / "password")
         self._user: dict[str, Any] = {}
         if os.geteuid() == 0:  # it refuses to run as root
             nobody = pwd.getpwnam("nobody")
@@ -182,7 +182,7 @@ class SeaweedFS(Service):
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://{address}:{self.port}",
             "AWS_ACCESS_KEY_ID": "torpor",
-            "AWS_SECRET_ACCESS_KEY": kept_secret(folder / "secret"),
+            "AWS_SECRET_ACCESS_KEY": ensure_secret(folder / "secret"),
             "AWS_REGION": "us-east-1",
         }
 
@@ -208,7 +208,7 @@ class SeaweedFS(Service):
             self._run([*isolated, *weed], env=env, pass_fds=list(ports))
         self.wait_for(self._takes_a_write)
         if is_new:  # a new master adds no volume for some 15 s, and until then large uploads fail one another
-            self.wait_for(lambda: self._ask("master", "GET", "/vol/grow?collection=torpor&count=1"))
+            self.wait_for(lambda: self._request("master", "GET", "/vol/grow?collection=torpor&count=1"))
 
     def stop(self, number: signal.Signals | None = None) -> None:
         """Stop the server, and wait for its port: the relay that holds it ends a moment after the server."""
@@ -224,10 +224,10 @@ class SeaweedFS(Service):
 
         It also makes the bucket, which is a folder under /buckets on the filer.
         """
-        self._ask("filer", "PUT", "/buckets/torpor/ready", bytes(100_000))
+        self._request("filer", "PUT", "/buckets/torpor/ready", bytes(100_000))
         return httpx.get(self.variables["AWS_ENDPOINT_URL"], trust_env=False, timeout=20).status_code < 500
 
-    def _ask(self, part: str, method: str, path: str, content: bytes | None = None) -> httpx.Response:
+    def _request(self, part: str, method: str, path: str, content: bytes | None = None) -> httpx.Response:
         with (
             wire.short_path(self.folder / f"{part}.sock") as name,
             httpx.Client(transport=httpx.HTTPTransport(uds=name), timeout=60) as client,

@@ -14,9 +14,9 @@ from torpor.core import principal
 from torpor.core.host import Host
 from torpor.core.principal import Principal
 from torpor.e2b import naming, recipes, tokens
-from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
+from torpor.e2b.bodies import Body, Tags, Word, make_router, rfc3339
 from torpor.e2b.errors import unsupported
-from torpor.e2b.state import Build, Memory, Remembered
+from torpor.e2b.state import E2bState, SharedState, TemplateBuild
 from torpor.errors import ConflictError, LimitError, NotFoundError, UnauthorizedError
 from torpor.features.images import catalogue
 from torpor.features.images.feature import Images
@@ -45,8 +45,8 @@ class NewBuild(Body):
     min_free_disk_mb: int = Field(default=0, le=1 << 26)
 
 
-def _find(call: Call, memory: Memory, build_id: str) -> Build:
-    build = memory.builds.get(build_id)
+def _find(call: Call, e2b_state: E2bState, build_id: str) -> TemplateBuild:
+    build = e2b_state.builds.get(build_id)
     if (
         build is None
         or build.project_id != call.project_id
@@ -58,19 +58,19 @@ def _find(call: Call, memory: Memory, build_id: str) -> Build:
 
 
 @router.post("/v3/templates", status_code=202)
-async def request_build(call: Run, memory: Remembered, body: NewBuild) -> dict[str, Any]:
+async def request_build(call: Run, e2b_state: SharedState, body: NewBuild) -> dict[str, Any]:
     name, tag = naming.split(body.name or body.alias)
     tags = list(dict.fromkeys([*([tag] if ":" in body.name or not body.tags else []), *body.tags]))
     await catalogue.check_may_put(call.host, call.project_id, [naming.tagged(name, each) for each in tags])
     disk_mb = max(body.min_free_disk_mb, Spec().disk_mb)  # an image's own files take none of it
-    asked = {"cpus": body.cpu_count, "memory_mb": body.memory_mb, "disk_mb": disk_mb}
-    size = {key: value for key, value in asked.items() if value}
-    own = {key: build for key, build in memory.builds.items() if build.project_id == call.project_id}
+    wanted = {"cpus": body.cpu_count, "memory_mb": body.memory_mb, "disk_mb": disk_mb}
+    size = {key: value for key, value in wanted.items() if value}
+    own = {key: build for key, build in e2b_state.builds.items() if build.project_id == call.project_id}
     if len(own) >= _BUILDS_KEPT:
         if (old := next((k for k, v in own.items() if v.status != "building"), None)) is None:
             raise LimitError(f"{_BUILDS_KEPT} builds are under way; wait for one", code="too_many_builds")
-        del memory.builds[old]
-    memory.builds[build_id := str(uuid.uuid4())] = Build(
+        del e2b_state.builds[old]
+    e2b_state.builds[build_id := str(uuid.uuid4())] = TemplateBuild(
         call.project_id, name, tags, size, principal.agent_id()
     )
     return {
@@ -90,9 +90,11 @@ def _upload_name(who: Principal, files_hash: str) -> str:
 
 async def _uploaded(call: Call, files_hash: str) -> str | None:
     host, project_id, name = call.host, call.project_id, _upload_name(call.who, files_hash)
-    noted = await host.records.read(lambda c: e2b.get(c, project_id, E2bKind.UPLOAD, name))
+    stored = await host.records.read(lambda c: e2b.get(c, project_id, E2bKind.UPLOAD, name))
     return (
-        noted["digest"] if noted and await host.use(Images).has_upload(project_id, noted["digest"]) else None
+        stored["digest"]
+        if stored and await host.use(Images).has_upload(project_id, stored["digest"])
+        else None
     )
 
 
@@ -117,24 +119,26 @@ async def upload(request: Request, files_hash: FilesHash, expires: int = 0, toke
     who = await tokens.bearer(host, f"{files_hash} {expires}", token)
     if expires < host.clock.now():
         raise UnauthorizedError("this upload's URL has expired; build again")
-    noted = {"digest": await host.use(Images).upload(who.project_id, streamed_body(request))}
+    stored = {"digest": await host.use(Images).upload(who.project_id, streamed_body(request))}
     name = _upload_name(who, files_hash)
-    await host.records.write(lambda c: e2b.put(c, who.project_id, E2bKind.UPLOAD, name, noted))
+    await host.records.write(lambda c: e2b.put(c, who.project_id, E2bKind.UPLOAD, name, stored))
 
 
 async def _inherited(call: Call, parent: catalogue.Image) -> dict[str, str]:
     """The variables that a template's build ended with. An agent key is not given an admin's."""
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, parent.name))
-    if "env" not in noted or noted["digest"] != parent.digest:  # the native API built it
+    stored = await call.host.records.read(
+        lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, parent.name)
+    )
+    if "env" not in stored or stored["digest"] != parent.digest:  # the native API built it
         return {}
-    return {} if principal.agent() and not noted["agent_id"] else dict(noted["env"])
+    return {} if principal.agent() and not stored["agent_id"] else dict(stored["env"])
 
 
 @router.post("/v2/templates/{template}/builds/{build_id}", status_code=202)
 async def start_build(
-    call: Run, memory: Remembered, template: str, build_id: str, body: recipes.BuildOrder
+    call: Run, e2b_state: SharedState, template: str, build_id: str, body: recipes.BuildRequest
 ) -> None:
-    host, build = call.host, _find(call, memory, build_id)
+    host, build = call.host, _find(call, e2b_state, build_id)
     if body.from_image_registry and body.parent:
         raise unsupported(f"a registry login for {body.parent}, which is not pulled")
     hashes = {step.files_hash for step in body.steps if step.files_hash}
@@ -150,7 +154,9 @@ async def start_build(
     host.tasks.spawn(_build(host, call.who, build_id, build, plan))
 
 
-async def _build(host: Host, who: Principal, build_id: str, build: Build, plan: recipes.Translation) -> None:
+async def _build(
+    host: Host, who: Principal, build_id: str, build: TemplateBuild, plan: recipes.Translation
+) -> None:
     principal.current.set(who)  # so that the key's policy applies
     unfinished = ""
 
@@ -160,35 +166,38 @@ async def _build(host: Host, who: Principal, build_id: str, build: Build, plan: 
         unfinished = unfinished[:_LINE_LENGTH]
         for line in lines[: max(0, _LOG_LINES - len(build.log))]:
             line = line[:_LINE_LENGTH].encode(errors="replace").decode()
-            build.log.append({"timestamp": moment(host.clock.now()), "level": "info", "message": line})
+            build.log.append({"timestamp": rfc3339(host.clock.now()), "level": "info", "message": line})
 
     names = [naming.tagged(build.name, tag) for tag in build.tags]
     try:
         image = await host.use(Images).build(who.project_id, names[0], plan.recipe, log)
-        noted = {"build": build_id, "size": build.size}
+        stored = {"build": build_id, "size": build.size}
         inheritable = {"digest": image.digest, "agent_id": image.agent_id, "env": plan.env}
-        await naming.give_names(host, who.project_id, image, names, noted | inheritable)
+        await naming.tag_image(host, who.project_id, image, names, stored | inheritable)
         build.status = "ready"
     except Exception as error:
-        message = as_torpor_error(error).message.encode(errors="replace").decode()
+        failure = as_torpor_error(error)
+        message = failure.message.encode(errors="replace").decode()
+        # The builder gives the number of a failed step only as a prefix of its message.
         number = int(found[1]) - plan.added if (found := re.match(r"step (\d+) ", message)) else 0
         if found and number > 0:  # as the client counts them
             build.reason = {"message": f"step {number} {message[found.end() :]}", "step": str(number)}
         else:
-            build.reason = {"message": message, "step": "finalize" if "ready" in message else "base"}
+            step = "finalize" if failure.code == "image_not_ready" else "base"
+            build.reason = {"message": message, "step": step}
         build.status = "error"
 
 
 @router.get("/templates/{template}/builds/{build_id}/status")
 async def build_status(
     call: Run,
-    memory: Remembered,
+    e2b_state: SharedState,
     template: str,
     build_id: str,
     offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0,
     limit: Annotated[int, Query(ge=0, le=1000)] = 100,
 ) -> dict[str, Any]:
-    build = _find(call, memory, build_id)
+    build = _find(call, e2b_state, build_id)
     entries = build.log[offset : offset + limit]
     # An SDK that stops at the build's end must have had all of the log by then.
     status = "building" if offset + len(entries) < len(build.log) and entries else build.status

@@ -15,7 +15,7 @@ from torpor.core.lifecycle import branching, creating
 from torpor.e2b import naming, network, tokens, views
 from torpor.e2b.bodies import Body, Ignored, Timeout, Word, make_router
 from torpor.e2b.errors import unsupported
-from torpor.e2b.state import Remembered
+from torpor.e2b.state import SharedState
 from torpor.errors import InvalidError, UnavailableError
 from torpor.features.timers import run_timeout
 from torpor.features.timers.run_timeout import RunTimeout
@@ -30,7 +30,7 @@ router = make_router()
 _FIRST_BUILD_SECONDS = 50  # the SDKs give up on a request after 60
 
 
-class Network(network.Outward):
+class Network(network.EgressOptions):
     allow_public_traffic: bool = True
     mask_request_host: str | None = Field(default=None, max_length=255, pattern=r"^[!-~]+$")
     https_ports: Annotated[list[int], AtMost(1000)] = []
@@ -66,7 +66,7 @@ class Fork(Body):
     timeout: Timeout = 300
 
 
-def _lease(body: NewSandbox) -> RunTimeout:
+def _run_timeout(body: NewSandbox) -> RunTimeout:
     if body.auto_resume.enabled and not (body.auto_pause and body.auto_pause_memory):
         raise InvalidError("autoResume needs a sandbox that pauses on timeout and keeps its memory")
     if not body.auto_pause:
@@ -91,23 +91,23 @@ async def _origin(call: Call, template: str) -> tuple[dict[str, Any], Checkpoint
             message = f"the image {image.name} is being built for its first use; try again in a minute"
             raise UnavailableError(message, code="image_building")
         building.result()
-    noted = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.E2bKind.TEMPLATE, image.name))
-    return {"image": image.name, **noted.get("size", {})}, None
+    stored = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.E2bKind.TEMPLATE, image.name))
+    return {"image": image.name, **stored.get("size", {})}, None
 
 
-async def _order(call: Call, body: NewSandbox) -> creating.CreateRequest:
+async def _create_request(call: Call, body: NewSandbox) -> creating.CreateRequest:
     if body.iam:
         raise unsupported("iam", "give the sandbox a secret instead")
     if body.network.https_ports:
         raise unsupported("httpsPorts", "serve plain HTTP on the port")
-    lease, plan = _lease(body), await network.plan(call, body.network, body.allow_internet_access)
+    timer, plan = _run_timeout(body), await network.plan(call, body.network, body.allow_internet_access)
     settings, snapshot = await _origin(call, body.template)
     spec = snapshot.spec if snapshot else Spec()
     # Unless told otherwise, a copy may reach what its snapshot could, and no more.
-    outward = body.network.model_dump(include=set(network.Outward.model_fields))
+    outward = body.network.model_dump(include=set(network.EgressOptions.model_fields))
     if snapshot is None or any(outward.values()) or body.allow_internet_access is False:
         spec = plan.applied_to(spec)
-    own = views.Terms.model_validate(spec.extra.get(e2b.EXTRA, {}))
+    own = views.E2bSettings.model_validate(spec.extra.get(e2b.EXTRA, {}))
     own.template, own.public = body.template, body.network.allow_public_traffic
     own.mask_host = body.network.mask_request_host
     settings |= {
@@ -115,7 +115,7 @@ async def _order(call: Call, body: NewSandbox) -> creating.CreateRequest:
         "idle_timeout": None,
         "egress": spec.egress,
         "secrets": spec.secrets,
-        "extra": spec.extra | {e2b.EXTRA: own.model_dump(), run_timeout.EXTRA: lease.model_dump()},
+        "extra": spec.extra | {e2b.EXTRA: own.model_dump(), run_timeout.EXTRA: timer.model_dump()},
     }
     if body.volume_mounts:
         settings["volumes"] = {mount.path: mount.name for mount in body.volume_mounts}
@@ -128,33 +128,35 @@ async def _order(call: Call, body: NewSandbox) -> creating.CreateRequest:
 
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
-async def create(call: Run, memory: Remembered, body: NewSandbox) -> dict[str, Any]:
+async def create(call: Run, e2b_state: SharedState, body: NewSandbox) -> dict[str, Any]:
     async def work(receipt: Receipt[SandboxRecord]) -> SandboxRecord:
         def written(connection: sa.Connection, record: SandboxRecord) -> None:
-            tokens.note_holder(call.host, memory, connection, record, call.who)
+            tokens.note_holder(call.host, e2b_state, connection, record, call.who)
             receipt(connection, record)
 
-        return await creating.create(call.host, await _order(call, body), written)
+        return await creating.create(call.host, await _create_request(call, body), written)
 
     await call.require_usable(record := await call.once(SandboxRecord, work))
     return views.with_tokens(call.host, record, call.who)
 
 
 @router.post("/sandboxes/{sandbox}/fork", status_code=201)
-async def fork(call: Run, memory: Remembered, sandbox: str, body: Fork | None = None) -> list[dict[str, Any]]:
-    source, asked = await views.existing(call, sandbox), body or Fork()
+async def fork(
+    call: Run, e2b_state: SharedState, sandbox: str, body: Fork | None = None
+) -> list[dict[str, Any]]:
+    source, options = await views.existing(call, sandbox), body or Fork()
     former = run_timeout.timeout_of(source)
-    lease = RunTimeout(seconds=asked.timeout, then=former.then if former else "terminate")
-    settings = {"extra": source.spec.extra | {run_timeout.EXTRA: lease.model_dump()}}
+    timer = RunTimeout(seconds=options.timeout, then=former.then if former else "terminate")
+    settings = {"extra": source.spec.extra | {run_timeout.EXTRA: timer.model_dump()}}
 
     async def work(receipt: Receipt[list[SandboxRecord]]) -> list[SandboxRecord]:
         def written(connection: sa.Connection, records: list[SandboxRecord]) -> None:
             for record in records:
-                tokens.note_holder(call.host, memory, connection, record, call.who)
+                tokens.note_holder(call.host, e2b_state, connection, record, call.who)
             receipt(connection, records)
 
         return await branching.fork(
-            call.host, source.id, count=asked.count, settings=settings, receipt=written
+            call.host, source.id, count=options.count, settings=settings, receipt=written
         )
 
     forks = await call.once(list[SandboxRecord], work)

@@ -17,8 +17,8 @@ from torpor.core.host import Host
 from torpor.core.permissions import HIDDEN
 from torpor.core.principal import Role
 from torpor.e2b import views
-from torpor.e2b.bodies import NextToken, PageSize, Word, make_router, moment, paged
-from torpor.e2b.state import Remembered
+from torpor.e2b.bodies import NextToken, PageSize, Word, make_router, paged, rfc3339
+from torpor.e2b.state import SharedState
 from torpor.errors import InvalidError, TorporError
 from torpor.features.secrets.feature import Secrets
 from torpor.records import e2b
@@ -29,7 +29,7 @@ from torpor.units import MIB
 
 router = make_router()
 
-_CPU_WINDOW, _SAMPLE_GAP, _PATIENCE = 0.1, 1.0, 10.0
+_CPU_WINDOW, _SAMPLE_GAP, _DISK_TIMEOUT = 0.1, 1.0, 10.0
 _SAMPLES_KEPT, _SANDBOXES_KEPT = 120, 128
 
 
@@ -89,14 +89,14 @@ async def get_sandbox(call: Read, sandbox: str) -> dict[str, Any]:
 
 async def _sample(host: Host, record: SandboxRecord, guest: Guest) -> dict[str, Any]:
     spec = record.spec
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(_DISK_TIMEOUT):
         disk = (await guest.channel.call("disk")).get("used")
     before, began = guest.instance.usage(), host.clock.steady()
     await asyncio.sleep(_CPU_WINDOW)
     usage, now = guest.instance.usage(), host.clock.now()
     share = (usage.cpu_seconds - before.cpu_seconds) / (host.clock.steady() - began) / spec.cpus
     return {
-        "timestamp": moment(now),
+        "timestamp": rfc3339(now),
         "timestampUnix": int(now),
         "cpuCount": math.ceil(spec.cpus),
         "cpuUsedPct": round(100 * min(max(share, 0), 1), 2),
@@ -110,16 +110,16 @@ async def _sample(host: Host, record: SandboxRecord, guest: Guest) -> dict[str, 
 
 @router.get("/sandboxes/{sandbox}/metrics")
 async def get_metrics(
-    call: Read, memory: Remembered, sandbox: str, start: float = 0, end: float = math.inf
+    call: Read, e2b_state: SharedState, sandbox: str, start: float = 0, end: float = math.inf
 ) -> list[dict[str, Any]]:
     """Take a sample and return those kept.
 
     Sampling on request means that an unwatched sandbox costs nothing.
     """
     host, record = call.host, await views.existing(call, sandbox)
-    samples = memory.samples[record.id] = memory.samples.pop(record.id, deque(maxlen=_SAMPLES_KEPT))
-    if len(memory.samples) > _SANDBOXES_KEPT:
-        del memory.samples[next(iter(memory.samples))]
+    samples = e2b_state.samples[record.id] = e2b_state.samples.pop(record.id, deque(maxlen=_SAMPLES_KEPT))
+    if len(e2b_state.samples) > _SANDBOXES_KEPT:
+        del e2b_state.samples[next(iter(e2b_state.samples))]
     slot, due = (
         host.slots.get(record.id),
         not samples or samples[-1]["timestampUnix"] + _SAMPLE_GAP <= host.clock.now(),

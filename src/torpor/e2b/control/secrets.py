@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from fastapi import Response
 
 from torpor.core.idempotency import Receipt
-from torpor.e2b.bodies import Body, NextToken, PageSize, Word, make_router, moment, paged
+from torpor.e2b.bodies import Body, NextToken, PageSize, Word, make_router, paged, rfc3339
 from torpor.errors import ConflictError, NotFoundError
 from torpor.features.secrets.feature import Secrets
 from torpor.records import e2b
@@ -32,14 +32,14 @@ class NewSecret(NewValue):
 
 
 async def _view(call: Call, secret: SecretRecord) -> dict[str, Any]:
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.SECRET, secret.name))
+    stored = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.SECRET, secret.name))
     return {
         "secretID": secret.name,
         "name": secret.name,
-        "currentVersion": noted.get("count", 1),
-        "metadata": noted.get("metadata", {}),
-        "createdAt": moment(noted.get("created_at", secret.updated_at)),
-        "updatedAt": moment(secret.updated_at),
+        "currentVersion": stored.get("count", 1),
+        "metadata": stored.get("metadata", {}),
+        "createdAt": rfc3339(stored.get("created_at", secret.updated_at)),
+        "updatedAt": rfc3339(secret.updated_at),
     }
 
 
@@ -48,14 +48,14 @@ async def _put(call: Call, name: str, body: NewValue, *, new: bool) -> dict[str,
 
     async def work(receipt: Receipt[SecretRecord]) -> SecretRecord:
         def written(connection: sa.Connection, secret: SecretRecord) -> None:
-            noted = {} if new else e2b.get(connection, call.project_id, E2bKind.SECRET, name)
-            noted = {
+            stored = {} if new else e2b.get(connection, call.project_id, E2bKind.SECRET, name)
+            stored = {
                 "created_at": secret.updated_at,
-                **noted,
-                "count": 1 if new else noted.get("count", 1) + 1,
+                **stored,
+                "count": 1 if new else stored.get("count", 1) + 1,
             }
-            noted |= {} if body.metadata is None else {"metadata": body.metadata}
-            e2b.put(connection, call.project_id, E2bKind.SECRET, name, noted)
+            stored |= {} if body.metadata is None else {"metadata": body.metadata}
+            e2b.put(connection, call.project_id, E2bKind.SECRET, name, stored)
             receipt(connection, secret)
 
         with contextlib.suppress(NotFoundError):

@@ -31,9 +31,9 @@ def _view(checkpoint: CheckpointRecord) -> dict[str, Any]:
 
 @router.post("/sandboxes/{sandbox}/snapshots", status_code=201)
 async def take(call: Run, sandbox: str, body: NewSnapshot | None = None) -> dict[str, Any]:
-    host, record, asked = call.host, await views.existing(call, sandbox), body or NewSnapshot()
-    name = check_name(naming.checkpoint_name(asked.name), "snapshot name") if asked.name else None
-    if name and await naming.find_image(host, call.project_id, asked.name or ""):
+    host, record, options = call.host, await views.existing(call, sandbox), body or NewSnapshot()
+    name = check_name(naming.checkpoint_name(options.name), "snapshot name") if options.name else None
+    if name and await naming.find_image(host, call.project_id, options.name or ""):
         raise ConflictError(f"the name {name!r} belongs to a template; choose another", code="name_taken")
     if name:
         await history.require_name(host, call.project_id, name)
@@ -46,7 +46,7 @@ async def take(call: Run, sandbox: str, body: NewSnapshot | None = None) -> dict
         return checkpoints.get(connection, made.id) or made
 
     async def work(_: object) -> CheckpointRecord:
-        made = await history.checkpoint(host, record.id, name=new_id("snapshot-"), memory=asked.memory)
+        made = await history.checkpoint(host, record.id, name=new_id("snapshot-"), memory=options.memory)
         return await host.records.write(lambda connection: rename(connection, made)) if name else made
 
     return _view(await call.once(CheckpointRecord, work))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from torpor.core.lifecycle import history
 from torpor.e2b import naming
-from torpor.e2b.bodies import Body, Tags, Word, make_router, moment
+from torpor.e2b.bodies import Body, Tags, Word, make_router, rfc3339
 from torpor.errors import ConflictError
 from torpor.features.images import catalogue
 from torpor.features.images.catalogue import Image
@@ -30,19 +30,19 @@ class Untagging(Body):
     tags: Tags
 
 
-async def _family(call: Call, reference: str) -> list[Image]:
+async def _all_tags(call: Call, reference: str) -> list[Image]:
     """Every tag of a template."""
     name, images = naming.split(reference)[0], await catalogue.listed(call.host, call.project_id)
     return [image for image in images if image.name.partition(":")[0] == name]
 
 
-async def _noted(call: Call, image: Image) -> dict[str, Any]:
+async def _build_record(call: Call, image: Image) -> dict[str, Any]:
     """Read a template's build record.
 
     An image from the native API has none, so it gets a derived build id.
     """
-    noted = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, image.name))
-    return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | noted
+    stored = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, image.name))
+    return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | stored
 
 
 async def _remove(call: Call, images: list[Image]) -> None:
@@ -57,7 +57,7 @@ async def _remove(call: Call, images: list[Image]) -> None:
 @router.get("/templates/aliases/{reference:path}")
 async def find_alias(call: Read, reference: str) -> dict[str, Any]:
     if await naming.find_image(call.host, call.project_id, reference) or (
-        ":" not in reference and await _family(call, reference)
+        ":" not in reference and await _all_tags(call, reference)
     ):
         return {"templateID": naming.split(reference)[0], "public": False}
     if snapshot := await naming.find_snapshot(call.host, call.project_id, reference):
@@ -68,35 +68,35 @@ async def find_alias(call: Read, reference: str) -> dict[str, Any]:
 @router.post("/templates/tags", status_code=201)
 async def assign_tags(call: Run, body: Tagging) -> dict[str, Any]:
     name, tag = naming.split(body.target)
-    for image in await _family(call, name):
-        noted = await _noted(call, image)
-        if image.digest and (image.name == naming.tagged(name, tag) or noted["build"] == tag):
+    for image in await _all_tags(call, name):
+        stored = await _build_record(call, image)
+        if image.digest and (image.name == naming.tagged(name, tag) or stored["build"] == tag):
             break
     else:
         raise naming.not_found(body.target)
     names = [naming.tagged(name, each) for each in body.tags]
     for each in names:
         catalogue.check_name(each)
-    await naming.give_names(call.host, call.project_id, image, names, noted)
-    return {"tags": body.tags, "buildID": noted["build"]}
+    await naming.tag_image(call.host, call.project_id, image, names, stored)
+    return {"tags": body.tags, "buildID": stored["build"]}
 
 
 @router.delete("/templates/tags", status_code=204)
 async def remove_tags(call: Run, body: Untagging) -> None:
-    if not (family := await _family(call, body.name)):
+    if not (family := await _all_tags(call, body.name)):
         raise naming.not_found(body.name)
     await _remove(call, [image for image in family if naming.split(image.name)[1] in body.tags])
 
 
 @router.get("/templates/{reference:path}/tags")
 async def list_tags(call: Read, reference: str) -> list[dict[str, Any]]:
-    if not (family := await _family(call, reference)):
+    if not (family := await _all_tags(call, reference)):
         raise naming.not_found(reference)
     return [
         {
             "tag": naming.split(image.name)[1],
-            "buildID": (await _noted(call, image))["build"],
-            "createdAt": moment(image.built_at or 0),
+            "buildID": (await _build_record(call, image))["build"],
+            "createdAt": rfc3339(image.built_at or 0),
         }
         for image in family
     ]
@@ -107,7 +107,9 @@ async def delete_template(call: Run, reference: str) -> None:
     """Delete a template or a snapshot. The SDKs use this route for both."""
     snapshot = await naming.find_snapshot(call.host, call.project_id, reference)
     wanted = naming.image_name(reference)
-    images = [each for each in await _family(call, reference) if ":" not in reference or each.name == wanted]
+    images = [
+        each for each in await _all_tags(call, reference) if ":" not in reference or each.name == wanted
+    ]
     if snapshot and images and snapshot.id != wanted:
         raise ConflictError(
             f"{wanted} names both a template and snapshot {snapshot.id}; give that id, or remove the image",

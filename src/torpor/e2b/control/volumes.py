@@ -14,7 +14,7 @@ from torpor.core import principal
 from torpor.core.host import Host
 from torpor.core.principal import Role
 from torpor.e2b import tokens
-from torpor.e2b.bodies import Body, Word, make_router, moment
+from torpor.e2b.bodies import Body, Word, make_router, rfc3339
 from torpor.e2b.envd.transfers import DOWNLOAD
 from torpor.errors import NotFoundError
 from torpor.features.volumes import sizes, store
@@ -101,7 +101,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
     path = entry.path.encode(errors="replace").decode()
     shown = {"name": path.rpartition("/")[2] or "/", "path": path, "type": entry.type, "size": entry.size}
     shown |= {"mode": entry.mode, "uid": entry.uid, "gid": entry.gid}
-    shown |= {name: moment(getattr(entry, name)) for name in ("atime", "mtime", "ctime")}
+    shown |= {name: rfc3339(getattr(entry, name)) for name in ("atime", "mtime", "ctime")}
     return shown | ({"target": entry.target.encode(errors="replace").decode()} if entry.target else {})
 
 

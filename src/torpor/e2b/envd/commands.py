@@ -15,7 +15,7 @@ from torpor.bounds import MAX_VALUES, AtMost, Word
 from torpor.e2b import views
 from torpor.e2b.bodies import Body
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import RequestContext, clean, from_home
+from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import InvalidError, NotFoundError, WaitTimeoutError
 from torpor.features.processes import commands
@@ -53,11 +53,11 @@ class Selector(Body):
     tag: Word | None = None
 
 
-class About(Body):
+class ProcessRequest(Body):
     process: Selector
 
 
-class Update(About):
+class Update(ProcessRequest):
     pty: Pty | None = None
 
 
@@ -70,17 +70,17 @@ class Data(Body):
     input: Input = Input()
 
 
-class SendInput(About, Data):
+class SendInput(ProcessRequest, Data):
     pass
 
 
 class StreamInput(Body):
-    start: About | None = None
+    start: ProcessRequest | None = None
     data: Data | None = None
     keepalive: Body | None = None
 
 
-class SendSignal(About):
+class SendSignal(ProcessRequest):
     signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL", 15, 9]
 
 
@@ -117,43 +117,45 @@ async def _events(output: commands.Output) -> AsyncGenerator[Message, None]:
                 yield {"event": {"end": _ending(item)}}
 
 
-async def start(context: RequestContext, asked: Start) -> AsyncGenerator[Message, None]:
+async def start(context: RequestContext, body: Start) -> AsyncGenerator[Message, None]:
     """Start a process and stream its events. The call's deadline kills it, even after the client has gone."""
-    config, size = asked.process, (asked.pty or Pty()).size
+    config, size = body.process, (body.pty or Pty()).size
     command = Command(
         command=[config.cmd, *config.args],
         cwd=from_home(config.cwd) if config.cwd else None,
         env=views.variables(context.record) | config.envs,
         user=context.user,
         timeout=context.seconds("connect-timeout-ms", 0.001),
-        name=asked.tag,
-        pty=asked.pty is not None,
+        name=body.tag,
+        pty=body.pty is not None,
         rows=size.rows or 24,
         cols=size.cols or 80,
-        keep_stdin=asked.stdin or asked.pty is not None,
+        keep_stdin=body.stdin or body.pty is not None,
     )
     async with contextlib.aclosing(_events(commands.run(context.host, context.record, command))) as events:
         async for event in events:
             yield event
 
 
-async def connect(context: RequestContext, asked: About) -> AsyncGenerator[Message, None]:
+async def connect(context: RequestContext, body: ProcessRequest) -> AsyncGenerator[Message, None]:
     """Stream a running process's events. As in E2B, its earlier output is not sent."""
-    info = await _running(context, asked.process)
+    info = await _running(context, body.process)
     output = commands.output(context.host, context.record.id, info.id, offset=info.output_end)
     async with contextlib.aclosing(_events(output)) as events:
         async for event in events:
             yield event
 
 
-async def list_running(context: RequestContext, asked: Body) -> Message:
+async def list_running(context: RequestContext, body: Body) -> Message:
     added = views.variables(context.record)
 
     def view(info: ProcessInfo) -> Message:
         argv = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command
-        program, *args = map(clean, argv or ["/bin/bash"])
-        envs = {clean(name): clean(value) for name, value in info.env.items() if name not in added}
-        config = {"cmd": program, "args": args, "envs": envs, "cwd": clean(info.cwd)}
+        program, *args = map(valid_unicode, argv or ["/bin/bash"])
+        envs = {
+            valid_unicode(name): valid_unicode(value) for name, value in info.env.items() if name not in added
+        }
+        config = {"cmd": program, "args": args, "envs": envs, "cwd": valid_unicode(info.cwd)}
         return {"pid": info.pid, "config": config} | ({"tag": info.name} if info.name else {})
 
     found = await commands.listed(context.host, context.record.id)
@@ -172,8 +174,8 @@ async def _write(context: RequestContext, info: ProcessInfo, given: Input) -> No
         )
 
 
-async def send_input(context: RequestContext, asked: SendInput) -> Message:
-    await _write(context, await _running(context, asked.process), asked.input)
+async def send_input(context: RequestContext, body: SendInput) -> Message:
+    await _write(context, await _running(context, body.process), body.input)
     return {}
 
 
@@ -188,35 +190,35 @@ async def stream_input(context: RequestContext, messages: AsyncGenerator[StreamI
             await _write(context, info, message.data.input)
 
 
-async def close_stdin(context: RequestContext, asked: About) -> Message:
-    info = await _running(context, asked.process)
+async def close_stdin(context: RequestContext, body: ProcessRequest) -> Message:
+    info = await _running(context, body.process)
     await commands.write(context.host, context.record.id, info.id, b"", close=True)
     return {}
 
 
-async def send_signal(context: RequestContext, asked: SendSignal) -> Message:
-    number = signal.SIGKILL if asked.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
+async def send_signal(context: RequestContext, body: SendSignal) -> Message:
+    number = signal.SIGKILL if body.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
     await commands.send_signal(
-        context.host, context.record.id, (await _running(context, asked.process)).id, number
+        context.host, context.record.id, (await _running(context, body.process)).id, number
     )
     return {}
 
 
-async def update(context: RequestContext, asked: Update) -> Message:
-    info = await _running(context, asked.process)
-    if asked.pty is not None:
-        size = Command(rows=asked.pty.size.rows, cols=asked.pty.size.cols)
+async def update(context: RequestContext, body: Update) -> Message:
+    info = await _running(context, body.process)
+    if body.pty is not None:
+        size = Command(rows=body.pty.size.rows, cols=body.pty.size.cols)
         await commands.resize(context.host, context.record.id, info.id, size.rows, size.cols)
     return {}
 
 
 METHODS = {
     "Start": rpc.server_stream(Start, start, _KEEPALIVE),
-    "Connect": rpc.server_stream(About, connect, _KEEPALIVE),
+    "Connect": rpc.server_stream(ProcessRequest, connect, _KEEPALIVE),
     "List": rpc.unary(Body, list_running),
     "SendInput": rpc.unary(SendInput, send_input, rpc.MAX_INPUT),
     "StreamInput": rpc.client_stream(StreamInput, stream_input),
-    "CloseStdin": rpc.unary(About, close_stdin),
+    "CloseStdin": rpc.unary(ProcessRequest, close_stdin),
     "SendSignal": rpc.unary(SendSignal, send_signal),
     "Update": rpc.unary(Update, update),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import contextlib
+import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from torpor.core import moves
 from torpor.core.host import Host
 from torpor.core.moves import Move
 from torpor.e2b import views
-from torpor.e2b.state import Memory
+from torpor.e2b.state import E2bState
 from torpor.errors import ConflictError, UnauthorizedError, WaitTimeoutError
 from torpor.network.pipes import stop
 from torpor.records.sandboxes import SandboxRecord, State
@@ -26,7 +26,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RequestContext:
     host: Host
-    memory: Memory
+    e2b_state: E2bState
     record: SandboxRecord
     request: Request
 
@@ -88,14 +88,12 @@ class RequestContext:
 
 
 def from_home(path: str) -> str:
-    """Translate E2B's path: a relative one starts at the user's home, and an empty one is the working folder."""
+    """Translate E2B's path: a relative one starts at the home, and an empty one is the working folder."""
     if not path:
         return "."
     return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
 
 
-def clean(text: str) -> str:
+def valid_unicode(text: str) -> str:
     """Replace lone surrogates. Protobuf takes only valid Unicode, and a file's name need not be."""
-    with contextlib.suppress(UnicodeError):
-        return text.encode(errors="surrogateescape").decode(errors="replace")
-    return text.encode(errors="replace").decode()
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)

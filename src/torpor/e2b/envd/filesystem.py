@@ -7,9 +7,9 @@ import stat
 
 from pydantic import Field
 
-from torpor.e2b.bodies import Body, moment
+from torpor.e2b.bodies import Body, rfc3339
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import RequestContext, clean, from_home
+from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.features.files import guest_files
@@ -27,11 +27,11 @@ _FORMATS = {
 }
 
 
-class At(Body):
+class PathRequest(Body):
     path: PathText = ""
 
 
-class ListDir(At):
+class ListDir(PathRequest):
     depth: int = Field(default=0, ge=0)
 
 
@@ -42,7 +42,7 @@ class Move(Body):
 
 def metadata(entry: Entry) -> dict[str, str]:
     own = {name: value for name, value in entry.xattrs.items() if name.startswith(METADATA)}
-    return {clean(name.removeprefix(METADATA)): clean(value) for name, value in own.items()}
+    return {valid_unicode(name.removeprefix(METADATA)): valid_unicode(value) for name, value in own.items()}
 
 
 def view(entry: Entry) -> Message:
@@ -50,31 +50,31 @@ def view(entry: Entry) -> Message:
     kind = {"folder": "DIRECTORY", "symlink": "SYMLINK"}.get(entry.target_type or entry.type, "FILE")
     mode = entry.mode & 0o777
     return {
-        "name": clean(entry.name),
+        "name": valid_unicode(entry.name),
         "type": f"FILE_TYPE_{kind}",
-        "path": clean(entry.path),
+        "path": valid_unicode(entry.path),
         "size": str(entry.size),
         "mode": mode,
         "permissions": stat.filemode(_FORMATS[entry.type] | mode),
-        "owner": clean(entry.owner),
-        "group": clean(entry.group),
-        "modifiedTime": moment(max(0, min(entry.mtime_ns, 1 << 70)) / 1e9),
+        "owner": valid_unicode(entry.owner),
+        "group": valid_unicode(entry.group),
+        "modifiedTime": rfc3339(max(0, min(entry.mtime_ns, 1 << 70)) / 1e9),
         "metadata": metadata(entry),
-    } | ({"symlinkTarget": clean(entry.target)} if entry.target else {})
+    } | ({"symlinkTarget": valid_unicode(entry.target)} if entry.target else {})
 
 
-async def get(context: RequestContext, asked: At) -> Message:
+async def get(context: RequestContext, body: PathRequest) -> Message:
     return {
         "entry": view(
-            await guest_files.stat(context.host, context.record.id, from_home(asked.path), user=context.user)
+            await guest_files.stat(context.host, context.record.id, from_home(body.path), user=context.user)
         )
     }
 
 
-async def list_folder(context: RequestContext, asked: ListDir) -> Message:
-    depth, found = min(asked.depth or 1, guest_files.MAX_DEPTH), list[Message]()
+async def list_folder(context: RequestContext, body: ListDir) -> Message:
+    depth, found = min(body.depth or 1, guest_files.MAX_DEPTH), list[Message]()
     entries = guest_files.listed(
-        context.host, context.record.id, from_home(asked.path), depth=depth, user=context.user
+        context.host, context.record.id, from_home(body.path), depth=depth, user=context.user
     )
     async with contextlib.aclosing(entries):
         async for entry in entries:
@@ -85,8 +85,8 @@ async def list_folder(context: RequestContext, asked: ListDir) -> Message:
     return {"entries": sorted(found, key=lambda each: each["path"].split("/"))}
 
 
-async def make_folder(context: RequestContext, asked: At) -> Message:
-    path = from_home(asked.path)
+async def make_folder(context: RequestContext, body: PathRequest) -> Message:
+    path = from_home(body.path)
     try:
         return {
             "entry": view(
@@ -102,23 +102,23 @@ async def make_folder(context: RequestContext, asked: At) -> Message:
         raise ConflictError(error.message, code=error.code) from None
 
 
-async def move(context: RequestContext, asked: Move) -> Message:
-    source, target = from_home(asked.source), from_home(asked.destination)
+async def move(context: RequestContext, body: Move) -> Message:
+    source, target = from_home(body.source), from_home(body.destination)
     return {
         "entry": view(await guest_files.move(context.host, context.record, source, target, user=context.user))
     }
 
 
-async def remove(context: RequestContext, asked: At) -> Message:
-    path = from_home(guest_files.check_path(asked.path))  # an empty path must not stand for the home
+async def remove(context: RequestContext, body: PathRequest) -> Message:
+    path = from_home(guest_files.check_path(body.path))  # an empty path must not stand for the home
     await guest_files.remove(context.host, context.record, path, missing_ok=True, user=context.user)
     return {}
 
 
 METHODS = {
-    "Stat": rpc.unary(At, get),
+    "Stat": rpc.unary(PathRequest, get),
     "ListDir": rpc.unary(ListDir, list_folder),
-    "MakeDir": rpc.unary(At, make_folder),
+    "MakeDir": rpc.unary(PathRequest, make_folder),
     "Move": rpc.unary(Move, move),
-    "Remove": rpc.unary(At, remove),
+    "Remove": rpc.unary(PathRequest, remove),
 }

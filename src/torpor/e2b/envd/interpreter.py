@@ -95,11 +95,11 @@ async def _lines(context: RequestContext, cell: Cell) -> AsyncGenerator[bytes, N
 
 
 async def execute(context: RequestContext) -> Response:
-    asked = Execute.model_validate_json(await read_json(context.request))
-    if asked.context_id and asked.language:
+    body = Execute.model_validate_json(await read_json(context.request))
+    if body.context_id and body.language:
         raise InvalidError("give a context or a language, not both")
-    env = views.variables(context.record) | asked.env_vars
-    cell = Cell(code=asked.code, context=asked.context_id, language=asked.language or "python", env=env)
+    env = views.variables(context.record) | body.env_vars
+    cell = Cell(code=body.code, context=body.context_id, language=body.language or "python", env=env)
     return Streamed(_lines(context, cell), "application/x-ndjson")
 
 
@@ -109,9 +109,9 @@ async def contexts(context: RequestContext) -> Response:
         case "GET", []:
             return JSONResponse([_view(each) for each in await code.contexts(host, sandbox_id)])
         case "POST", []:
-            asked = NewContext.model_validate_json(await read_json(context.request) or b"{}")
-            Cell(code="", language=asked.language)  # refuses other languages
-            return JSONResponse(_view(await code.create_context(host, sandbox_id, cwd=asked.cwd)))
+            body = NewContext.model_validate_json(await read_json(context.request) or b"{}")
+            Cell(code="", language=body.language)  # refuses other languages
+            return JSONResponse(_view(await code.create_context(host, sandbox_id, cwd=body.cwd)))
         case "DELETE", [name]:
             return JSONResponse(_view(await code.delete_context(host, sandbox_id, name)))
         case "POST", [name, "restart"]:

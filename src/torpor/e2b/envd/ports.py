@@ -30,12 +30,12 @@ _MAX_MESSAGE = 16 << 20
 
 
 def _for_guest(scope: Scope, mask: str | None) -> Headers:
-    asked = header(scope["headers"], b"host") or b"localhost"
+    authority = header(scope["headers"], b"host") or b"localhost"
     return [
-        (b"host", mask.encode() if mask else asked),
+        (b"host", mask.encode() if mask else authority),
         *without(end_to_end(scope["headers"]), *_OURS, *FORWARDED, *_HANDSHAKE),
         (b"x-forwarded-for", (scope.get("client") or ["127.0.0.1"])[0].encode()),
-        (b"x-forwarded-host", asked),
+        (b"x-forwarded-host", authority),
         (b"x-forwarded-proto", b"https" if scope["scheme"] in ("https", "wss") else b"http"),
     ]
 

@@ -17,7 +17,7 @@ from torpor.e2b import errors, tokens, views
 from torpor.e2b.addressing import ENVD_PORT, INTERPRETER_PORT, Address
 from torpor.e2b.envd import commands, filesystem, interpreter, ports, rpc, transfers, watching
 from torpor.e2b.envd.context import RequestContext
-from torpor.e2b.state import Memory
+from torpor.e2b.state import E2bState
 from torpor.errors import ForbiddenError, InvalidError
 from torpor.records import sandboxes
 from torpor.records.sandboxes import SandboxRecord
@@ -43,9 +43,9 @@ _ROUTES: dict[tuple[int, str, str], rpc.Handler] = {
 }
 
 
-class Inside:
-    def __init__(self, host: Host, memory: Memory) -> None:
-        self._host, self._memory = host, memory
+class SandboxRouter:
+    def __init__(self, host: Host, e2b_state: E2bState) -> None:
+        self._host, self._e2b_state = host, e2b_state
 
     async def serve(self, address: Address | None, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one request. One with no address is a signed URL."""
@@ -74,7 +74,7 @@ class Inside:
             raise InvalidError("the sandbox's port must be a number from 1 to 65535")
         if address is not None and port not in (ENVD_PORT, INTERPRETER_PORT):
             record = await self._admit_traffic(address.sandbox_id, HTTPConnection(scope))
-            mask = views.terms_of(record).mask_host
+            mask = views.settings_of(record).mask_host
             return await ports.forward(self._host, record.id, port, mask, scope, receive, send)
         if scope["type"] != "http":
             raise errors.unsupported("a WebSocket on this port", "choose another port")
@@ -85,7 +85,9 @@ class Inside:
         if handler is None:
             raise errors.unsupported("this route of a sandbox's own services", "see docs/e2b.md")
         record = await self._admit(address and address.sandbox_id, request, handler)
-        await (await handler(RequestContext(self._host, self._memory, record, request)))(scope, receive, send)
+        await (await handler(RequestContext(self._host, self._e2b_state, record, request)))(
+            scope, receive, send
+        )
 
     async def _find(self, sandbox_id: str) -> SandboxRecord:
         if (slot := self._host.slots.get(sandbox_id)) and not slot.writing:
@@ -112,7 +114,7 @@ class Inside:
 
     async def _admit_traffic(self, sandbox_id: str, connection: HTTPConnection) -> SandboxRecord:
         record, offered = await self._find(sandbox_id), connection.headers.get(ports.TRAFFIC_TOKEN, "")
-        if not views.terms_of(record).public and not tokens.opens_ports(self._host, record.id, offered):
+        if not views.settings_of(record).public and not tokens.opens_ports(self._host, record.id, offered):
             raise ForbiddenError(f"this sandbox's ports are private; send its token as {ports.TRAFFIC_TOKEN}")
         moves.require(record, Move.USE)
         return record

@@ -73,8 +73,8 @@ def unary(
 ) -> Handler:
     async def handle(context: RequestContext) -> Response:
         _check_encoding(context)
-        asked = kind.model_validate_json(await read_json(context.request, limit) or b"{}")
-        return JSONResponse(await while_connected(context.request.receive, method(context, asked)))
+        body = kind.model_validate_json(await read_json(context.request, limit) or b"{}")
+        return JSONResponse(await while_connected(context.request.receive, method(context, body)))
 
     return handle
 
@@ -94,12 +94,12 @@ def client_stream(
 def server_stream(
     kind: type[B], method: Callable[[RequestContext, B], AsyncGenerator[Message, None]], keepalive: Message
 ) -> Handler:
-    async def frames(context: RequestContext, asked: B) -> AsyncGenerator[bytes, None]:
+    async def frames(context: RequestContext, body: B) -> AsyncGenerator[bytes, None]:
         timeout, quiet = (
             context.seconds("connect-timeout-ms", 0.001),
             context.seconds("keepalive-ping-interval"),
         )
-        messages, began = context.following(method(context, asked), timeout=timeout, quiet=quiet), False
+        messages, began = context.following(method(context, body), timeout=timeout, quiet=quiet), False
         try:
             async with contextlib.aclosing(messages):
                 async for message in messages:
@@ -112,13 +112,13 @@ def server_stream(
             yield _frame({}, _LAST)
 
     async def handle(context: RequestContext) -> Response:
-        asked = None
+        body = None
         async for message in _messages(context, MAX_JSON_BYTES):
-            if asked is not None:
+            if body is not None:
                 raise InvalidError("this call takes one message")
-            asked = kind.model_validate_json(message)
-        if asked is None:
+            body = kind.model_validate_json(message)
+        if body is None:
             raise InvalidError("this call takes one message")
-        return Streamed(frames(context, asked), STREAM)
+        return Streamed(frames(context, body), STREAM)
 
     return handle

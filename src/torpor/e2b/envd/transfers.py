@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 
 from torpor.e2b import errors
 from torpor.e2b.envd import filesystem
-from torpor.e2b.envd.context import RequestContext, clean, from_home
+from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
 from torpor.errors import InvalidError, LimitError
 from torpor.features.files import guest_files
 from torpor.routes.common import Streamed
@@ -143,8 +143,12 @@ async def upload(context: RequestContext) -> Response:
         entry = await guest_files.write(
             context.host, context.record, path, content, xattrs=xattrs, user=context.user
         )
-        shown: dict[str, Any] = {"name": clean(entry.name), "type": "file", "path": clean(entry.path)}
-        return shown | ({"metadata": noted} if (noted := filesystem.metadata(entry)) else {})
+        shown: dict[str, Any] = {
+            "name": valid_unicode(entry.name),
+            "type": "file",
+            "path": valid_unicode(entry.path),
+        }
+        return shown | ({"metadata": stored} if (stored := filesystem.metadata(entry)) else {})
 
     path = request.query_params.get("path", "")
     kind, options = parse_options_header(request.headers.get("content-type", ""))
