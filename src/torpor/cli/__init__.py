@@ -1,6 +1,8 @@
 """The `torpor` command. Each module in `commands` adds its own to `app.app`.
 
-Those modules import the SDK inside their functions, so that help and completion stay quick.
+Those modules import the SDK inside their functions, so that help and completion stay quick. `checks` is
+behind `doctor` and `setup`. `output`, `progress` and `transfer_progress` print, and `foreground` and
+`terminal` join a process to this terminal.
 """
 
 from __future__ import annotations

@@ -24,7 +24,10 @@ Labels = Annotated[
     list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Can be repeated.")
 ]
 Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="KEY=VALUE", help="Can be repeated.")]
-Key = Annotated[str | None, typer.Option("--idempotency-key", help="A repeated key joins the first call.")]
+Key = Annotated[
+    str | None,
+    typer.Option("--idempotency-key", help="Makes a retry safe: a repeated key gets the first result."),
+]
 Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Terminate after this long, such as 2h.")]
 
 
@@ -58,12 +61,12 @@ def pairs(entries: Sequence[str] | None, option: str) -> dict[str, str]:
 
 
 def megabytes(size: str) -> int:
-    """A bare number counts in MiB."""
+    """Parse a size and round it up to MiB. A bare number counts in MiB."""
     return -(-parse_size(size, unit=MIB) // MIB)
 
 
 def request(method: str, path: str, body: Any = None, **options: Any) -> Any:
-    """A call under /v1 that the SDK has no name for."""
+    """Call a route under /v1 that the SDK has no method for."""
     from torpor.sdk.client import connect
     from torpor.sdk.transport import finish
 

@@ -39,7 +39,7 @@ def show(chunk: Chunk) -> None:
 
 
 def follow(sandbox: Sandbox, command: str | list[str], *, piped: bool, as_json: bool, **options: Any) -> int:
-    """Returns the code to exit with."""
+    """Run a command in the foreground, and return the code to exit with."""
     key = options.get("idempotency_key")
     fed: Future[None] = Future()
     started: Future[Process] = Future()
@@ -92,7 +92,10 @@ def _read_block() -> bytes:
 
 
 def _feed(process: Process, key: str | None, fed: Future[None]) -> None:
-    """With a key, input goes in whole blocks, so that a repeated call's writes join the first's."""
+    """Pass stdin to the process.
+
+    With a key it goes in whole blocks, so that a retry makes the same writes.
+    """
     try:
         for number in itertools.count():
             data = _read_block() if key else _read(_BLOCK)
@@ -109,7 +112,7 @@ def _feed(process: Process, key: str | None, fed: Future[None]) -> None:
 
 
 def _deliver(process: Process, data: bytes, last: bool, key: str | None) -> None:
-    """Input waits out a pause, as the output does."""
+    """Write input, and retry for as long as the sandbox is paused."""
     while True:
         try:
             return process.write(data, close=last, idempotency_key=key)

@@ -31,7 +31,7 @@ def report(value: Any, as_json: bool, line: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns that are never cut short, so that an id can always be copied."""
+    """Print columns that are never cut short, so that an id can always be copied."""
     from rich.cells import cell_len
 
     lines = [list(headings), *([printable(cell) for cell in row] for row in rows)]
@@ -45,7 +45,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def fields(values: Mapping[str, Any]) -> None:
-    """A line for each field that has a value."""
+    """Print a line for each field that has a value."""
     width = max(map(len, values))
     for name, value in values.items():
         if value not in (None, {}, []) or (name == "egress" and value is not None):

@@ -1,4 +1,4 @@
-"""Showing, on standard error, that slow work goes on."""
+"""Progress of slow work, on standard error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LOG_SECONDS = 2
 
 @contextlib.contextmanager
 def showing(title: str) -> Iterator[Callable[[str], None]]:
-    """One live line on a terminal. Elsewhere, a plain line every few seconds."""
+    """Show progress as one live line on a terminal, and elsewhere as a plain line every few seconds."""
     if not sys.stderr.isatty():
         yield _logger(title)
         return

@@ -63,7 +63,7 @@ def tell(text: str) -> None:
 def attach(
     process: Process, detach_key: bytes | None, *, is_new: bool = False, owner: bool = False
 ) -> ProcessInfo | None:
-    """The process at its end, or None if the user detached. Only a new process's input ends with ours."""
+    """Attach until the process ends, and return it; or None on a detach. Only a new process gets our EOF."""
     info, told = process.last_info, set[str]()
     ended: Future[None] = Future()
     woken, wake = os.pipe()
@@ -103,7 +103,7 @@ def attach(
 
 
 def _type(terminal: Terminal, woken: int, detach_key: bytes | None, has_size: bool, ends_input: bool) -> None:
-    """Return once the output has ended or the user leaves."""
+    """Pass on keys and resizes until the output ends or the user leaves."""
     sources = [woken] if sys.stdin is None else [woken, 0]
     while True:
         ready = select.select(sources, [], [])[0]
@@ -132,7 +132,7 @@ def _type(terminal: Terminal, woken: int, detach_key: bytes | None, has_size: bo
 
 @contextlib.contextmanager
 def _signals(wake: int) -> Iterator[None]:
-    """Each of these signals writes its number to `wake`, and does nothing else."""
+    """Inside the block, a resize or an ending signal only writes its number to `wake`."""
     numbers = (signal.SIGWINCH, signal.SIGINT, *_LEAVING)
     former = {number: signal.signal(number, lambda *_: None) for number in numbers}
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)

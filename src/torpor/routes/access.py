@@ -1,4 +1,4 @@
-"""Who calls, what they may do, and the sandbox that they name. Every route takes one of the `Call` types."""
+"""Authentication and roles. Every route takes one of the `Call` types, which says who may call it."""
 
 from __future__ import annotations
 
@@ -39,15 +39,18 @@ class Call:
         return self.who.project_id
 
     async def sandbox(self, reference: str) -> SandboxRecord:
-        """An agent is refused one that is beyond its ceiling."""
+        """Find a sandbox by id or name. An agent key is refused one that is beyond its ceiling."""
         return await self.host.find(self.project_id, reference)
 
     async def require_usable(self, made: SandboxRecord) -> None:
-        """For a call that makes a sandbox: a repeated idempotency key may give one that another key made."""
+        """Check that the caller may use a sandbox. A repeated idempotency key may return another key's."""
         await permissions.require_usable(self.host.records, made)
 
     async def once(self, kind: type[T], work: Callable[[Receipt[T]], Awaitable[T]]) -> T:
-        """Do the work once for this call's key. The answer is stored as JSON, so it must hold no secret."""
+        """Do the work once for this call's idempotency key.
+
+        The answer is stored, so it must hold no secret.
+        """
         scope = self.connection.scope
         body = await self.connection.body() if isinstance(self.connection, Request) else b""
         request = (
@@ -94,7 +97,11 @@ def _allowed_to(*roles: Role, project_id: str | None = None) -> Any:
         _: object = Security(_ApiKey(), scopes=[role.value for role in roles]),
         idempotency_key: Annotated[
             str | None,
-            Header(min_length=1, max_length=1024, description="A repeated key joins the first call."),
+            Header(
+                min_length=1,
+                max_length=1024,
+                description="Makes a retry safe: a repeated key gets the first result.",
+            ),
         ] = None,
     ) -> Call:
         host: Host = connection.app.state.host

@@ -36,7 +36,7 @@ class _App(FastAPI):
 
 
 def build_app(host: Host | None) -> FastAPI:
-    """With no host, the application can only describe itself."""
+    """Build the application. With no host, it can only give its OpenAPI document."""
     app = _App(
         title="Torpor",
         version=torpor.__version__,

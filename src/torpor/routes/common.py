@@ -27,7 +27,7 @@ PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
 class Body(RequestModel):
-    """A field that the server does not know is refused, never ignored."""
+    """The base of request bodies. A field that the server does not know is refused, never ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -93,7 +93,7 @@ async def read_body(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
 
 
 async def read_json(request: Request, limit: int = MAX_JSON_BYTES) -> bytes:
-    """A body that is cheap to parse."""
+    """Read a JSON body, and refuse one that would be costly to parse."""
     check_value_count(body := await read_body(request, limit))
     return body
 
@@ -127,7 +127,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T |
 
 
 class Streamed(Response):
-    """The status waits for the first piece, so that an early error is an ordinary one.
+    """A streamed reply. The status waits for the first piece, so that an early error is an ordinary one.
 
     The generator is always closed. An error after the first piece cuts the connection.
     """

@@ -1,4 +1,4 @@
-"""Bounds on a request's URL and headers. uvicorn's fast parser has none, and would hold any amount."""
+"""Limits on a request's URL and headers. uvicorn's fast parser has none, and would buffer any amount."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class BoundedHttp(HttpToolsProtocol):
         super().on_body(body)
 
     def _refuse(self, refusal: tuple[bytes, str]) -> NoReturn:
-        """An error in a callback stops the parser, and uvicorn then calls `send_400_response`."""
+        """Stop the parser by raising in its callback. uvicorn then calls `send_400_response`."""
         self._refusal = refusal
         raise ValueError(refusal[1])
 

@@ -1,4 +1,4 @@
-"""Events and images as their reader may see them."""
+"""Hides the parts of events and images that a reader's role may not see."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TYPED = ("command", "code")  # fields that hold what a caller ran, which may ha
 
 
 async def events_for(call: Call, events: Sequence[EventRecord]) -> list[EventRecord]:
-    """A reviewer gets no commands, and an agent no data about a sandbox beyond its ceiling."""
+    """Hide commands from a reviewer, and from an agent key all data about sandboxes beyond its ceiling."""
     if call.who.role is Role.REVIEWER:
         return [_without_commands(event) for event in events]
     closed = await permissions.unusable(

@@ -1,4 +1,4 @@
-"""Bodies and replies that are too large, or too slow in coming, to be held whole."""
+"""Streamed request bodies, and replies as JSON lines."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What Torpor needs of a host. `torpor doctor` tries each need, and `torpor setup` also obtains it.
+"""The checks of a host. `torpor doctor` runs them, and `torpor setup` also obtains what is missing.
 
 Each module here lists its own in `CHECKS`.
 """
@@ -28,7 +28,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Check:
-    """`attempt` returns what it found, or raises a `TorporError` whose message gives the fix."""
+    """One requirement. `attempt` returns what it found, or raises a `TorporError` that gives the fix."""
 
     name: str
     attempt: Callable[[Trial], str]
@@ -48,7 +48,7 @@ class Outcome:
 
 
 def chosen(runtimes: Collection[str] = ()) -> list[Check]:
-    """The checks for these runtimes, each behind those that it comes after."""
+    """The checks for these runtimes, in dependency order."""
     known: list[Check] = [check for module in plugins.modules(__name__) for check in module.CHECKS]
     offered = {check.runtime for check in known if check.runtime}
     if unknown := set(runtimes) - offered:

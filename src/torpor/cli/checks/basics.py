@@ -1,4 +1,4 @@
-"""The settings, the folders and the kernel."""
+"""Checks of the settings, the folders and the kernel."""
 
 from __future__ import annotations
 

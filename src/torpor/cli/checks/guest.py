@@ -1,4 +1,4 @@
-"""What a guest is made of, and a real guest made of it."""
+"""Checks of the runtime, interpreter and base image, and of a real guest made from them."""
 
 from __future__ import annotations
 

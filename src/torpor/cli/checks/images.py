@@ -1,4 +1,4 @@
-"""What images need beyond a working sandbox."""
+"""The check for skopeo, which only pulls from a registry need."""
 
 from __future__ import annotations
 

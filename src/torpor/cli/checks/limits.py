@@ -1,4 +1,4 @@
-"""How the limits on CPU and memory are enforced on this host."""
+"""Reports how the limits on CPU and memory are enforced on this host."""
 
 from __future__ import annotations
 

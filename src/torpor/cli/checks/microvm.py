@@ -1,4 +1,4 @@
-"""What `--runtime microvm` needs."""
+"""Checks of what `--runtime microvm` needs."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def approvals(
     sandbox: Annotated[str | None, typer.Option(help="Only this sandbox's.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the questions that wait for a person."""
+    """List the approvals that wait for a person, or show one."""
     if approval is not None:
         one = torpor.Approval.get(approval.strip())
         return output.print_json(one) if as_json else _show(one)
@@ -78,7 +78,7 @@ def approve(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Say yes, and wake the sandbox."""
+    """Approve a request, and wake its sandbox."""
     _report(
         torpor.Approval.get(approval.strip()).approve(comment, always=always, idempotency_key=key), as_json
     )
@@ -86,5 +86,5 @@ def approve(
 
 @app.command()
 def deny(approval: Id, comment: Comment = None, key: Key = None, as_json: Json = False) -> None:
-    """Say no, and wake the sandbox."""
+    """Deny a request, and wake its sandbox."""
     _report(torpor.Approval.get(approval.strip()).deny(comment, idempotency_key=key), as_json)

@@ -30,7 +30,7 @@ def _own_home(doing: str) -> Path:
 
 @contextlib.contextmanager
 def _without_daemon(home: Path, *, stop: bool = False) -> Iterator[None]:
-    """Within this block no daemon runs in the home. With `stop`, one that a client started is stopped."""
+    """Keep any daemon out of the home inside the block. With `stop`, one that a client started is stopped."""
     import fcntl
 
     from torpor import wire
@@ -53,7 +53,10 @@ def _list(heading: str, lines: list[str]) -> None:
 
 @app.command()
 def repair(as_json: Json = False) -> None:
-    """Rebuild records that are lost, damaged or out of date. Deletes nothing, and guests go on."""
+    """Rebuild records that are lost, damaged or out of date.
+
+    It deletes nothing, and sandboxes keep running.
+    """
     home = _own_home("repair it")
     from torpor.features.repair import repairing
 
@@ -117,7 +120,7 @@ def backup(
     ] = True,
     as_json: Json = False,
 ) -> None:
-    """Copy the whole host, with its operator key, while it runs. Exits with 1 if anything is left out."""
+    """Back up the whole host, with its operator key, while it runs. Exits with 1 if anything is left out."""
     home = _own_home("back it up")
     from torpor.features.backup import target, writing
 
@@ -139,7 +142,7 @@ def restore(
     name: Annotated[str | None, typer.Option(help="Which backup. By default the newest.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Fill an empty home from a backup."""
+    """Restore a backup into an empty TORPOR_HOME."""
     home = _own_home("restore it")
     from torpor.features.backup import restoring, target
 

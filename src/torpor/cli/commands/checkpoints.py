@@ -69,6 +69,6 @@ def rollback(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Run on from a checkpoint. The present state becomes one too."""
+    """Return a sandbox to a checkpoint. Its present state is first saved as another."""
     info = torpor.Sandbox.get(sandbox).rollback(target, idempotency_key=key)
     output.report(info, as_json, f"{info.id} runs on from {info.checkpoint_id}")

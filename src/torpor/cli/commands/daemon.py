@@ -67,7 +67,7 @@ def serve(
 
 @daemon.command()
 def status(as_json: Json = False) -> None:
-    """Say whether the daemon runs. This does not start it."""
+    """Show whether the daemon is running. This does not start it."""
     from torpor import wire
     from torpor.sdk.local import require_linux
 
@@ -90,7 +90,7 @@ def status(as_json: Json = False) -> None:
 
 @daemon.command()
 def stop(as_json: Json = False) -> None:
-    """Stop this machine's daemon. Its sandboxes go on, and the next one adopts them."""
+    """Stop this machine's daemon. Its sandboxes keep running, and the next daemon adopts them."""
     from torpor.sdk.local import require_linux, stop_daemon
 
     require_linux()

@@ -7,7 +7,7 @@ from torpor.cli.app import app
 
 @app.command()
 def demo() -> None:
-    """See a program live through a pause, a fork and a rollback."""
+    """Watch a running program survive a pause, a fork and a rollback."""
     from torpor.demo import run
 
     run()

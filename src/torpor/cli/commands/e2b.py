@@ -24,7 +24,10 @@ _KEY_NAME = "e2b"
 
 
 def _local_key(home: Path, url: str) -> str:
-    """The same key each time, for as long as it works. Only its hash is in the records."""
+    """Get the API key for E2B's SDKs.
+
+    It is kept in a file and reused, since the records hold only its hash.
+    """
     from torpor.sdk.client import Client
     from torpor.sdk.transport import Endpoint, finish
 
@@ -38,7 +41,10 @@ def _local_key(home: Path, url: str) -> str:
 
 
 def _trusting(authority: Path) -> dict[str, str]:
-    """Each variable names one file, so that file must also hold what was trusted before."""
+    """Variables that make clients trust an authority.
+
+    Each names one file, which keeps the former roots too.
+    """
     import certifi
 
     found = {}
@@ -84,7 +90,8 @@ def variables(domain: str | None = None) -> dict[str, str]:
 @e2b.command()
 def env(
     domain: Annotated[
-        str | None, typer.Option(metavar="NAME[:PORT]", help="One whose subdomains all lead to the server.")
+        str | None,
+        typer.Option(metavar="NAME[:PORT]", help="A domain whose subdomains all lead to the server."),
     ] = None,
     as_json: Json = False,
 ) -> None:

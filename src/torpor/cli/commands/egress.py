@@ -80,7 +80,12 @@ def set_secret(
     ] = None,
     hosts: Annotated[
         list[str] | None,
-        typer.Option("--host", "--hosts", metavar="HOST", help="Can be repeated. Without it, only rotate."),
+        typer.Option(
+            "--host",
+            "--hosts",
+            metavar="HOST",
+            help="Where it is sent. Can be repeated. Without it, only the value changes.",
+        ),
     ] = None,
     header: Annotated[str, typer.Option(help="The header that carries it.")] = "Authorization",
     basic_user: Annotated[str | None, typer.Option(help="Send it as this user's Basic password.")] = None,

@@ -54,7 +54,7 @@ def events(
     until: When = None,
     as_json: Json = False,
 ) -> None:
-    """Print what has happened, a line each. With --json, these are JSON lines."""
+    """Print the event log, a line for each event. With --json, these are JSON lines."""
     only: dict[str, Any] = {"kinds": kind, "limit": limit, "tail": tail}
     only |= {"since": _moment(since), "until": _moment(until)}
     for event in torpor.Sandbox.project_events(after, follow, sandbox=sandbox, **only):
@@ -79,7 +79,7 @@ def usage(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show what the meter has counted, what it costs, and what resting saved."""
+    """Show time used, its cost, and what resting saved."""
     if as_csv and as_json:
         raise InvalidError("choose one of --csv and --json")
     report = torpor.Sandbox.project_usage(

@@ -57,7 +57,10 @@ def _drain_path(name: str | None) -> str:
 
 @hosts.command()
 def drain(name: HostName = None, as_json: Json = False) -> None:
-    """Move every sandbox to another host, with its processes alive. Exits with 1 if any cannot move."""
+    """Migrate a host's sandboxes to other hosts, with their processes alive.
+
+    Exits with 1 if any cannot go.
+    """
     done = request("POST", _drain_path(name))
     lines = [f"{each['sandbox_id']} moved to {each['host']}" for each in done["moved"]]
     lines += [f"{each['sandbox_id']} cannot move: {each['reason']}" for each in done["stuck"]]
@@ -113,7 +116,7 @@ def set_(
     stored: Annotated[str | None, typer.Option(metavar="SIZE", help="Checkpoints, such as 1TiB.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Change a project's quota. `none` lifts a part of it."""
+    """Change a project's quota. The value `none` removes a limit."""
     body: dict[str, object] = {"project": project}
     for field, text in (("running", running), ("memory_bytes", memory), ("stored_bytes", stored)):
         if text is not None and text.strip().lower() == "none":

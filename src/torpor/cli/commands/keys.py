@@ -23,7 +23,7 @@ def _listed(entries: list[str] | None) -> list[str]:
 
 @keys.command()
 def create(
-    name: Annotated[str | None, typer.Argument(help="What the trail shows as the actor.")] = None,
+    name: Annotated[str | None, typer.Argument(help="Events show it as their actor.")] = None,
     named: Annotated[str | None, typer.Option("--name", hidden=True)] = None,
     role: Annotated[str, typer.Option(help="admin, agent or reviewer.")] = "admin",
     project: Project = None,
@@ -32,9 +32,14 @@ def create(
     ] = None,
     egress: Annotated[
         list[str] | None,
-        typer.Option(metavar="RULE", help="An agent key's ceiling. Can be repeated. Default: the internet."),
+        typer.Option(
+            metavar="RULE",
+            help="The most that an agent key's sandboxes may reach. Can be repeated. Default: the internet.",
+        ),
     ] = None,
-    no_egress: Annotated[bool, typer.Option("--no-egress", help="A ceiling that allows nothing.")] = False,
+    no_egress: Annotated[
+        bool, typer.Option("--no-egress", help="An agent key's sandboxes reach nothing.")
+    ] = False,
     secrets: Annotated[
         list[str] | None,
         typer.Option("--secret", "--secrets", metavar="NAME", help="For an agent key. Can be repeated."),
@@ -86,7 +91,7 @@ def revoke(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """End a key at once. Its sandboxes stay."""
+    """Revoke a key at once. Its sandboxes stay."""
     from torpor.sdk.values import segment
 
     revoked = request("DELETE", f"/keys/{segment(reference)}", params={"project": project}, key=key)

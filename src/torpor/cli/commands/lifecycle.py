@@ -52,7 +52,7 @@ def sleep(
 
 @app.command()
 def resume(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
-    """Let a paused or sleeping sandbox go on."""
+    """Resume a paused or sleeping sandbox where it left off."""
     _move(sandbox, lambda it: it.resume(idempotency_key=key), as_json)
 
 
@@ -87,7 +87,7 @@ def fork(
 
 @app.command()
 def promote(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
-    """Give a fork's state to its source. The fork ends."""
+    """Replace the state of a fork's source with the fork's. The fork ends."""
     winner = torpor.Sandbox.get(sandbox)
     source = winner.promote(idempotency_key=key)
     output.report(source, as_json, f"{source.id} goes on as {winner.id} was")

@@ -41,7 +41,9 @@ def open_port(
         bool, typer.Option("--public", help="HTTP needs no token; raw TCP binds to every address.")
     ] = False,
     tcp: Annotated[bool, typer.Option("--tcp", help="Raw TCP, which has no token.")] = False,
-    host_header: Annotated[str | None, typer.Option(metavar="HOST", help="The Host that it sees.")] = None,
+    host_header: Annotated[
+        str | None, typer.Option(metavar="HOST", help="The Host header that the program gets.")
+    ] = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
@@ -57,7 +59,7 @@ def open_port(
 
 
 def _caught_by_proxy(url: str) -> str | None:
-    """NO_PROXY often lists 127.0.0.1, and seldom the rest of loopback."""
+    """The URL's host, if HTTP_PROXY would capture it. NO_PROXY seldom lists loopback beyond 127.0.0.1."""
     from urllib import parse, request
 
     host = parse.urlsplit(url).hostname or ""
@@ -81,7 +83,7 @@ def list_ports(sandbox: SandboxRef, as_json: Json = False) -> None:
 
 
 def _on_port(sandbox: str, port: int) -> list[Any]:
-    """The HTTP listener first."""
+    """The listeners on a port, the HTTP one first."""
     if found := [each for each in torpor.Sandbox.get(sandbox).listeners() if each.port == port]:
         return found
     message = f"port {port} has no listener; `torpor listener ls {sandbox}` shows those that are open"

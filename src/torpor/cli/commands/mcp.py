@@ -30,7 +30,7 @@ def mcp(
         bool, typer.Option("--no-tls", help="Plain HTTP beyond loopback, as behind a proxy that does TLS.")
     ] = False,
 ) -> None:
-    """Give an agent sandboxes over MCP, on stdio by default."""
+    """Run the MCP server, which gives an agent sandboxes as tools. It uses stdio by default."""
     from torpor.mcp import server
 
     if listen is None:

@@ -32,7 +32,9 @@ Stdin = Annotated[
     bool | None,
     typer.Option("--stdin/--no-stdin", "-i/-n", help="Pass on the input. Default: unless it is a terminal."),
 ]
-DetachKey = Annotated[str, typer.Option(metavar="KEY", help="Leaves the process running; or `none`.")]
+DetachKey = Annotated[
+    str, typer.Option(metavar="KEY", help="Detaches, and leaves the process running; or `none`.")
+]
 ProcessRef = Annotated[
     str | None, typer.Argument(metavar="[PROCESS]", help="An id or a name. Default: the latest.")
 ]
@@ -41,7 +43,7 @@ _SHELL_CODES = {"command_not_found": 127, "command_not_executable": 126}
 
 
 class _CommandLast(TyperCommand):
-    """All that follows the command's first word is the command's, with or without `--` before it."""
+    """Parses all that follows the command's first word as its arguments, with or without `--` before it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: list[Any] = [each for each in self.params if each.param_type_name == "option"]
@@ -134,7 +136,7 @@ def exec_(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Run a command in a sandbox, and exit as it does."""
+    """Run a command in a sandbox, and exit with its exit code."""
     options: dict[str, Any] = {"cwd": cwd, "env": pairs(env, "--env"), "user": user, "timeout": timeout}
     found = torpor.Sandbox.get(sandbox)
     if detach or service or name:

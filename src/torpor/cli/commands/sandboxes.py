@@ -74,8 +74,8 @@ def create(
     volumes: Volumes = None,
     idle_timeout: IdleTimeout = None,
     ttl: Ttl = None,
-    recover: Annotated[bool, typer.Option("--recover", help="Come back by itself after a crash.")] = False,
-    if_exists: Annotated[str, typer.Option(help="`get` takes the sandbox that has the name.")] = "error",
+    recover: Annotated[bool, typer.Option("--recover", help="Recover by itself after a crash.")] = False,
+    if_exists: Annotated[str, typer.Option(help="`get` returns the sandbox that has the name.")] = "error",
     key: Key = None,
     as_json: Json = False,
 ) -> None:
@@ -137,7 +137,7 @@ def update(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Change a sandbox's name, labels, memory or times."""
+    """Change a sandbox's name, labels, memory, idle timeout or time to live."""
     if not (changes := settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)):
         raise InvalidError("give something to change; `torpor update --help` lists the options")
     info = torpor.Sandbox.get(sandbox).update(idempotency_key=key, **changes)

@@ -37,14 +37,14 @@ def setup(
     runtimes: Runtimes = None,
     as_json: Json = False,
 ) -> None:
-    """Obtain the runtime and build the base image, once, then try a guest."""
+    """Download the runtime and build the base image, then test a sandbox. Run it once."""
     outcomes = _try_all(runtimes or (), lambda outcome: _mend(outcome, yes=yes), quiet=as_json)
     _conclude(outcomes, as_json, "Torpor is ready. Try: torpor demo")
 
 
 @app.command()
 def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
-    """Try each thing that Torpor needs, and print the fix for what fails. It downloads nothing."""
+    """Check each thing that Torpor needs, and print the fix for what fails. It downloads nothing."""
     from torpor.toolchain.cache import read_only
 
     if url := config.text("url"):
@@ -62,7 +62,7 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
 
 
 def _try_servers() -> list[Outcome]:
-    """Each host by itself, since a call passes over those that fail. A fleet works with some hosts down."""
+    """Try each host by itself, since an ordinary call skips those that fail. Some may be down in a fleet."""
     from torpor.cli.checks import Outcome
     from torpor.sdk.client import connect
 
@@ -135,7 +135,7 @@ def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet:
 
 
 def _mend(outcome: Outcome, *, yes: bool) -> bool:
-    """Run the fix if the user agrees. Whether it succeeded."""
+    """Run the fix if the user agrees, and return whether it succeeded."""
     if not yes and not (sys.stdin.isatty() and sys.stderr.isatty()):
         return False
     print(f"{output.printable(outcome.detail)}. The fix is:\n  {outcome.fix}", file=sys.stderr)

@@ -26,7 +26,7 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a sandbox, with all that it runs on, to one file."""
+    """Write a sandbox to one file, with its image and runtime."""
     from torpor.sdk import exports
     from torpor.sdk.client import connect
     from torpor.sdk.transport import finish
@@ -66,7 +66,7 @@ def import_(
 
 @app.command()
 def verify(as_json: Json = False) -> None:
-    """Read all that is stored, and name what is damaged. Exits with 1 if anything is."""
+    """Check all stored data, and list what is damaged. Exits with 1 if anything is."""
     with transfers.watching():
         found = request("POST", "/verify")
     for each in [] if as_json else found["damage"]:

@@ -47,7 +47,7 @@ def trust(
 
 
 def _authority(url: str, wanted: str) -> bytes:
-    """Fetched unverified and with no key. Only the fingerprint vouches for it."""
+    """Fetch a server's CA certificate, unverified and with no key. Only the fingerprint vouches for it."""
     import httpx
     from cryptography import x509
     from cryptography.exceptions import UnsupportedAlgorithm

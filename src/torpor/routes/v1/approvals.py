@@ -54,7 +54,7 @@ async def _view(call: Call, approval_id: str) -> ApprovalView:
 
 @router.post("/sandboxes/{sandbox}/approvals")
 async def ask_approval(call: Run, sandbox: str, body: Ask) -> ApprovalView:
-    """Take a checkpoint, and sleep until a person decides."""
+    """Ask a person for approval. The sandbox takes a checkpoint, and sleeps until they decide."""
     found = await call.sandbox(sandbox)
     return await _view(call, await call.once(str, lambda r: asking.ask(call.host, found.id, body, receipt=r)))
 
@@ -99,7 +99,7 @@ async def get_approval(
 
 @router.get("/approvals/{approval}/exhibits")
 async def get_exhibits(call: Read, approval: str) -> Exhibits:
-    """The guarded files and the asker's recent output. This wakes nothing."""
+    """Get what a reviewer is shown: the guarded files and the asker's recent output. This wakes nothing."""
     return await views.exhibits(call.host, await _find(call, approval), for_admin=call.who.role is Role.ADMIN)
 
 
@@ -109,7 +109,7 @@ async def get_exhibits(call: Read, approval: str) -> Exhibits:
     responses={200: {"content": {"application/octet-stream": {}}}},
 )
 async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
-    """The record's copy of a guarded file, named by its path or by the end of it."""
+    """Read the approval's copy of a guarded file, named by its path or by the end of it."""
     found = await _find(call, approval)
     paths = [guard.path for guard in found.guards]
     matches = [each for each in paths if each == path] or [
@@ -134,7 +134,10 @@ async def _decide(call: Call, approval: str, status: Status, body: Deny) -> Appr
 
 @router.post("/approvals/{approval}/approve")
 async def approve(call: Decide, approval: str, body: Approve | None = None) -> ApprovalView:
-    """The first decision wins. The reply's status is `stale` if a guarded file has changed."""
+    """Approve, and wake the sandbox.
+
+    The first decision wins. The reply's status is `stale` if a guarded file has changed.
+    """
     return await _decide(call, approval, Status.APPROVED, body or Approve())
 
 
@@ -145,9 +148,9 @@ async def deny(call: Decide, approval: str, body: Deny | None = None) -> Approva
 
 @router.get("/sandboxes/{sandbox}/glimpse")
 async def get_glimpse(call: Read, sandbox: str) -> Glimpse:
-    """Its processes and their last output: now if it runs, or else from when it went to rest.
+    """List a sandbox's processes and their last output, without waking it.
 
-    A reviewer gets neither their commands nor their output.
+    For a resting sandbox they are from when it went to rest. A reviewer gets neither commands nor output.
     """
     found = await call.host.use(LastSeen).of(await call.sandbox(sandbox))
     if call.who.role is not Role.REVIEWER:

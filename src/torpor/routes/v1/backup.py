@@ -47,7 +47,7 @@ def _require_owner(call: Call) -> None:
 
 @router.get("/backup")
 async def get_backup_source(call: Operator) -> BackupSource:
-    """What a backup must know of the daemon's settings."""
+    """Get the daemon's settings that a backup depends on."""
     from torpor.features.backup.target import key_check
 
     _require_single_host(call)

@@ -22,6 +22,7 @@ class TakeCheckpoint(Body):
 
 @router.post("/sandboxes/{sandbox}/checkpoints")
 async def take_checkpoint(call: Run, sandbox: str, body: TakeCheckpoint | None = None) -> CheckpointView:
+    """Save a sandbox's files and, unless `memory` is false, its running processes."""
     found, options = await call.sandbox(sandbox), vars(body or TakeCheckpoint())
     made = await call.once(
         CheckpointRecord, lambda r: history.checkpoint(call.host, found.id, **options, receipt=r)
@@ -31,13 +32,13 @@ async def take_checkpoint(call: Run, sandbox: str, body: TakeCheckpoint | None =
 
 @router.get("/sandboxes/{sandbox}/checkpoints")
 async def list_history(call: Read, sandbox: str) -> list[CheckpointView]:
-    """Its own checkpoints and those that it descends from, oldest first."""
+    """List a sandbox's own checkpoints and those that it descends from, oldest first."""
     return [checkpoint_view(each) for each in await history.of(call.host, await call.sandbox(sandbox))]
 
 
 @router.delete("/sandboxes/{sandbox}/checkpoints/{checkpoint}")
 async def delete_own_checkpoint(call: Run, sandbox: str, checkpoint: str) -> CheckpointView:
-    """One that the sandbox only descends from is not found."""
+    """Delete a checkpoint of this sandbox. One that it only descends from counts as not found."""
     owner = (await call.sandbox(sandbox)).id
     gone = await call.once(
         CheckpointRecord, lambda r: history.delete(call.host, call.project_id, checkpoint, r, owner=owner)
@@ -47,7 +48,10 @@ async def delete_own_checkpoint(call: Run, sandbox: str, checkpoint: str) -> Che
 
 @router.get("/checkpoints")
 async def list_named_checkpoints(call: Read) -> list[CheckpointView]:
-    """But for those that guests took, whose names count only in their own sandboxes."""
+    """List the project's named checkpoints.
+
+    Those that guests took are left out, since their names count only in their own sandboxes.
+    """
     named = checkpoints.table.c.project_id == call.project_id, checkpoints.SHARED_NAME
     return [
         checkpoint_view(each) for each in await call.host.records.read(lambda c: checkpoints.where(c, *named))
@@ -61,7 +65,7 @@ async def get_checkpoint(call: Read, checkpoint: str) -> CheckpointView:
 
 @router.delete("/checkpoints/{checkpoint}")
 async def delete_checkpoint(call: Run, checkpoint: str) -> CheckpointView:
-    """A name that several checkpoints have is refused."""
+    """Delete a checkpoint by id or name. A name that several checkpoints have is refused."""
     gone = await call.once(
         CheckpointRecord, lambda r: history.delete(call.host, call.project_id, checkpoint, r)
     )

@@ -1,4 +1,4 @@
-"""The stateful interpreter."""
+"""Running code in a stateful interpreter, and managing its contexts."""
 
 from __future__ import annotations
 
@@ -67,6 +67,7 @@ async def run_code(
 
 @router.post("/sandboxes/{sandbox}/contexts")
 async def create_context(call: Run, sandbox: str, body: NewContext) -> ContextInfo:
+    """Make a separate interpreter, with variables of its own."""
     found = await call.sandbox(sandbox)
     return await call.once(
         ContextInfo, lambda _: code.create_context(call.host, found.id, body.name, body.cwd, call.key)
@@ -80,12 +81,14 @@ async def list_contexts(call: Run, sandbox: str) -> list[ContextInfo]:
 
 @router.post("/sandboxes/{sandbox}/contexts/{context}/interrupt")
 async def interrupt_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    """Interrupt the cell that is running in a context."""
     found = await call.sandbox(sandbox)
     return await call.once(ContextInfo, lambda _: code.interrupt(call.host, found.id, context))
 
 
 @router.post("/sandboxes/{sandbox}/contexts/{context}/restart")
 async def restart_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    """Restart a context's interpreter, which loses its variables."""
     found = await call.sandbox(sandbox)
     return await call.once(ContextInfo, lambda _: code.restart(call.host, found.id, context))
 

@@ -41,6 +41,7 @@ class Family(BaseModel):
 
 @router.post("/console/sign-in")
 async def sign_in(call: Decide) -> SignIn:
+    """Make a single-use link that signs a browser in to the console."""
     code = await call.host.use(SignIns).offer(call.who)
     return SignIn(
         url=f"{call.host.use(Serving).url()}/console/#code={code}", code=code, expires_in=CODE_SECONDS
@@ -55,6 +56,8 @@ async def sign_out(call: Decide) -> None:
 
 @router.get("/console/overview")
 async def get_overview(call: Decide) -> Overview:
+    """Count the sandboxes in each state and the pending approvals."""
+
     def look(connection: sa.Connection) -> Overview:
         box, asked, trail = sandboxes.table.c, approvals.table.c, events.table.c
         states = sa.select(box.state, sa.func.count()).where(box.project_id == call.project_id)
@@ -71,6 +74,7 @@ async def get_overview(call: Decide) -> Overview:
 
 @router.get("/sandboxes/{sandbox}/family")
 async def get_family(call: Read, sandbox: str) -> Family:
+    """Get a sandbox's source and forks, and the checkpoints of them all."""
     record, box = await call.sandbox(sandbox), sandboxes.table.c
     line = [record.id, record.source_id or record.id]
     related = box.source_id.in_(line) | box.id.in_(line), box.id != record.id, box.state != State.TERMINATED
@@ -94,7 +98,7 @@ async def get_family(call: Read, sandbox: str) -> Family:
 async def list_latest_events(
     call: Read, sandbox: str, before: Cursor = 0, limit: PageSize = 100
 ) -> list[EventRecord]:
-    """Newest first."""
+    """List a sandbox's events, newest first."""
     trail = events.table.c
     query = events.table.select().where(trail.sandbox_id == (await call.sandbox(sandbox)).id)
     query = (query.where(trail.id < before) if before else query).order_by(trail.id.desc()).limit(limit)

@@ -1,4 +1,4 @@
-"""The daemon itself."""
+"""The daemon's health, status and pool."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Loopback(BaseModel):
 
 @router.get("/health")
 async def get_health(request: Request) -> Health:
-    """Whether the daemon answers and can read its records. It takes no key."""
+    """Check that the daemon answers and can read its records. It takes no key."""
     host: Host = request.app.state.host
     try:
         await host.records.read(lambda connection: connection.scalar(table.select().limit(1)))

@@ -67,6 +67,7 @@ class ReplyView(BaseModel):
 
 @router.put("/sandboxes/{sandbox}/egress")
 async def set_egress(call: Run, sandbox: str, body: SetEgress) -> SandboxView:
+    """Replace the rules for where a sandbox may connect."""
     found, egress = await call.sandbox(sandbox), call.host.use(Egress)
     record = await call.once(
         SandboxRecord, lambda r: egress.set_rules(found.id, body.egress, body.unlisted, r)
@@ -76,7 +77,10 @@ async def set_egress(call: Run, sandbox: str, body: SetEgress) -> SandboxView:
 
 @router.post("/sandboxes/{sandbox}/requests")
 async def make_request(call: Run, incoming: Incoming, sandbox: str, body: MakeRequest) -> ReplyView:
-    """Under the sandbox's rules and with its secrets. With an idempotency key, the reply is stored."""
+    """Have the daemon make an HTTP request for the sandbox, under its egress rules and with its secrets.
+
+    With an idempotency key, the reply is stored.
+    """
     found, requests = await call.sandbox(sandbox), call.host.use(OutboundRequests)
     request = dataclasses.replace(Request.to(body.method, body.url, body.headers, body.content), origin="sdk")
 

@@ -1,4 +1,4 @@
-"""The trail of events."""
+"""Listing, exporting and following events."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ async def list_events(
     limit: PageSize = 1000,
     last: Annotated[bool, Query(description="The last `limit` events, not the first.")] = False,
 ) -> Response:
-    """The project's events, or one sandbox's, oldest first."""
+    """List the project's events, or one sandbox's, oldest first."""
     sandbox_id = None if sandbox is None else (await call.sandbox(sandbox)).id
     found = await call.host.events.page(call.project_id, sandbox_id, after, limit, only, last=last)
     return Response(
@@ -52,13 +52,13 @@ async def list_events(
 
 @router.get("/events/export", **_LINES)
 async def export_events(call: Read, only: Only, sandbox: str | None = None, after: Cursor = 0) -> Response:
-    """One line of JSON for each event so far."""
+    """Stream every event so far, as JSON lines."""
     return await _lines(call, sandbox, after, only, follow=False)
 
 
 @router.get("/events/follow", **_LINES)
 async def follow_events(call: Read, only: Only, sandbox: str | None = None, after: Cursor = 0) -> Response:
-    """One line of JSON for each event, as it happens. A sandbox's lines end when it is terminated."""
+    """Stream events as they happen, as JSON lines. A sandbox's stream ends when it is terminated."""
     return await _lines(call, sandbox, after, only, follow=True)
 
 

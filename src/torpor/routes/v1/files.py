@@ -80,7 +80,7 @@ async def _once(call: Call, work: Callable[[], Awaitable[Entry | None]]) -> Resp
 async def _received(
     call: Call, request: Request, work: Callable[[AsyncIterator[bytes]], Awaitable[Entry]]
 ) -> Response:
-    """Like `Call.once`, for a body that is too large to hold: the receipt has its digest."""
+    """Like `Call.once`, for a body that is too large to hold. Its digest is stored with the answer."""
     if call.key is None:
         return _reply(_dumped(await work(streamed_body(request))))
     digest = blake3()
@@ -138,7 +138,7 @@ async def write_file(
     mtime_ns: Annotated[int | None, Query(ge=-(1 << 62), le=1 << 62)] = None,
     user: User = None,
 ) -> Response:
-    """The file is replaced once the whole body has come."""
+    """Write a file from the request's body. It is replaced only once the whole body has come."""
     found = await call.sandbox(sandbox)
     return await _received(
         call,
@@ -175,7 +175,7 @@ async def list_files(
     depth: Annotated[int, Query(ge=1, le=guest_files.MAX_DEPTH)] = 1,
     user: User = None,
 ) -> Response:
-    """A line for each entry, sorted by path."""
+    """List a folder as JSON lines, one for each entry, sorted by path."""
     return json_lines(
         guest_files.listed(call.host, (await call.sandbox(sandbox)).id, path, depth=depth, user=user)
     )
@@ -183,14 +183,14 @@ async def list_files(
 
 @router.get(f"{_FILES}/tar", response_class=Response, responses={200: {"content": {_TAR: {}}}})
 async def download_folder(call: Run, sandbox: str, path: Path, user: User = None) -> Response:
-    """The tar is written by the guest. Unpack it as you would a stranger's."""
+    """Download a folder as a tar. The guest writes it, so unpack it as you would a stranger's."""
     found = await call.sandbox(sandbox)
     return _contents(guest_files.pack(call.host, found.id, path, user=user), _TAR)
 
 
 @router.put(f"{_FILES}/tar", response_model=Entry, openapi_extra=_TAKES_BYTES)
 async def upload_folder(call: Run, sandbox: str, path: Path, request: Request, user: User = None) -> Response:
-    """The body is an uncompressed tar, which is merged into the folder once all of it has come."""
+    """Upload an uncompressed tar, which is merged into the folder once all of it has come."""
     found = await call.sandbox(sandbox)
     return await _received(
         call, request, lambda body: guest_files.unpack(call.host, found, path, body, user=user)
@@ -218,7 +218,10 @@ async def watch_folder(
     timeout: Annotated[float | None, Query(ge=0, le=1e9, description="End after this long.")] = None,
     user: User = None,
 ) -> Response:
-    """The first line describes the folder, and says that the watch is in place. Events follow."""
+    """Stream changes in a folder as JSON lines.
+
+    The first line describes the folder, and means that the watch is in place. Events follow.
+    """
     found = await call.sandbox(sandbox)
 
     async def events() -> AsyncGenerator[BaseModel, None]:
@@ -243,5 +246,5 @@ async def diff_files(
     to: Annotated[str | None, Query(description="A second checkpoint. By default, the present.")] = None,
     under: str = "/",
 ) -> Response:
-    """A line for each path that was `added`, `modified` or `removed`, sorted."""
+    """Compare with a checkpoint: a JSON line for each path `added`, `modified` or `removed`, sorted."""
     return json_lines(diff.diff(call.host, await call.sandbox(sandbox), checkpoint, to=to, under=under))

@@ -97,7 +97,7 @@ async def list_hosts(call: Operator) -> list[HostView]:
 
 
 async def _this(call: Call, name: str) -> Fleet:
-    """The call has been forwarded to the host that it names, if that one is there."""
+    """The fleet, if `name` is this host. A call for another living host has been forwarded there already."""
     if call.host.cluster.shared and name == call.host.name:
         from torpor.features.fleet.feature import Fleet
 
@@ -113,7 +113,7 @@ async def _this(call: Call, name: str) -> Fleet:
 
 @router.post("/hosts/{host}/drain")
 async def drain_host(call: Operator, host: str) -> Drained:
-    """Move its sandboxes to other hosts. It takes no more until it is undrained or restarted."""
+    """Migrate a host's sandboxes to other hosts. It takes no more until it is undrained or restarted."""
     fleet = await _this(call, host)
     from torpor.features.fleet import draining
 
@@ -128,7 +128,7 @@ async def drain_host(call: Operator, host: str) -> Drained:
 
 @router.delete("/hosts/{host}/drain")
 async def undrain_host(call: Operator, host: str) -> Drained:
-    """Let it take sandboxes again."""
+    """Let a drained host take sandboxes again."""
     if not (fleet := await _this(call, host)).leaving:
         await fleet.set_state(HostState.UP)
     return Drained(host=host, state=fleet.lease.state)
@@ -152,7 +152,7 @@ async def get_quota(call: Read, project: Annotated[Name | None, Query()] = None)
 
 @router.patch("/quota")
 async def set_quota(call: Operator, body: SetQuota) -> QuotaView:
-    """What already runs or is stored stays."""
+    """Change a project's quota. What already runs or is stored stays."""
     project = body.project or call.project_id
 
     def write(connection: sa.Connection) -> QuotaView:

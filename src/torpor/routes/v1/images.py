@@ -49,7 +49,7 @@ class Pruned(BaseModel):
 
 @router.post("/image-uploads", openapi_extra={"requestBody": {"content": BYTES}})
 async def upload_for_image(call: Run, request: Request) -> Upload:
-    """The body is an archive, or a build's context as a tar."""
+    """Upload an image archive, or a build's context as a tar. A recipe names it by the reply's digest."""
     declared = request.headers.get("content-length", "")
     body, size = streamed_body(request), int(declared) if declared.isdecimal() else 0
     return Upload(digest=await call.host.use(Images).upload(call.project_id, body, size), present=True)
@@ -62,7 +62,11 @@ async def get_image_upload(call: Run, digest: Annotated[str, Path(pattern="^[0-9
 
 @router.post("/images", response_class=Response, responses=LINES)
 async def build_image(call: Run, body: Order) -> Response:
-    """Lines of `{"log"}`, then `{"image"}`. Without an idempotency key, hanging up stops the build."""
+    """Build an image from a recipe.
+
+    The reply is JSON lines of `{"log"}`, then `{"image"}`. Without an idempotency key, hanging up stops the
+    build.
+    """
     unsent, news = "", asyncio.Event()
 
     def log(text: str) -> None:
@@ -104,7 +108,7 @@ async def get_image(call: Read, name: str) -> Image:
 
 @router.delete("/images/{name}")
 async def remove_image(call: Run, name: str) -> Image:
-    """Its sandboxes and checkpoints are not affected."""
+    """Remove an image. Its sandboxes and checkpoints are not affected."""
 
     async def work(_: object) -> Image:
         return (await catalogue.remove(call.host, call.project_id, [name]))[0]
@@ -114,4 +118,5 @@ async def remove_image(call: Run, name: str) -> Image:
 
 @router.delete("/image-cache")
 async def prune_image_cache(call: Operator) -> Pruned:
+    """Empty the cache of build steps and uploads."""
     return Pruned(freed_bytes=await asyncio.to_thread(call.host.use(Images).cache.trim, 0))

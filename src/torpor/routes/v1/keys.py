@@ -25,15 +25,15 @@ router = make_router("keys")
 
 
 class CreateKey(Body):
-    name: Name | None = Field(default=None, description="What the trail shows as the actor. Default: the id.")
+    name: Name | None = Field(default=None, description="Events show it as their actor. Default: the id.")
     role: Role = Role.ADMIN
     project: Name | None = Field(default=None, description="Default: the caller's.")
     expires_in: Seconds | None = None
     egress: RuleList | None = Field(
-        default=None, description="An agent key's ceiling. Null is the public internet."
+        default=None, description="The most that an agent key's sandboxes may reach. Null is the internet."
     )
     secrets: Annotated[list[Name], AtMost(256)] = Field(
-        default=[], description="Those that an agent key may use."
+        default=[], description="The secrets that an agent key may use."
     )
 
 
@@ -71,7 +71,7 @@ def _view(call: Call, key: KeyRecord) -> KeyView:
 
 
 def _within(call: Call, project: str | None) -> str | None:
-    """The project to look in. None is all of them."""
+    """The project whose keys the caller may manage. None is all of them."""
     if call.who.key_id is None:
         return project
     if project not in (None, call.project_id):
@@ -84,6 +84,7 @@ def _within(call: Call, project: str | None) -> str | None:
 
 @router.post("/keys")
 async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
+    """Make an API key. The reply is the only place where it is shown."""
     keys, asked = call.host.use(Keys), body or CreateKey()
     project = _within(call, asked.project) or call.project_id
     # A repeated call must give the same key, which is stored nowhere. So the key derives from the
@@ -111,11 +112,12 @@ async def list_keys(call: Admin, project: Name | None = None) -> list[KeyView]:
 
 @router.delete("/keys/{key}")
 async def revoke_key(call: Admin, key: str, project: Name | None = None) -> KeyView:
-    """Takes an id, a name or the key itself. Calls that are under way with the key are cut off."""
+    """Revoke a key, given its id, its name or the key itself. Its calls that are under way are cut off."""
     keys, within = call.host.use(Keys), _within(call, project)
     return _view(call, await call.once(KeyRecord, lambda receipt: keys.revoke(within, key, receipt)))
 
 
 @router.get("/whoami")
 async def get_caller(call: Read) -> Caller:
+    """Describe the key that makes this call."""
     return Caller.model_validate(vars(call.who) | {"project": call.project_id})

@@ -1,4 +1,4 @@
-"""The moves between states."""
+"""Pausing, resuming, stopping, forking and rolling back sandboxes."""
 
 from __future__ import annotations
 
@@ -50,42 +50,49 @@ async def _move(call: Call, sandbox: str, move: Callable[..., Awaitable[SandboxR
 
 @router.post("/sandboxes/{sandbox}/pause")
 async def pause_sandbox(call: Run, sandbox: str, body: Pause | None = None) -> SandboxView:
+    """Freeze and save a sandbox, memory included. It stays paused until it is resumed."""
     return await _move(call, sandbox, functools.partial(resting.pause, **vars(body or Pause())))
 
 
 @router.post("/sandboxes/{sandbox}/sleep")
 async def sleep_sandbox(call: Run, sandbox: str, body: Sleep | None = None) -> SandboxView:
+    """Freeze and save a sandbox, memory included. It wakes when something needs it, or after `wake_after`."""
     return await _move(call, sandbox, functools.partial(resting.sleep, **vars(body or Sleep())))
 
 
 @router.post("/sandboxes/{sandbox}/resume")
 async def resume_sandbox(call: Run, sandbox: str) -> SandboxView:
+    """Resume a paused or sleeping sandbox where it left off."""
     return await _move(call, sandbox, resting.resume)
 
 
 @router.post("/sandboxes/{sandbox}/stop")
 async def stop_sandbox(call: Run, sandbox: str) -> SandboxView:
+    """End a sandbox's processes and keep its files."""
     return await _move(call, sandbox, stopping.stop)
 
 
 @router.post("/sandboxes/{sandbox}/start")
 async def start_sandbox(call: Run, sandbox: str) -> SandboxView:
+    """Boot a stopped or failed sandbox afresh, with the newest files that were saved."""
     return await _move(call, sandbox, stopping.start)
 
 
 @router.post("/sandboxes/{sandbox}/rollback")
 async def roll_back_sandbox(call: Run, sandbox: str, body: Rollback) -> SandboxView:
+    """Return a sandbox to a checkpoint. Its present state is first saved as another."""
     return await _move(call, sandbox, functools.partial(branching.rollback, reference=body.checkpoint))
 
 
 @router.post("/sandboxes/{sandbox}/promote")
 async def promote_sandbox(call: Run, sandbox: str) -> SandboxView:
-    """The fork's source takes its state, and is the reply. The fork ends."""
+    """Replace the state of this fork's source with the fork's. The fork ends, and the reply is the source."""
     return await _move(call, sandbox, branching.promote)
 
 
 @router.post("/sandboxes/{sandbox}/fork")
 async def fork_sandbox(call: Run, sandbox: str, body: Fork | None = None) -> list[SandboxView]:
+    """Make independent running copies of a sandbox."""
     found, options = await call.sandbox(sandbox), (body or Fork()).model_dump()
     if (volumes := options.pop("volumes")) is not None:
         options["settings"] = {"volumes": volumes}

@@ -75,7 +75,10 @@ def _view(call: Call, listener: ListenerRecord) -> ListenerView:
 
 @router.post("/sandboxes/{sandbox}/listeners")
 async def open_listener(call: Run, sandbox: str, body: OpenListener) -> ListenerView:
-    """For a port that is open already, this sets the options and keeps the URL and the token."""
+    """Open a port to clients.
+
+    If it is open already, this sets the options and keeps the URL and the token.
+    """
     found, listeners = await call.sandbox(sandbox), call.host.use(Listeners)
     return _view(call, await call.once(ListenerRecord, lambda _: listeners.open(found, **vars(body))))
 
@@ -92,7 +95,7 @@ async def close_listener(call: Run, sandbox: str, listener: str) -> None:
 
 @router.post("/sandboxes/{sandbox}/listeners/{listener}/links")
 async def make_link(call: Run, sandbox: str, listener: str, body: NewLink | None = None) -> LinkView:
-    """A URL that opens the listener without its token until it expires."""
+    """Make a URL that opens the listener without its token until it expires."""
     listeners = call.host.use(Listeners)
     found = listeners.get((await call.sandbox(sandbox)).id, listener)
     expires_at = call.host.clock.now() + (body or NewLink()).expires_in
@@ -101,7 +104,7 @@ async def make_link(call: Run, sandbox: str, listener: str, body: NewLink | None
 
 @router.get("/sandboxes/{sandbox}/ports/{port}")
 async def probe_port(call: Run, sandbox: str, port: Annotated[PortNumber, Path()]) -> PortView:
-    """Whether a program in the sandbox accepts connections on the port. This wakes it."""
+    """Check whether a program in the sandbox accepts connections on the port. This wakes the sandbox."""
     try:
         (await calls.connect(call.host, (await call.sandbox(sandbox)).id, port, "call")).reset()
     except UnavailableError as error:

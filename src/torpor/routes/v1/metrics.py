@@ -1,4 +1,4 @@
-"""Figures for Prometheus. Like everything else, they are those of the key's project.
+"""Metrics for Prometheus, for the key's project.
 
 In a fleet each figure comes from one host, so that a sum over the hosts is the project's.
 """
@@ -37,7 +37,8 @@ _COUNTERS = {
     "cost": "What sandboxes have cost at the configured prices.",
     "saved": "What the resting time would have cost awake.",
 }
-# Unlike the fleet's own leader, this one may be draining, so there is one for as long as any host answers.
+# The host that reports project-wide figures. Unlike the fleet's leader it may be draining, so there is one
+# for as long as any host answers.
 _REPORTING = hosts.PRESENT & (hosts.table.c.expires_at > hosts.NOW)
 _LEADER = sa.select(sa.func.min(hosts.table.c.name)).where(_REPORTING)
 
@@ -58,7 +59,7 @@ def _count(
 
 
 def _of_sandboxes(connection: sa.Connection, host: Host, project_id: str, leads: bool) -> Iterator[Metric]:
-    """This host's sandboxes. The leader also counts those whose host is gone."""
+    """Metrics of this host's sandboxes. The leader also counts those whose host is gone."""
     from prometheus_client.core import GaugeMetricFamily
 
     own, columns = host.cluster.owns(), sandboxes.table.c
@@ -80,7 +81,7 @@ def _of_sandboxes(connection: sa.Connection, host: Host, project_id: str, leads:
 
 
 def _of_project(connection: sa.Connection, project_id: str, used: reports.Usage) -> Iterator[Metric]:
-    """These are not shared out: a counter would fall on a host that a sandbox has left."""
+    """Project-wide metrics. One host reports them, since a counter would fall when a sandbox migrates."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     by_kind = CounterMetricFamily("torpor_events", "Events of each kind.", labels=["kind"])
@@ -113,7 +114,7 @@ def _of_daemon(host: Host) -> Iterator[Metric]:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def get_metrics(call: Read) -> Response:
-    """An admin of the default project also gets the daemon's own figures."""
+    """Get the project's metrics for Prometheus. An admin of the default project also gets the daemon's."""
     from prometheus_client import generate_latest
 
     host, project_id = call.host, call.project_id

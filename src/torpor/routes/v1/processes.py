@@ -111,11 +111,13 @@ async def exec_command(call: Run, sandbox: str, body: Start, request: Request) -
 
 @router.post("/sandboxes/{sandbox}/exec/stream", response_class=Response, responses=_RECORDS)
 async def exec_streaming(call: Run, sandbox: str, body: Start) -> Response:
+    """Run a command, and stream its output as binary records."""
     return Streamed(_records(commands.run(call.host, await call.sandbox(sandbox), *body.split(), call.key)))
 
 
 @router.post("/sandboxes/{sandbox}/processes")
 async def spawn_process(call: Run, sandbox: str, body: Start) -> ProcessInfo:
+    """Start a command in the background, and return at once."""
     return await commands.spawn(call.host, await call.sandbox(sandbox), *body.split(), call.key)
 
 
@@ -152,6 +154,7 @@ async def read_output(
     openapi_extra={"requestBody": {"content": BYTES}},
 )
 async def write_input(call: Run, sandbox: str, process: str, request: Request, close: bool = False) -> None:
+    """Write the request's body to a process's standard input. With `close`, the input then ends."""
     found, data = await call.sandbox(sandbox), await read_body(request, commands.MAX_WRITE)
     await while_connected(
         request.receive, commands.write(call.host, found.id, process, data, close=close, key=call.key)

@@ -1,4 +1,4 @@
-"""Which of a sandbox's requests are made at most once."""
+"""The hosts whose requests a sandbox's journal records, so that a recovery does not repeat them."""
 
 from __future__ import annotations
 
@@ -18,17 +18,21 @@ router = make_router("recovery")
 
 class RecoveryHosts(Body):
     intercept: RuleList = Field(default=[], description="Requests to these are recorded, like a secret's.")
-    idempotent: RuleList = Field(default=[], description="Likewise, and they honour `Idempotency-Key`.")
+    idempotent: RuleList = Field(default=[], description="Recorded too, and honour `Idempotency-Key`.")
 
 
 @router.get("/sandboxes/{sandbox}/recovery")
 async def get_recovery_hosts(call: Read, sandbox: str) -> RecoveryHosts:
+    """Get the hosts whose requests are recorded for recovery."""
     return RecoveryHosts(**(await call.sandbox(sandbox)).spec.extra.get(EXTRA, {}))
 
 
 @router.put("/sandboxes/{sandbox}/recovery")
 async def set_recovery_hosts(call: Run, sandbox: str, body: RecoveryHosts) -> RecoveryHosts:
-    """It applies to the connections that the guest opens from now on."""
+    """Set the hosts whose requests are recorded for recovery.
+
+    It applies to connections opened from now on.
+    """
     found, hosts = await call.sandbox(sandbox), {name: normalise_hosts(listed) for name, listed in body}
     if not found.spec.recover:
         message = "it keeps no journal; create it with recover=True"

@@ -29,7 +29,10 @@ _LABELS: TypeAdapter[dict[str, str]] = TypeAdapter(Labels)
 
 
 class CreateSandbox(Body):
-    """What is left out has its default, or with `checkpoint` the value that the checkpoint has."""
+    """A new sandbox's settings.
+
+    One that is left out has its default, or with `checkpoint` the checkpoint's value.
+    """
 
     image: Word = "base"
     checkpoint: Word | None = None
@@ -51,7 +54,7 @@ class CreateSandbox(Body):
 
 
 class UpdateSandbox(Body):
-    """Only the fields that are given change. Null clears a name, a `ttl` or an `idle_timeout`."""
+    """The settings to change. Null clears a name, a `ttl` or an `idle_timeout`."""
 
     name: Name | None = None
     labels: Labels = {}
@@ -71,7 +74,7 @@ class CreatedSandbox(SandboxView):
 
 @dataclass(frozen=True)
 class _Made:
-    """In a receipt, this marks a sandbox that the call made, where it might also have found one."""
+    """A stored answer that says the call created its sandbox, and did not just find it by name."""
 
     sandbox: SandboxRecord
 
@@ -132,6 +135,7 @@ async def list_sandboxes(
 
 @router.get("/sandboxes/{sandbox}")
 async def get_sandbox(call: Read, sandbox: str) -> SandboxView:
+    """Get a sandbox's state and settings, without waking it."""
     return sandbox_view(call.host, await call.host.find_any(call.project_id, sandbox))
 
 
@@ -144,6 +148,7 @@ async def update_sandbox(call: Run, sandbox: str, body: UpdateSandbox) -> Sandbo
 
 @router.delete("/sandboxes/{sandbox}")
 async def terminate_sandbox(call: Run, sandbox: str) -> SandboxView:
+    """End a sandbox for good. Its named checkpoints and its events stay."""
     found = await call.sandbox(sandbox)
     record = await call.once(SandboxRecord, lambda r: ending.terminate(call.host, found.id, receipt=r))
     return sandbox_view(call.host, record)

@@ -45,6 +45,7 @@ def _view(record: SecretRecord) -> SecretView:
 
 @router.put("/secrets/{name}")
 async def set_secret(call: Admin, name: str, body: SetSecret) -> SecretView:
+    """Store or rotate a secret. No route gives its value back."""
     secrets, use = call.host.use(Secrets), body.model_dump(exclude={"value"})
     if body.hosts is None and (body.header, body.basic_user, body.env) != ("Authorization", None, None):
         raise InvalidError(

@@ -28,7 +28,7 @@ _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", 
 class ArchiveView(BaseModel):
     url: str
     encrypted: bool
-    problem: str | None = Field(description="Why the last checkpoint that was due could not sink.")
+    problem: str | None = Field(description="Why the last checkpoint that was due could not be archived.")
     transfers: list[Transfer]
 
 
@@ -38,7 +38,7 @@ class Collect(Body):
 
 @router.get("/archive")
 async def get_archive(call: Read) -> ArchiveView:
-    """Where the archive is, and the progress of the project's transfers."""
+    """Get the archive's location, and the progress of the project's transfers."""
     storage = call.host.use(Storage)
     return ArchiveView(
         url=storage.transfers.location.url,
@@ -50,12 +50,13 @@ async def get_archive(call: Read) -> ArchiveView:
 
 @router.post("/verify")
 async def verify_storage(call: Admin) -> Verification:
-    """Read every byte of the project's checkpoints, on disk and in the archive, and of what they run on."""
+    """Check every byte of the project's checkpoints, on disk and in the archive, and of what they run on."""
     return await verifying.verify(call.host.use(Storage).transfers, call.project_id)
 
 
 @router.post("/gc")
 async def collect_garbage(call: Admin, body: Collect | None = None) -> Collection:
+    """Free the stored data that nothing needs any more."""
     transfers, dry_run = call.host.use(Storage).transfers, (body or Collect()).dry_run
     return await call.once(
         Collection, lambda _: collecting.collect(transfers, call.project_id, dry_run=dry_run)
@@ -64,7 +65,7 @@ async def collect_garbage(call: Admin, body: Collect | None = None) -> Collectio
 
 @router.post("/sandboxes/{sandbox}/export", response_model=None, responses={200: _BYTES})
 async def export_sandbox(call: Run, sandbox: str) -> Streamed:
-    """One file with the present state and all that it runs on. A checkpoint's id or name will do too."""
+    """Export a sandbox as one file, with all that it runs on. `{sandbox}` may also name a checkpoint."""
     return Streamed(exporting.export(call.host, call.project_id, sandbox))
 
 
@@ -75,7 +76,7 @@ async def import_sandbox(
     name: Name | None = None,
     trust_runtime: Annotated[bool, Query(description="Run the file's own runtime on this host.")] = False,
 ) -> SandboxView:
-    """A new, running sandbox from an export, which is the body."""
+    """Create a running sandbox from an export, which is the request's body."""
     from torpor.features.storage import importing
 
     if trust_runtime and not request.scope.get(LOCAL):

@@ -1,4 +1,4 @@
-"""The meter."""
+"""Reports of metered usage and cost."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ async def get_usage(call: Read, sandbox: str, since: Moment = None, until: Momen
 async def get_timeline(
     call: Read, sandbox: str, since: Moment = None, until: Moment = None, limit: PageSize = 1000
 ) -> list[Interval]:
-    """The last `limit` stretches that it spent in one state, oldest first."""
+    """List the last `limit` stretches that a sandbox spent in one state, oldest first."""
     found = await call.sandbox(sandbox)
     return await reports.timeline(call.host, found, _query(call, found.id, since, until), limit)
 
@@ -62,7 +62,7 @@ async def report_usage(
     since: Moment = None,
     until: Moment = None,
 ) -> UsageReport:
-    """The project's usage, terminated sandboxes included, with a row for each group."""
+    """Report the project's usage, terminated sandboxes included, with a row for each group."""
     for entry in label or ():
         if "=" not in entry or not is_text(entry):
             raise InvalidError(f"a label is KEY=VALUE, not {entry[:80]!r}", code="invalid_label")

@@ -78,14 +78,17 @@ async def get_volume(call: Read, volume: str) -> VolumeView:
 
 @router.get("/volumes/{volume}/usage")
 async def get_volume_usage(call: Read, volume: str, only: Only = None) -> VolumeUsage:
-    """It visits every file."""
+    """Measure the bytes that a volume uses. It visits every file, so a large volume takes a while."""
     found = await call.host.records.read(lambda c: store.require(c, call.project_id, volume, only=only))
     return VolumeUsage(used_bytes=await sizes.used_bytes(call.host, found))
 
 
 @router.patch("/volumes/{volume}")
 async def update_volume(call: Run, volume: str, body: UpdateVolume, only: Only = None) -> VolumeView:
-    """The size holds at once. One below what is used removes nothing, and lets nothing grow."""
+    """Change a volume's size, with effect at once.
+
+    A size below what is used removes nothing, but stops growth.
+    """
     return _view(
         await call.once(
             VolumeRecord,
@@ -96,7 +99,10 @@ async def update_volume(call: Run, volume: str, body: UpdateVolume, only: Only =
 
 @router.delete("/volumes/{volume}")
 async def delete_volume(call: Run, volume: str, only: Only = None) -> VolumeView:
-    """Its files go for good. Refused while a sandbox that is not terminated has it."""
+    """Delete a volume and its files for good.
+
+    It is refused while any sandbox that is not terminated has it.
+    """
     return _view(
         await call.once(
             VolumeRecord, lambda r: store.delete(call.host, call.project_id, volume, r, only=only)
