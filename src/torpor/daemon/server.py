@@ -32,7 +32,7 @@ from torpor.features import registry
 from torpor.features.auth.keys import Keys
 from torpor.features.serving import ServerSettings, Serving
 from torpor.routes.app import build_app
-from torpor.routes.heads import BoundedHttp
+from torpor.routes.head_limits import BoundedHttp
 from torpor.routes.ingress import listener_options
 
 _HANDOVER_SECONDS = 90  # a daemon that is stopping finishes the moves that it has begun

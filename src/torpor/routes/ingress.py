@@ -13,7 +13,7 @@ from torpor.errors import InvalidError
 from torpor.features.listeners.feature import Domain, Listeners
 from torpor.network.ingress.reverse_proxy import host_name
 from torpor.network.messages import MAX_HEAD
-from torpor.routes.heads import BoundedHttp
+from torpor.routes.head_limits import BoundedHttp
 
 _DOMAIN = re.compile(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 _HOST = re.compile(rb"\nhost:[ \t]*(\S*)[ \t]*\r?\n", re.IGNORECASE)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from torpor import config
-from torpor.cli import output, transfers
+from torpor.cli import output, transfer_progress
 from torpor.cli.app import Json, app, request
 from torpor.errors import ConflictError, InvalidError
 from torpor.units import format_size
@@ -148,7 +148,7 @@ def restore(
 
     url = target.url_of(place)
     restoring.refuse_unless_empty(home)
-    with _without_daemon(home), transfers.bar("restoring") as show:
+    with _without_daemon(home), transfer_progress.bar("restoring") as show:
         done = restoring.restore(home, url, name, lambda done, total: show(done, total=total))
     held = f"{done.sandboxes} sandboxes, {done.checkpoints} checkpoints, {done.volumes} volumes"
     output.report(done, as_json, f"restored {done.name} into {home}: {held}")

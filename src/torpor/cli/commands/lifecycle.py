@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import torpor
-from torpor.cli import output, transfers
+from torpor.cli import output, transfer_progress
 from torpor.cli.app import Json, Key, Labels, SandboxRef, Ttl, app, pairs
 
 Tier = Annotated[str, typer.Option(help="memory, disk or archive.")]
@@ -20,7 +20,7 @@ def _move(
     reference: str, move: Callable[[torpor.Sandbox], torpor.SandboxInfo], as_json: bool
 ) -> torpor.SandboxInfo:
     found = torpor.Sandbox.get(reference)
-    with transfers.watching(found.id):
+    with transfer_progress.watching(found.id):
         info = move(found)
     tier = f" ({info.tier})" if info.state in ("paused", "sleeping") else ""
     output.report(info, as_json, f"{info.id} is {info.state}{tier}")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import torpor
-from torpor.cli import output, transfers
+from torpor.cli import output, transfer_progress
 from torpor.cli.app import Json, Key, app, request
 from torpor.errors import InvalidError
 from torpor.units import format_size
@@ -36,7 +36,7 @@ def export(
     if path == "-" and (as_json or sys.stdout.isatty()):
         raise InvalidError("an export is binary, and cannot share standard output; name a file or use a pipe")
     path = os.path.join(path, default) if path != "-" and os.path.isdir(path) else path
-    with transfers.bar("exporting") as show:
+    with transfer_progress.bar("exporting") as show:
         target = sys.stdout.buffer if path == "-" else path
         size = finish(exports.export(connect(blocking=True), source, target, show))
     if path != "-":
@@ -56,7 +56,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Resume an exported sandbox here, and print its new id."""
-    with transfers.bar("importing", os.path.getsize(file) if os.path.isfile(file) else None) as show:
+    with transfer_progress.bar("importing", os.path.getsize(file) if os.path.isfile(file) else None) as show:
         source = sys.stdin.buffer if file == "-" else file
         made = torpor.Sandbox.import_(
             source, name, trust_runtime=trust_runtime, progress=show, idempotency_key=key
@@ -67,7 +67,7 @@ def import_(
 @app.command()
 def verify(as_json: Json = False) -> None:
     """Check all stored data, and list what is damaged. Exits with 1 if anything is."""
-    with transfers.watching():
+    with transfer_progress.watching():
         found = request("POST", "/verify")
     for each in [] if as_json else found["damage"]:
         print(output.printable(f"{each['object']}: {each['problem']}"))
