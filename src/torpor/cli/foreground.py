@@ -21,7 +21,7 @@ from torpor.sdk.processes import Chunk, OutputTail, ProcessInfo
 
 TIMED_OUT = 124
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PATIENCE = 2  # signals that are passed on before the next one kills
+_SIGNALS_BEFORE_KILL = 2  # signals that are passed on before the next one kills
 _BLOCK = 1 << 20
 _COMPARING_SECONDS = 1
 
@@ -137,10 +137,12 @@ def _passing_signals(started: Future[Process]) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         received.append(number)
-        if unreachable.is_set() or len(received) > _PATIENCE + 1:
+        if unreachable.is_set() or len(received) > _SIGNALS_BEFORE_KILL + 1:
             raise SystemExit(128 + number)
         # In a thread, because the interrupted code may hold a lock of the connection pool.
-        threading.Thread(target=send, args=[number, len(received) > _PATIENCE], daemon=True).start()
+        threading.Thread(
+            target=send, args=[number, len(received) > _SIGNALS_BEFORE_KILL], daemon=True
+        ).start()
 
     wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
     former = {number: signal.signal(number, handle) for number in wanted}

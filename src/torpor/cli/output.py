@@ -50,7 +50,7 @@ def fields(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if value not in (None, {}, []) or (name == "egress" and value is not None):
             shown = (
-                moment(value)
+                local_time(value)
                 if name.endswith("_at")
                 else json.dumps(value)
                 if isinstance(value, dict | list | bool)
@@ -59,5 +59,5 @@ def fields(values: Mapping[str, Any]) -> None:
             print(f"{name:{width}}  {printable(shown)}")
 
 
-def moment(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

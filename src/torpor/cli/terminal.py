@@ -22,7 +22,7 @@ from torpor.sdk.terminal import Terminal
 
 # Requests for the cursor's place, the terminal's kind, a mode, a colour or the clipboard. If scrollback
 # repeated them, the answers would be typed into the shell.
-_QUESTIONS = re.compile(rb"\x1b\[(\??[56]n|[>=]?0?c|\??\d+\$p|>0?q|\?u)|\x1b\][\d;a-z]+;\?(\x07|\x1b\\)")
+_QUERIES = re.compile(rb"\x1b\[(\??[56]n|[>=]?0?c|\??\d+\$p|>0?q|\?u)|\x1b\][\d;a-z]+;\?(\x07|\x1b\\)")
 # Undoes what a full-screen program may have left on: colours, a hidden cursor, the mouse, bracketed paste,
 # and the second screen. Leaving that screen restores the cursor, so it is saved first.
 _RESET = b"\x1b[0m\x1b[?25h\x1b[?1000;1002;1003;1006l\x1b[?2004l\x1b[?1l\x1b>\x1b7\x1b[?1047l\x1b8"
@@ -64,15 +64,15 @@ def attach(
     process: Process, detach_key: bytes | None, *, is_new: bool = False, owner: bool = False
 ) -> ProcessInfo | None:
     """Attach until the process ends, and return it; or None on a detach. Only a new process gets our EOF."""
-    info, told = process.last_info, set[str]()
+    info, reported = process.last_info, set[str]()
     ended: Future[None] = Future()
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
 
     def refused(error: TorporError) -> None:
-        if error.code not in told | {"process_finished"}:
+        if error.code not in reported | {"process_finished"}:
             tell(f"input was dropped: {error}")
-        told.add(error.code)
+        reported.add(error.code)
 
     terminal = Terminal(process, 0 if is_new else None, owner=owner, on_refusal=refused)
 
@@ -80,8 +80,8 @@ def attach(
         try:
             for data in terminal.output():
                 old = 0 if is_new else max(0, info.output_end - (terminal.offset - len(data)))
-                write_all(1, _QUESTIONS.sub(b"", data[:old]) + data[old:])
-                told.clear()
+                write_all(1, _QUERIES.sub(b"", data[:old]) + data[old:])
+                reported.clear()
             ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from torpor.errors import TorporError
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _DOING = {"save": "archiving", "fetch": "fetching", "verify": "verifying"}
 
 
@@ -39,7 +39,7 @@ def watching(sandbox_id: str | None = None) -> Iterator[None]:
     finished = threading.Event()
 
     def watch() -> None:
-        if finished.wait(_LOOK_SECONDS):
+        if finished.wait(_POLL_SECONDS):
             return
         with bar("") as show, contextlib.suppress(TorporError):
             while not finished.is_set():
@@ -47,7 +47,7 @@ def watching(sandbox_id: str | None = None) -> Iterator[None]:
                     if each["sandbox_id"] == sandbox_id and each["total_bytes"]:
                         doing = _DOING.get(each["job"], each["job"])
                         show(each["done_bytes"], total=each["total_bytes"], description=doing)
-                finished.wait(_LOOK_SECONDS)
+                finished.wait(_POLL_SECONDS)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -55,4 +55,4 @@ def watching(sandbox_id: str | None = None) -> Iterator[None]:
         yield
     finally:
         finished.set()
-        watcher.join(_LOOK_SECONDS)
+        watcher.join(_POLL_SECONDS)

@@ -109,14 +109,14 @@ def make_router(tag: str) -> APIRouter:
     )
 
 
-async def _gone(receive: Receive) -> None:
+async def _disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
     """Cancel work that may wait for long if its client goes away. The request's body must have been read."""
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_gone(receive))
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(_disconnected(receive))
     watching.add_done_callback(lambda _: working.cancel())
     try:
         await asyncio.wait([working])

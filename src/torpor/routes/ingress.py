@@ -38,8 +38,8 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
     ours = re.compile(rf"\d+-[a-z0-9]+\.{re.escape(name)}")
 
     def protocol(**options: Any) -> asyncio.Protocol:
-        def choose(asked: str) -> asyncio.Protocol:
-            if ours.fullmatch(asked):
+        def choose(requested: str) -> asyncio.Protocol:
+            if ours.fullmatch(requested):
                 return listeners.clients.protocol(front.serve)
             return BoundedHttp(**options)
 
@@ -51,13 +51,13 @@ def listener_options(host: Host, domain: str | None, *, scheme: str, port: int) 
 class _Switch(asyncio.Protocol):
     """Reads as far as the Host header, then hands the connection and those bytes to the chosen protocol."""
 
-    def __init__(self, choose: Callable[[str], asyncio.Protocol], patience: float) -> None:
-        self._choose, self._patience = choose, patience
+    def __init__(self, choose: Callable[[str], asyncio.Protocol], timeout: float) -> None:
+        self._choose, self._timeout = choose, timeout
         self._head = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._timer = asyncio.get_running_loop().call_later(self._patience, self._transport.abort)
+        self._timer = asyncio.get_running_loop().call_later(self._timeout, self._transport.abort)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._timer.cancel()

@@ -11,7 +11,7 @@ from torpor.features.images.catalogue import Image
 from torpor.records.events import EventRecord
 from torpor.routes.access import Call
 
-_TYPED = ("command", "code")  # fields that hold what a caller ran, which may have a password in it
+_COMMAND_FIELDS = ("command", "code")  # fields that hold what a caller ran, which may have a password in it
 
 
 async def events_for(call: Call, events: Sequence[EventRecord]) -> list[EventRecord]:
@@ -34,6 +34,8 @@ def image_for(call: Call, image: Image) -> Image:
 
 def _without_commands(event: EventRecord) -> EventRecord:
     hidden = {
-        field: permissions.HIDDEN for field in _TYPED if field in event.data and "approval" not in event.data
+        field: permissions.HIDDEN
+        for field in _COMMAND_FIELDS
+        if field in event.data and "approval" not in event.data
     }
     return dataclasses.replace(event, data=event.data | hidden)

@@ -20,7 +20,7 @@ DEFAULT_RUNTIME = "gvisor"
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckContext:
     home: Path
     cache: Path
     progress: Progress
@@ -31,7 +31,7 @@ class Check:
     """One requirement. `attempt` returns what it found, or raises a `TorporError` that gives the fix."""
 
     name: str
-    attempt: Callable[[Trial], str]
+    attempt: Callable[[CheckContext], str]
     after: tuple[str, ...] = ()  # it is skipped unless these have passed
     optional: bool = False  # sandboxes run without it, so a failure is a warning
     runtime: str | None = None  # it is tried only when this runtime is asked for
@@ -63,11 +63,11 @@ def chosen(runtimes: Collection[str] = ()) -> list[Check]:
     return [by_name[name] for name in order]
 
 
-def attempt(check: Check, trial: Trial, passed: Collection[str]) -> Outcome:
+def attempt(check: Check, context: CheckContext, passed: Collection[str]) -> Outcome:
     if lacking := [name for name in check.after if name not in passed]:
         return Outcome(check.name, "skipped", f"needs {', '.join(lacking)}")
     try:
-        return Outcome(check.name, "ok", check.attempt(trial))
+        return Outcome(check.name, "ok", check.attempt(context))
     except TorporError as error:
         code, detail = error.code, str(error)
     except OSError as error:

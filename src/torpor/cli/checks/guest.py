@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torpor import toolchain
-from torpor.cli.checks import Check, Trial
+from torpor.cli.checks import Check, CheckContext
 from torpor.core.booted import image_config
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
@@ -22,35 +22,37 @@ from torpor.toolchain.cache import verified
 from torpor.units import format_duration
 
 
-def cached(obtain: Callable[[Path, toolchain.Progress], toolchain.Artifact]) -> Callable[[Trial], str]:
-    return lambda trial: str(verified(obtain, trial.cache, trial.progress).path)
+def cached(obtain: Callable[[Path, toolchain.Progress], toolchain.Artifact]) -> Callable[[CheckContext], str]:
+    return lambda context: str(verified(obtain, context.cache, context.progress).path)
 
 
-def try_guest(kind: Callable[[Path, Path], Runtime], trial: Trial) -> str:
+def try_guest(kind: Callable[[Path, Path], Runtime], context: CheckContext) -> str:
     """Boot, save and restore a guest on the home's disk. No daemon takes part, and no record is left."""
-    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=trial.home) as name:
+    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=context.home) as name:
         scratch = Path(name)
-        runtime = kind(scratch / "instances", trial.cache)
+        runtime = kind(scratch / "instances", context.cache)
         write_agent(scratch / "agent")
-        image = toolchain.ensure_base(trial.cache)
+        image = toolchain.ensure_base(context.cache)
         launch = Launch(
-            program=runtime.obtain(trial.progress).path,
+            program=runtime.obtain(context.progress).path,
             image=image.path,
-            interpreter=toolchain.ensure_interpreter(trial.cache).path,
+            interpreter=toolchain.ensure_interpreter(context.cache).path,
             agent=scratch / "agent",
             cores=1,
             memory_mb=256,
             disk_mb=256,
         )
         info = ImageInfo(name="base", digest=image.digest, user="user")
-        return asyncio.run(_round_trip(runtime, launch, info, scratch / "saved", trial))
+        return asyncio.run(_round_trip(runtime, launch, info, scratch / "saved", context))
 
 
-async def _round_trip(runtime: Runtime, launch: Launch, image: ImageInfo, saved: Path, trial: Trial) -> str:
+async def _round_trip(
+    runtime: Runtime, launch: Launch, image: ImageInfo, saved: Path, context: CheckContext
+) -> str:
     saved.mkdir()
     began = time.monotonic()
     for first in (True, False):
-        trial.progress("booting and saving" if first else "restoring")
+        context.progress("booting and saving" if first else "restoring")
         guest = Guest(await runtime.prepare(launch), Clock())
         try:
             await (guest.instance.boot() if first else guest.instance.restore(saved))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import shutil
 import subprocess
 
-from torpor.cli.checks import Check, Trial
+from torpor.cli.checks import Check, CheckContext
 from torpor.errors import SetupError
 from torpor.toolchain.programs import install_command
 
 
-def _skopeo(trial: Trial) -> str:
+def _skopeo(context: CheckContext) -> str:
     if skopeo := shutil.which("skopeo"):
         ran = subprocess.run([skopeo, "--version"], capture_output=True, text=True, timeout=60)
         if ran.returncode == 0:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import secrets
 
-from torpor.cli.checks import Check, Trial
+from torpor.cli.checks import Check, CheckContext
 
 
-def _limits(trial: Trial) -> str:
+def _limits(context: CheckContext) -> str:
     from torpor.runtime import cgroups
 
     group = cgroups.Cgroup.make(cgroups.places(), secrets.token_hex(8))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from torpor.cli.checks import Check, Trial
+from torpor.cli.checks import Check, CheckContext
 from torpor.cli.checks.guest import PARTS, cached, try_guest
 from torpor.errors import SetupError
 from torpor.runtime.microvm import Microvm
 from torpor.toolchain.qemu import ensure_qemu
 
 
-def _accelerator(trial: Trial) -> str:
-    runtime = Microvm(trial.home, trial.cache)
+def _accelerator(context: CheckContext) -> str:
+    runtime = Microvm(context.home, context.cache)
     if warning := runtime.warning(runtime.variant()):
         raise SetupError(warning, code="emulated")
     return "KVM; the guest below shows whether it works"
 
 
-def _guest(trial: Trial) -> str:
-    return try_guest(Microvm, trial)
+def _guest(context: CheckContext) -> str:
+    return try_guest(Microvm, context)
 
 
 CHECKS = [

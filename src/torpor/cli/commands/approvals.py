@@ -43,7 +43,7 @@ def approvals(
         )
     output.table(
         ("ID", "SANDBOX", "STATUS", "ASKED", "QUESTION"),
-        ((a.id, a.sandbox_id, a.status, output.moment(a.created_at), _summary(a)) for a in found),
+        ((a.id, a.sandbox_id, a.status, output.local_time(a.created_at), _summary(a)) for a in found),
     )
 
 

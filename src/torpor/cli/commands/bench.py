@@ -66,9 +66,9 @@ def bench(
             for name in names:
                 for row in known[name].run(run):
                     found.add([result := results.Result.of(name, row)])
-                    said = f"{results.figure(result.median)} {row.unit}"
-                    said = said if row.samples else f"not measured: {row.target}"
-                    print(f"{name}: {row.name}: {said}", file=sys.stderr)
+                    shown = f"{results.figure(result.median)} {row.unit}"
+                    shown = shown if row.samples else f"not measured: {row.target}"
+                    print(f"{name}: {row.name}: {shown}", file=sys.stderr)
                     write()  # so that a run that is cut short keeps what it has
                 run.clear()
     write()

@@ -55,7 +55,7 @@ def history(
             *(each[field] for field in ("id", "name", "kind", "parent_id", "sandbox_id")),
             "memory and files" if each["memory"] else "files",
             format_size(each["size_bytes"]),
-            output.moment(each["created_at"]),
+            output.local_time(each["created_at"]),
         )
         for each in found
     ]

@@ -113,7 +113,7 @@ def list_secrets(as_json: Json = False) -> None:
     found = torpor.Secret.list()
     if as_json:
         return output.print_json(found)
-    rows = [(s.name, ",".join(s.hosts), s.header, s.env, output.moment(s.updated_at)) for s in found]
+    rows = [(s.name, ",".join(s.hosts), s.header, s.env, output.local_time(s.updated_at)) for s in found]
     output.table(("NAME", "HOSTS", "HEADER", "ENV", "SET"), rows)
 
 

@@ -63,7 +63,7 @@ def events(
             continue
         whose = "" if sandbox else f"{event.sandbox_id or '-'}  "
         what = f"{event.kind}  {event.actor}  {json.dumps(event.data, ensure_ascii=False)}"
-        print(output.printable(f"{event.id:>6}  {output.moment(event.at)}  {whose}{what}"), flush=follow)
+        print(output.printable(f"{event.id:>6}  {output.local_time(event.at)}  {whose}{what}"), flush=follow)
 
 
 @app.command()

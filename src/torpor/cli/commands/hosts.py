@@ -141,13 +141,13 @@ def up(
     from torpor.sdk.local import require_linux
 
     require_linux()
-    from torpor.daemon.local_fleet import fleet as trial
+    from torpor.daemon.local_fleet import fleet as local_fleet
 
     def ready(variables: dict[str, str]) -> None:
         exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
         print(json.dumps(variables) if as_json else exports, flush=True)
 
-    trial.run(folder, count, ready, lambda step: typer.echo(step, err=True))
+    local_fleet.run(folder, count, ready, lambda step: typer.echo(step, err=True))
 
 
 @fleet.command()

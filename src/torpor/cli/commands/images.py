@@ -118,7 +118,7 @@ def ls(as_json: Json = False) -> None:
             each.digest[:12] if each.digest else "(built on first use)",
             each.size and format_size(each.size),
             "warm" if each.start else None,
-            each.built_at and output.moment(each.built_at),
+            each.built_at and output.local_time(each.built_at),
         )
         for each in found
     ]

@@ -75,7 +75,7 @@ def list_keys(project: Project = None, as_json: Json = False) -> None:
     rows = [
         (
             *(key[field] for field in ("id", "name", "project", "role", "status")),
-            *(key[field] and output.moment(key[field]) for field in ("expires_at", "last_used_at")),
+            *(key[field] and output.local_time(key[field]) for field in ("expires_at", "last_used_at")),
             None if key["egress"] is None else ",".join(key["egress"]) or "nothing",
             ",".join(key["secrets"]) or None,
         )

@@ -67,7 +67,7 @@ def _command(words: list[str]) -> str | list[str]:
     return words[0] if len(words) == 1 else words
 
 
-def _in_front(
+def _run_in_foreground(
     sandbox: torpor.Sandbox, words: list[str], tty: bool, stdin: bool | None, as_json: bool, **options: Any
 ) -> int:
     from torpor.cli import foreground
@@ -77,7 +77,7 @@ def _in_front(
     try:
         if tty:
             process = _spawn_terminal(sandbox, _command(words), **options)
-            return _view(sandbox, process, "none", is_new=True, owner=True)
+            return _attach(sandbox, process, "none", is_new=True, owner=True)
         piped = sys.stdin is not None and (_has_input() if stdin is None else stdin)
         return foreground.follow(sandbox, _command(words), piped=piped, as_json=as_json, **options)
     except TorporError as error:
@@ -103,7 +103,7 @@ def _spawn_terminal(
     return sandbox.spawn(command, pty=True, rows=rows, cols=cols, env=known | env, **options)
 
 
-def _view(sandbox: torpor.Sandbox, process: Process, key: str, **options: bool) -> int:
+def _attach(sandbox: torpor.Sandbox, process: Process, key: str, **options: bool) -> int:
     from torpor.cli import foreground, terminal
 
     detach_key = terminal.parse_key(key)
@@ -142,7 +142,7 @@ def exec_(
     if detach or service or name:
         process = found.spawn(_command(command), name, tty, service, idempotency_key=key, **options)
         return output.report(process, as_json, process.id)
-    raise typer.Exit(_in_front(found, command, tty, stdin, as_json, idempotency_key=key, **options))
+    raise typer.Exit(_run_in_foreground(found, command, tty, stdin, as_json, idempotency_key=key, **options))
 
 
 @app.command(cls=_CommandLast)
@@ -177,12 +177,14 @@ def run(
     received: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: _put_off(received, number))
+            signal.signal(number, lambda number, _: _defer_signal(received, number))
     sandbox = torpor.Sandbox.create(name=name, **options)
     try:
         if received:
             raise typer.Exit(128 + received[0])
-        code = _in_front(sandbox, command, tty, stdin, as_json, cwd=cwd, env={}, user=user, timeout=timeout)
+        code = _run_in_foreground(
+            sandbox, command, tty, stdin, as_json, cwd=cwd, env={}, user=user, timeout=timeout
+        )
     finally:
         if keep:
             print(f"torpor: sandbox {sandbox.id} is kept", file=sys.stderr)
@@ -191,13 +193,13 @@ def run(
     raise typer.Exit(code)
 
 
-def _put_off(received: list[int], number: int) -> None:
+def _defer_signal(received: list[int], number: int) -> None:
     if received:
         raise SystemExit(128 + number)
     received.append(number)
 
 
-def _chosen(sandbox: torpor.Sandbox, reference: str | None, *, attachable: bool = False) -> Process:
+def _find_process(sandbox: torpor.Sandbox, reference: str | None, *, attachable: bool = False) -> Process:
     if reference is not None:
         return sandbox.process(reference)
     found = sandbox.processes()
@@ -226,7 +228,7 @@ def logs(
 
     expected = -max(1, parse_size(last)) if last else offset
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
-    for chunk in _chosen(torpor.Sandbox.get(sandbox), process).output(expected, follow=follow):
+    for chunk in _find_process(torpor.Sandbox.get(sandbox), process).output(expected, follow=follow):
         if 0 <= expected < chunk.offset:
             print(f"torpor: {chunk.offset - expected} bytes of output are no longer kept", file=sys.stderr)
         expected = chunk.offset + len(chunk.data)
@@ -298,11 +300,11 @@ def shell(
         if error.code != "process_name_taken" or name is None:
             raise
         process, is_new = found.process(name), False
-    raise typer.Exit(_view(found, process, detach_key, is_new=is_new))
+    raise typer.Exit(_attach(found, process, detach_key, is_new=is_new))
 
 
 @app.command()
 def attach(sandbox: SandboxRef, process: ProcessRef = None, detach_key: DetachKey = "ctrl-]") -> None:
     """Join a terminal that is open, with its scrollback. Several viewers can share one."""
     found = torpor.Sandbox.get(sandbox)
-    raise typer.Exit(_view(found, _chosen(found, process, attachable=True), detach_key))
+    raise typer.Exit(_attach(found, _find_process(found, process, attachable=True), detach_key))

@@ -38,7 +38,7 @@ def setup(
     as_json: Json = False,
 ) -> None:
     """Download the runtime and build the base image, then test a sandbox. Run it once."""
-    outcomes = _try_all(runtimes or (), lambda outcome: _mend(outcome, yes=yes), quiet=as_json)
+    outcomes = _try_all(runtimes or (), lambda outcome: _run_fix(outcome, yes=yes), quiet=as_json)
     _conclude(outcomes, as_json, "Torpor is ready. Try: torpor demo")
 
 
@@ -48,7 +48,7 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
     from torpor.toolchain.cache import read_only
 
     if url := config.text("url"):
-        outcomes = [*_try_servers(), *(exposed := _in_the_clear(url))]
+        outcomes = [*_try_servers(), *(exposed := _plain_http_warnings(url))]
         for outcome in () if as_json else outcomes:
             _show(outcome)
         if exposed:
@@ -89,7 +89,7 @@ def _try_server(client: Client) -> Outcome:
     return Outcome("server", "ok", f"{url} takes you as {who['role']} in the project {who['project']}")
 
 
-def _in_the_clear(urls: str) -> list[Outcome]:
+def _plain_http_warnings(urls: str) -> list[Outcome]:
     from torpor.cli.checks import Outcome
 
     advice = "unless a VPN covers the whole way, start the server without --no-tls and write https://"
@@ -109,7 +109,7 @@ def _is_loopback(url: str) -> bool:
     return all(each.is_loopback or each.is_unspecified for each in addresses)
 
 
-def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet: bool) -> list[Outcome]:
+def _try_all(runtimes: Sequence[str], run_fix: Callable[[Outcome], bool], *, quiet: bool) -> list[Outcome]:
     from torpor.sdk.local import require_linux
 
     require_linux()
@@ -123,9 +123,9 @@ def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet:
         tried: set[str | None] = {None}
         while True:
             with showing(check.name) as progress:
-                outcome = checks.attempt(check, checks.Trial(home, cache, progress), passed)
+                outcome = checks.attempt(check, checks.CheckContext(home, cache, progress), passed)
             # One check can lack several things, which show one after another.
-            if outcome.status != "failed" or outcome.fix in tried or not mend(outcome):
+            if outcome.status != "failed" or outcome.fix in tried or not run_fix(outcome):
                 break
             tried.add(outcome.fix)
         outcomes.append(outcome)
@@ -134,7 +134,7 @@ def _try_all(runtimes: Sequence[str], mend: Callable[[Outcome], bool], *, quiet:
     return outcomes
 
 
-def _mend(outcome: Outcome, *, yes: bool) -> bool:
+def _run_fix(outcome: Outcome, *, yes: bool) -> bool:
     """Run the fix if the user agrees, and return whether it succeeded."""
     if not yes and not (sys.stdin.isatty() and sys.stderr.isatty()):
         return False

@@ -67,7 +67,7 @@ def list_(as_json: Json = False) -> None:
             v.get("size_mb") and format_size(v["size_mb"] * MIB),
             v["writer"],
             len(v["readers"]),
-            output.moment(v["created_at"]),
+            output.local_time(v["created_at"]),
         )
         for v in found
     ]

@@ -58,18 +58,18 @@ async def sign_out(call: Decide) -> None:
 async def get_overview(call: Decide) -> Overview:
     """Count the sandboxes in each state and the pending approvals."""
 
-    def look(connection: sa.Connection) -> Overview:
-        box, asked, trail = sandboxes.table.c, approvals.table.c, events.table.c
+    def read(connection: sa.Connection) -> Overview:
+        box, approval, event = sandboxes.table.c, approvals.table.c, events.table.c
         states = sa.select(box.state, sa.func.count()).where(box.project_id == call.project_id)
-        pending = asked.project_id == call.project_id, asked.status == approvals.Status.PENDING
-        last = sa.select(sa.func.max(trail.id)).where(trail.project_id == call.project_id)
+        pending = approval.project_id == call.project_id, approval.status == approvals.Status.PENDING
+        last = sa.select(sa.func.max(event.id)).where(event.project_id == call.project_id)
         return Overview(
             states=dict(connection.execute(states.group_by(box.state)).all()),
             pending=connection.scalar(sa.select(sa.func.count()).where(*pending)) or 0,
             last_event=connection.scalar(last) or 0,
         )
 
-    return await call.host.records.read(look)
+    return await call.host.records.read(read)
 
 
 @router.get("/sandboxes/{sandbox}/family")
@@ -79,13 +79,13 @@ async def get_family(call: Read, sandbox: str) -> Family:
     line = [record.id, record.source_id or record.id]
     related = box.source_id.in_(line) | box.id.in_(line), box.id != record.id, box.state != State.TERMINATED
 
-    def look(
+    def read(
         connection: sa.Connection,
     ) -> tuple[list[sandboxes.SandboxRecord], list[list[checkpoints.CheckpointRecord]]]:
         members = [record, *sandboxes.where(connection, *related, limit=_RELATIVES)]
         return members, [checkpoints.history(connection, each) for each in members]
 
-    members, histories = await call.host.records.read(look)
+    members, histories = await call.host.records.read(read)
     points = {point.number: point for history in histories for point in history}
     return Family(
         sandboxes=[sandbox_view(call.host, each) for each in members],
@@ -99,9 +99,9 @@ async def list_latest_events(
     call: Read, sandbox: str, before: Cursor = 0, limit: PageSize = 100
 ) -> list[EventRecord]:
     """List a sandbox's events, newest first."""
-    trail = events.table.c
-    query = events.table.select().where(trail.sandbox_id == (await call.sandbox(sandbox)).id)
-    query = (query.where(trail.id < before) if before else query).order_by(trail.id.desc()).limit(limit)
+    event = events.table.c
+    query = events.table.select().where(event.sandbox_id == (await call.sandbox(sandbox)).id)
+    query = (query.where(event.id < before) if before else query).order_by(event.id.desc()).limit(limit)
     await call.host.records.flush()
     found = await call.host.records.read(lambda c: [EventRecord(**row._asdict()) for row in c.execute(query)])
     return await events_for(call, found)

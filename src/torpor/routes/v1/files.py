@@ -77,7 +77,7 @@ async def _once(call: Call, work: Callable[[], Awaitable[Entry | None]]) -> Resp
     return _reply(await call.once(str, dumped))
 
 
-async def _received(
+async def _once_streamed(
     call: Call, request: Request, work: Callable[[AsyncIterator[bytes]], Awaitable[Entry]]
 ) -> Response:
     """Like `Call.once`, for a body that is too large to hold. Its digest is stored with the answer."""
@@ -93,8 +93,8 @@ async def _received(
     async def first_time(_: object) -> list[str]:
         return [_dumped(await work(body)), digest.hexdigest()]
 
-    body, asked = hashed(), f"{request.url.path}?{request.url.query}"
-    fingerprint = blake3(asked.encode()).hexdigest()
+    body, target = hashed(), f"{request.url.path}?{request.url.query}"
+    fingerprint = blake3(target.encode()).hexdigest()
     answer, sent = await call.host.receipts.once(
         call.project_id, call.key, fingerprint, list[str], first_time
     )
@@ -140,7 +140,7 @@ async def write_file(
 ) -> Response:
     """Write a file from the request's body. It is replaced only once the whole body has come."""
     found = await call.sandbox(sandbox)
-    return await _received(
+    return await _once_streamed(
         call,
         request,
         lambda body: guest_files.write(call.host, found, path, body, mode=mode, mtime_ns=mtime_ns, user=user),
@@ -192,7 +192,7 @@ async def download_folder(call: Run, sandbox: str, path: Path, user: User = None
 async def upload_folder(call: Run, sandbox: str, path: Path, request: Request, user: User = None) -> Response:
     """Upload an uncompressed tar, which is merged into the folder once all of it has come."""
     found = await call.sandbox(sandbox)
-    return await _received(
+    return await _once_streamed(
         call, request, lambda body: guest_files.unpack(call.host, found, path, body, user=user)
     )
 

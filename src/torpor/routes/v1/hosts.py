@@ -96,7 +96,7 @@ async def list_hosts(call: Operator) -> list[HostView]:
     return [only]
 
 
-async def _this(call: Call, name: str) -> Fleet:
+async def _fleet_of(call: Call, name: str) -> Fleet:
     """The fleet, if `name` is this host. A call for another living host has been forwarded there already."""
     if call.host.cluster.shared and name == call.host.name:
         from torpor.features.fleet.feature import Fleet
@@ -114,7 +114,7 @@ async def _this(call: Call, name: str) -> Fleet:
 @router.post("/hosts/{host}/drain")
 async def drain_host(call: Operator, host: str) -> Drained:
     """Migrate a host's sandboxes to other hosts. It takes no more until it is undrained or restarted."""
-    fleet = await _this(call, host)
+    fleet = await _fleet_of(call, host)
     from torpor.features.fleet import draining
 
     went, stay = await call.host.tasks.shielded(draining.drain(fleet))
@@ -129,7 +129,7 @@ async def drain_host(call: Operator, host: str) -> Drained:
 @router.delete("/hosts/{host}/drain")
 async def undrain_host(call: Operator, host: str) -> Drained:
     """Let a drained host take sandboxes again."""
-    if not (fleet := await _this(call, host)).leaving:
+    if not (fleet := await _fleet_of(call, host)).leaving:
         await fleet.set_state(HostState.UP)
     return Drained(host=host, state=fleet.lease.state)
 

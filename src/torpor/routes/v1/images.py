@@ -67,12 +67,12 @@ async def build_image(call: Run, body: Order) -> Response:
     The reply is JSON lines of `{"log"}`, then `{"image"}`. Without an idempotency key, hanging up stops the
     build.
     """
-    unsent, news = "", asyncio.Event()
+    unsent, changed = "", asyncio.Event()
 
     def log(text: str) -> None:
         nonlocal unsent
         unsent = (unsent + text)[-_MAX_UNSENT:]
-        news.set()
+        changed.set()
 
     async def lines() -> AsyncGenerator[BaseModel, None]:
         nonlocal unsent
@@ -80,11 +80,11 @@ async def build_image(call: Run, body: Order) -> Response:
         build = asyncio.ensure_future(
             call.once(Image, lambda _: images.build(call.project_id, body.name, body.recipe, log))
         )
-        build.add_done_callback(lambda _: news.set())
+        build.add_done_callback(lambda _: changed.set())
         try:
             while unsent or not build.done():
-                await news.wait()
-                news.clear()
+                await changed.wait()
+                changed.clear()
                 text, unsent = unsent, ""
                 if text:
                     yield Logged(log=text)

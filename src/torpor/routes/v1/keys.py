@@ -70,7 +70,7 @@ def _view(call: Call, key: KeyRecord) -> KeyView:
     )
 
 
-def _within(call: Call, project: str | None) -> str | None:
+def _managed_project(call: Call, project: str | None) -> str | None:
     """The project whose keys the caller may manage. None is all of them."""
     if call.who.key_id is None:
         return project
@@ -85,8 +85,8 @@ def _within(call: Call, project: str | None) -> str | None:
 @router.post("/keys")
 async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
     """Make an API key. The reply is the only place where it is shown."""
-    keys, asked = call.host.use(Keys), body or CreateKey()
-    project = _within(call, asked.project) or call.project_id
+    keys, options = call.host.use(Keys), body or CreateKey()
+    project = _managed_project(call, options.project) or call.project_id
     # A repeated call must give the same key, which is stored nowhere. So the key derives from the
     # idempotency key, and the receipt is filed under a digest of that.
     seed = call.key.encode() if call.key else os.urandom(32)
@@ -98,7 +98,7 @@ async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
         )
 
     async def create(receipt: Receipt[KeyRecord]) -> KeyRecord:
-        record = keys.plan(project, **asked.model_dump(exclude={"project"}))
+        record = keys.plan(project, **options.model_dump(exclude={"project"}))
         return await keys.create(record, key_of(record), receipt)
 
     made = await filed.once(KeyRecord, create)
@@ -107,13 +107,13 @@ async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
 
 @router.get("/keys")
 async def list_keys(call: Admin, project: Name | None = None) -> list[KeyView]:
-    return [_view(call, key) for key in await call.host.use(Keys).listed(_within(call, project))]
+    return [_view(call, key) for key in await call.host.use(Keys).listed(_managed_project(call, project))]
 
 
 @router.delete("/keys/{key}")
 async def revoke_key(call: Admin, key: str, project: Name | None = None) -> KeyView:
     """Revoke a key, given its id, its name or the key itself. Its calls that are under way are cut off."""
-    keys, within = call.host.use(Keys), _within(call, project)
+    keys, within = call.host.use(Keys), _managed_project(call, project)
     return _view(call, await call.once(KeyRecord, lambda receipt: keys.revoke(within, key, receipt)))
 
 

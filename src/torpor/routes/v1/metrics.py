@@ -85,11 +85,11 @@ def _of_project(connection: sa.Connection, project_id: str, used: reports.Usage)
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     by_kind = CounterMetricFamily("torpor_events", "Events of each kind.", labels=["kind"])
-    trail = events.table.c
-    counts = _count(connection, project_id, sa.true(), trail.kind)
+    columns = events.table.c
+    counts = _count(connection, project_id, sa.true(), columns.kind)
     written = Counter({kind: count for (kind,), count in counts.items()})
     for dropped in connection.scalars(
-        sa.select(trail.data).where(trail.project_id == project_id, trail.kind == DROPPED)
+        sa.select(columns.data).where(columns.project_id == project_id, columns.kind == DROPPED)
     ):
         written.update(dropped)  # a counter never falls
     for kind, count in written.items():

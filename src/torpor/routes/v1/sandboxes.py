@@ -86,7 +86,7 @@ _ANSWER: Any = _Made | SandboxRecord
 async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
     if body.if_exists == "get" and body.name is None:
         raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
-    order = creating.CreateRequest(
+    wanted = creating.CreateRequest(
         call.project_id,
         settings=body.model_dump(include=set(Spec.model_fields), exclude_unset=True),
         name=body.name,
@@ -103,11 +103,11 @@ async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
             made.append(record.id)
             receipt(connection, _Made(record))
 
-        record = await creating.create(call.host, order, written)
+        record = await creating.create(call.host, wanted, written)
         return _Made(record) if record.id in made else record
 
     answer = await call.once(_ANSWER, work)
-    record, created = (answer.sandbox, True) if isinstance(answer, _Made) else (answer, not order.or_get)
+    record, created = (answer.sandbox, True) if isinstance(answer, _Made) else (answer, not wanted.or_get)
     await call.require_usable(record)
     return CreatedSandbox(**dict(sandbox_view(call.host, record)), created=created)
 

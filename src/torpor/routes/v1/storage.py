@@ -89,6 +89,6 @@ async def import_sandbox(
         except ClientDisconnect:
             return
 
-    host, order = call.host, importing.ImportRequest(call.project_id, name, trust_runtime)
-    record = await importing.import_sandbox(host.use(Storage).transfers, order, body(), call.key)
+    host, wanted = call.host, importing.ImportRequest(call.project_id, name, trust_runtime)
+    record = await importing.import_sandbox(host.use(Storage).transfers, wanted, body(), call.key)
     return sandbox_view(host, record)
