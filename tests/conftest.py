@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from support import forkserver
 from support.homes import Home
+from support.scheduling import ByFileOrFolder
 
 from torpor import Sandbox
 from torpor.sdk import local
@@ -22,6 +23,10 @@ for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIG
 
 # The daemons that the SDK starts for a test come from the fork server.
 local.subprocess = types.SimpleNamespace(run=forkserver.run, DEVNULL=subprocess.DEVNULL)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFileOrFolder(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.fixture(scope="session")
