@@ -11,6 +11,8 @@ from support.waiting import until
 
 from torpor import Sandbox
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=60_000)
 
 MARKUP = "<img src=x onerror=alert(1)></script>"

@@ -17,6 +17,8 @@ from e2b import (
 from e2b_code_interpreter import Sandbox as Interpreter
 from support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 DATA = random.Random(0).randbytes(3 << 20)
 
 

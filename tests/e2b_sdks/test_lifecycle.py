@@ -15,6 +15,8 @@ from support.waiting import until
 
 import torpor
 
+pytestmark = pytest.mark.slow
+
 
 def native(sandbox):
     return torpor.Sandbox.get(sandbox.sandbox_id)

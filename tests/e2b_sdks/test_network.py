@@ -10,6 +10,8 @@ from websockets.sync.client import connect
 
 import torpor
 
+pytestmark = pytest.mark.slow
+
 ONLY_API = {"allow_out": ["api.test", "127.0.0.1"], "deny_out": [ALL_TRAFFIC]}
 
 

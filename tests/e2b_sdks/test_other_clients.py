@@ -10,6 +10,8 @@ import pytest
 
 import torpor
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = Path(__file__).parent / "clients"
 TOOLS = Path(os.environ.get("TORPOR_TEST_TOOLS", Path.home() / ".cache/torpor-test-tools"))
 TOUR = ["ran", "3", "timed out", "text", "note", "paused", "text", "gone"]
@@ -49,11 +51,9 @@ def test_javascript(tmp_path):
     assert lines == [*TOUR, "42", "NameError", "stored"]
 
 
-@pytest.mark.slow
 def test_openai_agents(only_local):
     assert said(python("2.31"), CLIENTS / "with_openai_agents.py") == ["True", "done", "42"]
 
 
-@pytest.mark.slow
 def test_smolagents(only_local, interpreter_image):
     assert said(python("smolagents"), CLIENTS / "with_smolagents.py")[-1] == "42"

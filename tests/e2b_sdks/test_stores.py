@@ -5,8 +5,9 @@ from e2b import BuildException, Sandbox, Template, Volume, wait_for_file
 
 import torpor
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_template_is_built_tagged_and_used(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/run.sh").write_text("echo $GREETING $USER > /tmp/started; sleep 600")

@@ -2,8 +2,11 @@
 
 import os
 
+import pytest
 from support.autosaves import saved
 from support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_lost_hosts_sandbox_starts_elsewhere_with_its_files(fleet):

@@ -7,6 +7,8 @@ import pytest
 from support.counter import add, start_counter
 from support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 # The lease outlasts a restart, and no background save reaches a point first.
 PATIENT = {"TORPOR_LEASE": "300", "TORPOR_AUTOSAVE": "1h"}
 

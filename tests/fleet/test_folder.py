@@ -12,6 +12,8 @@ from support.waiting import until
 
 from torpor import Approval
 
+pytestmark = pytest.mark.slow
+
 GC_DELAY = 4
 
 

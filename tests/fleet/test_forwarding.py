@@ -15,6 +15,8 @@ from websockets.sync.client import connect
 
 from torpor import Sandbox, Secret
 
+pytestmark = pytest.mark.slow
+
 
 def test_calls_and_streams_reach_the_owner(fleet):
     made = fleet.create_on("a", name="far")

@@ -18,6 +18,8 @@ from support.waiting import until
 
 from torpor import Approval, AsyncSandbox, Sandbox, TorporError
 
+pytestmark = pytest.mark.slow
+
 
 def test_what_a_destroyed_host_had_goes_on_elsewhere(fleet):
     paused, asking, plain = (fleet.create_on("a") for _ in range(3))

@@ -3,12 +3,15 @@
 import os
 import subprocess
 
+import pytest
 from support.fleets import Fleet
 from support.homes import TORPOR
 from support.storing import counting
 from support.waiting import refused, until
 
 from torpor import Sandbox
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_host_deletes_nothing_on_the_word_of_an_older_or_empty_database(services, shared_home):

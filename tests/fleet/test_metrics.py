@@ -3,9 +3,12 @@
 from collections import Counter
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from torpor import Sandbox, wire
+
+pytestmark = pytest.mark.slow
 
 
 def scraped(*machines):

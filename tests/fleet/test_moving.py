@@ -4,10 +4,13 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.counter import add, start_counter
 from support.waiting import refused, until
 
 from torpor import Sandbox, Volume
+
+pytestmark = pytest.mark.slow
 
 FULL = {"TORPOR_MEMORY_BUDGET": "1MiB"}
 

@@ -25,6 +25,8 @@ from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.schema import metadata
 from torpor.records.spec import GuestBuild, Spec
 
+pytestmark = pytest.mark.slow
+
 DIGESTS = dict.fromkeys(("program", "image", "interpreter", "agent"), "0" * 64)
 BUILD = GuestBuild(runtime="gvisor", cores=1, disk_mb=16, image_config={}, **DIGESTS)
 

@@ -3,8 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import pytest
 from support.counter import add, start_counter
 from support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 
 def silent_bucket(fleet):

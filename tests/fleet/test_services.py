@@ -11,6 +11,8 @@ import psycopg
 import pytest
 from support.fleets import ADDRESS
 
+pytestmark = pytest.mark.slow
+
 
 def listening(service):
     """The addresses in this network, Unix sockets included, at which it or a child of it listens."""

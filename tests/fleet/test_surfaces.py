@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.asking import asks
 from support.counter import add, start_counter
@@ -14,6 +15,8 @@ from support.images import busybox_recipe
 from support.waiting import refused, until
 
 from torpor import Approval, Image, Sandbox
+
+pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 

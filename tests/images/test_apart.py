@@ -19,6 +19,8 @@ from torpor import Image, Sandbox
 from torpor.checkpoints.archive import export
 from torpor.images.cache import Blob, BuildCache, StepCache
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(shared_home):

@@ -125,6 +125,7 @@ def test_damage_anywhere_is_a_coded_error_or_harmless(unpack):
     assert codes == {"archive_damaged", "archive_invalid"}
 
 
+@pytest.mark.slow  # it needs skopeo
 def test_skopeo_and_docker_forms_agree(unpack, tmp_path):
     settings = {
         "Env": ["A=b=c"],
@@ -168,6 +169,7 @@ def test_what_is_no_archive(unpack):
         refused("archive_invalid", unpack, data)
 
 
+@pytest.mark.slow  # it needs erofs-utils
 def test_erofs_round_trip_and_fsck(unpack, tmp_path):
     chance = random.Random(3)
     plain = [
@@ -205,6 +207,7 @@ def test_erofs_round_trip_and_fsck(unpack, tmp_path):
     assert all((tmp_path / "out" / member.name).read_bytes() == data for member, data in plain)
 
 
+@pytest.mark.slow  # it needs erofs-utils
 @pytest.mark.parametrize("options", [[], ["-E", "noinline_data"], ["-T0"]])
 def test_reads_what_mkfs_writes(tmp_path, options):
     (root := tmp_path / "root").mkdir()

@@ -15,6 +15,8 @@ from support.waiting import refused, until
 from torpor import AsyncImage, AsyncSandbox, Image, Sandbox, config
 from torpor.images.recipe import DEFAULT_PATH
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tiny(home, tmp_path):

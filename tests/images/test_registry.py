@@ -21,6 +21,8 @@ from support.waiting import refused, until
 
 from torpor import Image, Sandbox
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "pass: wörd"
 
 

@@ -7,6 +7,8 @@ from support.waiting import refused
 
 from torpor import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(new_home):

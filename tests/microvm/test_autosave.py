@@ -4,6 +4,8 @@ import pytest
 from support import autosaves
 from support.machines import EMULATED, create
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def home(new_home, machines_home):

@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from support.autosaves import QUICK, crash_and_start, saved
 from support.images import busybox_recipe
 from support.ordinary_programs import assert_etc, edit_etc
@@ -53,6 +54,7 @@ def test_a_layer_without_them_starts_even_if_it_fills_the_disk(home):
         assert shell(sandbox, "bash -lc 'sudo id -u'") == "0"
 
 
+@pytest.mark.slow  # it needs busybox
 def test_a_build_leaves_the_agents_files_out_of_its_image(home, tmp_path):
     image = busybox_recipe(tmp_path).run("grep -q localhost /etc/hosts && touch /etc/mine").build("etc-files")
     found = shell(Sandbox.create(image=image.name), "cd /.torpor/image && find etc ! -type d")

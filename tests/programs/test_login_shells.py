@@ -33,6 +33,7 @@ def test_every_way_to_a_login_shell(home):
     assert f"{BIN}:{path}" in shell(sandbox, ["bash", "-lc", 'echo "$PATH"'])
 
 
+@pytest.mark.slow  # it needs busybox
 @pytest.mark.parametrize(
     ("profile", "expected"),
     [

@@ -31,7 +31,7 @@ KINDS = [
         pytest.param((kind, False), id=kind.name, marks=_EMULATED if kind.name == "microvm" else [])
         for kind in RUNTIMES
     ),
-    pytest.param((Gvisor, True), id="gvisor-of-another-release"),
+    pytest.param((Gvisor, True), id="gvisor-of-another-release", marks=pytest.mark.slow),
 ]
 # Stands for a later runsc. It knows flags that the real one does not, and insists on them.
 LATER_RUNSC = """#!/bin/bash

@@ -14,6 +14,8 @@ from support.waiting import refused, until
 from torpor import Sandbox
 from torpor.sdk.local import turn_to_start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def user(shared_home):
@@ -69,7 +71,6 @@ def test_doctor_boots_a_guest_and_leaves_nothing(user):
     assert (sorted(os.listdir(user.path)), user.keepers(), user.pid) == (before, {}, None)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_first_setup_needs_no_privilege():
     with OrdinaryHome(empty_cache=True) as user:

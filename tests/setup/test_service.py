@@ -10,6 +10,8 @@ from support.homes import Home
 
 import torpor
 
+pytestmark = pytest.mark.slow
+
 ODD = 'it\'s a "home" 100%h $HOME \\n é; x'
 
 

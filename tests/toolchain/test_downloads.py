@@ -13,6 +13,8 @@ import pytest
 from torpor.errors import InvalidError, SetupError
 from torpor.toolchain import debian, ensure_program, ensure_runsc, mirror, programs, runsc
 
+pytestmark = pytest.mark.slow  # they need gpg
+
 SUITE = "bookworm-backports"
 OLD = "#!/bin/sh\necho '  -ignore-cgroups'\n"
 NEW = f"{OLD}printf '  -overlay2 value\\n  -net-disconnect-ok\\n'\n"
