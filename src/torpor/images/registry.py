@@ -46,7 +46,7 @@ class Network:
 
 
 def normalise(reference: str) -> str:
-    """`python:3.12` as `docker.io/library/python:3.12`."""
+    """The full form of a reference: `python:3.12` becomes `docker.io/library/python:3.12`."""
     match = (
         _REFERENCE.fullmatch(reference.strip().removeprefix("docker://")) if len(reference) < 500 else None
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Location:
-    """All that is needed to open an archive."""
+    """An archive's address and the settings needed to open it. It is sent to a worker as JSON."""
 
     url: str
     """`s3://BUCKET/PREFIX`, or `file://` and a path as it is."""

@@ -23,7 +23,10 @@ _MAPS_IMAGES_WELL = "20240930"  # see `guest.libc_layer`
 
 
 def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWORK) -> None:
-    """`release` is runsc's version, or empty if it does not say."""
+    """Write the bundle into the instance's folder.
+
+    `release` is runsc's version, or empty if it does not say.
+    """
     for name in ("root", "disk", "state"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755)
