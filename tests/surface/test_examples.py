@@ -51,6 +51,7 @@ RUN = {
         f"sb.files.write('app/a', '')\nsb.files.write('agent.py', 'print(input())')\n{MAKE}",
         "assert r.exit_code == 0 and p.wait().stdout == 'a line\\n'",
     ),
+    ("programs.md", 0): ("", "assert shell.wait().stdout == '42\\n'"),
     ("sleep.md", 0): ("", "assert sb.info().state == 'running'"),
     ("usage.md", 1): ("", "assert sb.usage().active_seconds > 0"),
 }
