@@ -62,6 +62,14 @@ def new_home(shared_home):
 
 
 @pytest.fixture
+def fake_home():
+    """An empty home with no daemon, for `support.in_process.fake_host`."""
+    with Home(TORPOR_POOL_SIZE="0", TORPOR_AUTOSAVE="off") as home:
+        home.path.mkdir()
+        yield home
+
+
+@pytest.fixture
 def threads():
     """A pool for calls that run beside the test. Nothing waits for those that a failure leaves."""
     pool = ThreadPoolExecutor()

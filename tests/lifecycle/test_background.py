@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import homes
 from support.homes import Home
-from support.misbehaving import create, eventually, own_host, reaches, run
+from support.in_process import create, eventually, fake_host, own_host, reaches, run
 
 from torpor import config
 from torpor.core import event_limits
@@ -26,14 +26,14 @@ from torpor.features.recovery.bodies import INLINE_BYTES, Bodies
 from torpor.records.sandboxes import State, Tier
 
 
-async def test_a_failure_is_logged_if_its_caller_has_gone(shared_home, caplog):
+async def test_a_failure_is_logged_if_its_caller_has_gone(fake_home, caplog):
     @operation
     async def doomed(host, sandbox_id):
         begun.set()
         await left.wait()
         raise OSError("the disk caught fire")
 
-    async with own_host(shared_home) as (_, host):
+    async with fake_host(fake_home) as host:
         begun, left = asyncio.Event(), asyncio.Event()
         caller = asyncio.ensure_future(doomed(host, "sb_left"))
         await begun.wait()
@@ -70,8 +70,8 @@ async def test_a_transaction_that_is_run_again_writes_the_same(shared_home, monk
         assert (kinds.count("created"), kinds.count("paused")) == (1, 1)
 
 
-async def test_a_transaction_that_is_undone_leaves_nothing_in_memory(shared_home, monkeypatch):
-    async with own_host(shared_home) as (_, host):
+async def test_a_transaction_that_is_undone_leaves_nothing_in_memory(fake_home, monkeypatch):
+    async with fake_host(fake_home) as host:
         record, memory, calls = await create(host), E2bState(), []
 
         async def undo(work):

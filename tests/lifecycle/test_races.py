@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import sqlalchemy as sa
-from support.misbehaving import create, eventually, own_host
+from support.in_process import create, eventually, fake_host
 from support.threads import Threads
 from support.waiting import refused, until
 
@@ -124,9 +124,9 @@ def test_twenty_clients_start_one_daemon(new_home):
     assert home.log().count("serving") == 1
 
 
-async def test_a_sandbox_is_never_described_as_older_than_its_events(shared_home, monkeypatch):
+async def test_a_sandbox_is_never_described_as_older_than_its_events(fake_home, monkeypatch):
     """Readers see a commit while the mirror is still being flushed, before the slot has the new record."""
-    async with own_host(shared_home) as (_, host):
+    async with fake_host(fake_home) as host:
         record, flushed, flush = await create(host), threading.Event(), Mirror.committed
         monkeypatch.setattr(Mirror, "committed", lambda mirror: flushed.wait(30) and flush(mirror))
         pausing = asyncio.create_task(resting.pause(host, record.id))

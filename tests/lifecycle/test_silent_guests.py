@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 
 import pytest
-from support.misbehaving import create, own_host, reaches, run, silence, wedged
+from support.hangs import silence, wedged
+from support.in_process import create, own_host, reaches, run
 from support.waiting import refused
 
 from torpor.core import waits

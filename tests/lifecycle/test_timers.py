@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 
 from support import homes
-from support.misbehaving import create, eventually, own_host, reaches, run
+from support.in_process import create, eventually, fake_host, own_host, reaches, run
 
 from torpor.core.clock import Clock
 from torpor.core.ids import new_id
@@ -42,8 +42,8 @@ def failures(caplog):
     return {each.args[1] for each in caplog.records if "will be retried" in each.msg}
 
 
-async def test_wakes_past_a_quota_restore_nothing_and_delay_nobody(shared_home, monkeypatch, caplog):
-    async with own_host(shared_home, SteppedClock()) as (_, host):
+async def test_wakes_past_a_quota_restore_nothing_and_delay_nobody(fake_home, monkeypatch, caplog):
+    async with fake_host(fake_home, SteppedClock()) as host:
         sleeper, expiring = await create(host), await create(host, ttl=2)
         sleeper = await resting.sleep(host, sleeper.id, tier=Tier.DISK, wake_after=2)
         restored, obtain = [], launching._obtain
@@ -66,8 +66,8 @@ async def test_wakes_past_a_quota_restore_nothing_and_delay_nobody(shared_home, 
         await eventually(lambda: asyncio.sleep(0, any(s.id != sleeper.id for s, _ in host.slots.living())))
 
 
-async def test_wakes_that_hang_delay_no_ttl_and_give_up_their_places(shared_home, monkeypatch):
-    async with own_host(shared_home, SteppedClock()) as (_, host):
+async def test_wakes_that_hang_delay_no_ttl_and_give_up_their_places(fake_home, monkeypatch):
+    async with fake_host(fake_home, SteppedClock()) as host:
         sleeper, expiring = await create(host), await create(host, ttl=1)
         sleeper = await resting.sleep(host, sleeper.id, tier=Tier.DISK, wake_after=1)
         hanging, over, obtain = [], asyncio.Event(), launching._obtain

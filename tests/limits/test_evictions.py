@@ -1,6 +1,6 @@
 """No resting sandbox leaves memory for a request that is then refused."""
 
-from support.misbehaving import create, own_host, reaches, run
+from support.in_process import create, own_host, reaches, run
 from support.waiting import refused
 
 from torpor.core.lifecycle import branching, resting

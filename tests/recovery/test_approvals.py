@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support import misbehaving
+from support import in_process
 from support.asking import pending
 from support.counting import EGRESS
 from support.waiting import until
@@ -148,8 +148,8 @@ def test_a_command_is_ended_under_an_agent_that_cannot_interrupt(shared_home, mo
         raise ConflictError("this sandbox's agent predates asks.interrupt", code="agent_too_old")
 
     async def main():
-        async with misbehaving.own_host(shared_home) as (_, host):
-            record = await misbehaving.create(host)
+        async with in_process.own_host(shared_home) as (_, host):
+            record = await in_process.create(host)
             for name in ("ap1", "ap12"):
                 command = commands.Command(command="sleep 600 & wait", env={"TORPOR_APPROVAL": name})
                 await commands.spawn(host, record, command)
@@ -158,6 +158,6 @@ def test_a_command_is_ended_under_an_agent_that_cannot_interrupt(shared_home, mo
                 patch.setattr(type(guest.channel), "call", too_old)
                 await rewinding._interrupt(guest, ["ap1"])
             left = "cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep TORPOR_APPROVAL | sort -u"
-            assert await misbehaving.run(host, record, left) == "TORPOR_APPROVAL=ap12\n"
+            assert await in_process.run(host, record, left) == "TORPOR_APPROVAL=ap12\n"
 
     asyncio.run(main())

@@ -1,5 +1,6 @@
 """Paused sandboxes cost the others nothing. Work is counted in SQLite's own steps, which no load disturbs."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -8,13 +9,12 @@ import types
 import httpx
 import pytest
 import sqlalchemy as sa
+from support.in_process import fake_host
 
-from torpor import config
 from torpor.bench.paused_copies import copy_paused
-from torpor.core.lifecycle.startup import open_host
 from torpor.daemon.middleware import wrap
-from torpor.features import registry
 from torpor.features.auth.keys import Keys
+from torpor.features.egress import freezing
 from torpor.routes.app import build_app
 
 FEW, MANY = 30, 600
@@ -40,7 +40,7 @@ CALLS = [
 
 @contextlib.asynccontextmanager
 async def serving(home):
-    async with open_host(home.path, config.cache(), registry.features()) as host:
+    async with fake_host(home) as host:
         transport = httpx.ASGITransport(wrap(build_app(host), host.use(Keys), local=True))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost/v1") as client:
 
@@ -78,8 +78,8 @@ def steps():
     sa.event.remove(sa.Engine, "before_cursor_execute", begin)
 
 
-async def test_no_call_reads_the_rows_of_other_sandboxes(new_home, steps):
-    home, seen = new_home(), []
+async def test_no_call_reads_the_rows_of_other_sandboxes(fake_home, steps):
+    home, seen = fake_home, []
     async with serving(home) as (_, call):
         original = await paused_one(call)
     for numbers in (range(FEW), range(FEW, MANY)):
@@ -110,10 +110,11 @@ def strings_in(root):
             waiting += [*gc.get_referents(each), *(each if isinstance(each, dict) else ())]
 
 
-async def test_the_daemon_keeps_nothing_for_a_sandbox_on_disk(new_home):
-    async with serving(new_home()) as (host, call):
+async def test_the_daemon_keeps_nothing_for_a_sandbox_on_disk(fake_home):
+    async with serving(fake_home) as (host, call):
         paused, running = await paused_one(call), (await call("POST", "/sandboxes", {}))["id"]
         await call("GET", f"/sandboxes/{running}/usage")
+        await asyncio.sleep(freezing._CALM_SECONDS)  # a timer names each new sandbox for this long
         held = set(strings_in(host))
         assert (running in held, paused in held) == (True, False)
 

@@ -3,12 +3,11 @@ import sqlite3
 
 import httpx
 import pytest
+from support.in_process import fake_host
 from support.waiting import refused, until
 
 from torpor import Sandbox
-from torpor.core.lifecycle.startup import open_host
 from torpor.core.principal import LOCAL, Role
-from torpor.features import registry
 from torpor.features.auth.keys import Keys
 
 
@@ -111,9 +110,8 @@ def test_a_shared_name_revokes_nothing(server):
     assert code_of(server.local.delete("/v1/keys/twin")) == (409, "ambiguous_name")
 
 
-async def test_a_session_acts_as_its_key_and_ends_with_it(new_home):
-    home = new_home()
-    async with open_host(home.path, home.root, registry.features()) as host:
+async def test_a_session_acts_as_its_key_and_ends_with_it(fake_home):
+    async with fake_host(fake_home) as host:
         keys, key = host.use(Keys), "torpor_" + "1" * 40
         record = await keys.create(keys.plan("p", Role.REVIEWER, name="ada"), key)
         session = await keys.open_session(await keys.identify(key), 60)

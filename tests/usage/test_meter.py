@@ -10,13 +10,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
+from support.in_process import fake_host
 from support.waiting import refused, until
 
-from torpor import Sandbox, TorporError, config, wire
+from torpor import Sandbox, TorporError, wire
 from torpor.core.clock import Clock
 from torpor.core.lifecycle import creating, ending, resting
-from torpor.core.lifecycle.startup import open_host
-from torpor.features import registry
 from torpor.features.usage import reports
 
 
@@ -87,10 +86,10 @@ class SteppedClock(Clock):
 
 
 @pytest.mark.parametrize("step", [86400, -86400])
-async def test_a_step_of_the_clock_changes_no_interval(new_home, step):
-    home, clock = new_home(), SteppedClock()
+async def test_a_step_of_the_clock_changes_no_interval(fake_home, step):
+    clock = SteppedClock()
     began = time.monotonic()
-    async with open_host(home.path, config.cache(), registry.features(), clock) as host:
+    async with fake_host(fake_home, clock) as host:
         record = await creating.create(host, creating.CreateRequest("default"))
         try:
             clock.step += step
