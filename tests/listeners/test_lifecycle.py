@@ -3,7 +3,6 @@
 import os
 import random
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +10,7 @@ import httpx
 import pytest
 from support.ordinary import OrdinaryHome
 from support.sites import PORT, RAW_PORT, client, dial, get, kinds, read_all, serving, websocket
+from support.threads import Threads
 from support.waiting import refused, until
 from websockets.exceptions import ConnectionClosed
 
@@ -27,7 +27,7 @@ def test_twenty_requests_cause_one_wake_and_each_is_answered_once(home, tier):
     sandbox, web = serving()
     sandbox.sleep(tier)
     assert get(web, headers={}).status_code == 401 and sandbox.info().state == "sleeping"
-    with client(web) as visitor, ThreadPoolExecutor(20) as threads:
+    with client(web) as visitor, Threads(20) as threads:
         numbers = threads.map(lambda _: visitor.post("/", content=b"x").json()["number"], range(20))
         assert sorted(numbers) == list(range(1, 21))
     assert [event.data for event in kinds(sandbox, "woke")] == [{"tier": tier, "why": "traffic"}]
@@ -35,7 +35,7 @@ def test_twenty_requests_cause_one_wake_and_each_is_answered_once(home, tier):
 
 def test_a_request_that_crosses_a_sleep_is_answered(home):
     sandbox, web = serving()
-    with client(web) as visitor, ThreadPoolExecutor(1) as threads:
+    with client(web) as visitor, Threads(1) as threads:
         sleeping = threads.submit(lambda: [sandbox.sleep() for _ in range(4)])
         for number in range(1, 3000):
             assert visitor.post("/", content=b"x").json()["number"] == number
@@ -102,7 +102,7 @@ def test_raw_tcp_wakes_and_binds_to_loopback_unless_public(home):
     raw, data = sandbox.listener(RAW_PORT, tcp=True), random.Random(2).randbytes(3 << 20)
     assert raw.token is None and bound_to(raw) == ["0100007F"]
     sandbox.sleep()
-    with dial(raw) as connection, ThreadPoolExecutor(1) as threads:
+    with dial(raw) as connection, Threads(1) as threads:
         echoed = threads.submit(read_all, connection)
         connection.sendall(data)
         connection.shutdown(socket.SHUT_WR)

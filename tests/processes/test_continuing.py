@@ -1,7 +1,6 @@
 """Processes across rests and daemon restarts, and the rests that keep files only."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.counter import add, start_counter
@@ -16,21 +15,14 @@ def text(process, **options):
     return b"".join(chunk.data for chunk in process.output(**options)).decode()
 
 
-@pytest.fixture
-def pool(home):
-    threads = ThreadPoolExecutor(4)
-    yield threads
-    threads.shutdown(wait=False)
-
-
 @pytest.mark.parametrize("rest", ["pause", "sleep"])
-def test_waiting_calls_go_on_across_a_rest_and_a_restart_and_wake_nothing(home, sandbox, pool, rest):
+def test_waiting_calls_go_on_across_a_rest_and_a_restart_and_wake_nothing(home, sandbox, threads, rest):
     script = rf"printf 'a\xe2\x82'; echo >> began; {GATE}; printf '\xacb'; exit 5"
     process = sandbox.spawn(script)
-    calls = [pool.submit(sandbox.exec, script), pool.submit(process.wait)]
+    calls = [threads.submit(sandbox.exec, script), threads.submit(process.wait)]
     followed = process.output()
     first = next(followed).data
-    rest_of_it = pool.submit(lambda: b"".join(chunk.data for chunk in followed))
+    rest_of_it = threads.submit(lambda: b"".join(chunk.data for chunk in followed))
     until(lambda: sandbox.exec("wc -l < began").stdout == "2\n")
     state = getattr(sandbox, rest)(tier="disk").state
     home.kill_daemon()
@@ -68,9 +60,9 @@ def test_a_pause_does_not_use_up_a_timeout(sandbox):
 
 
 @pytest.mark.parametrize("ending", ["terminate", "stop", "rollback", "crash"])
-def test_an_exit_code_is_never_invented(home, sandbox, pool, ending):
+def test_an_exit_code_is_never_invented(home, sandbox, threads, ending):
     point = sandbox.checkpoint()
-    call = pool.submit(sandbox.exec, "touch began; sleep 4000")
+    call = threads.submit(sandbox.exec, "touch began; sleep 4000")
     until(lambda: sandbox.exec("ls began").exit_code == 0)
     moves = {"rollback": lambda: sandbox.rollback(point.id), "crash": lambda: home.kill_guest(sandbox)}
     (moves.get(ending) or getattr(sandbox, ending))()

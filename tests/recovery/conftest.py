@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from support.counting import EGRESS, CountingServer
 
@@ -18,7 +16,5 @@ def server():
 
 
 @pytest.fixture
-def meanwhile():
-    threads = ThreadPoolExecutor(4)
-    yield threads.submit
-    threads.shutdown(wait=False)
+def meanwhile(threads):
+    return threads.submit
