@@ -13,6 +13,7 @@ def nodes(paths):
 
 
 def names_given_to(paths, *functions):
+    paths = [path for path in paths if any(name in path.read_text() for name in functions)]
     calls = (node for node in nodes(paths) if isinstance(node, ast.Call))
     return [call.args[0] for call in calls if ast.unparse(call.func).endswith(functions)]
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import ssl
-import subprocess
+import threading
 from unittest import mock
 
 import httpx
 
-from support.homes import TORPOR
+from support import forkserver
 from support.waiting import until
 
 
@@ -42,12 +42,12 @@ class Server:
 
 @contextlib.contextmanager
 def serve(home, *options, ca_file=None):
-    log_path = home.root / "serve.log"
+    log_path, network = home.root / "serve.log", f"/proc/{threading.get_native_id()}/ns/net"
     if "--tls-self-signed" in options:
         ca_file = home.path / "ca.pem"
     with log_path.open("w") as log:
-        command = [*TORPOR, "serve", "--listen", "127.0.0.1:0", *map(str, options)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        command = ["serve", "--listen", "127.0.0.1:0", *map(str, options)]
+        process = forkserver.Process(command, env=dict(os.environ), log=log, network=network)
     try:
         until(lambda: home.pid == process.pid or process.poll() is not None, 120)
         assert process.poll() is None
