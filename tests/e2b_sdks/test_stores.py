@@ -1,5 +1,7 @@
 """Templates and volumes."""
 
+import time
+
 import pytest
 from e2b import BuildException, Sandbox, Template, Volume, wait_for_file
 
@@ -87,6 +89,16 @@ def test_a_failed_build_says_why():
             Template().from_template("base").set_envs({"A": "1"}).run_cmd("echo broken; exit 3"), "bad"
         )
     assert not Template.exists("bad")
+
+
+def test_a_start_command_that_fails_is_blamed_on_the_last_step():
+    build = Template.build_in_background(
+        Template().from_template("base").set_start_cmd("exit 4", "false"), "cold"
+    )
+    deadline = time.monotonic() + 120
+    while (found := Template.get_build_status(build)).reason is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert found.reason.step == "finalize" and "did not become ready" in found.reason.message
 
 
 def test_a_volumes_file_calls_keep_to_its_size(http):

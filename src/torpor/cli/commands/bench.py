@@ -38,7 +38,7 @@ def bench(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time each operation beside its baseline, and write JSON and a chart."""
+    """Time each operation beside its baseline. Writes JSON and a chart."""
     from torpor.sdk.local import require_linux
 
     require_linux()

@@ -7,7 +7,7 @@ from torpor.cli.app import app
 
 @app.command()
 def demo() -> None:
-    """Watch a running program survive a pause, a fork and a rollback."""
+    """Watch a program survive a pause, a fork and a rollback."""
     from torpor.demo import run
 
     run()

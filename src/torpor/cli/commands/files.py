@@ -106,7 +106,7 @@ def diff(
     under: Annotated[str, typer.Option(metavar="PATH", help="Look only here.")] = "/",
     as_json: Json = False,
 ) -> None:
-    """List the files that were added (A), modified (M) or removed (D) since a checkpoint."""
+    """List the files that changed since a checkpoint. A is added, M modified and D removed."""
     found = torpor.Sandbox.get(sandbox)
     if checkpoint is None:
         if not (taken := [each for each in found.checkpoints() if each.kind == "manual"]):

@@ -64,7 +64,7 @@ def stop(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
 
 @app.command()
 def start(sandbox: SandboxRef, key: Key = None, as_json: Json = False) -> None:
-    """Boot a stopped or failed sandbox afresh, with the newest files that were saved."""
+    """Boot a stopped or failed sandbox afresh. It gets the newest files that were saved."""
     if warning := _move(sandbox, lambda it: it.start(idempotency_key=key), as_json).warning:
         print(f"warning: {output.printable(warning)}", file=sys.stderr)
 

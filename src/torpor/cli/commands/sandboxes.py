@@ -137,7 +137,7 @@ def update(
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Change a sandbox's name, labels, memory, idle timeout or time to live."""
+    """Change a sandbox's name, labels, memory or time limits."""
     if not (changes := settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)):
         raise InvalidError("give something to change; `torpor update --help` lists the options")
     info = torpor.Sandbox.get(sandbox).update(idempotency_key=key, **changes)

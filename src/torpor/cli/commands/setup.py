@@ -37,14 +37,14 @@ def setup(
     runtimes: Runtimes = None,
     as_json: Json = False,
 ) -> None:
-    """Download the runtime and build the base image, then test a sandbox. Run it once."""
+    """Prepare this host, once. It obtains the runtime, builds the base image and tests a sandbox."""
     outcomes = _try_all(runtimes or (), lambda outcome: _run_fix(outcome, yes=yes), quiet=as_json)
     _conclude(outcomes, as_json, "Torpor is ready. Try: torpor demo")
 
 
 @app.command()
 def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
-    """Check each thing that Torpor needs, and print the fix for what fails. It downloads nothing."""
+    """Check this host, and print the fix for what fails. It downloads nothing."""
     from torpor.toolchain.cache import read_only
 
     if url := config.text("url"):

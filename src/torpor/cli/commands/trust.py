@@ -20,7 +20,7 @@ def trust(
     fingerprint: Annotated[str, typer.Argument(help="What `torpor daemon status` shows on the server.")],
     as_json: Json = False,
 ) -> None:
-    """Trust the certificate that the server in TORPOR_URL has made for itself."""
+    """Trust the self-signed certificate of the server in TORPOR_URL."""
     from torpor.sdk.client import connect
 
     wanted = fingerprint.strip().replace(":", "").lower()
