@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 
 from torpor.guest import quiesce
-from torpor.guest.machine import vm_init
+from torpor.guest.machine import steward
 
 
 def test_no_other_process_powers_off():
-    with mock.patch.multiple(vm_init, _serve=mock.DEFAULT, _libc=mock.DEFAULT) as parts:
+    with mock.patch.multiple(steward, _serve=mock.DEFAULT, _libc=mock.DEFAULT) as parts:
         with pytest.raises(RuntimeError, match="first process"):
-            vm_init.main()
+            steward.main()
         assert not parts["_serve"].called and not parts["_libc"].reboot.called
 
 

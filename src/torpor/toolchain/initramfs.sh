@@ -1,5 +1,5 @@
 #!/bin/busybox sh
-# A microVM's first program. It mounts under /image what gVisor gives a guest agent, then runs vm_init.
+# A microVM's first program. It lays out under /image what gVisor gives an agent, and starts the steward.
 # The disks are in the order of torpor.runtime.microvm.machine.DISKS.
 set -e
 export PATH=/bin
@@ -48,5 +48,5 @@ ulimit -n 65536
 exec /.torpor/python/bin/python3 -IS -c '
 import sys
 sys.path.insert(0, "/.torpor/agent")
-from guest.machine.vm_init import main
+from guest.machine.steward import main
 main()'

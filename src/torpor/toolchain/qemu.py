@@ -26,6 +26,7 @@ _RECIPE = 1
 _BACKPORTS = f"{debian.SUITE}-backports"
 _FIRMWARE = ("seabios/bios-256k.bin", "qemu/pvh.bin", "qemu/kvmvapic.bin")
 _FIRST_MODULES = ("virtio_blk", "erofs")  # enough to mount the others
+# Any edit to this script, even to a comment, makes a new build, into which former exports do not import.
 _INIT = Path(__file__).with_name("initramfs.sh")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 

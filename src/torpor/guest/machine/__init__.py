@@ -1,4 +1,4 @@
 """What runs in a microVM outside the sandbox's processes. A gVisor guest uses none of it.
 
-`vm_init` is the first process, `fuse` serves volumes, and `port` reaches the host.
+`steward` holds `VmInit`, the first process. `fuse` serves volumes, and `port` reaches the host.
 """

@@ -12,7 +12,7 @@ from ..agent import agent
 from ..spawner_client import spawner
 from ..streams import CallError
 
-_OWN_GROUP = "/sys/fs/cgroup/main"  # made by `machine.vm_init`
+_OWN_GROUP = "/sys/fs/cgroup/main"  # made by `VmInit`
 _KILLED = re.compile(rb"Killed process \d+ \((.*)\) total-vm:\d+kB, anon-rss:(\d+)kB")
 
 

@@ -5,7 +5,7 @@ machine             settings, QEMU's command line, and what a checkpoint records
 starting, saving    the files that QEMU starts on, and the writing of a checkpoint
 jail                the script that confines QEMU and starts its helper
 file_server         the helper's server for volumes
-json_pipe           calls to QEMU's monitor, and to `vm_init` in the guest
+json_pipe           calls to QEMU's monitor, and to `VmInit` in the guest
 """
 
 from __future__ import annotations

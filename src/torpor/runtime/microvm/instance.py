@@ -1,6 +1,6 @@
 """One QEMU in its enclosure.
 
-A freeze has two steps: `vm_init` freezes the sandbox's processes, then a signal stops QEMU whatever the
+A freeze has two steps: `VmInit` freezes the sandbox's processes, then a signal stops QEMU whatever the
 guest did. Unlike QEMU's own `stop`, which only a save uses, the signal lets the guest's clocks run on.
 """
 
@@ -217,7 +217,7 @@ class MicrovmInstance(EnclosedInstance):
         self._stopped = False
 
     async def _call_vm_init(self, order: str, **arguments: object) -> None:
-        """Send `vm_init` an order, and go on even if it does not answer.
+        """Send `VmInit` an order, and go on even if it does not answer.
 
         If it is late it still obeys, in order. If it never does, only its own guest is harmed.
         """

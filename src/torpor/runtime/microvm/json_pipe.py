@@ -1,4 +1,4 @@
-"""Calls in lines of JSON over a pair of FIFOs: to QEMU's monitor, and to `vm_init` in the guest.
+"""Calls in lines of JSON over a pair of FIFOs: to QEMU's monitor, and to `VmInit` in the guest.
 
 A FIFO outlives the daemon, so it may hold answers to a former one. Ids tell them apart. Both peers may be
 hostile, so nothing is read but during a call, and no more than a bounded amount.

@@ -85,7 +85,7 @@ class Machine(BaseModel):
             *("-device", f"virtio-net-pci,netdev=link,mac=02:00:00:00:77:02,host_mtu={jail.MTU},romfile="),
             *("-device", "virtio-serial-pci,max_ports=4"),
         ]
-        # The channel, `vm_init` (whose port is named "steward") and the volumes.
+        # The channel, `VmInit` (whose port is named "steward") and the volumes.
         ports = ("stdio,signal=off", f"pipe,path={run}/steward", f"socket,fd={jail.FILES}")
         for number, port in enumerate(ports, 1):
             argv += ["-chardev", f"{port},id=port{number}"]

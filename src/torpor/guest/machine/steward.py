@@ -6,6 +6,9 @@ that.
 
 The host sends lines of JSON, shaped like QEMU's own, on the port named `steward`. A paused guest holds an old
 copy of this code, so they are a stored format.
+
+This module's name is stored too. `toolchain/initramfs.sh` imports it, and that script is part of the QEMU
+build's digest, which an exported microVM must match.
 """
 
 from __future__ import annotations
@@ -136,7 +139,7 @@ def _serve() -> None:
 
 def main() -> None:
     if os.getpid() != 1:
-        raise RuntimeError("only a microVM's first process may run vm_init, which ends by powering off")
+        raise RuntimeError("only a microVM's first process may run this, which ends by powering off")
     try:
         _serve()
     except Exception:
