@@ -80,12 +80,12 @@ def _arguments(args):
     ]
 
 
-def _converted(value, kind, on_class):
+def _converted(value, kind, owner, on_class):
     """The expression that turns `value`, the twin's result, into the blocking type `kind`."""
     if listed := re.fullmatch(r"builtins\.list\[(\w+)\]", kind):
-        each = _converted("each", listed[1], on_class)
+        each = _converted("each", listed[1], owner, on_class)
         return value if each == "each" else f"[{each} for each in {value}]"
-    if kind == "Self":
+    if kind in ("Self", owner):  # a list names its class, since Jedi misreads `list[Self]`
         return f"{value}._as(cls)" if on_class else f"self._adopt({value})"
     if kind == "Watch":
         return f"Watch({value})"
@@ -116,7 +116,7 @@ def _method(owner, member):
         *(f"@{ast.unparse(each)}" for each in node.decorator_list),
         f"def {node.name}({ast.unparse(node.args)}) -> {returns}:",
         f"    {ast.get_source_segment(source, node.body[0])}",
-        f"    return {_converted(value, returns, on_class)}",
+        f"    return {_converted(value, returns, owner, on_class)}",
     ]
     return "\n".join(lines), _imports(function, node)
 

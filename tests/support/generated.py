@@ -53,6 +53,11 @@ def _call(name, function):
     return _row(f"`{name}({', '.join(shown)})`", _summary(function))
 
 
+def own_docstring(kind):
+    """That in the class's source. `__doc__` may be one that `dataclass` made up."""
+    return ast.get_docstring(ast.parse(inspect.getsource(kind)).body[0])
+
+
 def fields(kind):
     """The public attributes of a class, each with the docstring under it, which only its source holds."""
     found = {}
@@ -88,7 +93,7 @@ def sdk():
             for each, value in inspect.getmembers(kind, inspect.isroutine)
             if not each.startswith("_") and each not in ("from_json", *described)
         ]
-        if not ast.get_docstring(ast.parse(inspect.getsource(kind)).body[0]):
+        if not own_docstring(kind):
             raise ValueError(f"{name} needs a docstring")
         lines += [f"### {'Sandbox.files' if name == 'Files' else name}", "", _summary(kind), ""]
         lines += _table(("Call", "What it does"), calls)

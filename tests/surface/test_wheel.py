@@ -6,27 +6,10 @@ import os
 import re
 import subprocess
 import sys
-import zipfile
 
-import pytest
-from hatchling.builders.sdist import SdistBuilder
-from hatchling.builders.wheel import WheelBuilder
 from support.generated import ROOT
 
 SOURCE = ROOT / "src"
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The wheel, built from the source archive as `uv build` does, and unpacked."""
-    folder = tmp_path_factory.mktemp("wheel")
-    (sdist,) = SdistBuilder(str(ROOT)).build(directory=str(folder))
-    subprocess.run(
-        ["tar", "-xf", sdist, "--one-top-level=source", "--strip-components=1"], cwd=folder, check=True
-    )
-    (wheel,) = WheelBuilder(str(folder / "source")).build(directory=str(folder))
-    zipfile.ZipFile(wheel).extractall(folder / "site")
-    return folder / "site"
 
 
 def files(top):

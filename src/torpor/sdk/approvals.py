@@ -123,9 +123,9 @@ class AsyncApproval(BaseApproval):
         cls,
         status: ApprovalStatus | Sequence[ApprovalStatus] | None = "pending",
         sandbox: str | SandboxHandle | None = None,
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[AsyncApproval]:
         """List approvals, oldest first. `status=None` gives all; `sandbox` is a handle, an id or a name."""
-        client, found = cls._connect(), builtins.list[Self]()
+        client, found = cls._connect(), builtins.list[AsyncApproval]()
         params = {"status": status, "sandbox": getattr(sandbox, "id", sandbox), "limit": 200, "after": 0}
         while params["after"] is not None:
             page = await client.json("GET", "/approvals", params=params)

@@ -67,7 +67,7 @@ class Approval(BaseApproval):
         cls,
         status: ApprovalStatus | Sequence[ApprovalStatus] | None = "pending",
         sandbox: str | SandboxHandle | None = None,
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[Approval]:
         """List approvals, oldest first. `status=None` gives all; `sandbox` is a handle, an id or a name."""
         return [each._as(cls) for each in finish(_Approval.list(status, sandbox))]
 
@@ -561,7 +561,7 @@ class Sandbox(BlockingEventCalls):
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idempotency_key: str | None = None,
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[Sandbox]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
         They get its volumes read-only, or else those in `volumes`.
@@ -602,7 +602,7 @@ class Sandbox(BlockingEventCalls):
     @classmethod
     def list(
         cls, state: State | Sequence[State] | None = None, labels: Mapping[str, str] | None = None
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[Sandbox]:
         """List sandboxes with the state and all the labels, oldest first. Terminated ones only by `state`."""
         return [each._as(cls) for each in finish(_Sandbox.list(state, labels))]
 
@@ -862,7 +862,7 @@ class Secret(BlockingSecret):
         return finish(_Secret.get(name))._as(cls)
 
     @classmethod
-    def list(cls) -> builtins.list[Self]:
+    def list(cls) -> builtins.list[Secret]:
         """List the secrets, without their values."""
         return [each._as(cls) for each in finish(_Secret.list())]
 
@@ -926,7 +926,7 @@ class Volume(BaseVolume):
         return finish(_Volume.get(name))._as(cls)
 
     @classmethod
-    def list(cls) -> builtins.list[Self]:
+    def list(cls) -> builtins.list[Volume]:
         """List the volumes."""
         return [each._as(cls) for each in finish(_Volume.list())]
 

@@ -155,9 +155,9 @@ class AsyncSandbox(
     @classmethod
     async def list(
         cls, state: State | Sequence[State] | None = None, labels: Mapping[str, str] | None = None
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[AsyncSandbox]:
         """List sandboxes with the state and all the labels, oldest first. Terminated ones only by `state`."""
-        client, found = cls._connect(), builtins.list[Self]()
+        client, found = cls._connect(), builtins.list[AsyncSandbox]()
         params = {"state": state, "labels": json.dumps(labels or {}, default=dict), "limit": 500, "after": 0}
         while params["after"] is not None:
             page = await client.json("GET", "/sandboxes", params=params)
@@ -173,7 +173,7 @@ class AsyncSandbox(
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idempotency_key: str | None = None,
-    ) -> builtins.list[Self]:
+    ) -> builtins.list[AsyncSandbox]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
         They get its volumes read-only, or else those in `volumes`.

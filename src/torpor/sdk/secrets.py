@@ -74,7 +74,7 @@ class AsyncSecret(BaseSecret):
         return cls(client, await client.json("GET", f"/secrets/{segment(name)}"))
 
     @classmethod
-    async def list(cls) -> builtins.list[Self]:
+    async def list(cls) -> builtins.list[AsyncSecret]:
         """List the secrets, without their values."""
         client = cls._connect()
         return [cls(client, body) for body in await client.json("GET", "/secrets")]

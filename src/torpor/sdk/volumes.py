@@ -68,7 +68,7 @@ class AsyncVolume(BaseVolume):
         return cls(client, await client.json("GET", f"/volumes/{segment(name)}"))
 
     @classmethod
-    async def list(cls) -> builtins.list[Self]:
+    async def list(cls) -> builtins.list[AsyncVolume]:
         """List the volumes."""
         client = cls._connect()
         return [cls(client, body) for body in await client.json("GET", "/volumes")]
