@@ -20,7 +20,10 @@ from torpor.sdk.blocking import Process, Sandbox
 from torpor.sdk.processes import Chunk, OutputTail, ProcessInfo
 
 TIMED_OUT = 124
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = [  # Windows has only the first two
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+]
+_SIGKILL, _SIGPIPE = 9, 13  # as the guest numbers them
 _SIGNALS_BEFORE_KILL = 2  # signals that are passed on before the next one kills
 _BLOCK = 1 << 20
 _COMPARING_SECONDS = 1
@@ -60,9 +63,9 @@ def follow(sandbox: Sandbox, command: str | list[str], *, piped: bool, as_json: 
                 try:
                     show(item)
                 except BrokenPipeError:
-                    started.result().kill(signal.SIGPIPE)
+                    started.result().kill(_SIGPIPE)
                     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails too
-                    return 128 + signal.SIGPIPE
+                    return 128 + _SIGPIPE
     if piped and key:
         with contextlib.suppress(TimeoutError):  # the command has no need of an input that is still open
             fed.result(_COMPARING_SECONDS)
@@ -76,10 +79,9 @@ def follow(sandbox: Sandbox, command: str | list[str], *, piped: bool, as_json: 
 def _read(most: int) -> bytes:
     while True:
         try:
-            select.select([0], [], [])
             return os.read(0, most)
         except BlockingIOError:
-            continue
+            select.select([0], [], [])
         except OSError:
             return b""
 
@@ -129,7 +131,7 @@ def _passing_signals(started: Future[Process]) -> Iterator[None]:
 
     def send(number: int, kill: bool) -> None:
         try:
-            started.result(timeout=10).kill(signal.SIGKILL if kill else number)
+            started.result(timeout=10).kill(_SIGKILL if kill else number)
         except (TorporError, TimeoutError) as error:
             print(f"torpor: the command could not be signalled and may go on: {error}", file=sys.stderr)
             unreachable.set()
