@@ -27,7 +27,15 @@ _CLIENT_SETTINGS = {
 
 
 def openapi():
-    return json.dumps(build_app(None).openapi(), indent=1, sort_keys=True) + "\n"
+    document = build_app(None).openapi()
+    routes = {
+        f"{method} {path}": route
+        for path, item in document["paths"].items()
+        for method, route in item.items()
+    }
+    if bare := [name for name, route in routes.items() if not route.get("description")]:
+        raise ValueError(f"these routes need a docstring: {bare}")
+    return json.dumps(document, indent=1, sort_keys=True) + "\n"
 
 
 def _summary(thing):

@@ -26,6 +26,7 @@ VALUES = {
     "{await_}Sandbox.get('a')": "Sandbox",
     "({await_}Sandbox.list())[0]": "Sandbox",
     "({await_}sb.fork())[0]": "Sandbox",
+    "{await_}Sandbox.import_('a')": "Sandbox",
     "sb.files": "Files",
     "sb.files.watch()": "Watch",
     "{await_}sb.spawn('a')": "Process",

@@ -1,7 +1,8 @@
 """The base classes of handles, and the conversion between a handle's two forms.
 
 A handle has three classes. `BaseProcess` holds the fields, `AsyncProcess` adds the calls as coroutines, and
-the generated `Process` adds the same calls in blocking form.
+the generated `Process` adds the same calls in blocking form. A call that returns `Self` goes in the
+`Async` class itself, since Jedi takes `Self` for the class that defines the call.
 """
 
 from __future__ import annotations

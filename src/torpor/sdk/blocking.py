@@ -19,7 +19,7 @@ from torpor.sdk.code import AsyncContext, BaseContext, CodeError, CodeResult, Ex
 from torpor.sdk.events import BlockingEventCalls, Moment
 from torpor.sdk.exports import ExportProgress, File
 from torpor.sdk.file_values import Difference, FileInfo
-from torpor.sdk.files import AsyncFiles, Data, Path
+from torpor.sdk.files import AsyncFiles, Data
 from torpor.sdk.images import AsyncImage, BaseImage, Command, ImageInfo
 from torpor.sdk.listeners import AsyncListener, BaseListener
 from torpor.sdk.processes import Argv, AsyncProcess, BaseProcess, Chunk, ProcessInfo, Result
@@ -28,7 +28,7 @@ from torpor.sdk.secrets import AsyncSecret, BaseSecret, BlockingSecret
 from torpor.sdk.transfers import Progress
 from torpor.sdk.transport import finish, iterate
 from torpor.sdk.usage import Interval, Usage, UsageReport
-from torpor.sdk.values import UNSET, Duration, IfExists, SandboxInfo, State, Tier, Unlisted, Unset
+from torpor.sdk.values import UNSET, Duration, IfExists, Path, SandboxInfo, State, Tier, Unlisted, Unset
 from torpor.sdk.volumes import AsyncVolume, BaseVolume
 from torpor.sdk.watches import Watch
 
@@ -258,6 +258,15 @@ class Image(BaseImage):
 
     _blocking = True
 
+    def apt(self, *packages: Command) -> Self:
+        """Add a step that installs Debian packages."""
+        return self._adopt(self._as(_Image).apt(*packages))
+
+    @classmethod
+    def base(cls) -> Self:
+        """Begin a recipe from the built-in `base` image."""
+        return _Image.base()._as(cls)
+
     def build(
         self,
         name: str | None = None,
@@ -284,6 +293,44 @@ class Image(BaseImage):
             )
         )
 
+    def copy(self, local: Path, remote: Path, *, owner: str | None = None, mode: int | None = None) -> Self:
+        """Add a step that copies a local file, or a folder's contents, into the image."""
+        return self._adopt(self._as(_Image).copy(local, remote, owner=owner, mode=mode))
+
+    def env(self, variables: Mapping[str, str] | str | None = None, value: str = "", /, **named: str) -> Self:
+        """Set environment variables for later steps and for sandboxes: a mapping, a pair, or keywords."""
+        return self._adopt(self._as(_Image).env(variables, value, **named))
+
+    @classmethod
+    def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:
+        """Begin a recipe from an OCI layout, the output of `docker save`, or a tar of a root file system."""
+        return _Image.from_archive(path, tag=tag)._as(cls)
+
+    @classmethod
+    def from_dockerfile(
+        cls,
+        path: Path,
+        context: Path | None = None,
+        *,
+        args: Mapping[str, str] | None = None,
+        username: str | None = None,
+        password: str | None = None,
+    ) -> Self:
+        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given."""
+        return _Image.from_dockerfile(path, context, args=args, username=username, password=password)._as(cls)
+
+    @classmethod
+    def from_image(cls, image: str | ImageInfo) -> Self:
+        """Begin a recipe from an image in the catalogue."""
+        return _Image.from_image(image)._as(cls)
+
+    @classmethod
+    def from_registry(
+        cls, reference: str, *, username: str | None = None, password: str | None = None
+    ) -> Self:
+        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`."""
+        return _Image.from_registry(reference, username=username, password=password)._as(cls)
+
     @classmethod
     def get(cls, name: str) -> ImageInfo:
         """Describe an image in the catalogue."""
@@ -294,10 +341,40 @@ class Image(BaseImage):
         """List the images in the catalogue."""
         return finish(_Image.list())
 
+    def npm(self, *packages: Command) -> Self:
+        """Add a step that installs npm packages."""
+        return self._adopt(self._as(_Image).npm(*packages))
+
+    def pip(self, *packages: Command) -> Self:
+        """Add a step that installs Python packages."""
+        return self._adopt(self._as(_Image).pip(*packages))
+
+    def ready(self, command: Command, timeout: Duration = 120) -> Self:
+        """Set the command whose success shows that the `start` command is ready."""
+        return self._adopt(self._as(_Image).ready(command, timeout))
+
     @classmethod
     def remove(cls, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
         """Remove an image from the catalogue. Its sandboxes and checkpoints are not affected."""
         return finish(_Image.remove(image, idempotency_key=idempotency_key))
+
+    def run(self, command: Command, *, user: str | None = None, env: Mapping[str, str] | None = None) -> Self:
+        """Add a step that runs text in the image's shell, or a list as it is. `env` is for this step only."""
+        return self._adopt(self._as(_Image).run(command, user=user, env=env))
+
+    def start(
+        self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
+    ) -> Self:
+        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded."""
+        return self._adopt(self._as(_Image).start(command, ready, timeout))
+
+    def user(self, name: str | int) -> Self:
+        """Set the user for later steps and for sandboxes, by name or uid."""
+        return self._adopt(self._as(_Image).user(name))
+
+    def workdir(self, path: Path) -> Self:
+        """Set the working folder for later steps and for sandboxes."""
+        return self._adopt(self._as(_Image).workdir(path))
 
 
 class _Listener(AsyncListener):

@@ -8,11 +8,11 @@ import json
 import os
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 from torpor.errors import InvalidError, UnavailableError
 from torpor.sdk.base import SandboxHandle
-from torpor.sdk.client import Client, header_key
+from torpor.sdk.client import Client
 from torpor.sdk.values import segment
 
 File = str | os.PathLike[str] | BinaryIO
@@ -84,38 +84,28 @@ async def export(client: Client, reference: str, file: File, progress: ExportPro
         return int(await _retry_from_start(client, target, attempt))
 
 
+async def import_(
+    client: Client, file: File, params: dict[str, Any], key: str, progress: ExportProgress | None
+) -> Any:
+    """Upload an export, and return the description of the sandbox that it became."""
+
+    async def pieces(source: BinaryIO) -> AsyncGenerator[bytes, None]:
+        size = 0
+        while piece := await client.offload(lambda: source.read(_PIECE)):
+            yield piece
+            size += len(piece)
+            if progress is not None:
+                progress(size)
+
+    async def attempt(source: BinaryIO) -> Any:
+        async with client.stream("POST", "/imports", params=params, content=pieces(source), key=key) as reply:
+            return json.loads(await reply.read())
+
+    with _opened(file, "rb") as source:
+        return await _retry_from_start(client, source, attempt)
+
+
 class ExportCalls(SandboxHandle):
     async def export(self, file: File, *, progress: ExportProgress | None = None) -> int:
         """Write its present state, and all that it runs on, to one file. Returns the file's size."""
         return await export(self._client, self.id, file, progress)
-
-    @classmethod
-    async def import_(
-        cls,
-        file: File,
-        name: str | None = None,
-        *,
-        trust_runtime: bool = False,
-        progress: ExportProgress | None = None,
-        idempotency_key: str | None = None,
-    ) -> Self:
-        """Create a running sandbox from an export. It keeps the name that it had, if that is free."""
-        client, key = cls._connect(), header_key(idempotency_key)
-
-        async def pieces(source: BinaryIO) -> AsyncGenerator[bytes, None]:
-            size = 0
-            while piece := await client.offload(lambda: source.read(_PIECE)):
-                yield piece
-                size += len(piece)
-                if progress is not None:
-                    progress(size)
-
-        async def attempt(source: BinaryIO) -> Any:
-            params = {"name": name, "trust_runtime": trust_runtime}
-            async with client.stream(
-                "POST", "/imports", params=params, content=pieces(source), key=key
-            ) as reply:
-                return json.loads(await reply.read())
-
-        with _opened(file, "rb") as source:
-            return cls(client, await _retry_from_start(client, source, attempt), created=True)

@@ -18,11 +18,10 @@ from torpor.sdk.checkpoints import BaseCheckpoint
 from torpor.sdk.file_values import Difference, FileInfo
 from torpor.sdk.transfers import CHUNK, Progress, local_errors, local_path
 from torpor.sdk.transport import Reply
-from torpor.sdk.values import Duration, seconds
+from torpor.sdk.values import Duration, Path, seconds
 from torpor.sdk.watches import AsyncWatch
 
 T = TypeVar("T")
-Path = str | os.PathLike[str]
 Data = str | bytes | bytearray | memoryview | IO[Any] | Iterable[bytes] | AsyncIterable[bytes]
 
 

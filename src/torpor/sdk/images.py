@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import copy
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -15,9 +14,8 @@ from torpor.sdk import transfers
 from torpor.sdk.base import Handle
 from torpor.sdk.client import Client, header_key
 from torpor.sdk.image_uploads import Part, absolute, uploaded
-from torpor.sdk.values import Duration, Value, seconds, segment
+from torpor.sdk.values import Duration, Path, Value, seconds, segment
 
-Path = str | os.PathLike[str]
 Command = str | Sequence[str]
 
 
@@ -69,7 +67,7 @@ def _path_of(image: str | ImageInfo) -> str:
 
 
 class BaseImage(Handle):
-    """The sources and steps of a recipe, which make no call to a server."""
+    """The source and the steps of a recipe. `create` builds either form of it with its own client."""
 
     def __init__(self, source: Part) -> None:
         self._source = source
@@ -82,6 +80,29 @@ class BaseImage(Handle):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} from {self._source['kind']}, {len(self._steps)} steps>"
+
+    async def _build(
+        self,
+        client: Client,
+        name: str | None = None,
+        on_log: Callable[[str], object] | None = None,
+        key: str | None = None,
+        **options: Any,
+    ) -> ImageInfo:
+        source, *steps = [await uploaded(client, part) for part in (self._source, *self._steps)]
+        body = {"name": name, "recipe": {"source": source, "steps": steps, "warm": self._warm, **options}}
+        lines = transfers.lines(client, "POST", "/images", body, key=None if key is None else header_key(key))
+        async with contextlib.aclosing(lines):
+            async for line in lines:
+                if "image" in line:
+                    return ImageInfo.from_json(line["image"])
+                if on_log is not None:
+                    on_log(line["log"])
+        raise UnavailableError("the build's connection ended early; build again", code="connection_lost")
+
+
+class AsyncImage(BaseImage):
+    """A recipe for an image. Each step returns a new recipe, and nothing happens before `build`."""
 
     @classmethod
     def base(cls) -> Self:
@@ -175,29 +196,6 @@ class BaseImage(Handle):
     def ready(self, command: Command, timeout: Duration = 120) -> Self:
         """Set the command whose success shows that the `start` command is ready."""
         return self.start(ready=command, timeout=timeout)
-
-    async def _build(
-        self,
-        client: Client,
-        name: str | None = None,
-        on_log: Callable[[str], object] | None = None,
-        key: str | None = None,
-        **options: Any,
-    ) -> ImageInfo:
-        source, *steps = [await uploaded(client, part) for part in (self._source, *self._steps)]
-        body = {"name": name, "recipe": {"source": source, "steps": steps, "warm": self._warm, **options}}
-        lines = transfers.lines(client, "POST", "/images", body, key=None if key is None else header_key(key))
-        async with contextlib.aclosing(lines):
-            async for line in lines:
-                if "image" in line:
-                    return ImageInfo.from_json(line["image"])
-                if on_log is not None:
-                    on_log(line["log"])
-        raise UnavailableError("the build's connection ended early; build again", code="connection_lost")
-
-
-class AsyncImage(BaseImage):
-    """A recipe for an image. Each step returns a new recipe, and nothing happens before `build`."""
 
     async def build(
         self,

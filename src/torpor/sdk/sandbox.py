@@ -7,12 +7,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
+from torpor.sdk import exports
 from torpor.sdk.approvals import ApprovalCalls
 from torpor.sdk.checkpoints import BaseCheckpoint, CheckpointCalls
+from torpor.sdk.client import header_key
 from torpor.sdk.code import CodeCalls
 from torpor.sdk.egress import EgressCalls
 from torpor.sdk.events import EventCalls
-from torpor.sdk.exports import ExportCalls
+from torpor.sdk.exports import ExportCalls, ExportProgress, File
 from torpor.sdk.files import FileCalls
 from torpor.sdk.images import BaseImage, ImageInfo
 from torpor.sdk.recovery import RecoveryCalls
@@ -145,6 +147,21 @@ class AsyncSandbox(
         listening = {"public": public, "tcp": tcp, "host_header": host_header}
         await start_service(made, command, ports, listening, cwd=cwd, user=user, timeout=timeout, keyed=keyed)
         return made
+
+    @classmethod
+    async def import_(
+        cls,
+        file: File,
+        name: str | None = None,
+        *,
+        trust_runtime: bool = False,
+        progress: ExportProgress | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create a running sandbox from an export. It keeps the name that it had, if that is free."""
+        client, params = cls._connect(), {"name": name, "trust_runtime": trust_runtime}
+        body = await exports.import_(client, file, params, header_key(idempotency_key), progress)
+        return cls(client, body, created=True)
 
     @classmethod
     async def get(cls, id_or_name: str) -> Self:

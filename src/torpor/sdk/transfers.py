@@ -145,7 +145,6 @@ async def lines(
 async def receive(
     client: Client, reply: Reply, take: Callable[[bytes], object], progress: Callable[[int], object] | None
 ) -> None:
-    reply.widen()
     _keep_buffers()
     held: list[bytes] = []
     size = done = 0

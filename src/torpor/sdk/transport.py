@@ -21,7 +21,6 @@ from torpor.errors import InvalidError
 
 T = TypeVar("T")
 
-_BULK_READ = 256 << 10
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
 # A host that loses its power or its network closes nothing, and a call may rightly be silent for hours.
 # So the kernel probes it, and gives up after 15 s. Each system has only some of these names.
@@ -85,15 +84,8 @@ class Reply:
 
     def __init__(self, response: httpx.Response, *, blocking: bool) -> None:
         self.status, self.headers = response.status_code, response.headers
-        self._stream = response.extensions.get("network_stream")
         self._pieces = response.iter_raw() if blocking else None
         self._awaited = None if blocking else response.aiter_raw()
-
-    def widen(self) -> None:
-        """Read this connection in larger pieces. httpcore has no setting for it, and pays for each read."""
-        if (stream := self._stream) is not None and "read" not in vars(stream):
-            read = stream.read
-            stream.read = lambda max_bytes, timeout=None: read(_BULK_READ, timeout)
 
     async def piece(self) -> bytes:
         """Read the next bytes of the body, or b"" at its end."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import enum
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 from urllib.parse import quote
@@ -24,6 +25,7 @@ class Unset(enum.Enum):
 
 UNSET = Unset.UNSET
 Duration = float | str | datetime.timedelta
+Path = str | os.PathLike[str]
 State = Literal["running", "sleeping", "paused", "stopped", "failed", "terminated"]
 Tier = Literal["memory", "disk", "archive"]
 Unlisted = Literal["deny", "ask"]
