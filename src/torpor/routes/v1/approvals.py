@@ -68,6 +68,7 @@ async def list_approvals(
     after: Cursor = 0,
     limit: PageSize = 100,
 ) -> ApprovalPage:
+    """List approvals a page at a time, oldest first."""
     conditions = [table.c.project_id == call.project_id]
     conditions += [table.c.status.in_(status)] if status else []
     conditions += [table.c.number < after if newest_first else table.c.number > after] if after else []
@@ -88,6 +89,7 @@ async def get_approval(
     request: Request,
     wait: Annotated[float, Query(ge=0, le=300, description="Seconds to wait for it to be `settled`.")] = 0,
 ) -> ApprovalView:
+    """Describe an approval. With `wait`, first wait up to that many seconds for it to settle."""
     found = await _find(call, approval)
     if wait:
         found = (
@@ -143,6 +145,7 @@ async def approve(call: Decide, approval: str, body: Approve | None = None) -> A
 
 @router.post("/approvals/{approval}/deny")
 async def deny(call: Decide, approval: str, body: Deny | None = None) -> ApprovalView:
+    """Say no, and wake the sandbox."""
     return await _decide(call, approval, Status.DENIED, body or Deny())
 
 

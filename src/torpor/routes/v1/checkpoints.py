@@ -60,6 +60,7 @@ async def list_named_checkpoints(call: Read) -> list[CheckpointView]:
 
 @router.get("/checkpoints/{checkpoint}")
 async def get_checkpoint(call: Read, checkpoint: str) -> CheckpointView:
+    """Describe a checkpoint."""
     return checkpoint_view(await history.find(call.host, call.project_id, checkpoint))
 
 

@@ -76,6 +76,7 @@ async def create_context(call: Run, sandbox: str, body: NewContext) -> ContextIn
 
 @router.get("/sandboxes/{sandbox}/contexts")
 async def list_contexts(call: Run, sandbox: str) -> list[ContextInfo]:
+    """List the sandbox's interpreters."""
     return await code.contexts(call.host, (await call.sandbox(sandbox)).id)
 
 
@@ -95,5 +96,6 @@ async def restart_context(call: Run, sandbox: str, context: str) -> ContextInfo:
 
 @router.delete("/sandboxes/{sandbox}/contexts/{context}")
 async def delete_context(call: Run, sandbox: str, context: str) -> ContextInfo:
+    """End an interpreter and remove its context."""
     found = await call.sandbox(sandbox)
     return await call.once(ContextInfo, lambda _: code.delete_context(call.host, found.id, context))

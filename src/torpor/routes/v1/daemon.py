@@ -55,6 +55,7 @@ async def get_health(request: Request) -> Health:
 
 @router.get("/daemon")
 async def get_daemon(call: Admin) -> DaemonView:
+    """Describe the daemon that answers this call."""
     host = call.host
     return DaemonView(
         pid=os.getpid(),

@@ -123,6 +123,7 @@ def _contents(items: AsyncGenerator[Entry | bytes, None], media_type: str) -> Re
 async def read_file(
     call: Run, sandbox: str, path: Path, offset: Count = 0, length: Count | None = None, user: User = None
 ) -> Response:
+    """Read a file's bytes, or `length` of them from `offset`."""
     found = await call.sandbox(sandbox)
     items = guest_files.read(call.host, found.id, path, offset=offset, length=length, user=user)
     return _contents(items, "application/octet-stream")
@@ -151,6 +152,7 @@ async def write_file(
 async def remove_file(
     call: Run, sandbox: str, path: Path, recursive: bool = True, missing_ok: bool = False, user: User = None
 ) -> None:
+    """Remove a file, a link or a folder."""
     found = await call.sandbox(sandbox)
     await _once(
         call,
@@ -162,6 +164,7 @@ async def remove_file(
 
 @router.get(f"{_FILES}/stat", response_model=Entry)
 async def stat_file(call: Run, sandbox: str, path: Path, user: User = None) -> Response:
+    """Describe a path. A symbolic link is described, not followed."""
     return _reply(
         _dumped(await guest_files.stat(call.host, (await call.sandbox(sandbox)).id, path, user=user))
     )
@@ -199,12 +202,14 @@ async def upload_folder(call: Run, sandbox: str, path: Path, request: Request, u
 
 @router.post(f"{_FILES}/mkdir", response_model=Entry)
 async def make_folder(call: Run, sandbox: str, body: NewFolder) -> Response:
+    """Make a folder, and any missing folders above it."""
     found = await call.sandbox(sandbox)
     return await _once(call, lambda: guest_files.mkdir(call.host, found, **body.model_dump()))
 
 
 @router.post(f"{_FILES}/move", response_model=Entry)
 async def move_file(call: Run, sandbox: str, body: Move) -> Response:
+    """Move or rename a file or a folder. A file that has the new name is replaced."""
     found = await call.sandbox(sandbox)
     return await _once(call, lambda: guest_files.move(call.host, found, **body.model_dump()))
 

@@ -76,6 +76,7 @@ class QuotaView(BaseModel):
 
 @router.get("/hosts")
 async def list_hosts(call: Operator) -> list[HostView]:
+    """List the fleet's hosts, or this host alone."""
     host, box = call.host, sandboxes.table.c
     query = sa.select(box.host, sa.func.count()).where(hosts.UNENDED).group_by(box.host)
     counts = dict(await host.records.read(lambda connection: connection.execute(query).all()))
@@ -142,6 +143,7 @@ def _quota_view(call: Call, connection: sa.Connection, project: str) -> QuotaVie
 
 @router.get("/quota")
 async def get_quota(call: Read, project: Annotated[Name | None, Query()] = None) -> QuotaView:
+    """Show a project's quota, and how much of it is used."""
     if project not in (None, call.project_id) and (call.project_id, call.who.role) != (
         DEFAULT_PROJECT,
         Role.ADMIN,

@@ -57,6 +57,7 @@ async def upload_for_image(call: Run, request: Request) -> Upload:
 
 @router.get("/image-uploads/{digest}")
 async def get_image_upload(call: Run, digest: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]) -> Upload:
+    """Say whether the server already has an upload, so that a client need not send it."""
     return Upload(digest=digest, present=await call.host.use(Images).has_upload(call.project_id, digest))
 
 
@@ -98,11 +99,13 @@ async def build_image(call: Run, body: Order) -> Response:
 
 @router.get("/images")
 async def list_images(call: Read) -> list[Image]:
+    """List the images in the catalogue."""
     return [image_for(call, each) for each in await catalogue.listed(call.host, call.project_id)]
 
 
 @router.get("/images/{name}")
 async def get_image(call: Read, name: str) -> Image:
+    """Describe an image in the catalogue."""
     return image_for(call, await catalogue.get(call.host, call.project_id, name))
 
 

@@ -107,6 +107,7 @@ async def create_key(call: Admin, body: CreateKey | None = None) -> NewKey:
 
 @router.get("/keys")
 async def list_keys(call: Admin, project: Name | None = None) -> list[KeyView]:
+    """List keys, the expired and revoked ones too."""
     return [_view(call, key) for key in await call.host.use(Keys).listed(_managed_project(call, project))]
 
 

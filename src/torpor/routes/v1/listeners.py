@@ -85,11 +85,13 @@ async def open_listener(call: Run, sandbox: str, body: OpenListener) -> Listener
 
 @router.get("/sandboxes/{sandbox}/listeners")
 async def list_listeners(call: Read, sandbox: str) -> list[ListenerView]:
+    """List the sandbox's open ports."""
     return [_view(call, each) for each in call.host.use(Listeners).of((await call.sandbox(sandbox)).id)]
 
 
 @router.delete("/sandboxes/{sandbox}/listeners/{listener}", status_code=204)
 async def close_listener(call: Run, sandbox: str, listener: str) -> None:
+    """Close a port and end its connections. Its token and its links never work again."""
     await call.host.use(Listeners).remove((await call.sandbox(sandbox)).id, listener)
 
 

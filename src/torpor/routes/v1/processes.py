@@ -123,11 +123,13 @@ async def spawn_process(call: Run, sandbox: str, body: Start) -> ProcessInfo:
 
 @router.get("/sandboxes/{sandbox}/processes")
 async def list_processes(call: Run, sandbox: str) -> list[ProcessInfo]:
+    """List the processes that were started through Torpor."""
     return await commands.listed(call.host, (await call.sandbox(sandbox)).id)
 
 
 @router.get("/sandboxes/{sandbox}/processes/{process}")
 async def get_process(call: Run, sandbox: str, process: str) -> ProcessInfo:
+    """Describe a process, by id or name."""
     return await commands.get(call.host, (await call.sandbox(sandbox)).id, process)
 
 
@@ -141,6 +143,7 @@ async def read_output(
     owner: Annotated[bool, Query(description="Hold the process back as a pipe would.")] = False,
     generation: Annotated[str | None, Query(description="To go on after a broken connection.")] = None,
 ) -> Response:
+    """Stream a process's output from `offset`."""
     found = await call.sandbox(sandbox)
     output = commands.output(
         call.host, found.id, process, offset=offset, follow=follow, owner=owner, generation=generation
@@ -163,6 +166,7 @@ async def write_input(call: Run, sandbox: str, process: str, request: Request, c
 
 @router.post("/sandboxes/{sandbox}/processes/{process}/signal")
 async def signal_process(call: Run, sandbox: str, process: str, body: Signal) -> ProcessInfo:
+    """Send a process a signal. SIGKILL reaches all its descendants."""
     found = await call.sandbox(sandbox)
     return await call.once(
         ProcessInfo, lambda _: commands.send_signal(call.host, found.id, process, body.signal)
@@ -171,5 +175,6 @@ async def signal_process(call: Run, sandbox: str, process: str, body: Signal) ->
 
 @router.post("/sandboxes/{sandbox}/processes/{process}/resize", status_code=204)
 async def resize_terminal(call: Run, sandbox: str, process: str, body: Size) -> None:
+    """Set the size of a process's terminal."""
     found = await call.sandbox(sandbox)
     await call.once(NoneType, lambda _: commands.resize(call.host, found.id, process, body.rows, body.cols))

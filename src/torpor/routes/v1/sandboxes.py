@@ -84,6 +84,7 @@ _ANSWER: Any = _Made | SandboxRecord
 
 @router.post("/sandboxes")
 async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
+    """Create a running sandbox, from an image or a checkpoint."""
     if body.if_exists == "get" and body.name is None:
         raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
     wanted = creating.CreateRequest(
@@ -120,6 +121,7 @@ async def list_sandboxes(
     after: Cursor = 0,
     limit: PageSize = 100,
 ) -> SandboxPage:
+    """List sandboxes a page at a time, oldest first. Terminated ones only if `state` says so."""
     try:
         wanted = _LABELS.validate_python(json.loads(labels))
     except (ValidationError, ValueError, RecursionError):
@@ -141,6 +143,7 @@ async def get_sandbox(call: Read, sandbox: str) -> SandboxView:
 
 @router.patch("/sandboxes/{sandbox}")
 async def update_sandbox(call: Run, sandbox: str, body: UpdateSandbox) -> SandboxView:
+    """Change the settings that are given, and leave the others."""
     found, fields = await call.sandbox(sandbox), body.model_dump(exclude_unset=True)
     record = await call.once(SandboxRecord, lambda r: updating.update(call.host, found.id, fields, receipt=r))
     return sandbox_view(call.host, record)

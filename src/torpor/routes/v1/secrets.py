@@ -59,15 +59,18 @@ async def set_secret(call: Admin, name: str, body: SetSecret) -> SecretView:
 
 @router.get("/secrets")
 async def list_secrets(call: Read) -> list[SecretView]:
+    """List the secrets, without their values."""
     return [_view(each) for each in await call.host.use(Secrets).all(call.project_id)]
 
 
 @router.get("/secrets/{name}")
 async def get_secret(call: Read, name: str) -> SecretView:
+    """Describe a secret. Nothing gives its value back."""
     return _view(await call.host.use(Secrets).get(call.project_id, name))
 
 
 @router.delete("/secrets/{name}")
 async def delete_secret(call: Admin, name: str) -> SecretView:
+    """Delete a secret. Sandboxes that name it go on without it."""
     secrets = call.host.use(Secrets)
     return _view(await call.once(SecretRecord, lambda r: secrets.delete(call.project_id, name, r)))

@@ -39,6 +39,7 @@ def _query(
 
 @router.get("/sandboxes/{sandbox}/usage")
 async def get_usage(call: Read, sandbox: str, since: Moment = None, until: Moment = None) -> Usage:
+    """Return the sandbox's metered time, storage and cost."""
     return await reports.total(call.host, _query(call, (await call.sandbox(sandbox)).id, since, until))
 
 

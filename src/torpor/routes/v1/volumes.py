@@ -54,6 +54,7 @@ def _view(volume: VolumeRecord) -> VolumeView:
 
 @router.post("/volumes")
 async def create_volume(call: Run, body: CreateVolume) -> VolumeView:
+    """Create an empty volume."""
     or_get = body.if_exists == "get"
     return _view(
         await call.once(
@@ -67,12 +68,14 @@ async def create_volume(call: Run, body: CreateVolume) -> VolumeView:
 
 @router.get("/volumes")
 async def list_volumes(call: Read) -> list[VolumeView]:
+    """List the volumes and the sandboxes that have them."""
     mine = rows.table.c.project_id == call.project_id
     return [_view(each) for each in await call.host.records.read(lambda c: rows.where(c, mine))]
 
 
 @router.get("/volumes/{volume}")
 async def get_volume(call: Read, volume: str) -> VolumeView:
+    """Describe a volume, with the sandboxes that have it."""
     return _view(await call.host.records.read(lambda c: store.require(c, call.project_id, volume)))
 
 
