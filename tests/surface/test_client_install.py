@@ -49,42 +49,37 @@ def test_it_has_none_of_the_daemons_libraries(run):
     assert found.stdout == "mcp\n", found.stderr
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_the_sdk_works(run, remote, platform):
+@pytest.mark.parametrize(("platform", "copied"), [("darwin", "folder"), ("win32", "linux_needed")])
+def test_the_sdk_works(run, remote, platform, copied):
     code = """
 from torpor import *
 import torpor.sdk.terminal
 with Sandbox.create() as sb:
     sb.files.write("/tmp/a", "hello")
-    print(sb.exec("cat /tmp/a").stdout)
+    print(sb.exec("mkdir /tmp/folder; cp /tmp/a /tmp/folder; cat /tmp/a").stdout)
+    for copy in (lambda: sb.files.download("/tmp/folder", "here"), lambda: sb.files.upload(".", "/tmp/back")):
+        try:
+            print(copy().type)
+        except SetupError as error:
+            print(error.code)
 """
     done = run(platform, code, **remote)
-    assert done.stdout == "hello\n", done.stderr
+    assert done.stdout.split() == ["hello", copied, copied], done.stderr
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_the_client_commands_work(run, remote, tmp_path, platform):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/Dockerfile").write_text("FROM scratch\nCOPY Dockerfile /\n")
-    lines = [
-        *(
-            "--help",
-            "doctor",
-            "create --name a --egress example.com",
-            "ls",
-            "show a",
-            "exec a -- true",
-            "ps a",
-        ),
-        *("cp app a:/tmp/app", "cp a:/tmp/app back", "egress a --remove example.com", "listener open a 80"),
-        *("checkpoint a --name one", "diff a one", "history a", "pause a", "events a", "usage", "approvals"),
-        *("image build app --name app", "image ls", "volume list", "secret list", "key list", "quota show"),
-        *("hosts list", "e2b env", "open --no-browser", "fleet job", "rm a"),
-    ]
+    lines = """--help; doctor; create --name a --egress example.com; ls; show a; exec a -- true; ps a;
+        cp app/Dockerfile a:/tmp/file; exec a -- test -s /tmp/file; egress a --remove example.com;
+        listener open a 80; checkpoint a --name one; diff a one; history a; pause a; events a; usage;
+        approvals; image build app --name app; image ls; volume list; secret list; key list; quota show;
+        hosts list; e2b env; open --no-browser; fleet job; rm a"""
+    lines = [line.strip() for line in lines.split(";")]
     done = run(platform, COMMANDS, *lines, **remote)
     exits = [line for line in done.stdout.splitlines() if line.startswith("exit ")]
     assert exits == [f"exit 0: {line}" for line in lines], done.stderr
-    assert (tmp_path / "back/Dockerfile").exists()
 
 
 async def test_the_mcp_server_works(client_python, remote, tmp_path):

@@ -203,6 +203,7 @@ class AsyncFiles(Handle):
         with local_errors(source):
             status = os.stat(source)
         if is_folder := stat.S_ISDIR(status.st_mode):
+            transfers.require_posix("upload a folder", "upload an archive of it")
             params = _query(target, user=user)
         else:
             name = os.fsdecode(os.path.basename(source)) if target.endswith("/") else ""
@@ -228,6 +229,7 @@ class AsyncFiles(Handle):
 
         Nothing is written outside `local`, and nothing at all if the transfer fails.
         """
+        transfers.require_posix("download to a path", "use `files.read` or `files.stream`")
         from torpor.guest.trees import place, walk
 
         client, target = self._client, local_path(local)

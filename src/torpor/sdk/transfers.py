@@ -6,11 +6,12 @@ import contextlib
 import itertools
 import json
 import os
+import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
 from typing import Any
 
 from torpor import errors
-from torpor.errors import InvalidError, UnavailableError
+from torpor.errors import InvalidError, SetupError, UnavailableError
 from torpor.sdk.client import ATTEMPTS, Client, header_key
 from torpor.sdk.transport import Reply
 
@@ -36,6 +37,13 @@ def local_path(path: str | os.PathLike[str]) -> bytes:
     if not isinstance(path, str | bytes | os.PathLike) or not (raw := os.fsencode(path)) or b"\0" in raw:
         raise InvalidError(f"{path!r:.200} is not a path", code="bad_path")
     return os.path.join(os.getcwdb(), os.path.expanduser(raw))
+
+
+def require_posix(action: str, instead: str) -> None:
+    """Refuse a copy on Windows, which lacks the system calls that keep it whole and inside its folder."""
+    if sys.platform == "win32":
+        message = f"Torpor cannot {action} on Windows; {instead}, or run this in WSL 2"
+        raise SetupError(message, code="linux_needed")
 
 
 def file_pieces(path: bytes) -> Iterator[bytes]:
