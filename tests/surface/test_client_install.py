@@ -9,6 +9,8 @@ from support.homes import Home
 from support.platforms import python_on
 from support.serving import serve
 
+pytestmark = pytest.mark.slow
+
 MAIN = "from torpor.cli import main; main()"
 # Runs each command line in turn, and prints its exit code.
 COMMANDS = """

@@ -12,10 +12,7 @@ from pathlib import Path
 
 import jedi
 import pytest
-from IPython.core.completer import provisionalcompleter
-from IPython.core.interactiveshell import InteractiveShell
 from support import blocking_sdk, generated
-from traitlets.config import Config
 
 import torpor
 from torpor.sdk.sandbox import CreateOptions
@@ -43,7 +40,6 @@ VALUES = {
     "({await_}sb.events())[0]": "Event",
     "({await_}sb.files.list())[0]": "FileInfo",
 }
-FORMS = pytest.mark.parametrize("prefix", ["", "Async"], ids=["blocking", "async"])
 
 RIGHT = """\
 import datetime
@@ -152,7 +148,8 @@ def in_jedi(client_python, tmp_path_factory):
     return lambda source: jedi.Script(source, environment=environment, project=project)
 
 
-@FORMS
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["", "Async"], ids=["blocking", "async"])
 def test_jedi(in_jedi, installed, prefix):
     for expression in VALUES:
         offered = {each.name for each in in_jedi(program(prefix, f"({expression}).")).complete()}
@@ -168,12 +165,21 @@ def test_jedi(in_jedi, installed, prefix):
     assert [each.name for each in signature.params] == ["tier", "wait", "idempotency_key"]
 
 
-async def test_ipython_completes_on_live_objects(sandbox, tmp_path):
-    live = {"sb": sandbox, "other": await torpor.AsyncSandbox.get(sandbox.id), "torpor": torpor}
-    config = Config(HistoryManager={"enabled": False}, Completer={"jedi_compute_type_timeout": 0})
-    shell = InteractiveShell(
-        user_ns=live, ipython_dir=str(tmp_path), config=config, user_module=type(sys)("user")
-    )
+IN_IPYTHON = """
+import asyncio, json, sys, torpor
+from IPython.core.completer import provisionalcompleter
+from IPython.core.interactiveshell import InteractiveShell
+_, name, *texts = sys.argv
+live = {"sb": torpor.Sandbox.get(name), "other": asyncio.run(torpor.AsyncSandbox.get(name)), "torpor": torpor}
+shell = InteractiveShell(user_ns=live)
+with provisionalcompleter():
+    offered = {text: [each.text for each in shell.Completer.completions(text, len(text))] for text in texts}
+print(json.dumps([offered, shell.object_inspect("sb.pause")]))
+"""
+
+
+@pytest.mark.slow
+def test_ipython_completes_on_live_objects(installed, sandbox, tmp_path):
     expected = {
         "sb.": torpor.Sandbox,
         "sb.files.": torpor.Files,
@@ -183,19 +189,15 @@ async def test_ipython_completes_on_live_objects(sandbox, tmp_path):
         "other.": torpor.AsyncSandbox,
         "other.files.": torpor.AsyncFiles,
     }
-    try:
-        for text, kind in expected.items():
-            with provisionalcompleter():
-                offered = {
-                    each.text.rpartition(".")[2] for each in shell.Completer.completions(text, len(text))
-                }
-            assert offered >= members(kind), text
-        shown = shell.object_inspect("sb.pause")
-    finally:
-        shell.cleanup()
+    env = os.environ | {"PYTHONPATH": str(installed), "IPYTHONDIR": str(tmp_path)}
+    command = [sys.executable, "-c", IN_IPYTHON, sandbox.id, *expected]
+    offered, shown = json.loads(subprocess.check_output(command, env=env, cwd=tmp_path))
+    for text, kind in expected.items():
+        assert {each.rpartition(".")[2] for each in offered[text]} >= members(kind), text
     assert "tier" in shown["definition"] and first_line(torpor.Sandbox.pause) in shown["docstring"]
 
 
+@pytest.mark.slow
 def test_mypy(client_python, tmp_path):
     sources = {"right": RIGHT, "wrong": WRONG}
     for prefix in ("", "Async"):
