@@ -84,6 +84,11 @@ def test_the_client_commands_work(run, remote, tmp_path, platform):
     assert exits == [f"exit 0: {line}" for line in lines], done.stderr
 
 
+def test_a_terminal_on_windows_is_refused(run, remote):
+    done = run("win32", MAIN, "run", "--tty", "--", "true", **remote)
+    assert done.returncode == 1 and done.stderr.endswith("WSL 2 [linux_needed]\n"), done.stderr
+
+
 async def test_the_mcp_server_works(client_python, remote, tmp_path):
     arguments = [*python_on("darwin", MAIN)[1:], "mcp"]
     command = StdioServerParameters(command=str(client_python), args=arguments, env=remote, cwd=tmp_path)

@@ -15,7 +15,7 @@ import torpor
 from torpor.cli import output
 from torpor.cli.app import Env, Json, Key, Labels, SandboxRef, Ttl, app, pairs
 from torpor.cli.commands import sandboxes
-from torpor.errors import InvalidError, NotFoundError, TorporError
+from torpor.errors import InvalidError, NotFoundError, SetupError, TorporError
 from torpor.units import parse_size
 
 if TYPE_CHECKING:
@@ -91,9 +91,15 @@ def _has_input() -> bool:
     return not os.isatty(0) and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
 
 
+def _require_terminals() -> None:
+    if sys.platform == "win32":  # it has no termios
+        raise SetupError("Torpor cannot open a terminal on Windows; run this in WSL 2", code="linux_needed")
+
+
 def _spawn_terminal(
     sandbox: torpor.Sandbox, command: str | list[str] | None, env: dict[str, str], **options: Any
 ) -> Process:
+    _require_terminals()
     from torpor.cli import terminal
 
     rows, cols = terminal.size()
@@ -104,6 +110,7 @@ def _spawn_terminal(
 
 
 def _attach(sandbox: torpor.Sandbox, process: Process, key: str, **options: bool) -> int:
+    _require_terminals()
     from torpor.cli import foreground, terminal
 
     detach_key = terminal.parse_key(key)
