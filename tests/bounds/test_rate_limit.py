@@ -55,7 +55,7 @@ def test_a_bucket_allows_a_burst_and_then_its_rate():
     assert [buckets.take("a", 100) for _ in range(42)] == [0] * 40 + [0.25] * 2
     assert buckets.take("b", 100) == 0
     assert [buckets.take("a", 101) for _ in range(5)] == [0] * 4 + [0.25]
-    assert [buckets.take("a", 101, patience=0.5) for _ in range(4)] == [0.25, 0.5, 0.75, 0.75]
+    assert [buckets.take("a", 101, max_wait=0.5) for _ in range(4)] == [0.25, 0.5, 0.75, 0.75]
     assert sum(buckets.take("a", 10_000) == 0 for _ in range(99)) == 40
 
 
