@@ -89,6 +89,11 @@ def test_a_terminal_on_windows_is_refused(run, remote):
     assert done.returncode == 1 and done.stderr.endswith("WSL 2 [linux_needed]\n"), done.stderr
 
 
+def test_https_to_a_plain_server_is_explained(run, remote):
+    done = run("darwin", MAIN, "ls", **remote | {"TORPOR_URL": remote["TORPOR_URL"].replace("http", "https")})
+    assert done.stderr.endswith("write http:// in TORPOR_URL [invalid_setting]\n"), done.stderr
+
+
 async def test_the_mcp_server_works(client_python, remote, tmp_path):
     arguments = [*python_on("darwin", MAIN)[1:], "mcp"]
     command = StdioServerParameters(command=str(client_python), args=arguments, env=remote, cwd=tmp_path)

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import jedi
@@ -15,6 +16,9 @@ import pytest
 from support import blocking_sdk, generated
 
 import torpor
+from torpor.records import approvals
+from torpor.records.sandboxes import State, Tier
+from torpor.sdk.approvals import ApprovalStatus
 from torpor.sdk.sandbox import CreateOptions
 
 # An expression, as blocking and as asynchronous code where they differ, and the class of its value.
@@ -127,6 +131,11 @@ def test_twins_have_the_same_calls_and_fields(name):
 
 def test_create_service_is_typed_with_every_option_of_create():
     assert list(CreateOptions.__annotations__) == list(inspect.signature(torpor.Sandbox.create).parameters)
+
+
+def test_the_literals_are_the_servers_values():
+    for literal, enum in ((torpor.State, State), (torpor.Tier, Tier), (ApprovalStatus, approvals.Status)):
+        assert set(typing.get_args(literal)) == set(enum)
 
 
 def test_every_public_class_call_and_field_has_a_docstring():

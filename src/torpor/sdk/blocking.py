@@ -436,7 +436,7 @@ class _Sandbox(AsyncSandbox):
 class Sandbox(BlockingEventCalls):
     """An isolated Linux computer. Make one with `Sandbox.create()`.
 
-    Leaving an `with` block terminates a sandbox that was created, and not one that was found."""
+    The end of its `with` block terminates a sandbox that was created, and not one that was found."""
 
     _blocking = True
 

@@ -65,7 +65,7 @@ class AsyncSandbox(
 ):
     """An isolated Linux computer. Make one with `await AsyncSandbox.create()`.
 
-    Leaving an `async with` block terminates a sandbox that was created, and not one that was found.
+    The end of its `async with` block terminates a sandbox that was created, and not one that was found.
     """
 
     @classmethod

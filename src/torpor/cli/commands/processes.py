@@ -182,8 +182,8 @@ def run(
     options |= sandboxes.settings(egress=egress, secrets=secrets, volumes=volumes)
     # A signal that comes while the sandbox is being made or removed must not leave it behind.
     received: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
+    for number in signal.Signals:  # by name, since Windows has no SIGHUP
+        if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: _defer_signal(received, number))
     sandbox = torpor.Sandbox.create(name=name, **options)
     try:
