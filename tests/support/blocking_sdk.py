@@ -85,7 +85,7 @@ def _converted(value, kind, owner, on_class):
     if listed := re.fullmatch(r"builtins\.list\[(\w+)\]", kind):
         each = _converted("each", listed[1], owner, on_class)
         return value if each == "each" else f"[{each} for each in {value}]"
-    if kind in ("Self", owner):  # a list names its class, since Jedi misreads `list[Self]`
+    if kind in ("Self", "S", owner):  # a list says `S` or names its class, since Jedi misreads `list[Self]`
         return f"{value}._as(cls)" if on_class else f"self._adopt({value})"
     if kind == "Watch":
         return f"Watch({value})"

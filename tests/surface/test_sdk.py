@@ -15,7 +15,7 @@ def test_both_forms_have_the_same_calls():
     assert names == [name for name in dir(AsyncSandbox) if not name.startswith("_")]
     for name in ("create", "exec", "pause", "fork"):
         blocking, awaited = getattr(Sandbox, name), getattr(AsyncSandbox, name)
-        assert inspect.signature(blocking).parameters == inspect.signature(awaited).parameters
+        assert inspect.signature(blocking) == inspect.signature(awaited)
         assert "idempotency_key" in inspect.signature(blocking).parameters
         assert (inspect.iscoroutinefunction(blocking), inspect.iscoroutinefunction(awaited)) == (False, True)
 

@@ -23,7 +23,7 @@ from torpor.sdk.files import AsyncFiles, Data
 from torpor.sdk.images import AsyncImage, BaseImage, Command, ImageInfo
 from torpor.sdk.listeners import AsyncListener, BaseListener
 from torpor.sdk.processes import Argv, AsyncProcess, BaseProcess, Chunk, ProcessInfo, Result
-from torpor.sdk.sandbox import AsyncSandbox, CreateOptions
+from torpor.sdk.sandbox import AsyncSandbox, CreateOptions, S
 from torpor.sdk.secrets import AsyncSecret, BaseSecret, BlockingSecret
 from torpor.sdk.transfers import Progress
 from torpor.sdk.transport import finish, iterate
@@ -631,14 +631,14 @@ class Sandbox(BlockingEventCalls):
         return self._as(_Sandbox).files._as(Files)
 
     def fork(
-        self,
+        self: S,
         count: int = 1,
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idempotency_key: str | None = None,
-    ) -> builtins.list[Sandbox]:
+    ) -> builtins.list[S]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
         They get its volumes read-only, or else those in `volumes`.

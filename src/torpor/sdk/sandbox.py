@@ -5,10 +5,11 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from torpor.sdk import exports
 from torpor.sdk.approvals import ApprovalCalls
+from torpor.sdk.base import SandboxHandle
 from torpor.sdk.checkpoints import BaseCheckpoint, CheckpointCalls
 from torpor.sdk.client import header_key
 from torpor.sdk.code import CodeCalls
@@ -22,6 +23,8 @@ from torpor.sdk.secrets import BaseSecret
 from torpor.sdk.services import ServiceCalls, check_ports, start_service
 from torpor.sdk.values import UNSET, Duration, IfExists, State, Unlisted, Unset, given, seconds, segment
 from torpor.sdk.volumes import BaseVolume
+
+S = TypeVar("S", bound=SandboxHandle)  # stands for `Self` in a list, which Jedi misreads
 
 
 class CreateOptions(TypedDict, total=False):
@@ -183,14 +186,14 @@ class AsyncSandbox(
         return found
 
     async def fork(
-        self,
+        self: S,
         count: int = 1,
         labels: Mapping[str, str] | None = None,
         ttl: Duration | None = None,
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idempotency_key: str | None = None,
-    ) -> builtins.list[AsyncSandbox]:
+    ) -> builtins.list[S]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
         They get its volumes read-only, or else those in `volumes`.
@@ -199,14 +202,12 @@ class AsyncSandbox(
             volumes = {path: _name_of(volume) for path, volume in volumes.items()}
         body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": volumes}
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
-        return [self._like(each, created=True) for each in forks]
+        return [type(self)(self._client, each, created=True) for each in forks]
 
     async def promote(self, *, idempotency_key: str | None = None) -> Self:
         """Give this fork's state to its source, which is returned. The fork ends."""
-        return self._like(await self._client.json("POST", f"{self._path}/promote", key=idempotency_key))
-
-    def _like(self, body: Mapping[str, Any], *, created: bool = False) -> Self:
-        return type(self)(self._client, body, created=created)
+        source = await self._client.json("POST", f"{self._path}/promote", key=idempotency_key)
+        return type(self)(self._client, source)
 
     async def __aenter__(self) -> Self:
         return self
