@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.storing import counting, files_in, flip
+from support.storing import counting, counting_in_busybox, files_in, flip
 from support.waiting import refused, until
 
 import torpor
@@ -49,7 +49,7 @@ def test_a_sandbox_wakes_from_the_archive_and_gc_frees_it_once_it_is_gone(new_ho
 
 def test_age_sinks_sandboxes_and_named_checkpoints_and_deletes_nothing(new_home):
     home = new_home(TORPOR_MEMORY_TIER_TIME="0.2", TORPOR_DISK_TIER_TIME="1s")
-    sandbox, is_alive_in = counting()
+    sandbox, is_alive_in = counting_in_busybox(home)
     sandbox.exec("echo kept > note")
     named = sandbox.checkpoint("old")
     sandbox.pause()
@@ -68,8 +68,8 @@ def test_age_sinks_sandboxes_and_named_checkpoints_and_deletes_nothing(new_home)
 
 @pytest.mark.parametrize("setting", [{"TORPOR_DISK_TIER_SIZE": "1M"}, {"TORPOR_DISK_TIER_MIN_FREE": "9999T"}])
 def test_disk_pressure_sinks_what_is_not_old(new_home, setting):
-    new_home(**setting)
-    sandbox, is_alive_in = counting()
+    home = new_home(**setting)
+    sandbox, is_alive_in = counting_in_busybox(home)
     sandbox.sleep("disk")
     until(lambda: sandbox.info().tier == "archive", 120)
     assert [e.data["why"] for e in sandbox.events() if e.kind == "sank"] == ["disk pressure"]
@@ -89,7 +89,7 @@ def test_retention_deletes_only_what_has_rested_or_been_named_for_too_long(new_h
 @pytest.mark.slow
 def test_a_crash_between_any_two_steps_loses_nothing(new_home):
     home = new_home()
-    sandbox, is_alive_in = counting()
+    sandbox, is_alive_in = counting_in_busybox(home)
     archiver = ["archive-begun", "archive-saved", "archive-recorded", "archive-folder-dropped"]
     waking = ["fetch-arrived", "fetch-recorded", "fetch-published", "gc-forgotten"]
     for down, up in zip(archiver, waking, strict=True):
@@ -108,7 +108,7 @@ def test_a_crash_between_any_two_steps_loses_nothing(new_home):
 
 def test_damage_is_named_with_whom_it_affects_and_never_runs(new_home):
     home = new_home()
-    archived, is_alive_in = counting()
+    archived, is_alive_in = counting_in_busybox(home)
     on_disk = Sandbox.create()
     archived.pause("archive")
     on_disk.pause("disk")
@@ -137,7 +137,7 @@ def test_damage_is_named_with_whom_it_affects_and_never_runs(new_home):
 
 def test_an_old_agent_comes_back_from_the_archive(new_home, tmp_path):
     home = new_home()
-    sandbox, is_alive_in = counting()
+    sandbox, is_alive_in = counting_in_busybox(home)
     sandbox.sleep("archive")
     home.stop_daemon()
     agent = next((home.path / "artifacts").glob("*/guest/agent.py")).parents[1]

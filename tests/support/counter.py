@@ -7,10 +7,14 @@ for line in sys.stdin:
     count += int(line)
     print(count, os.getpid(), token, flush=True)
 """
+_IN_SHELL = """
+count=0 token=$(head -c 8 /dev/urandom | md5sum | head -c 16)
+while read amount; do echo $((count += amount)) $$ $token; done
+"""
 
 
-def start_counter(sandbox, name="counter"):
-    sandbox.spawn(["python3", "-c", PROGRAM], name=name)
+def start_counter(sandbox, name="counter", *, python=True):
+    sandbox.spawn(["python3", "-c", PROGRAM] if python else ["sh", "-c", _IN_SHELL], name=name)
     return add(sandbox, 0, name)
 
 

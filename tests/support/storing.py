@@ -1,19 +1,25 @@
 """Helpers for tests of what a home stores."""
 
 from support.counter import add, start_counter
+from support.images import busybox_recipe
 from torpor import Sandbox
 
 
 def counting(**options):
     """A sandbox whose counter stands at 7, and a check that it is the same counter still."""
     sandbox = Sandbox.create(**options)
-    _, who = start_counter(sandbox)
+    _, who = start_counter(sandbox, python="image" not in options)
     add(sandbox, 7)
 
     def is_alive_in(other):
         assert add(other, 0) == (7, who)
 
     return sandbox, is_alive_in
+
+
+def counting_in_busybox(home):
+    """Like `counting`, on an image that takes a fifth of the time to archive that `base` does."""
+    return counting(image=busybox_recipe(home.root).build("tiny").name)
 
 
 def listening(**options):
