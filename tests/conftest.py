@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 import subprocess
 import types
@@ -24,9 +25,34 @@ for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIG
 # The daemons that the SDK starts for a test come from the fork server.
 local.subprocess = types.SimpleNamespace(run=forkserver.run, DEVNULL=subprocess.DEVNULL)
 
+# A test that uses one of these, even through another fixture, is `slow`: it needs root or an installed tool,
+# or it has a daemon of its own.
+_SLOW_FIXTURES = {"root", "browser", "seaweedfs", "new_home"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_xdist_make_scheduler(config, log):
     return ByFileOrFolder(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+@pytest.fixture(autouse=True)
+def _no_tools_unless_slow(request):
+    """Hide the installed tools from the quick tests, so that one which needs them fails in every run."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(map(request.node.get_closest_marker, ("slow", "stress"))):
+            patch.delenv("TORPOR_TEST_TOOLS", raising=False)
+        yield
+
+
+@pytest.fixture
+def root():
+    assert os.geteuid() == 0, "this test needs root; `scripts/test` uses sudo"
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from support.waiting import until
 from torpor import Sandbox
 
 
-def test_a_save_that_fails_is_told_of_keeps_the_former_one_and_is_tried_again(new_home):
+def test_a_save_that_fails_is_told_of_keeps_the_former_one_and_is_tried_again(root, new_home):
     home, sandbox = new_home(**QUICK), Sandbox.create()
     sandbox.files.write("note", "old")
     saved(sandbox)
