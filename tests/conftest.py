@@ -4,10 +4,11 @@ import signal
 import subprocess
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import forkserver
+from support import forkserver, quick
 from support.homes import Home
 from support.scheduling import ByFileOrFolder
 
@@ -25,15 +26,14 @@ for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIG
 # The daemons that the SDK starts for a test come from the fork server.
 local.subprocess = types.SimpleNamespace(run=forkserver.run, DEVNULL=subprocess.DEVNULL)
 
-# A test that uses one of these, even through another fixture, is `slow`: it needs root or an installed tool,
-# or it has a daemon of its own.
-_SLOW_FIXTURES = {"root", "browser", "seaweedfs", "new_home"}
-
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    tests = Path(__file__).parent
+    missing = [file for file in quick.QUICK_FILES if not (tests / file).exists()]
+    assert not missing, f"support/quick.py lists files that are gone: {missing}"
     for item in items:
-        if _SLOW_FIXTURES.intersection(item.fixturenames):
+        if quick.is_slow(os.path.relpath(item.path, tests), item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
