@@ -24,6 +24,7 @@ from torpor.features import registry
 from torpor.features.processes.last_seen import LastSeen
 from torpor.features.recovery.bodies import INLINE_BYTES, Bodies
 from torpor.records.sandboxes import State, Tier
+from torpor.runtime.enclosure import Enclosure
 
 
 async def test_a_failure_is_logged_if_its_caller_has_gone(fake_home, caplog):
@@ -171,3 +172,20 @@ async def test_a_sandbox_migrates_only_until_somebody_decides_otherwise(shared_h
                 assert (await resting.rest(host, slot, state, wake_at=wake_at)).migrating == migrating
             await resting.rest(host, slot, State.SLEEPING, migrating=True)
         await reaches(host, record, state=State.RUNNING, migrating=False)
+
+
+async def test_a_guest_that_dies_as_it_is_adopted_does_not_stop_the_daemon(shared_home, monkeypatch):
+    """A guest that a crashed daemon had not yet kept is ending just as the next daemon starts."""
+    launch = Enclosure._launch
+
+    async def launch_too_late(enclosure, *arguments):
+        homes.kill(enclosure.keeper)
+        return await launch(enclosure, *arguments)
+
+    with Home(like=shared_home, TORPOR_POOL_SIZE="0") as home:
+        async with open_host(home.path, config.cache(), registry.features()) as host:
+            record = await create(host)
+        monkeypatch.setattr(Enclosure, "_launch", launch_too_late)
+        async with open_host(home.path, config.cache(), registry.features()) as host:
+            assert (await host.find("default", record.id)).state is State.FAILED
+        assert not any(home.path.glob("instances/*/*"))

@@ -116,7 +116,12 @@ class Enclosure:
         self._watch_log()
         with contextlib.suppress(FileNotFoundError):  # an earlier release built it
             self._watch_keeper()
-        (await self._launch("rejoin", str(self.keeper))).close()
+        try:
+            (await self._launch("rejoin", str(self.keeper))).close()
+        except SetupError:
+            if os.path.exists(f"/proc/{self.keeper}/ns/net"):
+                raise
+            return False  # it has ended meanwhile, as one does that the former daemon had not kept
         return True
 
     async def run(self, argv: Sequence[str | Path], *, timeout: float) -> tuple[int, str]:
