@@ -23,7 +23,7 @@ FROM_GUESTS = [guest_asks._Asking, guest_asks._Ended, idle._Sleep]
 ANY_JSON = {
     "Ask.action",  # its validator bounds it
     "SetEgress.egress[]",  # `Rule.parse` bounds it
-    *("NewSandbox.mcp", "NewSandbox.iam", "Outward.egress_proxy"),  # never looked into
+    *("NewSandbox.mcp", "NewSandbox.iam", "EgressOptions.egress_proxy"),  # never looked into
 }
 
 

@@ -119,6 +119,7 @@ def test_host_header_rewrites_host_for_http_and_websocket(site, web):
     assert "Authorization" not in headers
 
 
+@pytest.mark.slow  # it needs curl on the host
 def test_curl_needs_no_set_up(site, web):
     named = f"http://{PORT}-{site[0].id}.localhost:{urlsplit(web.url).port}"
     for url in (web.url, named):

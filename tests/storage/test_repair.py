@@ -34,7 +34,7 @@ def contents(home):
     }, home.keepers()
 
 
-def assert_refused(home, code, start=lambda home: Host(home.path, config.cache(), Clock())):
+def assert_refused(home, code, start=lambda home: Host(home.path, config.cache(), [], Clock())):
     """By default this spares the seconds that a daemon takes to get as far as its `Host`."""
     before = contents(home)
     with refused(code) as caught:

@@ -48,7 +48,7 @@ class Script:
 class Servers:
     """In place of the dialer."""
 
-    upstream = HostProxy()
+    host_proxy = HostProxy()
 
     def __init__(self, reply):
         self._reply = reply
