@@ -103,9 +103,11 @@ def _method(owner, member):
         raise ValueError(f"{function.__qualname__} needs a docstring")
 
     on_class = isinstance(member, classmethod)
-    value = f"_{owner}.{node.name}" if on_class else f"self._as(_{owner}).{node.name}"
-    if not isinstance(member, property):
-        value += f"({', '.join(_arguments(node.args))})"
+    view = [] if on_class else [f"self._as(_{owner})"]
+    if isinstance(member, property):
+        value = f"{view[0]}.{node.name}"
+    else:  # through the class, since the view would also find a wrapper that was set on the handle
+        value = f"_{owner}.{node.name}({', '.join([*view, *_arguments(node.args)])})"
     # Inside a class that has a call named `list`, the bare name means that call.
     returns = re.sub(r"(?<![.\w])list\[", "builtins.list[", _blocking_words(ast.unparse(node.returns)))
     if inspect.isasyncgenfunction(function):

@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import inspect
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from support.waiting import refused
@@ -70,3 +72,23 @@ def test_a_block_terminates_its_sandbox_even_on_an_error(home):
     assert (caught.value.code, caught.value.result.exit_code) == ("command_failed", 3)
     assert "why" in str(caught.value)
     assert sandbox.info().state == "terminated"
+
+
+def test_a_handle_keeps_its_fields_when_its_twin_is_collected():
+    """A retried call leaves the twin in a reference cycle, by way of the error's traceback."""
+    twin = torpor.AsyncImage.base()
+    # Only some releases of Python lose the fields, so check the cause too: fields stored inside the object.
+    held = gc.get_referents(twin)
+    assert any(each is vars(twin) for each in held)
+    handle, cycle = twin._as(torpor.Image), [twin]
+    cycle.append(cycle)
+    del twin, cycle
+    gc.collect()
+    assert repr(handle) == "<Image from image, 0 steps>"
+
+
+def test_a_call_can_be_wrapped_on_a_handle():
+    recipe = torpor.Image.base()
+    with mock.patch.object(recipe, "apt", wraps=recipe.apt) as spy:
+        assert repr(recipe.apt("git")) == "<Image from image, 1 steps>"
+    spy.assert_called_once_with("git")

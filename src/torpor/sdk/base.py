@@ -22,6 +22,16 @@ class Handle:
     _blocking: ClassVar[bool] = False  # the kind of client that its class methods use
     _client: Client
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        """Keep the attributes in a dict of their own, so that `_as` can share it.
+
+        Python would store them inside the object. Early releases of 3.13 then wipe them when they collect
+        that object, although a view still uses them (CPython's gh-130327).
+        """
+        handle = super().__new__(cls)
+        handle.__dict__ = {}
+        return handle
+
     @classmethod
     def _connect(cls) -> Client:
         return connect(blocking=cls._blocking)

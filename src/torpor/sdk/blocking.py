@@ -50,12 +50,18 @@ class Approval(BaseApproval):
         With `always`, a held connection's destination joins the sandbox's egress rules.
         """
         return self._adopt(
-            finish(self._as(_Approval).approve(comment, always=always, idempotency_key=idempotency_key))
+            finish(
+                _Approval.approve(
+                    self._as(_Approval), comment, always=always, idempotency_key=idempotency_key
+                )
+            )
         )
 
     def deny(self, comment: str | None = None, *, idempotency_key: str | None = None) -> Self:
         """Wake the sandbox with a no."""
-        return self._adopt(finish(self._as(_Approval).deny(comment, idempotency_key=idempotency_key)))
+        return self._adopt(
+            finish(_Approval.deny(self._as(_Approval), comment, idempotency_key=idempotency_key))
+        )
 
     @classmethod
     def get(cls, approval_id: str) -> Self:
@@ -73,15 +79,15 @@ class Approval(BaseApproval):
 
     def read(self, path: str) -> bytes:
         """Read a guarded file as it was when the question was asked, or its start if `truncated`."""
-        return finish(self._as(_Approval).read(path))
+        return finish(_Approval.read(self._as(_Approval), path))
 
     def refresh(self) -> Self:
         """Bring its fields up to date, and return it."""
-        return self._adopt(finish(self._as(_Approval).refresh()))
+        return self._adopt(finish(_Approval.refresh(self._as(_Approval))))
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until it is no longer pending, and return it. Only the status `approved` means yes."""
-        return self._adopt(finish(self._as(_Approval).wait(timeout)))
+        return self._adopt(finish(_Approval.wait(self._as(_Approval), timeout)))
 
 
 class _Checkpoint(AsyncCheckpoint):
@@ -95,7 +101,7 @@ class Checkpoint(BaseCheckpoint):
 
     def delete(self, *, idempotency_key: str | None = None) -> None:
         """Delete this checkpoint."""
-        return finish(self._as(_Checkpoint).delete(idempotency_key=idempotency_key))
+        return finish(_Checkpoint.delete(self._as(_Checkpoint), idempotency_key=idempotency_key))
 
 
 class _Context(AsyncContext):
@@ -109,15 +115,15 @@ class Context(BaseContext):
 
     def delete(self, *, idempotency_key: str | None = None) -> None:
         """End the interpreter and remove the context."""
-        return finish(self._as(_Context).delete(idempotency_key=idempotency_key))
+        return finish(_Context.delete(self._as(_Context), idempotency_key=idempotency_key))
 
     def interrupt(self, *, idempotency_key: str | None = None) -> None:
         """Stop the cell that is running, as Ctrl-C would."""
-        return finish(self._as(_Context).interrupt(idempotency_key=idempotency_key))
+        return finish(_Context.interrupt(self._as(_Context), idempotency_key=idempotency_key))
 
     def restart(self, *, idempotency_key: str | None = None) -> None:
         """Forget the variables, and end the processes that its cells have started."""
-        return finish(self._as(_Context).restart(idempotency_key=idempotency_key))
+        return finish(_Context.restart(self._as(_Context), idempotency_key=idempotency_key))
 
 
 class _Files(AsyncFiles):
@@ -138,15 +144,15 @@ class Files(Handle):
 
         Nothing is written outside `local`, and nothing at all if the transfer fails.
         """
-        return finish(self._as(_Files).download(remote, local, progress=progress, user=user))
+        return finish(_Files.download(self._as(_Files), remote, local, progress=progress, user=user))
 
     def exists(self, path: Path, *, user: str | None = None) -> bool:
         """Say whether anything is at a path."""
-        return finish(self._as(_Files).exists(path, user=user))
+        return finish(_Files.exists(self._as(_Files), path, user=user))
 
     def list(self, path: Path = ".", *, depth: int = 1, user: str | None = None) -> builtins.list[FileInfo]:
         """List what a folder holds, down to `depth` levels, sorted by path."""
-        return finish(self._as(_Files).list(path, depth=depth, user=user))
+        return finish(_Files.list(self._as(_Files), path, depth=depth, user=user))
 
     def mkdir(
         self,
@@ -159,8 +165,13 @@ class Files(Handle):
     ) -> FileInfo:
         """Make a folder, and any missing folders above it."""
         return finish(
-            self._as(_Files).mkdir(
-                path, mode=mode, exist_ok=exist_ok, user=user, idempotency_key=idempotency_key
+            _Files.mkdir(
+                self._as(_Files),
+                path,
+                mode=mode,
+                exist_ok=exist_ok,
+                user=user,
+                idempotency_key=idempotency_key,
             )
         )
 
@@ -168,17 +179,19 @@ class Files(Handle):
         self, source: Path, target: Path, *, user: str | None = None, idempotency_key: str | None = None
     ) -> FileInfo:
         """Move or rename a file or a folder. `target` is the new name; a file that has it is replaced."""
-        return finish(self._as(_Files).move(source, target, user=user, idempotency_key=idempotency_key))
+        return finish(
+            _Files.move(self._as(_Files), source, target, user=user, idempotency_key=idempotency_key)
+        )
 
     def read(
         self, path: Path, *, offset: int = 0, length: int | None = None, user: str | None = None
     ) -> bytes:
         """Read a file's bytes, or `length` of them from `offset`."""
-        return finish(self._as(_Files).read(path, offset=offset, length=length, user=user))
+        return finish(_Files.read(self._as(_Files), path, offset=offset, length=length, user=user))
 
     def read_text(self, path: Path, *, encoding: str = "utf-8", user: str | None = None) -> str:
         """Read a whole file as text."""
-        return finish(self._as(_Files).read_text(path, encoding=encoding, user=user))
+        return finish(_Files.read_text(self._as(_Files), path, encoding=encoding, user=user))
 
     def remove(
         self,
@@ -191,18 +204,23 @@ class Files(Handle):
     ) -> None:
         """Remove a file, a link, or a folder with all that it holds."""
         return finish(
-            self._as(_Files).remove(
-                path, recursive=recursive, missing_ok=missing_ok, user=user, idempotency_key=idempotency_key
+            _Files.remove(
+                self._as(_Files),
+                path,
+                recursive=recursive,
+                missing_ok=missing_ok,
+                user=user,
+                idempotency_key=idempotency_key,
             )
         )
 
     def stat(self, path: Path, *, user: str | None = None) -> FileInfo:
         """Describe a path. A symbolic link is described, not followed."""
-        return finish(self._as(_Files).stat(path, user=user))
+        return finish(_Files.stat(self._as(_Files), path, user=user))
 
     def stream(self, path: Path, *, user: str | None = None) -> Generator[bytes, None, None]:
         """Iterate over a file's bytes in pieces, without holding it all in memory."""
-        return iterate(self._as(_Files).stream(path, user=user))
+        return iterate(_Files.stream(self._as(_Files), path, user=user))
 
     def upload(
         self,
@@ -218,8 +236,8 @@ class Files(Handle):
         A file becomes `remote`, or goes into it if it ends in a slash. A folder is merged into it.
         """
         return finish(
-            self._as(_Files).upload(
-                local, remote, progress=progress, user=user, idempotency_key=idempotency_key
+            _Files.upload(
+                self._as(_Files), local, remote, progress=progress, user=user, idempotency_key=idempotency_key
             )
         )
 
@@ -232,7 +250,7 @@ class Files(Handle):
         user: str | None = None,
     ) -> Watch:
         """Watch for changes in a folder, until `timeout`, `close()` or the folder's removal."""
-        return Watch(self._as(_Files).watch(path, recursive=recursive, timeout=timeout, user=user))
+        return Watch(_Files.watch(self._as(_Files), path, recursive=recursive, timeout=timeout, user=user))
 
     def write(
         self,
@@ -245,7 +263,7 @@ class Files(Handle):
     ) -> FileInfo:
         """Create or replace a file, atomically. `data` may also be an open file, or yield pieces."""
         return finish(
-            self._as(_Files).write(path, data, mode=mode, user=user, idempotency_key=idempotency_key)
+            _Files.write(self._as(_Files), path, data, mode=mode, user=user, idempotency_key=idempotency_key)
         )
 
 
@@ -260,7 +278,7 @@ class Image(BaseImage):
 
     def apt(self, *packages: Command) -> Self:
         """Add a step that installs Debian packages."""
-        return self._adopt(self._as(_Image).apt(*packages))
+        return self._adopt(_Image.apt(self._as(_Image), *packages))
 
     @classmethod
     def base(cls) -> Self:
@@ -281,7 +299,8 @@ class Image(BaseImage):
     ) -> ImageInfo:
         """Build the image. One that already has the name is replaced once the build has succeeded."""
         return finish(
-            self._as(_Image).build(
+            _Image.build(
+                self._as(_Image),
                 name,
                 on_log=on_log,
                 start=start,
@@ -295,11 +314,11 @@ class Image(BaseImage):
 
     def copy(self, local: Path, remote: Path, *, owner: str | None = None, mode: int | None = None) -> Self:
         """Add a step that copies a local file, or a folder's contents, into the image."""
-        return self._adopt(self._as(_Image).copy(local, remote, owner=owner, mode=mode))
+        return self._adopt(_Image.copy(self._as(_Image), local, remote, owner=owner, mode=mode))
 
     def env(self, variables: Mapping[str, str] | str | None = None, value: str = "", /, **named: str) -> Self:
         """Set environment variables for later steps and for sandboxes: a mapping, a pair, or keywords."""
-        return self._adopt(self._as(_Image).env(variables, value, **named))
+        return self._adopt(_Image.env(self._as(_Image), variables, value, **named))
 
     @classmethod
     def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:
@@ -343,15 +362,15 @@ class Image(BaseImage):
 
     def npm(self, *packages: Command) -> Self:
         """Add a step that installs npm packages."""
-        return self._adopt(self._as(_Image).npm(*packages))
+        return self._adopt(_Image.npm(self._as(_Image), *packages))
 
     def pip(self, *packages: Command) -> Self:
         """Add a step that installs Python packages."""
-        return self._adopt(self._as(_Image).pip(*packages))
+        return self._adopt(_Image.pip(self._as(_Image), *packages))
 
     def ready(self, command: Command, timeout: Duration = 120) -> Self:
         """Set the command whose success shows that the `start` command is ready."""
-        return self._adopt(self._as(_Image).ready(command, timeout))
+        return self._adopt(_Image.ready(self._as(_Image), command, timeout))
 
     @classmethod
     def remove(cls, image: str | ImageInfo, *, idempotency_key: str | None = None) -> None:
@@ -360,21 +379,21 @@ class Image(BaseImage):
 
     def run(self, command: Command, *, user: str | None = None, env: Mapping[str, str] | None = None) -> Self:
         """Add a step that runs text in the image's shell, or a list as it is. `env` is for this step only."""
-        return self._adopt(self._as(_Image).run(command, user=user, env=env))
+        return self._adopt(_Image.run(self._as(_Image), command, user=user, env=env))
 
     def start(
         self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
     ) -> Self:
         """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded."""
-        return self._adopt(self._as(_Image).start(command, ready, timeout))
+        return self._adopt(_Image.start(self._as(_Image), command, ready, timeout))
 
     def user(self, name: str | int) -> Self:
         """Set the user for later steps and for sandboxes, by name or uid."""
-        return self._adopt(self._as(_Image).user(name))
+        return self._adopt(_Image.user(self._as(_Image), name))
 
     def workdir(self, path: Path) -> Self:
         """Set the working folder for later steps and for sandboxes."""
-        return self._adopt(self._as(_Image).workdir(path))
+        return self._adopt(_Image.workdir(self._as(_Image), path))
 
 
 class _Listener(AsyncListener):
@@ -388,11 +407,11 @@ class Listener(BaseListener):
 
     def close(self, *, idempotency_key: str | None = None) -> None:
         """Close the port and end its connections. Its token and its links never work again."""
-        return finish(self._as(_Listener).close(idempotency_key=idempotency_key))
+        return finish(_Listener.close(self._as(_Listener), idempotency_key=idempotency_key))
 
     def link(self, expires_in: Duration = 3600, *, idempotency_key: str | None = None) -> str:
         """Make a URL that needs no token until it expires. In a browser it signs in for the whole site."""
-        return finish(self._as(_Listener).link(expires_in, idempotency_key=idempotency_key))
+        return finish(_Listener.link(self._as(_Listener), expires_in, idempotency_key=idempotency_key))
 
 
 class _Process(AsyncProcess):
@@ -406,27 +425,27 @@ class Process(BaseProcess):
 
     def info(self) -> ProcessInfo:
         """Fetch its present description."""
-        return finish(self._as(_Process).info())
+        return finish(_Process.info(self._as(_Process)))
 
     def kill(self, signal: int | str = 9, *, idempotency_key: str | None = None) -> None:
         """Send it a signal, by number or name. SIGKILL reaches all its descendants."""
-        return finish(self._as(_Process).kill(signal, idempotency_key=idempotency_key))
+        return finish(_Process.kill(self._as(_Process), signal, idempotency_key=idempotency_key))
 
     def output(self, offset: int = 0, follow: bool = True) -> Generator[Chunk, None, None]:
         """Iterate over its output from `offset` until it exits, or with `follow=False` until now."""
-        return iterate(self._as(_Process).output(offset, follow))
+        return iterate(_Process.output(self._as(_Process), offset, follow))
 
     def resize(self, rows: int, cols: int, *, idempotency_key: str | None = None) -> None:
         """Set the size of its terminal."""
-        return finish(self._as(_Process).resize(rows, cols, idempotency_key=idempotency_key))
+        return finish(_Process.resize(self._as(_Process), rows, cols, idempotency_key=idempotency_key))
 
     def wait(self, timeout: Duration | None = None) -> Result:
         """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on."""
-        return finish(self._as(_Process).wait(timeout))
+        return finish(_Process.wait(self._as(_Process), timeout))
 
     def write(self, data: str | bytes, *, close: bool = False, idempotency_key: str | None = None) -> None:
         """Send input. With `close`, the input ends after it."""
-        return finish(self._as(_Process).write(data, close=close, idempotency_key=idempotency_key))
+        return finish(_Process.write(self._as(_Process), data, close=close, idempotency_key=idempotency_key))
 
 
 class _Sandbox(AsyncSandbox):
@@ -458,24 +477,26 @@ class Sandbox(BlockingEventCalls):
     ) -> Approval:
         """Take a checkpoint and sleep until a person decides. This returns as soon as it sleeps."""
         return finish(
-            self._as(_Sandbox).ask(question, action, guard, expires_in, idempotency_key=idempotency_key)
+            _Sandbox.ask(
+                self._as(_Sandbox), question, action, guard, expires_in, idempotency_key=idempotency_key
+            )
         )._as(Approval)
 
     def checkpoint(
         self, name: str | None = None, memory: bool = True, *, idempotency_key: str | None = None
     ) -> Checkpoint:
         """Save this moment. A named checkpoint outlives the sandbox; `memory=False` keeps files alone."""
-        return finish(self._as(_Sandbox).checkpoint(name, memory, idempotency_key=idempotency_key))._as(
-            Checkpoint
-        )
+        return finish(
+            _Sandbox.checkpoint(self._as(_Sandbox), name, memory, idempotency_key=idempotency_key)
+        )._as(Checkpoint)
 
     def checkpoints(self) -> builtins.list[Checkpoint]:
         """List its own checkpoints and those that it descends from, oldest first."""
-        return [each._as(Checkpoint) for each in finish(self._as(_Sandbox).checkpoints())]
+        return [each._as(Checkpoint) for each in finish(_Sandbox.checkpoints(self._as(_Sandbox)))]
 
     def contexts(self) -> builtins.list[Context]:
         """List its interpreters."""
-        return [each._as(Context) for each in finish(self._as(_Sandbox).contexts())]
+        return [each._as(Context) for each in finish(_Sandbox.contexts(self._as(_Sandbox)))]
 
     @classmethod
     def create(
@@ -533,9 +554,9 @@ class Sandbox(BlockingEventCalls):
         self, name: str | None = None, cwd: str | None = None, *, idempotency_key: str | None = None
     ) -> Context:
         """Start another interpreter. One that already has the name is returned as it is."""
-        return finish(self._as(_Sandbox).create_context(name, cwd, idempotency_key=idempotency_key))._as(
-            Context
-        )
+        return finish(
+            _Sandbox.create_context(self._as(_Sandbox), name, cwd, idempotency_key=idempotency_key)
+        )._as(Context)
 
     @classmethod
     def create_service(
@@ -574,15 +595,15 @@ class Sandbox(BlockingEventCalls):
         self, checkpoint: str | BaseCheckpoint, *, idempotency_key: str | None = None
     ) -> Checkpoint:
         """Delete one of its own checkpoints, by id or name. One that it only descends from is not found."""
-        return finish(self._as(_Sandbox).delete_checkpoint(checkpoint, idempotency_key=idempotency_key))._as(
-            Checkpoint
-        )
+        return finish(
+            _Sandbox.delete_checkpoint(self._as(_Sandbox), checkpoint, idempotency_key=idempotency_key)
+        )._as(Checkpoint)
 
     def diff(
         self, checkpoint: str | BaseCheckpoint, to: str | BaseCheckpoint | None = None, *, under: Path = "/"
     ) -> builtins.list[Difference]:
         """List the paths that changed since a checkpoint, up to now or to a second one. It wakes nothing."""
-        return finish(self._as(_Sandbox).diff(checkpoint, to, under=under))
+        return finish(_Sandbox.diff(self._as(_Sandbox), checkpoint, to, under=under))
 
     def exec(
         self,
@@ -598,8 +619,16 @@ class Sandbox(BlockingEventCalls):
     ) -> Result:
         """Run a command to its end: text in a shell, or a list as it is. `check` raises if it fails."""
         return finish(
-            self._as(_Sandbox).exec(
-                command, cwd, env, user, stdin, timeout, check, idempotency_key=idempotency_key
+            _Sandbox.exec(
+                self._as(_Sandbox),
+                command,
+                cwd,
+                env,
+                user,
+                stdin,
+                timeout,
+                check,
+                idempotency_key=idempotency_key,
             )
         )
 
@@ -616,14 +645,21 @@ class Sandbox(BlockingEventCalls):
     ) -> Generator[ProcessInfo | Chunk, None, None]:
         """Run a command with no limit on output. Yields a `ProcessInfo`, `Chunk`s, then a `ProcessInfo`."""
         return iterate(
-            self._as(_Sandbox).exec_stream(
-                command, cwd, env, user, timeout, keep_stdin=keep_stdin, idempotency_key=idempotency_key
+            _Sandbox.exec_stream(
+                self._as(_Sandbox),
+                command,
+                cwd,
+                env,
+                user,
+                timeout,
+                keep_stdin=keep_stdin,
+                idempotency_key=idempotency_key,
             )
         )
 
     def export(self, file: File, *, progress: ExportProgress | None = None) -> int:
         """Write its present state, and all that it runs on, to one file. Returns the file's size."""
-        return finish(self._as(_Sandbox).export(file, progress=progress))
+        return finish(_Sandbox.export(self._as(_Sandbox), file, progress=progress))
 
     @property
     def files(self) -> Files:
@@ -646,7 +682,9 @@ class Sandbox(BlockingEventCalls):
         return [
             self._adopt(each)
             for each in finish(
-                self._as(_Sandbox).fork(count, labels, ttl, volumes=volumes, idempotency_key=idempotency_key)
+                _Sandbox.fork(
+                    self._as(_Sandbox), count, labels, ttl, volumes=volumes, idempotency_key=idempotency_key
+                )
             )
         ]
 
@@ -674,7 +712,7 @@ class Sandbox(BlockingEventCalls):
 
     def info(self) -> SandboxInfo:
         """Fetch its present state and settings. This never wakes it."""
-        return finish(self._as(_Sandbox).info())
+        return finish(_Sandbox.info(self._as(_Sandbox)))
 
     @classmethod
     def list(
@@ -697,26 +735,28 @@ class Sandbox(BlockingEventCalls):
         For a port that is open already, this sets the options and keeps the URL and the token.
         """
         return finish(
-            self._as(_Sandbox).listener(port, public, tcp, host_header, idempotency_key=idempotency_key)
+            _Sandbox.listener(
+                self._as(_Sandbox), port, public, tcp, host_header, idempotency_key=idempotency_key
+            )
         )._as(Listener)
 
     def listeners(self) -> builtins.list[Listener]:
         """List its open ports."""
-        return [each._as(Listener) for each in finish(self._as(_Sandbox).listeners())]
+        return [each._as(Listener) for each in finish(_Sandbox.listeners(self._as(_Sandbox)))]
 
     def pause(
         self, tier: Tier = "memory", wait: bool = True, *, idempotency_key: str | None = None
     ) -> SandboxInfo:
         """Freeze and save it, until `resume()`. With `wait=False` the save goes on in the background."""
-        return finish(self._as(_Sandbox).pause(tier, wait, idempotency_key=idempotency_key))
+        return finish(_Sandbox.pause(self._as(_Sandbox), tier, wait, idempotency_key=idempotency_key))
 
     def process(self, id_or_name: str) -> Process:
         """Find one of its processes by id or name."""
-        return finish(self._as(_Sandbox).process(id_or_name))._as(Process)
+        return finish(_Sandbox.process(self._as(_Sandbox), id_or_name))._as(Process)
 
     def processes(self) -> builtins.list[Process]:
         """List the processes that were started through Torpor."""
-        return [each._as(Process) for each in finish(self._as(_Sandbox).processes())]
+        return [each._as(Process) for each in finish(_Sandbox.processes(self._as(_Sandbox)))]
 
     @classmethod
     def project_usage(
@@ -733,7 +773,7 @@ class Sandbox(BlockingEventCalls):
 
     def promote(self, *, idempotency_key: str | None = None) -> Self:
         """Give this fork's state to its source, which is returned. The fork ends."""
-        return self._adopt(finish(self._as(_Sandbox).promote(idempotency_key=idempotency_key)))
+        return self._adopt(finish(_Sandbox.promote(self._as(_Sandbox), idempotency_key=idempotency_key)))
 
     def request(
         self,
@@ -754,7 +794,8 @@ class Sandbox(BlockingEventCalls):
         If `blocking`, the sandbox sleeps until the reply has come.
         """
         return finish(
-            self._as(_Sandbox).request(
+            _Sandbox.request(
+                self._as(_Sandbox),
                 method,
                 url,
                 params=params,
@@ -770,13 +811,13 @@ class Sandbox(BlockingEventCalls):
 
     def resume(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """Let a paused or sleeping sandbox go on, with the same processes."""
-        return finish(self._as(_Sandbox).resume(idempotency_key=idempotency_key))
+        return finish(_Sandbox.resume(self._as(_Sandbox), idempotency_key=idempotency_key))
 
     def rollback(
         self, checkpoint: str | BaseCheckpoint, *, idempotency_key: str | None = None
     ) -> SandboxInfo:
         """Run on from a checkpoint. What it had until now becomes a checkpoint of the kind `undo`."""
-        return finish(self._as(_Sandbox).rollback(checkpoint, idempotency_key=idempotency_key))
+        return finish(_Sandbox.rollback(self._as(_Sandbox), checkpoint, idempotency_key=idempotency_key))
 
     def run_code(
         self,
@@ -797,7 +838,8 @@ class Sandbox(BlockingEventCalls):
         A `context` given by name is made on first use. The `on_` functions get the output as it comes.
         """
         return finish(
-            self._as(_Sandbox).run_code(
+            _Sandbox.run_code(
+                self._as(_Sandbox),
                 code,
                 context,
                 timeout,
@@ -818,7 +860,9 @@ class Sandbox(BlockingEventCalls):
 
         With `unlisted="ask"`, a connection to any other host waits for a person's decision.
         """
-        return finish(self._as(_Sandbox).set_egress(egress, unlisted, idempotency_key=idempotency_key))
+        return finish(
+            _Sandbox.set_egress(self._as(_Sandbox), egress, unlisted, idempotency_key=idempotency_key)
+        )
 
     def set_recovery(
         self,
@@ -831,7 +875,9 @@ class Sandbox(BlockingEventCalls):
 
         The `idempotent` ones honour `Idempotency-Key`, so a request whose outcome is unknown is sent again.
         """
-        return finish(self._as(_Sandbox).set_recovery(intercept, idempotent, idempotency_key=idempotency_key))
+        return finish(
+            _Sandbox.set_recovery(self._as(_Sandbox), intercept, idempotent, idempotency_key=idempotency_key)
+        )
 
     def sleep(
         self,
@@ -842,7 +888,9 @@ class Sandbox(BlockingEventCalls):
         idempotency_key: str | None = None,
     ) -> SandboxInfo:
         """Freeze and save it like `pause()`, until any call or traffic that needs the guest wakes it."""
-        return finish(self._as(_Sandbox).sleep(tier, wake_after, wait=wait, idempotency_key=idempotency_key))
+        return finish(
+            _Sandbox.sleep(self._as(_Sandbox), tier, wake_after, wait=wait, idempotency_key=idempotency_key)
+        )
 
     def spawn(
         self,
@@ -862,7 +910,8 @@ class Sandbox(BlockingEventCalls):
     ) -> Process:
         """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
         return finish(
-            self._as(_Sandbox).spawn(
+            _Sandbox.spawn(
+                self._as(_Sandbox),
                 command,
                 name,
                 pty,
@@ -883,19 +932,19 @@ class Sandbox(BlockingEventCalls):
 
         A failed one gets the newest files that were saved, and `warning` says how far back they go.
         """
-        return finish(self._as(_Sandbox).start(idempotency_key=idempotency_key))
+        return finish(_Sandbox.start(self._as(_Sandbox), idempotency_key=idempotency_key))
 
     def stop(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """End its processes and keep its files."""
-        return finish(self._as(_Sandbox).stop(idempotency_key=idempotency_key))
+        return finish(_Sandbox.stop(self._as(_Sandbox), idempotency_key=idempotency_key))
 
     def terminate(self, *, idempotency_key: str | None = None) -> SandboxInfo:
         """End it for good. Its named checkpoints and its events stay."""
-        return finish(self._as(_Sandbox).terminate(idempotency_key=idempotency_key))
+        return finish(_Sandbox.terminate(self._as(_Sandbox), idempotency_key=idempotency_key))
 
     def timeline(self, since: Moment = None, until: Moment = None) -> builtins.list[Interval]:
         """List the last 1,000 intervals that it spent in one state, oldest first."""
-        return finish(self._as(_Sandbox).timeline(since, until))
+        return finish(_Sandbox.timeline(self._as(_Sandbox), since, until))
 
     def update(
         self,
@@ -909,7 +958,8 @@ class Sandbox(BlockingEventCalls):
     ) -> SandboxInfo:
         """Change the settings that are given. None clears a name or a time; `labels` replaces them all."""
         return finish(
-            self._as(_Sandbox).update(
+            _Sandbox.update(
+                self._as(_Sandbox),
                 name=name,
                 labels=labels,
                 idle_timeout=idle_timeout,
@@ -921,7 +971,7 @@ class Sandbox(BlockingEventCalls):
 
     def usage(self, since: Moment = None, until: Moment = None) -> Usage:
         """Return its metered time, storage and cost, between two moments if they are given."""
-        return finish(self._as(_Sandbox).usage(since, until))
+        return finish(_Sandbox.usage(self._as(_Sandbox), since, until))
 
 
 class _Secret(AsyncSecret):
@@ -995,7 +1045,7 @@ class Volume(BaseVolume):
 
     def delete(self, *, idempotency_key: str | None = None) -> None:
         """Remove it and its files for good. No sandbox but a terminated one may have it."""
-        return finish(self._as(_Volume).delete(idempotency_key=idempotency_key))
+        return finish(_Volume.delete(self._as(_Volume), idempotency_key=idempotency_key))
 
     @classmethod
     def get(cls, name: str) -> Self:
@@ -1009,8 +1059,8 @@ class Volume(BaseVolume):
 
     def update(self, *, size_mb: int, idempotency_key: str | None = None) -> None:
         """Change its size, also while it is mounted."""
-        return finish(self._as(_Volume).update(size_mb=size_mb, idempotency_key=idempotency_key))
+        return finish(_Volume.update(self._as(_Volume), size_mb=size_mb, idempotency_key=idempotency_key))
 
     def used_bytes(self) -> int:
         """Fetch how many bytes of its size are taken now."""
-        return finish(self._as(_Volume).used_bytes())
+        return finish(_Volume.used_bytes(self._as(_Volume)))
