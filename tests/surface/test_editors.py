@@ -28,6 +28,8 @@ VALUES = {
     "({await_}Sandbox.list())[0]": "Sandbox",
     "({await_}sb.fork())[0]": "Sandbox",
     "{await_}Sandbox.import_('a')": "Sandbox",
+    "sb.last_info": "SandboxInfo",
+    "({await_}sb.spawn('a')).last_info": "ProcessInfo",
     "sb.files": "Files",
     "sb.files.watch()": "Watch",
     "{await_}sb.spawn('a')": "Process",

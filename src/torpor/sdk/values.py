@@ -7,7 +7,7 @@ import datetime
 import enum
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
 from torpor.errors import InvalidError
@@ -30,6 +30,7 @@ State = Literal["running", "sleeping", "paused", "stopped", "failed", "terminate
 Tier = Literal["memory", "disk", "archive"]
 Unlisted = Literal["deny", "ask"]
 IfExists = Literal["error", "get"]
+V = TypeVar("V", bound="Value")  # stands for `Self`, which Jedi would take for `Value` itself
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -64,7 +65,7 @@ class Value:
     """The base of the frozen records that calls return."""
 
     @classmethod
-    def from_json(cls, body: Mapping[str, Any]) -> Self:
+    def from_json(cls: type[V], body: Mapping[str, Any]) -> V:
         """Build one from a server's reply. Fields that a newer server has added are dropped."""
         return cls(
             **{field.name: body[field.name] for field in dataclasses.fields(cls) if field.name in body}
