@@ -224,3 +224,19 @@ def test_stored_images_get_their_makers_from_the_trail(url, services):
     SharedRecords(url, "a", 60).close()
     by_agents = "SELECT name FROM images WHERE description ->> 'agent_id' IS NOT NULL"
     assert services[0].query(by_agents, database) == [("theirs",)]
+
+
+async def test_a_host_that_knows_no_migrating_column_still_sets_and_clears_it(join):
+    records = await join("a")
+    await records.write(lambda connection: sandboxes.insert(connection, sandbox("one")))
+
+    async def migrating_after(**values):
+        await records.write(lambda connection: connection.execute(sandboxes.table.update(), values).close())
+        return (await records.read(lambda connection: sandboxes.get(connection, "one"))).migrating
+
+    assert await migrating_after(state=State.SLEEPING, wake_at=0)
+    assert await migrating_after(host="b")
+    assert not await migrating_after(state=State.RUNNING, wake_at=None)
+    assert await migrating_after(state=State.SLEEPING, wake_at=0, migrating=True)
+    assert not await migrating_after(wake_at=12.5)
+    assert not await migrating_after(wake_at=None)
