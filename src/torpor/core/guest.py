@@ -32,7 +32,7 @@ class Reading:
 class Guest:
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self.instance = instance
-        self.config: dict[str, Any] = {}  # what the agent was last told
+        self.config: dict[str, Any] = {}  # the configuration that the guest agent last got
         self.metered = Reading()  # how much of its reading the records already hold
         self.death: str | None = None
         self.on_death: Callable[[str], None] | None = None

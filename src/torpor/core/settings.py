@@ -28,7 +28,7 @@ class FleetSettings(Section):
     lease: Duration = Field(default=15, ge=1, le=3600)
     link_address: str | None = None  # HOST or HOST:PORT, where the other hosts reach this one
     runtimes: str | list[str] = ""  # those that this host offers; by default, those that it can run
-    drain_time: Duration = 300  # how long a host that is told to stop goes on moving sandboxes away
+    drain_time: Duration = 300  # how long a host that is stopping goes on migrating its sandboxes
 
 
 def operator_key(home: Path, settings: HostSettings) -> bytes:

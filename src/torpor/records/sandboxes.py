@@ -105,7 +105,7 @@ class SandboxRecord:
     warning: str | None = None  # what it lost, from a start after a failure until its next start or rollback
     agent_id: str | None = None  # the agent key that made it; None if an admin did
     # The daemon put it to sleep only to run it again: on another host, or on this one after a restart.
-    # It keeps its place in quotas and its run timeout.
+    # It keeps its place in quotas and its run timeout. Its `wake_at` is 0, which wakes it on any host.
     migrating: bool = False
     number: int = 0
 

@@ -254,7 +254,7 @@ async def wake_locked(
         await guest.release(REST_HOLD)
         with launching.fail_streams_on_exit(guest):
             await guest.tell(config)
-            # A save unmaps the agent's program. It can fault that in while this answer is on its way.
+            # A save unmaps the guest agent's program. It can fault that in while this answer travels.
             guest.channel.open("ping").reset()
         return
     guest = await launching.start_guest(host, record, await saving.head(host, record), channel=slot.parked)

@@ -18,7 +18,7 @@ from torpor.e2b.bodies import Body, Word, make_router, rfc3339
 from torpor.e2b.envd.transfers import DOWNLOAD
 from torpor.errors import NotFoundError
 from torpor.features.volumes import sizes, store
-from torpor.features.volumes.files import Entry, Permissions, VolumeFiles
+from torpor.features.volumes.files import Permissions, VolumeEntry, VolumeFiles
 from torpor.records import volumes as rows
 from torpor.records.volumes import VolumeRecord
 from torpor.routes.access import Call, Read, Run
@@ -97,7 +97,7 @@ async def _open(request: Request, volume_id: str) -> VolumeFiles:
 Files = Annotated[VolumeFiles, Depends(_open)]
 
 
-def _entry(entry: Entry) -> dict[str, Any]:
+def _entry(entry: VolumeEntry) -> dict[str, Any]:
     path = entry.path.encode(errors="replace").decode()
     shown = {"name": path.rpartition("/")[2] or "/", "path": path, "type": entry.type, "size": entry.size}
     shown |= {"mode": entry.mode, "uid": entry.uid, "gid": entry.gid}

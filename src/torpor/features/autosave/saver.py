@@ -13,7 +13,7 @@ from torpor.core.host import Host, coded_errors, operation
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.slots import OvertakenError, Slot
 from torpor.errors import DamagedError, TorporError, UnavailableError
-from torpor.features.autosave.transfer import Transfer
+from torpor.features.autosave.transfer import BackgroundSave
 from torpor.units import format_duration
 
 _IDLE_POLL, _BUSY_POLL = 2.0, 1.0  # seconds between polls, with everything saved and with something to save
@@ -169,7 +169,7 @@ class Saver:
 
     async def _save(self) -> None:
         await self._await_lull()
-        async with Transfer.begin(self._host, self._slot, self._guest, afresh=self._afresh) as transfer:
+        async with BackgroundSave.begin(self._host, self._slot, self._guest, afresh=self._afresh) as transfer:
             while True:
                 requests, now = list(self._requests), self._host.clock.now()
                 self._raced, self._quiet, self._cut_at = not self._quiet, False, self._host.clock.steady()
@@ -187,7 +187,7 @@ class Saver:
             self._current_at = now
             self._answer(requests)
 
-    async def _cut(self, transfer: Transfer) -> bool:
+    async def _cut(self, transfer: BackgroundSave) -> bool:
         for _ in range(_PLAIN_CUTS):
             if not await transfer.copy():
                 break

@@ -46,7 +46,7 @@ class _Reply(BaseModel):
     used: int = Field(default=0, ge=0)
 
 
-class Transfer:
+class BackgroundSave:
     """One save. Make it with `begin`, then `copy` and `cut` until a cut succeeds, and `finish`."""
 
     _writer: Writer
@@ -63,7 +63,9 @@ class Transfer:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def begin(cls, host: Host, slot: Slot, guest: Guest, *, afresh: bool) -> AsyncIterator[Transfer]:
+    async def begin(
+        cls, host: Host, slot: Slot, guest: Guest, *, afresh: bool
+    ) -> AsyncIterator[BackgroundSave]:
         """Start a save that builds on the sandbox's former one, or on its fork source's, unless `afresh`."""
 
         def bases(connection: sa.Connection) -> list[CheckpointRecord]:

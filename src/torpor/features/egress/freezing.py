@@ -18,7 +18,7 @@ from torpor.network.flows import Flow, FlowObserver
 from torpor.network.outbound import Outbound
 from torpor.records.sandboxes import SandboxRecord, State
 
-HOLD = "waiting"
+_WAITING_HOLD = "waiting"
 _CALM_SECONDS = 0.25  # with no traffic and hardly any CPU, before the first freeze
 _CALM_CPU = 0.1  # of one core. It is counted in ticks of 10 ms, so the guest agent's answer is final.
 _FROZEN_SECONDS = 0.235  # with the freeze and the thaw themselves, a round takes 250 ms
@@ -84,11 +84,11 @@ class _Freezer:
     async def _one_round(self) -> None:
         with contextlib.suppress(TorporError):  # it has died, which the channel reports
             try:
-                await self._guest.hold(HOLD)
+                await self._guest.hold(_WAITING_HOLD)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stirred.wait(), _FROZEN_SECONDS)
             finally:
-                await self._guest.release(HOLD)
+                await self._guest.release(_WAITING_HOLD)
 
     async def _is_idle(self) -> bool:
         """Lets overdue timers run, and tells whether every thread has gone back to waiting."""

@@ -127,7 +127,7 @@ class Images(Feature):
         host, limit = self.host, self.settings.image_max_size
         size = {"memory_mb": self.settings.build_memory // MIB, "disk_mb": max(16, limit // MIB)}
         spec = Spec(egress=recipe.egress).changed(**size)
-        access = pulls.Access.of_caller(recipe.egress)
+        access = pulls.PullAccess.of_caller(recipe.egress)
         steps = StepRunner(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
         async with (cache := self.cache.of(project_id)).workspace() as workspace:
             blob, config = await Builder(recipe, steps, cache, workspace, limit, log).build()

@@ -39,14 +39,14 @@ _PROXY = Target("127.255.255.254", 3128)  # inside the namespace
 
 
 @dataclass(frozen=True)
-class Access:
+class PullAccess:
     """What a caller's pulls may use. A cached pull serves only those who have the same."""
 
     rules: tuple[str, ...]
     owner: bool  # the host's owner has their own logins, and may use a private registry or mirror
 
     @classmethod
-    def of_caller(cls, egress: Sequence[str] | None) -> Access:
+    def of_caller(cls, egress: Sequence[str] | None) -> PullAccess:
         """The access of the current caller.
 
         `egress` is the build's, once admitted. It narrows only the build's steps, but may open private
@@ -78,7 +78,7 @@ class _Outbound(Outbound):
 
 
 async def pull(
-    host: Host, access: Access, reference: str, login: Login | None, folder: Path, limit: int, log: Log
+    host: Host, access: PullAccess, reference: str, login: Login | None, folder: Path, limit: int, log: Log
 ) -> None:
     _check_server(reference)
     uplink = host.use(Egress).uplink

@@ -50,7 +50,7 @@ class StepRunner:
     spec: Spec
     limit: int
     find: Callable[[str], Awaitable[Image | None]]
-    access: pulls.Access
+    access: pulls.PullAccess
 
     @property
     def pull_scope(self) -> object:

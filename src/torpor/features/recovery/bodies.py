@@ -22,7 +22,7 @@ _PIECE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Body:
+class StoredBody:
     """Where a body is stored.
 
     The fields are named as the columns are. A file's name ends with the digest of its bytes.
@@ -55,12 +55,12 @@ class Spool:
             self._file = self._file or self._staged.open("wb", buffering=_PIECE)
             await asyncio.to_thread(self._file.write, held)
 
-    async def finish(self, *, lasting: bool = True) -> Body:
+    async def finish(self, *, lasting: bool = True) -> StoredBody:
         if self._file is None:
-            return Body(bytes(self._held))
+            return StoredBody(bytes(self._held))
         return await asyncio.to_thread(self._publish, self._file, lasting)
 
-    def _publish(self, file: BinaryIO, lasting: bool) -> Body:
+    def _publish(self, file: BinaryIO, lasting: bool) -> StoredBody:
         with file:
             file.write(self._held)
             file.flush()
@@ -68,7 +68,7 @@ class Spool:
                 os.fsync(file.fileno())
         target = self._staged.with_suffix(f".{self.digest}")
         durable.publish(self._staged, target)
-        return Body(body_file=target.name)
+        return StoredBody(body_file=target.name)
 
     async def discard(self) -> None:
         if self._file is not None:
@@ -98,7 +98,7 @@ class Bodies:
         finally:
             await spool.discard()
 
-    async def read(self, body: Body) -> AsyncIterator[bytes]:
+    async def read(self, body: StoredBody) -> AsyncIterator[bytes]:
         if body.body:
             yield body.body
         if body.body_file:
@@ -106,7 +106,7 @@ class Bodies:
                 while data := await asyncio.to_thread(file.read, _PIECE):
                     yield data
 
-    async def check(self, body: Body) -> None:
+    async def check(self, body: StoredBody) -> None:
         if body.body_file is None:
             return
         path = self._folder / body.body_file

@@ -20,7 +20,7 @@ from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.features.egress.requests import NEVER_SENT
 from torpor.features.recovery import matching
 from torpor.features.recovery.allowance import ROW_BYTES, Allowance
-from torpor.features.recovery.bodies import INLINE_BYTES, Body
+from torpor.features.recovery.bodies import INLINE_BYTES, StoredBody
 from torpor.features.recovery.journal import ENTRY_BYTES, Incarnation, Journal
 from torpor.features.recovery.matching import Effect
 from torpor.features.recovery.responses import MAX_RESPONSE_BYTES, Responses
@@ -163,7 +163,7 @@ class Effects:
                     this = effects.c.id == effect.id
                     await self._host.records.write(lambda c: journal.delete(c, effects, this))
             elif isinstance(error, TorporError) and effect.key is None:
-                await self._responses.record(slot, effect, {"error": error.to_json()}, Body())
+                await self._responses.record(slot, effect, {"error": error.to_json()}, StoredBody())
             self._responses.settle(incarnation, effect)
             raise
         faults.point("request-sent")

@@ -15,7 +15,7 @@ from torpor.core.feature import Feature
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.slots import Slot
-from torpor.features.recovery.bodies import Bodies, Body
+from torpor.features.recovery.bodies import Bodies, StoredBody
 from torpor.features.recovery.settings import RecoverySettings
 from torpor.network.flows import Flow
 from torpor.records import journal, sandboxes
@@ -141,11 +141,11 @@ class Journal(Feature):
         if state.size >= self.settings.recovery_journal_size:
             state.outgrown.set()
 
-    def row(self, record: SandboxRecord, entry_id: str, body: Body | None = None) -> dict[str, Any]:
+    def row(self, record: SandboxRecord, entry_id: str, body: StoredBody | None = None) -> dict[str, Any]:
         own = {"project_id": record.project_id, "sandbox_id": record.id, "at": self.host.clock.now()}
-        return own | {"id": entry_id} | vars(body or Body())
+        return own | {"id": entry_id} | vars(body or StoredBody())
 
-    async def share(self, slot: Slot, body: Body) -> Body:
+    async def share(self, slot: Slot, body: StoredBody) -> StoredBody:
         """In a fleet, put a body's file where the host that takes over will find it."""
         if body.body_file is not None:
             path = self.bodies.path(body.body_file)
@@ -160,7 +160,7 @@ class Journal(Feature):
                 await self.host.cluster.fetch_file(record.project_id, self.bodies.path(name))
 
     async def add(
-        self, slot: Slot, entry_id: str, step: EntryKind, data: dict[str, Any], body: Body | None = None
+        self, slot: Slot, entry_id: str, step: EntryKind, data: dict[str, Any], body: StoredBody | None = None
     ) -> None:
         """Append an entry.
 

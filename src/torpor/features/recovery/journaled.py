@@ -15,7 +15,7 @@ from torpor.core.lifecycle import attaching, calls
 from torpor.core.slots import Slot
 from torpor.errors import LimitError, TorporError, UnavailableError
 from torpor.features.recovery import output_digests
-from torpor.features.recovery.bodies import Body
+from torpor.features.recovery.bodies import StoredBody
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, JournalState, perform
 from torpor.features.recovery.unrecorded import UnrecordedTraffic
 from torpor.records.journal import EntryKind
@@ -69,7 +69,7 @@ async def mutate(
         channel = await caught_up(host, sandbox_id, why)
         if not slot.record.spec.recover:
             return await perform(channel, method, params, body)
-        journal, kept, size = host.use(Journal), Body(), 0
+        journal, kept, size = host.use(Journal), StoredBody(), 0
         if body is not None:
             async with journal.bodies.spool() as spool:
                 async for data in body:
@@ -102,7 +102,13 @@ def _unanswered(state: JournalState) -> Iterator[str]:
 
 
 async def _record_call(
-    journal: Journal, slot: Slot, entry_id: str, method: str, params: dict[str, Any], body: Body, size: int
+    journal: Journal,
+    slot: Slot,
+    entry_id: str,
+    method: str,
+    params: dict[str, Any],
+    body: StoredBody,
+    size: int,
 ) -> None:
     state = journal.state(slot)
     read_to, state.read_to = state.read_to, {}
@@ -175,7 +181,7 @@ async def joinable(
         journal = host.use(Journal)
         params = params | {"generation": None}
         with _unanswered(journal.state(slot)) as entry_id:
-            await _record_call(journal, slot, entry_id, method, params, Body(body), len(body))
+            await _record_call(journal, slot, entry_id, method, params, StoredBody(body), len(body))
             yield result
         await _record_outcome(journal, slot, entry_id, method, params, result)
 

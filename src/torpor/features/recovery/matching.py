@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from torpor.errors import ConflictError
 from torpor.features.recovery.allowance import ROW_BYTES, Allowance
-from torpor.features.recovery.bodies import Body
+from torpor.features.recovery.bodies import StoredBody
 from torpor.features.recovery.unrecorded import IS_MARK
 from torpor.records import approvals, journal
 from torpor.records.journal import EffectState, effects
@@ -30,13 +30,13 @@ class Effect:
     key: str | None
     is_new: bool = False
     outcome: dict[str, Any] | None = None
-    body: Body = dataclasses.field(default_factory=Body)
+    body: StoredBody = dataclasses.field(default_factory=StoredBody)
     differs: bool = False  # it stands in for a request that is not quite the same
 
 
 def _from_row(row: sa.Row[Any]) -> Effect:
     journal.require_readable(row.version)
-    return Effect(row.id, row.key, False, row.outcome, Body(row.body, row.body_file))
+    return Effect(row.id, row.key, False, row.outcome, StoredBody(row.body, row.body_file))
 
 
 def get(connection: sa.Connection, effect_id: str) -> Effect | None:

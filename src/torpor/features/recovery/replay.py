@@ -17,7 +17,7 @@ from torpor.core.lifecycle import calls
 from torpor.core.slots import Slot
 from torpor.errors import ConflictError, TorporError
 from torpor.features.recovery import output_digests
-from torpor.features.recovery.bodies import Body
+from torpor.features.recovery.bodies import StoredBody
 from torpor.features.recovery.journal import ENTRY_BYTES, Journal, perform
 from torpor.features.recovery.journaled import CUT_OFF, RUN_CODE, START, guest_method
 from torpor.records import journal
@@ -113,7 +113,11 @@ class Replay:
         return await perform(channel, method, params, body)
 
     async def _make(self, entry: Entry) -> None:
-        method, params, body = entry.data["method"], entry.data["params"], Body(entry.body, entry.body_file)
+        method, params, body = (
+            entry.data["method"],
+            entry.data["params"],
+            StoredBody(entry.body, entry.body_file),
+        )
         await self._journal.bodies.check(body)
         for process_id, offset in entry.data["read_to"].items():
             await self._await_output(process_id, offset, entry.at - self._last_at)
@@ -121,7 +125,7 @@ class Replay:
             self._commands[params["spec"]["id"]] = entry
             pid = self._pids.get(params["spec"]["id"])
             params = params | {"pid": pid, "recovery": self._name}
-        sent = None if body == Body() else self._journal.bodies.read(body)
+        sent = None if body == StoredBody() else self._journal.bodies.read(body)
         # Its own task, since the call may outlast the replay, and its caller may be waiting for it.
         task = asyncio.create_task(self._call(guest_method(method), params, sent))
         self._state.replaying.add(entry.id)

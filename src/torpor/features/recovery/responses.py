@@ -12,7 +12,7 @@ from torpor import errors, faults
 from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.features.recovery.allowance import Allowance
-from torpor.features.recovery.bodies import Body
+from torpor.features.recovery.bodies import StoredBody
 from torpor.features.recovery.journal import Incarnation, Journal
 from torpor.features.recovery.matching import Effect
 from torpor.features.recovery.unrecorded import UnrecordedTraffic
@@ -70,7 +70,7 @@ class Responses:
                 else:
                     await self._host.use(UnrecordedTraffic).mark_loss(slot)
 
-    async def record(self, slot: Slot, effect: Effect, outcome: dict[str, Any], body: Body) -> None:
+    async def record(self, slot: Slot, effect: Effect, outcome: dict[str, Any], body: StoredBody) -> None:
         query = effects.update().where(effects.c.id == effect.id)
         await self._host.records.write(lambda c: c.execute(query, {"outcome": outcome, **vars(body)}).close())
         faults.point("response-recorded")

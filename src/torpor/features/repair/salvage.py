@@ -18,14 +18,14 @@ _SCHEMA_TABLES = ("alembic_version", "applied_revisions")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class RecordsFile:
     name: str  # of its file
     whole: bool
     current: bool  # it is whole, and the stamp or the mirror shows that it has every commit
     commits: int
 
 
-def best(home: Path, *, records_are_right: bool) -> Source | None:
+def best(home: Path, *, records_are_right: bool) -> RecordsFile | None:
     found = {name: source for name in (mirror.NAME, sqlite_files.NAME) if (source := _inspect(home, name))}
     own, copy = found.get(sqlite_files.NAME), found.get(mirror.NAME)
     if own and records_are_right:
@@ -40,7 +40,7 @@ def best(home: Path, *, records_are_right: bool) -> Source | None:
     )
 
 
-def _inspect(home: Path, name: str) -> Source | None:
+def _inspect(home: Path, name: str) -> RecordsFile | None:
     position = stamp.read(home)
     with contextlib.suppress(sa.exc.DatabaseError), sqlite_files.peek(home / name) as connection:
         if not sa.inspect(connection).has_table(sandboxes.table.name):
@@ -49,11 +49,11 @@ def _inspect(home: Path, name: str) -> Source | None:
         with contextlib.suppress(sa.exc.DatabaseError):
             commits = connection.scalar(sa.select(sa.func.sum(stamp.runs.c.commits))) or 0
             current = whole and (position is None or stamp.reached(connection, position))
-        return Source(name, whole, current, commits)
+        return RecordsFile(name, whole, current, commits)
     return None
 
 
-def copy(home: Path, source: Source | None, target: Path) -> list[str]:
+def copy(home: Path, source: RecordsFile | None, target: Path) -> list[str]:
     """Write records of today's schema to `target`. Returns the tables that could not be read to their end."""
     sqlite_files.remove(target)
     if source is not None and source.whole:

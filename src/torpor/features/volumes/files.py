@@ -40,7 +40,7 @@ class Permissions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class VolumeEntry:
     path: str
     type: str
     size: int
@@ -89,12 +89,12 @@ def _owner(descriptor: int) -> tuple[int, int]:
     return (0, 0) if stat.S_ISLNK(status.st_mode) else owners.stored(_link(descriptor))
 
 
-def _describe(descriptor: int, parts: list[str]) -> Entry:
+def _describe(descriptor: int, parts: list[str]) -> VolumeEntry:
     status = os.fstat(descriptor)
     kind = _TYPES.get(stat.S_IFMT(status.st_mode), "unknown")
     target = os.readlink("", dir_fd=descriptor) if kind == "symlink" else None
     facts = status.st_size, stat.S_IMODE(status.st_mode), *_owner(descriptor)
-    return Entry(
+    return VolumeEntry(
         "/" + "/".join(parts), kind, *facts, status.st_atime, status.st_mtime, status.st_ctime, target
     )
 
@@ -159,17 +159,17 @@ class VolumeFiles:
             if _owner(root)[0] == 0 and next(entries, None) is None:
                 _apply(root, Permissions(_DEFAULT_ID, _DEFAULT_ID))
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> VolumeEntry:
         with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             return _describe(found, parts)
 
-    def change(self, path: str, given: Permissions) -> Entry:
+    def change(self, path: str, given: Permissions) -> VolumeEntry:
         with _explained(path), closing(self._reach(parts := _parts(path))) as found:
             _apply(found, given)
             return _describe(found, parts)
 
-    def listed(self, path: str, depth: int) -> list[Entry]:
-        entries: list[Entry] = []
+    def listed(self, path: str, depth: int) -> list[VolumeEntry]:
+        entries: list[VolumeEntry] = []
 
         def add(folder: int, parts: list[str], left: int) -> None:
             with closing(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)) as readable:
@@ -189,7 +189,7 @@ class VolumeFiles:
             add(top, parts, depth)
         return entries
 
-    def mkdir(self, path: str, given: Permissions, *, parents: bool) -> Entry:
+    def mkdir(self, path: str, given: Permissions, *, parents: bool) -> VolumeEntry:
         parts, given = _parts(path), given.or_defaults(0o755)
         self._give_if_empty()
         with _explained(path):
@@ -217,7 +217,7 @@ class VolumeFiles:
 
     async def write(
         self, path: str, body: AsyncIterable[bytes], given: Permissions, *, replace: bool
-    ) -> Entry:
+    ) -> VolumeEntry:
         """Write a file, which appears whole or not at all. Folders above it are made."""
         if not (parts := _parts(path)):
             raise InvalidError("give the path of a file", code="bad_path")
