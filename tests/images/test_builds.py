@@ -51,6 +51,9 @@ def test_steps_on_base(home, tmp_path, fresh):
     command = "cat /opt/note; echo; echo $A; pwd; whoami; stat -c %U note /opt/note; ls /etc/issue || env"
     *lines, environment = said(built, command).split("\n", 6)
     assert lines == [fresh, "1 $B", "/home/user", "user", "user", "root"] and "HOME=" in environment
+    (
+        config.cache() / "builds/v2/default/blobs" / built.digest
+    ).unlink()  # large, and of no use to a later run
 
 
 def test_the_settings_hold_in_terminals_forks_and_after_a_stop(tiny):

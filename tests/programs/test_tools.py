@@ -45,7 +45,9 @@ def start_postgresql(box):
     shell(box, "sudo service postgresql start && sudo -u postgres createuser -s user && createdb")
 
 
-def test_postgresql_under_load_is_sound_after_a_crash(home, box):
+def test_postgresql_under_load_is_sound_after_a_crash(new_home, tools):
+    home = new_home(TORPOR_AUTOSAVE="6s")  # busy files are saved only after half of this
+    box = Sandbox.create(image=image(tools))
     start_postgresql(box)
     shell(box, "pgbench -qi")
     load = box.spawn("pgbench -c 2 -T 200")
