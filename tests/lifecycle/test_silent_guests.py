@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 from support.hangs import silence, wedged
@@ -122,6 +123,7 @@ async def test_terminate_waits_for_a_save_that_gets_on(tmp_path, monkeypatch):
 async def test_terminate_waits_for_a_small_save_that_follows_a_large_one(tmp_path, monkeypatch):
     monkeypatch.setattr(waits, "TERMINATE_SECONDS", 0.05)
     pending, cutting = waits.Waits(), None
+    monkeypatch.setattr(pending, "_written", measure := mock.Mock(wraps=pending._written))
     for name, size in (("large", 8), ("small", 2)):
         (folder := tmp_path / name).mkdir()
         async with pending.interruptible(folder):
@@ -130,7 +132,9 @@ async def test_terminate_waits_for_a_small_save_that_follows_a_large_one(tmp_pat
                 cutting = asyncio.ensure_future(pending.cut_short(certain=True))
                 await asyncio.sleep(0)
             else:
-                await asyncio.sleep(0.06)
+                async with asyncio.timeout(30):
+                    while measure.call_count < 2:  # until the first grace period has been judged
+                        await asyncio.sleep(0.001)
                 assert not pending.is_cut
     cutting.cancel()
 
