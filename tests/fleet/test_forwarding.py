@@ -4,12 +4,12 @@ import os
 import socket
 import ssl
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from support.counter import add, start_counter
 from support.fleets import DOMAIN
+from support.threads import Threads
 from support.waiting import refused, until
 from websockets.sync.client import connect
 
@@ -154,7 +154,7 @@ def test_two_hosts_make_one_sandbox_of_one_key_or_name(fleet):
             "id"
         ]
 
-    with ThreadPoolExecutor(2) as pool:
+    with Threads(2) as pool:
         assert len(set(pool.map(lambda name: create(name, {}, "same"), "ab"))) == 1
         assert (
             len(set(pool.map(lambda name: create(name, {"name": "one", "if_exists": "get"}, name), "ab")))

@@ -6,7 +6,6 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -14,6 +13,7 @@ from support.asking import asks, falls_asleep
 from support.counter import add, start_counter
 from support.counting import CountingServer
 from support.fleets import ADDRESS, LEASE
+from support.threads import Threads
 from support.waiting import until
 
 from torpor import Approval, AsyncSandbox, Sandbox, TorporError
@@ -89,7 +89,7 @@ def test_the_sdk_fails_over_from_a_host_that_falls_silent(fleet):
         asyncio.get_running_loop().call_later(1, waiting.set)
         return await found.wait(150)
 
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         result = pool.submit(asyncio.run, wait())
         assert waiting.wait(60)
         with fleet["a"].unplugged():
@@ -186,7 +186,7 @@ def test_no_sandbox_is_lost_when_the_database_and_the_bucket_restart(fleet):
             100,
         )
 
-    with ThreadPoolExecutor(2) as pool:
+    with Threads(2) as pool:
         workers = [pool.submit(work, index) for index in range(2)]
         try:
             for service, how in ((fleet.database, signal.SIGQUIT), (fleet.bucket, signal.SIGKILL)):

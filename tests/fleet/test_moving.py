@@ -2,10 +2,10 @@
 
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.counter import add, start_counter
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import Sandbox, Volume
@@ -28,7 +28,7 @@ def test_a_drain_moves_all_but_those_with_a_volume(fleet):
     assert bound.info().host == "a"
     (_, who), (_, other) = start_counter(running), start_counter(paused)
     paused.pause()
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         waiting = pool.submit(
             running.exec, "touch /tmp/begun; until [ -e /tmp/go ]; do sleep 0.2; done; echo went"
         )
@@ -106,7 +106,7 @@ def test_two_hosts_resume_one_sandbox_at_once(fleet):
     sandbox.pause("disk")
     fleet["c"].lose()
     handles = [fleet.through(name, sandbox) for name in "ab"]
-    with ThreadPoolExecutor(2) as pool:
+    with Threads(2) as pool:
         assert len({info.instance_id for info in pool.map(lambda handle: handle.resume(), handles)}) == 1
     assert [add(handle, 1) for handle in handles] == [(1, who), (2, who)]
     assert len(fleet["a"].home.keepers() | fleet["b"].home.keepers()) == 1

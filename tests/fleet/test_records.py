@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 import secrets
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from support.threads import Threads
 from support.waiting import refused
 
 from torpor import plugins
@@ -201,7 +201,7 @@ def test_hosts_that_start_together_migrate_once_and_refuse_a_newer_schema(url, s
     def start(name):
         SharedRecords(url, name, 60).close()
 
-    with ThreadPoolExecutor(3) as pool:
+    with Threads(3) as pool:
         list(pool.map(start, "abc"))
     newer = "UPDATE applied_revisions SET names = 'later'; INSERT INTO alembic_version VALUES ('later')"
     services[0].query(newer, url.rpartition("/")[2])

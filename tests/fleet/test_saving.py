@@ -1,10 +1,10 @@
 """Checkpoints on their way to a bucket that does not answer."""
 
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
 from support.counter import add, start_counter
+from support.threads import Threads
 from support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def saved_in_vain(sandbox):
 def test_a_pause_is_not_acknowledged_before_its_checkpoint_is_shared(fleet):
     _, who = start_counter(sandbox := fleet.create_on("a"))
     sandbox.checkpoint()  # which stores the image
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         with silent_bucket(fleet):
             pausing = pool.submit(sandbox.pause)
             until(lambda: uploads(fleet, sandbox))

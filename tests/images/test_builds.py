@@ -4,12 +4,12 @@ import asyncio
 import os
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support.archives import busybox, docker_save, entry, folder, hardlink, oci, tar
 from support.images import busybox_recipe
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import AsyncImage, AsyncSandbox, Image, Sandbox, config
@@ -123,7 +123,7 @@ def test_logs_stream_and_steps_are_cached_by_content(tiny, tmp_path, fresh):
 
 def test_two_builds_at_once_do_the_work_once(tiny, fresh):
     recipe, logs = tiny.run(f"sleep 1; echo ran-$((1+1)) {fresh}; head -c9 /dev/urandom > /r"), []
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         digests = set(pool.map(lambda _: recipe.build("twin", on_log=logs.append).digest, range(2)))
     assert len(digests) == 1 and "".join(logs).count("ran-2") == 1
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.asking import pending
@@ -13,6 +12,7 @@ from support.counting import EGRESS, CountingServer
 from support.machines import SIZE, create
 from support.sites import get, serving, websocket
 from support.storing import flip
+from support.threads import Threads
 from support.waiting import refused, until
 
 from torpor import Sandbox
@@ -76,7 +76,7 @@ def test_stop_and_start_keep_the_files(sandbox):
 
 
 def test_an_approval(sandbox):
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         running = pool.submit(sandbox.exec, "x=$$; torpor ask Go? -- echo inside; test $x = $$", timeout=600)
         asked = pending(sandbox)
         sandbox.sleep("disk")

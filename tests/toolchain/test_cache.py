@@ -3,9 +3,9 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.threads import Threads
 
 from torpor import durable
 from torpor.errors import SetupError
@@ -46,7 +46,7 @@ def test_racing_callers_wait_for_one_build_and_say_so(builder):
         return build(work)
 
     builder.build = build_once_all_wait
-    with ThreadPoolExecutor(8) as pool:
+    with Threads(8) as pool:
         results = set(pool.map(lambda _: builder.ensure(lambda _message: waiting.release()), range(8)))
     assert (len(results), builder.builds) == (1, 1)
 
