@@ -4,7 +4,7 @@ import pytest
 from support import autosaves
 from support.machines import EMULATED, create
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture

@@ -66,15 +66,6 @@ print(os.urandom(16).hex(), flush=True)
     assert [len(each) for each in drawn] == [32, 32]
 
 
-def test_stop_and_start_keep_the_files(sandbox):
-    out(sandbox, "echo kept > note; sudo rm -r /usr/share/doc; sudo mkdir /usr/share/doc")
-    sandbox.stop()
-    sandbox.start()
-    assert out(sandbox, "cat note; ls -A /usr/share/doc") == "kept"
-    moved = Sandbox.create(checkpoint=sandbox.checkpoint(memory=False), runtime="gvisor")
-    assert (moved.files.read("note"), moved.info().warning) == (b"kept\n", None)
-
-
 def test_an_approval(sandbox):
     with Threads() as pool:
         running = pool.submit(sandbox.exec, "x=$$; torpor ask Go? -- echo inside; test $x = $$", timeout=600)

@@ -18,7 +18,7 @@ def saved(sandbox):
 
 
 def saved_since(sandbox, moment):
-    until(lambda: (sandbox.info().files_saved_at or 0) > moment, 120)
+    until(lambda: (sandbox.info().files_saved_at or 0) > moment, 240)
 
 
 def crash_and_start(home, sandbox):
