@@ -1,6 +1,6 @@
 """Real reboots and a power cut, on the emulated host.
 
-Since a boot is slow, the tests share one machine and one sandbox, and each goes on from the one before.
+Since a boot is slow, the tests share one machine and one sandbox.
 """
 
 import datetime
@@ -12,7 +12,7 @@ import pytest
 from support import counter
 from support.emulated import USER, EmulatedHost
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 AUTOSAVE_SECONDS = 30
 SETTINGS = f'pool_size = 0\nautosave = "{AUTOSAVE_SECONDS}s"\n'
@@ -55,25 +55,26 @@ class Work:
     def __init__(self, host):
         self.host = host
         self._count, self._who = self.evaluate("start_counter(Sandbox.create(name='work'))")
+        self.instance = None  # the id of its guest at the latest check
 
     def evaluate(self, expression, first=""):
         """The value of a Python expression in a new login session, after the statements in `first`."""
         script = f"{PRELUDE}\n{first}\nprint(json.dumps({expression}))"
-        done = self.host.run("python3", input=script, check=False, timeout=600)
+        done = self.host.run("python3", input=script, check=False)
         assert done.returncode == 0, done.stderr + self.host.run(LOGS, check=False).stdout
         return json.loads(done.stdout)
 
     def check(self, first=""):
-        """Fails unless the same process goes on. Returns the id of its guest."""
+        """Fails unless the same process goes on."""
         self._count += 1
-        said, instance = self.evaluate("[add(box := Sandbox.get('work'), 1), box.info().instance_id]", first)
-        assert said == [self._count, self._who]
-        return instance
+        expression = "[add(box := Sandbox.get('work'), 1), box.info().instance_id]"
+        answer, self.instance = self.evaluate(expression, first)
+        assert answer == [self._count, self._who]
 
 
 @pytest.fixture(scope="module")
 def host():
-    with EmulatedHost() as host:
+    with EmulatedHost(python_only=True) as host:
         host.run("mkdir -p .config/torpor && cat > .config/torpor/config.toml", input=SETTINGS)
         yield host
 
@@ -81,6 +82,14 @@ def host():
 @pytest.fixture(scope="module")
 def work(host):
     return Work(host)
+
+
+@pytest.fixture(scope="module")
+def service(host, work):
+    """From here on the daemon is a service. It has adopted the sandbox from a login session."""
+    host.run(f"loginctl enable-linger {USER}", root=True)
+    host.run("torpor daemon install --now")
+    work.check("await_daemon()")
 
 
 def reboot(host):
@@ -96,25 +105,24 @@ def test_a_reboot_keeps_the_process_under_a_daemon_that_a_client_started(host, w
     work.check()
 
 
-def test_a_reboot_keeps_the_process_that_the_service_adopted_from_a_login_session(host, work):
-    host.run(f"loginctl enable-linger {USER}", root=True)
-    host.run("torpor daemon install --now")
-    work.check("await_daemon()")
+def test_a_reboot_keeps_the_process_that_the_service_adopted_from_a_login_session(host, work, service):
     reboot(host)
     # It wakes with no call to it.
     work.check("""await_daemon()
 assert any(time.sleep(0.5) or Sandbox.get('work').info().state == 'running' for _ in range(480))""")
 
 
-def test_a_restart_of_the_service_leaves_the_guest_and_a_reboot_keeps_the_process(host, work):
-    instance = work.check()
+def test_a_restart_of_the_service_leaves_the_guest_and_a_reboot_keeps_the_process(host, work, service):
+    instance = work.instance
     host.run("systemctl --user restart torpor")
-    assert work.check("await_daemon()") == instance
+    work.check("await_daemon()")
+    assert work.instance == instance
     reboot(host)
-    assert work.check("await_daemon()") != instance
+    work.check("await_daemon()")
+    assert work.instance != instance
 
 
-def test_a_power_cut_keeps_a_database_under_load_sound_and_within_the_bound(host, work):
+def test_a_power_cut_keeps_a_database_under_load_sound_and_within_the_bound(host, work, service):
     load = f"""await_daemon()
 writer, times = Sandbox.get('work').spawn(['python3', '-c', {WRITER!r}]), b''
 for chunk in writer.output():

@@ -1,21 +1,22 @@
 # The disk and the kernel of the emulated test host (tests/support/emulated): Debian with systemd, an
 # ordinary user, and Torpor's dependencies. Torpor itself is added each time that a test starts the host.
 folder=$TORPOR_TEST_TOOLS/host
-recipe=$(cat tests/packages/host.sh tests/support/emulated/{commands.py,customize.sh} uv.lock | sha256sum)
+requirements=$(uv export --quiet --frozen --no-dev --no-emit-project --no-header)
+recipe=$(cat tests/packages/host.sh tests/support/emulated/{commands.py,customize.sh} - <<< "$requirements" | sha256sum)
 [ "$(cat "$folder/done" 2> /dev/null)" != "$recipe" ] || exit 0
 
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 echo "Building the test host's image"
 as_root rm -rf --one-file-system "$folder"
 mkdir -p "$folder"
-uv export --quiet --frozen --no-dev --no-emit-project |
-    uv pip install --quiet --no-config --python .venv/bin/python --python-version 3.11 \
-        --python-platform x86_64-manylinux_2_36 --link-mode copy --target "$folder/dependencies" --requirements -
+uv pip install --quiet --no-config --python .venv/bin/python --python-version 3.11 --link-mode copy \
+    --python-platform x86_64-manylinux_2_36 --target "$folder/dependencies" --requirements - <<< "$requirements"
 
 mirror=$(.venv/bin/python -c 'from torpor.toolchain import mirror; print(mirror.choose().url)')
 packages=linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,udev,dbus-user-session,libpam-systemd
 packages+=,iproute2,nftables,procps,python3
 as_root mmdebstrap --quiet --variant=apt --architectures=amd64 --include="$packages" \
+    --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --customize-hook="sync-in '$folder/dependencies' /usr/local/lib/python3.11/dist-packages" \
     --customize-hook='upload tests/support/emulated/commands.py /usr/local/lib/commands.py' \
     --customize-hook='chroot "$1" sh -eu < tests/support/emulated/customize.sh' \

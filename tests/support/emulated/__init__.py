@@ -14,11 +14,11 @@ import tempfile
 from pathlib import Path
 
 import torpor
-from torpor import config
+from support.emulated.cache import copy_cache
 
 USER = "user"
 
-_BOOT_SECONDS = 240
+_SECONDS = 600  # for a boot or a command
 # For speed. Emulated string instructions move a byte at a time, every clock but the TSC is a slow device,
 # and code is translated anew at each address.
 _CPU = "max,erms=off,fsrm=off,la57=off"
@@ -32,10 +32,11 @@ cp -r /opt/torpor/cache/records . && ln -s /opt/torpor/cache/artifacts/* artifac
 class EmulatedHost:
     """Inside `with`, the machine is on. Each has a disk of its own, which begins as the image."""
 
-    def __init__(self, cpus=2, memory_mb=3072):
+    def __init__(self, cpus=2, memory_mb=3072, *, python_only=False):
+        """`python_only` gives sandboxes a small image, which saves time. See `copy_cache`."""
         self._image = Path(os.environ["TORPOR_TEST_TOOLS"], "host")
         self._size = ["-smp", str(cpus), "-m", str(memory_mb)]
-        self._qemu = None
+        self._python_only, self._qemu = python_only, None
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -50,7 +51,7 @@ class EmulatedHost:
     def __exit__(self, *_):
         self._cleanup.close()
 
-    def run(self, script, *, root=False, input="", check=True, timeout=180):
+    def run(self, script, *, root=False, input="", check=True, timeout=_SECONDS):
         """Run a shell script as the user, in a new login session, or as root."""
         argv = ["sh", "-c", script] if root else ["runuser", "--login", USER, "--command", script]
         self._port.sendall(json.dumps({"argv": argv, "input": input}).encode() + b"\n")
@@ -61,7 +62,7 @@ class EmulatedHost:
     def reboot(self):
         """A real `systemctl reboot`. Returns once the machine takes commands again."""
         self._port.sendall(json.dumps({"argv": ["systemctl", "reboot"], "input": ""}).encode() + b"\n")
-        assert self._qemu.wait(_BOOT_SECONDS) == 0, self.console()
+        assert self._qemu.wait(_SECONDS) == 0, self.console()
         self.cut_power()
         self.power_on()
 
@@ -88,13 +89,13 @@ class EmulatedHost:
             *("-drive", "file=code,format=raw,if=virtio,readonly=on"),
             *("-chardev", "file,id=console,path=console,append=on", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=commands,fd={theirs.fileno()}", "-device", "virtio-serial-pci"),
-            *("-device", "virtserialport,chardev=commands,name=commands", "-device", "virtio-rng-pci"),
+            *("-device", "virtserialport,chardev=commands,name=commands"),
         ]
         with theirs:
             self._qemu = subprocess.Popen(
                 argv, cwd=self._folder, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
-        assert self._receive(_BOOT_SECONDS) == {"ready": True}
+        assert self._receive(_SECONDS) == {"ready": True}
 
     def console(self):
         """The end of what the machine has written to its serial port."""
@@ -111,8 +112,7 @@ class EmulatedHost:
         tree = self._folder / "tree"
         shutil.copytree(Path(torpor.__file__).parent, tree / "src/torpor")
         compileall.compile_dir(tree / "src", quiet=1)
-        for part in ("records", "artifacts"):
-            shutil.copytree(config.cache() / part, tree / "cache" / part, symlinks=True)
+        copy_cache(tree / "cache", python_only=self._python_only)
         for argv in (
             ["chmod", "-R", "a+rX", tree],
             ["mkfs.erofs", "--quiet", "--all-root", "code", tree],

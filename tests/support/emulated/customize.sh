@@ -31,3 +31,17 @@ END
 systemctl --quiet enable commands.service
 systemctl --quiet mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer \
     e2scrub_reap.service fstrim.timer getty.target
+
+# Emulation makes each program that a boot starts cost a fraction of a second, so leave out what no test needs.
+systemctl --quiet mask dev-hugepages.mount dev-mqueue.mount modprobe@.service proc-sys-fs-binfmt_misc.automount \
+    sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount systemd-binfmt.service \
+    systemd-random-seed.service systemd-sysusers.service systemd-update-utmp.service \
+    systemd-update-utmp-runlevel.service systemd-tmpfiles-clean.timer
+find /lib/systemd/system-generators /lib/systemd/user-generators -type f ! -name systemd-fstab-generator -delete
+# udev looks only at the disks and the command port. A test that needs /dev/kvm runs `modprobe kvm_amd`.
+mkdir /etc/systemd/system/systemd-udev-trigger.service.d
+cat > /etc/systemd/system/systemd-udev-trigger.service.d/few.conf << 'END'
+[Service]
+ExecStart=
+ExecStart=udevadm trigger --action=add --subsystem-match=block --subsystem-match=virtio-ports
+END
