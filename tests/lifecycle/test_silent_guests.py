@@ -158,9 +158,9 @@ async def test_a_timeout_that_runs_out_during_a_slow_pause_loses_nothing(shared_
         pausing = asyncio.ensure_future(resting.pause(host, record.id, tier=Tier.DISK))
         await saving.wait()
         monkeypatch.setattr(host.clock, "now", lambda: Clock().now() + 2000)
-        host.use(run_timeout.RunTimeouts)._meetings.look_by()
+        host.use(run_timeout.RunTimeouts)._scheduler.poll_by()
         await asyncio.sleep(0.5)
-        assert record.id in host.use(run_timeout.RunTimeouts)._meetings.busy
+        assert record.id in host.use(run_timeout.RunTimeouts)._scheduler._attempts
         go_on.set()
         assert (await pausing).state is State.PAUSED
         await resting.resume(host, record.id)
