@@ -3,7 +3,7 @@ import secrets
 
 import pytest
 from support import buckets
-from support.shelves import Depot
+from support.chunk_stores import Depot
 
 from torpor.checkpoints.archive import chunk_store
 

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support.shelves import Depot, flip, pages
+from support.chunk_stores import Depot, flip, pages
 
 from torpor import durable
 from torpor.checkpoints.archive import codec, fetch, jobs, manifests, packs, save

@@ -1,6 +1,6 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.shelves import pages
+from support.chunk_stores import pages
 
 from torpor.checkpoints.archive.chunker import MAX_CHUNK, PAGE, cut
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.shelves import pages
+from support.chunk_stores import pages
 
 from torpor import durable
 from torpor.checkpoints.archive import codec, export

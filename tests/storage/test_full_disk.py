@@ -5,7 +5,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 
-from support.shelves import pages
+from support.chunk_stores import pages
 
 _SMALL = 'mount -t tmpfs -o size=1M small "$1" && exec "$0" -m torpor.checkpoints.archive.worker'
 

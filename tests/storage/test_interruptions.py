@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from support.shelves import pages
+from support.chunk_stores import pages
 
 from torpor.checkpoints.archive import jobs
 from torpor.errors import DamagedError, UnavailableError

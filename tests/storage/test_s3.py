@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 from support import buckets
-from support.shelves import Depot, pages
+from support.chunk_stores import Depot, pages
 
 from torpor.checkpoints.archive import fetch, jobs
 from torpor.checkpoints.archive.store import Archive
