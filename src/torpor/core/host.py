@@ -114,8 +114,8 @@ class Host:
 
         Use it only to describe one.
         """
-        if (slot := self.slots.get(reference)) and not slot.writing and slot.record.project_id == project_id:
-            return slot.record
+        if (current := self.slots.current_record(reference)) and current.project_id == project_id:
+            return current
 
         def look(connection: sa.Connection) -> SandboxRecord | None:
             found = sandboxes.get(connection, reference)

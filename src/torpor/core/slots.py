@@ -67,6 +67,11 @@ class Slots:
         slot = self._slots.get(sandbox_id)
         return slot if slot and slot.known and not slot.foreign else None
 
+    def current_record(self, sandbox_id: str) -> SandboxRecord | None:
+        """The record in memory, unless there is none or a commit may have put the database ahead of it."""
+        slot = self.get(sandbox_id)
+        return slot.record if slot and not slot.writing else None
+
     def known(self) -> list[Slot]:
         """The slots of this host's sandboxes. They include every running one, even between two guests."""
         return [slot for slot in self._slots.values() if slot.known and not slot.foreign]

@@ -90,8 +90,8 @@ class SandboxRouter:
         )
 
     async def _find(self, sandbox_id: str) -> SandboxRecord:
-        if (slot := self._host.slots.get(sandbox_id)) and not slot.writing:
-            return slot.record
+        if current := self._host.slots.current_record(sandbox_id):
+            return current
         if sandbox_id.isalnum() and (
             found := await self._host.records.read(lambda c: sandboxes.get(c, sandbox_id))
         ):
