@@ -134,10 +134,11 @@ def test_saves_go_on_after_a_rest_a_new_daemon_and_in_a_fork(home, sandbox):
 
 @pytest.mark.parametrize(("point", "kept"), [("autosave-written", "old"), ("autosave-recorded", "new")])
 def test_a_power_cut_in_the_middle_of_a_save_leaves_one_whole_save(home, sandbox, point, kept):
-    sandbox.files.write("note", "old")
+    sandbox.exec("printf old > note; printf new > next", check=True)
     saved_since(sandbox, time.time())
+    sandbox.update(labels={"a": "b"})  # waits for the lock, which that save holds until its last crash point
     home.crash_at(point)
-    sandbox.files.write("note", "new")
+    sandbox.files.move("next", "note")  # one step, so that no save can hold a part of the change
     until(home.has_crashed)
     home.wipe_processes()
     until(lambda: sandbox.info().state == "failed")

@@ -156,7 +156,7 @@ class BackgroundSave:
                 newest = slot.record.checkpoint_id == self._head or slot.record.autosave_id is not None
                 values: SandboxFields = {"autosave_id": made.id, "files_saved_at": made.created_at}
                 await commit(host, Change(slot, None, adds=[made], **values if newest else {}))
-        faults.point("autosave-recorded")
+                faults.point("autosave-recorded")
         return made.id, newest
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
