@@ -1,7 +1,9 @@
+import ctypes
 import json
 import random
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.homes import TORPOR
@@ -163,3 +165,14 @@ def test_a_shell_reads_piped_input(box, home):
     done = home.cli("shell", box.id, input="echo $((6*7)); exit 3\n", check=False)
     assert done.returncode == 3 and "42" in done.stdout
     assert "7\n" in home.cli("shell", box.id, input="echo $((3+4))\n").stdout
+
+
+def test_a_signal_is_passed_on_although_it_does_not_interrupt_the_wait_for_output(box):
+    """So it goes with one that comes just before the wait begins, or that another thread takes."""
+    with started("exec", box.id, "--", "echo up; exec sleep 50") as cli:
+        assert cli.stdout.readline() == b"up\n"
+        main = Path(f"/proc/{cli.pid}/task/{cli.pid}")
+        until(lambda: "State:\tS" in (main / "status").read_text())
+        other = next(int(each.name) for each in main.parent.iterdir() if each != main)
+        assert ctypes.CDLL(None).tgkill(cli.pid, other, signal.SIGTERM) == 0
+        assert cli.wait(60) == 128 + signal.SIGTERM

@@ -12,6 +12,7 @@ modules = ["uvloop", "httptools"]
 if sys.platform == "win32":
     absent[os] += " fork geteuid getuid O_NOFOLLOW O_DIRECTORY O_NONBLOCK O_CLOEXEC"
     absent[socket] += " AF_UNIX"
+    socket.socketpair.__defaults__ = (socket.AF_UNIX, socket.SOCK_STREAM, 0)  # Windows has one, made with TCP
     absent[signal] = "SIGKILL SIGWINCH SIGHUP SIGPIPE"
     modules += ["fcntl", "termios", "tty", "pty", "pwd", "grp", "resource"]
 for module, names in absent.items():

@@ -7,6 +7,7 @@ import itertools
 import os
 import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -126,30 +127,43 @@ def _deliver(process: Process, data: bytes, last: bool, key: str | None) -> None
 
 @contextlib.contextmanager
 def _passing_signals(started: Future[Process]) -> Iterator[None]:
-    received: list[int] = []
-    unreachable = threading.Event()
+    """Inside the block, pass signals on to the process.
+
+    A thread learns of them from the wakeup socket. A handler would be late, since it runs only in the main
+    thread, which may have just begun a long wait for output.
+    """
+    wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+    woken, wake = socket.socketpair()  # Windows takes no pipe
+    wake.setblocking(False)
+    unreachable, handled = threading.Event(), itertools.count(1)
 
     def send(number: int, kill: bool) -> None:
         try:
             started.result(timeout=10).kill(_SIGKILL if kill else number)
         except (TorporError, TimeoutError) as error:
-            print(f"torpor: the command could not be signalled and may go on: {error}", file=sys.stderr)
-            unreachable.set()
-            os.kill(os.getpid(), number)
+            if not unreachable.is_set():
+                print(f"torpor: the command could not be signalled and may go on: {error}", file=sys.stderr)
+                unreachable.set()
+                os.kill(os.getpid(), number)
 
-    def handle(number: int, _: object) -> None:
-        received.append(number)
-        if unreachable.is_set() or len(received) > _SIGNALS_BEFORE_KILL + 1:
+    def listen() -> None:
+        with woken:
+            numbers = (data[0] for data in iter(lambda: woken.recv(1), b"") if data[0] in wanted)
+            for count, number in enumerate(numbers, 1):
+                kill = count > _SIGNALS_BEFORE_KILL
+                threading.Thread(target=send, args=[number, kill], daemon=True).start()
+
+    def give_up(number: int, _: object) -> None:
+        if unreachable.is_set() or next(handled) > _SIGNALS_BEFORE_KILL + 1:
             raise SystemExit(128 + number)
-        # In a thread, because the interrupted code may hold a lock of the connection pool.
-        threading.Thread(
-            target=send, args=[number, len(received) > _SIGNALS_BEFORE_KILL], daemon=True
-        ).start()
 
-    wanted = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-    former = {number: signal.signal(number, handle) for number in wanted}
+    threading.Thread(target=listen, daemon=True).start()
+    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+    former = {number: signal.signal(number, give_up) for number in wanted}
     try:
         yield
     finally:
         for number, handler in former.items():
             signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        wake.close()

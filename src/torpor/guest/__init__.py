@@ -7,6 +7,6 @@ Start: `init`, `system`, `libc_layer`. Shared state: `agent`. The channel: `fram
 `host_pipe`, `tunnel`. What the daemon may call: `methods`. Processes: `process`, `process_input`,
 `process_output`, `output`, `digest`, `terminal`, `spawning`, `spawner`, `spawner_client`, `startup`, `users`.
 Cells: `contexts`, `interpreter`. Files: `paths`, `trees`, `autosave`, `inotify`, `steps`, `quiesce`. Network:
-`names`, `proxy_env`. The in-guest `torpor` command: `cli`, `commands`, `local`, `local_server`. MicroVMs:
-`machine`.
+`names`, `proxy_env`. The in-guest `torpor` command: `cli`, `commands`, `local`, `local_server`, `wakeup`.
+MicroVMs: `machine`.
 """

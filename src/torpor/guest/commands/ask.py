@@ -12,7 +12,7 @@ import subprocess
 import sys
 from typing import Any, NoReturn
 
-from .. import local
+from .. import local, wakeup
 
 _APPROVAL = "TORPOR_APPROVAL"  # tells the command which approval let it run
 _EXIT_CODES = {"approved": 0, "denied": 10, "expired": 11, "stale": 12, "cancelled": 12, "pending": 13}
@@ -106,8 +106,11 @@ def _run(command: list[str], approval_id: str) -> int:
     # A terminal sends the first two to the child as well.
     former = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGQUIT)}
     for number in (signal.SIGTERM, signal.SIGHUP):
-        former[number] = signal.signal(number, lambda received, _: child.send_signal(received))
-    code = child.wait()
+        former[number] = wakeup.handle(number, lambda received, _: child.send_signal(received))
+    former[signal.SIGCHLD] = wakeup.handle(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    while (code := child.poll()) is None:
+        wakeup.wait()
     for number, handler in former.items():
         signal.signal(number, handler)
     return code if code >= 0 else 128 - code

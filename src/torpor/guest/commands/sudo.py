@@ -7,7 +7,6 @@ import fcntl
 import getopt
 import os
 import resource
-import select
 import shlex
 import signal
 import socket
@@ -18,7 +17,7 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import local
+from .. import local, wakeup
 from ..terminal import Terminal
 
 _USAGE = "usage: sudo [-EHiknsSv] [-u USER] [-g GROUP] [-D FOLDER] [VAR=VALUE]... [COMMAND...]"
@@ -134,14 +133,16 @@ def _run(options: dict[str, str], command: list[str], env: dict[str, str]) -> in
     connection = local.connect("sudo.run", params, [*stdio, os.pipe()[0]])
     for number in _PASSED_ON:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, pass_on)
-    signal.signal(signal.SIGTSTP, suspend)
+            wakeup.handle(number, pass_on)
+    wakeup.handle(signal.SIGTSTP, suspend)
     if terminal:
         with _raw():
             _relay(terminal, connection, pass_on)
     else:
         for descriptor in (0, 1):  # or a pipeline would not see the command close its end
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        while not wakeup.wait([connection.fileno()])[0]:
+            pass
     return int(local.answer(connection)["exit_code"])
 
 
@@ -174,7 +175,7 @@ def _relay(terminal: Terminal, answer: socket.socket, pass_on: Callable[[int], N
     typed, keyboard = b"", [0]
     while True:
         sources = [terminal.master, answer.fileno(), *(() if typed else keyboard)]
-        readable, writable, _ = select.select(sources, [terminal.master] if typed else [], [])
+        readable, writable = wakeup.wait(sources, [terminal.master] if typed else [])
         with contextlib.suppress(BlockingIOError):
             if writable:
                 typed = typed[terminal.write(typed) :]
