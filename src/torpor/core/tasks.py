@@ -70,7 +70,10 @@ class Tasks:
         return job
 
     async def shielded(self, work: Coroutine[Any, Any, T], name: str | None = None) -> T:
-        """Run work to its end even if the caller goes away, and then log any failure. Shutting down waits."""
+        """Run work to its end even if the caller goes away, and then log any failure. Shutting down waits.
+
+        A cancelled caller unwinds at once, so the work must own whatever it uses.
+        """
         task = asyncio.create_task(work, name=name or getattr(work, "__qualname__", None))
         self._shielded.add(task)
         task.add_done_callback(self._shielded.discard)

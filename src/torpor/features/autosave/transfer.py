@@ -56,6 +56,7 @@ class BackgroundSave:
         self._host, self._slot, self._guest = host, slot, guest
         self._thread = ThreadPoolExecutor(1, "autosave")  # so that clean-up comes after cancelled work
         self._cleanup = contextlib.ExitStack()
+        self._committing = asyncio.Lock()
         self._unread, self._replies = bytearray(), list[_Reply]()
         self._base: str | None = None
         self._marker = self._used = 0
@@ -82,9 +83,15 @@ class BackgroundSave:
                     await self._stream.send(digests)
                 yield self
         finally:
-            cleaned = asyncio.wrap_future(self._thread.submit(self._cleanup.close))
+            await host.tasks.shielded(self._close())
+
+    async def _close(self) -> None:
+        """Remove what the save has left. It waits for a commit, which outlives a cancelled save."""
+        try:
+            async with self._committing:
+                await self._run(self._cleanup.close)
+        finally:
             self._thread.shutdown(wait=False)
-            await asyncio.shield(cleaned)
 
     async def copy(self) -> bool:
         """Take in what has changed, while programs run. False if they write as fast as that goes."""
@@ -143,7 +150,8 @@ class BackgroundSave:
         The lock is held only for the record, so that no call waits for the disk.
         """
         host, slot = self._host, self._slot
-        async with saving.draft(host, slot.record, CheckpointKind.AUTOSAVE, memory=False) as new:
+        draft = saving.draft(host, slot.record, CheckpointKind.AUTOSAVE, memory=False)
+        async with self._committing, draft as new:
             await self._run(self._writer.finish, self._used)
             faults.point("autosave-written")
             await self._run(self._writer.folder.rename, host.checkpoints.folder(new.id))

@@ -42,7 +42,7 @@ async def prepared(host: Host) -> AsyncIterator[list[str]]:
         for slot, guest in host.slots.living():
             if any(Use.parse(use).writable for use in slot.record.spec.volumes.values()):
                 try:
-                    await host.tasks.shielded(holds.enter_async_context(guest.held()))
+                    await holds.enter_async_context(guest.held())
                 except TorporError as error:
                     if error.code == "agent_silent":  # otherwise it has ended, and so writes nothing
                         problems.append(f"sandbox {slot.id}: its volumes were copied while it could write")
