@@ -8,7 +8,7 @@ import httpx
 import pytest
 from support.asking import asks, falls_asleep
 from support.images import busybox_recipe
-from support.storing import counting, files_in, flip, listening
+from support.storing import counting, files_in, flip
 from support.waiting import refused
 
 from torpor import Approval, Sandbox, Secret, Volume
@@ -45,7 +45,7 @@ def test_a_restored_host_goes_on(new_home, tmp_path):
     busybox_recipe(tmp_path).build("tiny")
     for name in ("data", "busy"):
         Volume.create(name)
-    (paused, goes_on), (archived, wakes) = counting(secrets=["token"]), listening(image="tiny")
+    (paused, goes_on), (archived, wakes) = counting(secrets=["token"]), counting(image="tiny")
     paused.pause()
     paused.checkpoint("twin")
     archived.pause(tier="archive")

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from support.homes import Home
 from support.images import busybox_recipe
-from support.storing import counting, listening
+from support.storing import counting
 from support.waiting import refused, until
 
 from torpor import Image, Sandbox, Secret, Volume, config, durable
@@ -154,9 +154,7 @@ def test_repair_brings_everything_back(new_home, tmp_path):
     busybox_recipe(tmp_path).build("tiny")
     home.stop_daemon()
     shutil.copy(home.path / sqlite_files.NAME, tmp_path / "older")
-    made = [
-        listening(image="tiny", name=name, labels={"is": name}, egress=[]) for name in ("disk", "archive")
-    ]
+    made = [counting(image="tiny", name=name, labels={"is": name}, egress=[]) for name in ("disk", "archive")]
     made.append(counting(name="running", volumes={"/data": "data"}, secrets=["token"], memory_mb=512))
     for sandbox, _ in made[:2]:
         sandbox.checkpoint("keep")
@@ -199,7 +197,7 @@ def test_repair_without_a_mirror_uses_what_is_stored(new_home, tmp_path):
     _, runs_on = counting(volumes={"/data": "data"}, memory_mb=512)
     (local, goes_on), (archived, wakes) = (
         counting(cpus=2, disk_mb=128),
-        listening(image="tiny", name="old", labels={"a": "b"}),
+        counting(image="tiny", name="old", labels={"a": "b"}),
     )
     folder = local.pause(tier="disk").checkpoint_id
     archived.pause(tier="archive")

@@ -22,18 +22,6 @@ def counting_in_busybox(home):
     return counting(image=busybox_recipe(home.root).build("tiny").name)
 
 
-def listening(**options):
-    """Like `counting`, with a shell alone. An image with no Python is far quicker to archive."""
-    sandbox = Sandbox.create(**options)
-    sandbox.spawn(["sh", "-c", "read line; echo $line"], name="listener")
-
-    def is_alive_in(other):
-        other.process("listener").write("still here\n")
-        assert other.process("listener").wait(60).stdout == "still here\n"
-
-    return sandbox, is_alive_in
-
-
 def files_in(folder):
     return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
