@@ -5,9 +5,8 @@ requirements=$(uv export --quiet --frozen --no-dev --no-emit-project --no-header
 recipe=$(cat tests/packages/host.sh tests/support/emulated/{commands.py,customize.sh} - <<< "$requirements" | sha256sum)
 [ "$(cat "$folder/done" 2> /dev/null)" != "$recipe" ] || exit 0
 
-as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 echo "Building the test host's image"
-as_root rm -rf --one-file-system "$folder"
+rm -rf --one-file-system "$folder"
 mkdir -p "$folder"
 uv pip install --quiet --no-config --python .venv/bin/python --python-version 3.11 --link-mode copy \
     --python-platform x86_64-manylinux_2_36 --target "$folder/dependencies" --requirements - <<< "$requirements"
@@ -15,7 +14,7 @@ uv pip install --quiet --no-config --python .venv/bin/python --python-version 3.
 mirror=$(.venv/bin/python -c 'from torpor.toolchain import mirror; print(mirror.choose().url)')
 packages=linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,udev,dbus-user-session,libpam-systemd
 packages+=,iproute2,nftables,procps,python3
-as_root mmdebstrap --quiet --variant=apt --architectures=amd64 --include="$packages" \
+mmdebstrap --quiet --variant=apt --architectures=amd64 --include="$packages" \
     --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --customize-hook="sync-in '$folder/dependencies' /usr/local/lib/python3.11/dist-packages" \
     --customize-hook='upload tests/support/emulated/commands.py /usr/local/lib/commands.py' \
@@ -24,6 +23,6 @@ as_root mmdebstrap --quiet --variant=apt --architectures=amd64 --include="$packa
 
 cp "$folder"/tree/boot/vmlinuz-* "$folder/kernel"
 cp "$folder"/tree/boot/initrd.img-* "$folder/initrd"
-as_root mke2fs -q -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 -d "$folder/tree" "$folder/disk" 8G > /dev/null
-as_root rm -rf --one-file-system "$folder/tree" "$folder/dependencies"
+mke2fs -q -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 -d "$folder/tree" "$folder/disk" 8G > /dev/null
+rm -rf --one-file-system "$folder/tree" "$folder/dependencies"
 echo "$recipe" > "$folder/done"
