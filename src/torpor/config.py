@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,17 @@ def path_of(name: str, value: str | Path) -> Path:
     raise InvalidError(
         f"bad setting TORPOR_{name.upper()}: {str(value)[:200]!r} {reason}", code="invalid_setting"
     )
+
+
+def with_absolute_paths(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables, with their paths made to mean the same to a daemon in another working folder."""
+    names = {"TORPOR_TLS_CERT", "TORPOR_TLS_KEY"}
+    if "/" in env.get("TORPOR_RUNSC", ""):
+        names.add("TORPOR_RUNSC")
+    paths = {name: os.path.abspath(os.path.expanduser(env[name])) for name in names if env.get(name)}
+    if "PYTHONPATH" in env:
+        paths["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+    return {**env, **paths}
 
 
 def _folder(name: str, default: Path) -> Path:

@@ -12,7 +12,7 @@ from torpor import config
 from torpor.errors import InvalidError
 from torpor.units import parse_duration, parse_size
 
-_READ_BY_CLIENTS = ("home", "cache", "url", "api_key", "ca_file", "debian_mirror")
+_READ_BY_CLIENTS = ("home", "cache", "url", "api_key", "ca_file", "debian_mirror", "runsc", "runsc_mirror")
 
 
 def _parsed_by(parse: Any) -> BeforeValidator:

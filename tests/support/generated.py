@@ -23,6 +23,8 @@ _CLIENT_SETTINGS = {
     "url": "unset",
     "api_key": "unset",
     "ca_file": "unset",
+    "runsc": "`release`",
+    "runsc_mirror": "see its page",
 }
 
 

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from support import forkserver
+from support.gvisor import RUNSC
 from torpor import config, wire
 from torpor.sdk.local import ensure_daemon, stop_daemon
 
@@ -30,6 +31,7 @@ class Home:
         self.env = {
             "TORPOR_HOME": str(self.path),
             "TORPOR_CACHE": str(config.cache()),
+            "TORPOR_RUNSC": RUNSC,
             "TORPOR_FAULTS": str(self.faults),
             "XDG_CONFIG_HOME": str(self.root / "config"),
             **env,

@@ -16,7 +16,9 @@ from pathlib import Path
 from torpor import config, durable, toolchain
 from torpor.bench.measure import timed
 from torpor.errors import TorporError
+from torpor.runtime.gvisor import Gvisor
 from torpor.runtime.gvisor.timer_slack import timer_slack
+from torpor.toolchain.runsc import builds
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS = 300
@@ -81,7 +83,11 @@ class BareGuest:
 class BareRunsc:
     def __init__(self, folder: Path, enter: list[str | Path]) -> None:
         self.folder, self._enter = folder, enter
-        self._runsc = toolchain.ensure_runsc(config.cache()).path
+        build = Gvisor(folder / "self-test", config.cache()).obtain(None).path
+        self._runsc = builds.executable(build)
+        # Otherwise a recent build leaves a mount behind.
+        known = builds.build_of(build).flags
+        self._flags = ["--gofer-network-namespace=new"] if "gofer-network-namespace" in known else []
         self._names = (f"bare{number}" for number in itertools.count())
         self._guests: list[BareGuest] = []
         for name in ("root", "overlay"):
@@ -89,7 +95,10 @@ class BareRunsc:
         root = {
             "source": toolchain.ensure_base(config.cache()).path,
             "type": "erofs",
-            "overlay": f"dir={folder}/overlay",
+            # Recent builds panic if an EROFS root has its overlay in a folder.
+            "overlay": "memory"
+            if builds.build_of(build).is_at_least("20260721")
+            else f"dir={folder}/overlay",
         }
         spec = {
             "ociVersion": "1.0.2",
@@ -107,6 +116,7 @@ class BareRunsc:
             f"--root={self.folder}/state",
             "--ignore-cgroups",
             "--network=none",
+            *self._flags,
             *arguments,
         ]
 

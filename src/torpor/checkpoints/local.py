@@ -63,12 +63,13 @@ class LocalCheckpoints:
             details = json.loads((staged / DETAILS).read_bytes()) if DETAILS in files else {}
             for name in details.get("mapped", ()):
                 files[name].used = min(files[name].size, (staged / name).stat().st_blocks * 512)
+            own = manifest.cpu_features()
             made = Manifest(
                 runtime=runtime,
                 memory=memory,
                 artifacts=dict(artifacts),
                 machine=platform.machine(),
-                cpu_features=manifest.cpu_features(),
+                cpu_features=[each for each in own if each in details.get("cpu_features", own)],
                 files={**known, **files},
                 details=details,
             )

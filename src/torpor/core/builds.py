@@ -22,6 +22,7 @@ from torpor.records.spec import GuestBuild, Spec
 from torpor.runtime.base import Launch, Mount, Runtime
 from torpor.toolchain import Artifact
 from torpor.toolchain.agent import write_agent
+from torpor.toolchain.cache import last_setup
 
 BASE = "base"
 
@@ -35,6 +36,8 @@ class Builds:
         self._cache, self._artifacts, self._runtime, self._features = cache, artifacts, runtime, features
         self._digests: dict[str, str] = {}  # of what this version of Torpor uses
         self._makers: dict[str, Callable[[], str]] = {}  # by digest: how to get it into the home again
+        self._versions: dict[str, str] = {}  # by digest
+        self._setup_at = last_setup(cache)
         self._reported: set[str] = set()
         self._obtaining = asyncio.Lock()
 
@@ -64,13 +67,13 @@ class Builds:
     async def fresh(self, spec: Spec, image: ImageInfo) -> GuestBuild:
         """A build of the image with this version's runtime and guest agent."""
         runtime = self._runtime(spec.runtime)
+        variant, program = runtime.variant(), await self._program(runtime)
         return GuestBuild(
             runtime=runtime.name,
-            variant=runtime.variant(),
+            variant=variant,
             memory_mb=spec.memory_mb if runtime.fixed_memory else None,
-            program=await self._current(
-                runtime.name, lambda: self._from_cache(lambda _, show: runtime.obtain(show))
-            ),
+            program=program,
+            version=self._versions[program],
             image=image.digest,
             interpreter=await self._current(
                 "interpreter", lambda: self._from_cache(toolchain.ensure_interpreter)
@@ -80,6 +83,16 @@ class Builds:
             disk_mb=spec.disk_mb,
             image_config=image.model_dump(),
         )
+
+    async def _program(self, runtime: Runtime) -> str:
+        """The digest of the runtime's program. After `torpor setup`, that is decided afresh."""
+        name = f"runtime {runtime.name}"
+        if (setup_at := last_setup(self._cache)) not in (None, self._setup_at):
+            self._setup_at = setup_at
+            self._digests = {
+                key: each for key, each in self._digests.items() if not key.startswith("runtime ")
+            }
+        return await self._current(name, lambda: self._from_cache(lambda _, show: runtime.obtain(show)))
 
     async def to_restore(self, spec: Spec, checkpoint: CheckpointRecord) -> GuestBuild:
         return checkpoint.build if checkpoint.memory else await self.fresh(spec, image_of(checkpoint.build))
@@ -92,7 +105,12 @@ class Builds:
         paths = {part: artifacts.path(digest) for part, digest in build.digests.items()}
         memory_mb = build.memory_mb or memory_mb
         return Launch(
-            **paths, cores=build.cores, memory_mb=memory_mb, disk_mb=build.disk_mb, mounts=tuple(mounts)
+            **paths,
+            cores=build.cores,
+            memory_mb=memory_mb,
+            disk_mb=build.disk_mb,
+            mounts=tuple(mounts),
+            variant=build.variant,
         )
 
     async def _check(self, project_id: str, runtime: str, part: str, digest: str) -> None:
@@ -127,8 +145,8 @@ class Builds:
         if name not in self._digests:
             async with self._obtaining:
                 if name not in self._digests:
-                    self._digests[name] = await asyncio.to_thread(make)
-                    self._makers[self._digests[name]] = make
+                    digest = await asyncio.to_thread(make)
+                    self._digests[name], self._makers[digest] = digest, make
         return self._digests[name]
 
     async def take_image(self, image: ImageInfo, path: Path) -> ImageInfo:
@@ -165,6 +183,7 @@ class Builds:
             raise DamagedError(
                 message, code="image_damaged" if "image" in artifact.path.name else "runtime_damaged"
             )
+        self._versions[artifact.digest] = artifact.version
         return artifact.digest
 
     def _write_agent(self) -> str:

@@ -38,7 +38,7 @@ def main() -> None:
         gc.disable()  # until it serves: imports make little garbage, and looking for it slows them
         from torpor.daemon.server import run
 
-        run(ready=lambda: report({}), log_file=True)
+        run(ready=lambda: report({}), in_background=True)
     except TorporError as error:
         report(error.to_json())
         sys.exit(str(error))

@@ -24,7 +24,7 @@ from starlette.types import ASGIApp
 from torpor import config, plugins, settings, wire
 from torpor.core.host import Host
 from torpor.core.lifecycle.startup import open_host
-from torpor.daemon import logs, malloc, systemd, tls
+from torpor.daemon import delegation, logs, malloc, systemd, tls
 from torpor.daemon.middleware import wrap
 from torpor.daemon.signals import Signals
 from torpor.errors import ConflictError, UnavailableError
@@ -84,7 +84,7 @@ def check_settings() -> ServerSettings:
     return wanted
 
 
-def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> None:
+def run(ready: Callable[[], None] = lambda: None, *, in_background: bool = False) -> None:
     """Serve until a signal says to stop. `signals` decides what becomes of the sandboxes."""
     home = config.ensure_home(config.home())
     check_settings()
@@ -94,8 +94,8 @@ def run(ready: Callable[[], None] = lambda: None, *, log_file: bool = False) -> 
     with _daemon_lock(home):
         if systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
             raise UnavailableError("the host is shutting down; try again later", code="host_stopping")
-        logs.configure(home / "daemon.log" if log_file else None)
-        uvloop.run(_serve(home, ready))
+        logs.configure(home / "daemon.log" if in_background else None)
+        uvloop.run(_serve(home, ready, delegation.enter_scope(in_background=in_background)))
 
 
 @contextlib.contextmanager
@@ -130,7 +130,7 @@ def _local_socket(home: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
-async def _serve(home: Path, ready: Callable[[], None]) -> None:
+async def _serve(home: Path, ready: Callable[[], None], holder: delegation.Holder | None) -> None:
     stopping = asyncio.Event()
     signals = Signals(stopping)
     app = build_app(None)  # first, since it blocks the loop for long enough to lose a fleet's lease
@@ -140,6 +140,8 @@ async def _serve(home: Path, ready: Callable[[], None]) -> None:
     async with open_host(home, config.cache(), registry.features()) as host:
         app.state.host = host
         signals.watch_guests(host)
+        if holder is not None:
+            host.tasks.spawn(signals.watch_holder(holder))
         settings.refuse_unknown_keys()
         serving = host.use(Serving)
         local, remote = (wrap(app, host.use(Keys), local=each) for each in (True, False))

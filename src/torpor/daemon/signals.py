@@ -11,7 +11,9 @@ import signal
 
 from torpor.core.host import Host
 from torpor.daemon import systemd
+from torpor.daemon.delegation import Holder
 from torpor.features.shutdown import Shutdown
+from torpor.runtime import children
 
 
 class Signals:
@@ -27,7 +29,7 @@ class Signals:
     def watch_guests(self, host: Host) -> None:
         """Treat a SIGTERM that a guest gets during a host shutdown as if the daemon had got it.
 
-        Guests that the service has adopted are still in a login session, and systemd ends every session
+        Guests that the service has adopted may still be in a login session, and systemd ends every session
         before it signals the service.
         """
 
@@ -40,6 +42,14 @@ class Signals:
 
         if not host.cluster.shared:
             host.tasks.spawn(watch())
+
+    async def watch_holder(self, holder: Holder) -> None:
+        """Act on a SIGTERM to the holder, which means that its unit is being stopped."""
+        await children.readable(holder.signals.fileno())
+        if holder.signals.read(1) and await asyncio.to_thread(holder.ends_the_daemon):
+            self._terminate()
+        else:
+            await asyncio.to_thread(holder.end)
 
     async def finish(self, host: Host) -> None:
         """Save the sandboxes if the signal asks for it. Call this once the daemon takes no more calls."""

@@ -1,6 +1,6 @@
-"""Queries to systemd about a shutdown.
+"""Queries and requests to systemd. All of these block.
 
-Where it is absent or silent, each answer is no. All of these block.
+Where it is absent or silent, the answer to each query is no.
 """
 
 from __future__ import annotations
@@ -9,12 +9,54 @@ import contextlib
 import os
 import re
 import subprocess
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from torpor.daemon import systemd_unit
 
 _BOOTED = Path("/run/systemd/system")
-_ANSWER_SECONDS = 5
+_ANSWER_SECONDS, _SCOPE_SECONDS = 5, 10
+
+
+def is_booted() -> bool:
+    return _BOOTED.is_dir()
+
+
+def start_scope(name: str, pid: int, numbers: Mapping[str, int]) -> None:
+    """Have this user's manager move a process into a new delegated scope. `numbers` are more properties."""
+    properties = [
+        ("Description", "s", "Torpor's sandboxes"),
+        ("PIDs", "au", "1", str(pid)),
+        ("Delegate", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+        *((key, "t", str(value)) for key, value in {"TasksMax": 2**64 - 1, **numbers}.items()),
+    ]
+    manager = "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"
+    command = [
+        "busctl",
+        "--user" if os.geteuid() else "--system",
+        f"--timeout={_SCOPE_SECONDS}",
+        "call",
+        *manager,
+    ]
+    command += ["StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", str(len(properties))]
+    command += [*(word for each in properties for word in each), "0"]
+    # Not the caller's bus, which under su or cron is another user's or none.
+    env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise OSError(done.stderr.strip())
+    deadline = time.monotonic() + _SCOPE_SECONDS
+    while f"/{name}\n".encode() not in Path(f"/proc/{pid}/cgroup").read_bytes():
+        if time.monotonic() > deadline:
+            raise OSError(f"{name} did not start")
+        time.sleep(0.005)
+
+
+def user_lingers() -> bool:
+    """Whether this user's manager, with its scopes, goes on after the last logout."""
+    return _output("loginctl", "show-user", "--value", "--property=Linger", str(os.geteuid())) == "yes"
 
 
 def host_is_stopping() -> bool:
@@ -35,9 +77,12 @@ def short_stop_limit() -> str | None:
 
 
 def _systemctl(*arguments: str) -> str:
-    if _BOOTED.is_dir():
+    return _output("systemctl", *arguments)
+
+
+def _output(*command: str) -> str:
+    if is_booted():
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            command = ["systemctl", *arguments]
             done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
             return done.stdout.strip()
     return ""

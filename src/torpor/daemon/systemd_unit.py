@@ -48,6 +48,7 @@ def path() -> Path:
 def text() -> str:
     """The unit for this Python, home and environment. It may hold secrets."""
     env = {name: value for name, value in os.environ.items() if value and _CARRIED.fullmatch(name)}
+    env = config.with_absolute_paths(env)
     env |= {"TORPOR_HOME": str(config.home()), "TORPOR_CACHE": str(config.cache())}
     lines = (f"Environment={_quoted(f'{name}={value}')}" for name, value in sorted(env.items()))
     python = sys.executable

@@ -59,7 +59,7 @@ def acting_as(user: User) -> Iterator[None]:
 
 def sandbox_path() -> str:
     path: str = agent.config.get("env", {}).get("PATH", DEFAULT_PATH)
-    return path if BIN in path.split(":") else f"{BIN}:{path}"  # first, because an image's sudo cannot work
+    return path if BIN in path.split(":") else f"{BIN}:{path}"  # first: an image's sudo may need setuid
 
 
 def environment(user: User, extra: Mapping[str, str]) -> dict[str, str]:

@@ -24,6 +24,7 @@ class State(enum.StrEnum):
 
 
 RESTING = (State.SLEEPING, State.PAUSED)
+WITH_MEMORY = (State.RUNNING, *RESTING)  # in these it stays on the runtime's build that it booted with
 
 
 class Tier(enum.StrEnum):
@@ -198,6 +199,21 @@ def update(
         connection.execute(label_table.delete().where(label_table.c.sandbox_id == record.id))
         _index_labels(connection, record)
     return record
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildInUse:
+    runtime: str
+    version: str  # empty if it is not known
+    sandboxes: int
+
+
+def count_by_build(connection: sa.Connection) -> list[BuildInUse]:
+    """How many sandboxes stay on each version of a runtime until they are stopped."""
+    parts = (table.c.build[key].as_string().label(key) for key in ("runtime", "version"))
+    builds = sa.select(*parts).where(table.c.state.in_(WITH_MEMORY)).subquery()
+    rows = connection.execute(sa.select(*builds.c, sa.func.count()).group_by(*builds.c))
+    return [BuildInUse(runtime, version or "", count) for runtime, version, count in rows]
 
 
 def refuse_taken_name(connection: sa.Connection, project_id: str, name: str | None, own_id: str) -> None:

@@ -111,6 +111,7 @@ class GuestBuild(BaseModel):
     cores: int
     disk_mb: int
     image_config: dict[str, Any] = {}
+    version: str = Field(default="", pattern=r"^[\d.]{0,20}$")  # of the program, if that is known
     variant: str = ""  # see `Runtime.variant`
     memory_mb: int | None = None  # the most that it can have, if its runtime fixes that at boot
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from torpor.core import permissions
 from torpor.core.host import Host
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.sandboxes import WITH_MEMORY, SandboxRecord, State, Tier
 
 ByAgent = Annotated[bool, Field(description="An agent key made it, so agent keys may replace or delete it.")]
 
@@ -53,8 +53,10 @@ class SandboxView(BaseModel):
 def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     slot = host.slots.get(record.id) if record.state is State.RUNNING else None
     reasons = [reason for feature in host.features for reason in feature.awake_because(slot)] if slot else []
-    warnings = [record.warning, host.runtime(record.build.runtime).warning(record.build.variant)]
+    runtime = host.runtime(record.build.runtime)
+    warnings = [record.warning, runtime.warning(record.build.variant)]
     warnings += (warning for feature in host.features for warning in feature.warnings(record))
+    warnings.append(runtime.flaws(record.build.version) if record.state in WITH_MEMORY else None)
     warning = "; ".join(filter(None, warnings)) or None
     shown = {"awake_because": "; ".join(reasons) or None, "warning": warning}
     hidden = {} if permissions.may_read_env(record) else dict.fromkeys(record.spec.env, permissions.HIDDEN)

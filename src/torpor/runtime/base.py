@@ -15,7 +15,8 @@ GUEST_ADDRESS = "169.254.77.2"
 GATEWAY_ADDRESS = "169.254.77.1"
 STATE_MB = 2048  # the guest agent's own space, mostly for the output that it keeps
 # A JSON object that `save` may write, and that the manifest repeats. Its key `mapped` lists the files that a
-# restore maps and does not read: they are hashed when they are written or fetched, not at each restore.
+# restore maps and does not read: they are hashed when they are written or fetched, not at each restore. Its
+# key `cpu_features` lists all that the guest may have seen, if that is less than the host has.
 DETAILS = "runtime.json"
 
 
@@ -41,6 +42,7 @@ class Launch:
     memory_mb: int
     disk_mb: int
     mounts: tuple[Mount, ...] = ()
+    variant: str = ""  # what `Runtime.variant` gave
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,14 @@ class Runtime(ABC):
     def warning(self, variant: str) -> str | None:
         """A warning for the user of a guest in this mode, if it needs one."""
         return None
+
+    def flaws(self, version: str) -> str | None:
+        """A warning for the user of a guest on this `Artifact.version` of the program, if it needs one."""
+        return None
+
+    def is_same_program(self, own: Path, digest: str) -> bool:
+        """Whether a digest from an export names the program that the home has at `own`. May block."""
+        return own.name == digest
 
     @abstractmethod
     def obtain(self, progress: Progress | None) -> Artifact:

@@ -1,6 +1,7 @@
 """A control group for each instance, v2 or v1, where the host lets this user make one.
 
-The groups are made below the daemon's own wherever that is possible, so that its limits cover them too.
+The groups are made in the scope that systemd has delegated (see `daemon.delegation`), or else below the
+daemon's own group, so that its limits cover them too.
 """
 
 from __future__ import annotations
@@ -17,8 +18,6 @@ from torpor.settings import Section
 
 PREFIX = "torpor-"
 _DAEMON = "torpor.daemon"  # on v2, a group with children that have limits may hold no process itself
-# A restart puts the new daemon into the service's own group, which therefore may never have such children.
-_SERVICE = "app.slice/torpor.service"
 _CONTROLLERS = ("cpu", "memory")
 _PERIOD = 100_000  # microseconds
 _LEFTOVER_SECONDS = 60
@@ -34,9 +33,17 @@ class CgroupFolder:
 
     version: int
     folder: Path
+    threaded: bool = False  # whether the groups below it must be, since a process may be put into it
 
 
-def _words(path: Path) -> list[str]:
+_delegated: list[Path] = []  # the scope, once this process has one
+
+
+def wanted() -> bool:
+    return CgroupSettings.load().limits != "poll"
+
+
+def words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
@@ -57,7 +64,7 @@ def own(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
         for name in _CONTROLLERS:
             if kind == "cgroup" and name in rest[-1].split(","):
                 version, path = 1, paths.get(name)
-            elif kind == "cgroup2" and name in _words(Path(point, "cgroup.controllers")):
+            elif kind == "cgroup2" and name in words(Path(point, "cgroup.controllers")):
                 version, path = 2, paths.get("")
             else:
                 continue
@@ -66,31 +73,49 @@ def own(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
     return found
 
 
-def _v2_parent(folder: Path, name: str) -> Path | None:
-    def usable(group: Path, file: str) -> bool:
-        writable = os.access(group, os.W_OK) and os.access(group / "cgroup.procs", os.W_OK)
-        return writable and name in _words(group / file)
+def take_over(scope: Path, pid: int) -> None:
+    """Make groups in a delegated scope from now on. `pid` is its one process."""
+    _step_aside(scope, pid)
+    _delegated[:] = [scope]
 
-    alone = _words(folder / "cgroup.procs") == [str(os.getpid())] and not folder.match(_SERVICE)
-    if folder.name == _DAEMON:
-        return folder.parent if usable(folder.parent, "cgroup.controllers") else None
-    if usable(folder, "cgroup.controllers" if alone else "cgroup.subtree_control"):
-        return folder
-    # Beside the daemon, unless that would free the guests from a limit that was put on it.
-    capped = any(_words(folder / file)[:1] not in ([], ["max"]) for file in ("memory.max", "cpu.max"))
-    return folder.parent if not capped and usable(folder.parent, "cgroup.subtree_control") else None
+
+def _step_aside(group: Path, pid: int) -> None:
+    (group / _DAEMON).mkdir(exist_ok=True)
+    (group / _DAEMON / "cgroup.procs").write_text(str(pid))
+
+
+def _is_delegated_service(group: Path) -> bool:
+    with contextlib.suppress(OSError):
+        own_unit = group.suffix == ".service" and not group.name.startswith("user@")
+        return own_unit and os.getxattr(group, "user.delegate") == b"1"
+    return False
+
+
+def _v2_place(own_group: Path, name: str) -> CgroupFolder | None:
+    alone = words(own_group / "cgroup.procs") == [str(os.getpid())]
+    if _delegated:
+        place = CgroupFolder(2, _delegated[0])
+    elif own_group.name == _DAEMON or _is_delegated_service(own_group.parent):  # as by DelegateSubgroup=
+        place = CgroupFolder(2, own_group.parent)
+    elif not (own_group.parent / "cgroup.procs").exists():  # the host's root, or a container's
+        if not alone and name not in words(own_group / "cgroup.subtree_control"):
+            return None
+        place = CgroupFolder(2, own_group)
+    elif name == "cpu" and (alone or words(own_group / "cgroup.type") == ["domain", "threaded"]):
+        # Nomad and systemd put a restarted daemon into the same group. The kernel allows that only while the
+        # groups below are threaded, and those cannot limit memory.
+        place = CgroupFolder(2, own_group, threaded=True)
+    else:
+        return None
+    writable = os.access(place.folder / "cgroup.procs", os.W_OK)
+    return place if writable and name in words(place.folder / "cgroup.controllers") else None
 
 
 def places(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
     """Where this process may make groups, by controller. It changes nothing."""
-    if CgroupSettings.load().limits == "poll":
-        return {}
-    found = {}
-    for name, place in own(proc).items():
-        folder = _v2_parent(place.folder, name) if place.version == 2 else place.folder
-        if folder is not None and os.access(folder, os.W_OK):
-            found[name] = CgroupFolder(place.version, folder)
-    return found
+    groups = own(proc).items() if wanted() else ()
+    found = {name: _v2_place(each.folder, name) if each.version == 2 else each for name, each in groups}
+    return {name: place for name, place in found.items() if place and os.access(place.folder, os.W_OK)}
 
 
 def claim() -> dict[str, CgroupFolder]:
@@ -99,9 +124,11 @@ def claim() -> dict[str, CgroupFolder]:
     for name, place in places().items():
         with contextlib.suppress(OSError):
             control = place.folder / "cgroup.subtree_control"
-            if place.version == 2 and name not in _words(control):
-                (place.folder / _DAEMON).mkdir(exist_ok=True)
-                (place.folder / _DAEMON / "cgroup.procs").write_text("0")
+            if place.version == 2 and name not in words(control):
+                if place.threaded:  # a child that stays, by which a later call knows the group
+                    _make_group(place, _DAEMON)
+                elif str(os.getpid()) in words(place.folder / "cgroup.procs"):
+                    _step_aside(place.folder, os.getpid())
                 control.write_text(f"+{name}")
             found[name] = place
         for group in place.folder.glob(PREFIX + "[0-9a-f]" * 16):
@@ -109,6 +136,21 @@ def claim() -> dict[str, CgroupFolder]:
                 if time.time() - group.stat().st_ctime > _LEFTOVER_SECONDS:
                     group.rmdir()
     return found
+
+
+def describe() -> str:
+    """How this process enforces the limits on CPU and memory."""
+    kinds = {name: f"cgroup v{place.version}" for name, place in claim().items()}
+    memory = f"polling and {kinds['memory']}" if "memory" in kinds else "polling"
+    found = f"CPU by {kinds.get('cpu', 'freezing')}, memory by {memory}"
+    return found if kinds else f"{found} ({'no cgroup is writable' if wanted() else 'TORPOR_LIMITS=poll'})"
+
+
+def _make_group(parent: CgroupFolder, name: str) -> Path:
+    (folder := parent.folder / name).mkdir(exist_ok=True)
+    if parent.threaded:
+        (folder / "cgroup.type").write_text("threaded")
+    return folder
 
 
 def memory_left(place: CgroupFolder | None) -> int | None:
@@ -122,12 +164,12 @@ def memory_left(place: CgroupFolder | None) -> int | None:
     )
     left = []
     for group in (place.folder, *place.folder.parents):
-        limit = _words(group / limit_file)
+        limit = words(group / limit_file)
         if limit and limit[0].isdigit() and int(limit[0]) < 1 << 60:
-            words = _words(group / "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=False))
+            listed = words(group / "memory.stat")
+            stat = dict(zip(listed[::2], listed[1::2], strict=False))
             cache = sum(int(stat.get(key, 0)) for key in cache_keys)
-            left.append(int(limit[0]) - sum(map(int, _words(group / used_file))) + cache)
+            left.append(int(limit[0]) - sum(map(int, words(group / used_file))) + cache)
     return min(left, default=None)
 
 
@@ -142,8 +184,7 @@ class Cgroup:
         groups = {}
         for name, parent in parents.items():
             with contextlib.suppress(OSError):
-                (folder := parent.folder / f"{PREFIX}{instance_id}").mkdir(exist_ok=True)
-                groups[name] = CgroupFolder(parent.version, folder)
+                groups[name] = CgroupFolder(parent.version, _make_group(parent, f"{PREFIX}{instance_id}"))
         return cls(groups)
 
     def join_files(self) -> list[Path]:
@@ -166,21 +207,24 @@ class Cgroup:
     def limit_memory(self, size: int) -> bool:
         """Make the processes stall past `size`.
 
-        The OOM killer is avoided, as it would end the whole guest.
+        The OOM killer is avoided, as it would end the whole guest. So is swap, in which a guest could go on
+        growing.
         """
         if (group := self.groups.get("memory")) is None:
             return False
         if group.version == 2:
+            _set(group, "memory.swap.max", 0)  # absent on a kernel without swap
             return _set(group, "memory.max", 2 * size) and _set(group, "memory.high", size)
+        _set(group, "memory.swappiness", 0)
         return _set(group, "memory.oom_control", 1) and _set(group, "memory.limit_in_bytes", size)
 
     def stalled(self) -> bool:
         if (group := self.groups.get("memory")) is None:
             return False
         if group.version == 2:
-            high, used = (_words(group.folder / name) for name in ("memory.high", "memory.current"))
+            high, used = (words(group.folder / name) for name in ("memory.high", "memory.current"))
             return bool(high and used and high[0].isdigit() and int(used[0]) > int(high[0]) + (4 << 20))
-        return _words(group.folder / "memory.oom_control")[2:4] == ["under_oom", "1"]
+        return words(group.folder / "memory.oom_control")[2:4] == ["under_oom", "1"]
 
     def remove(self) -> None:
         for group in self.groups.values():

@@ -18,19 +18,24 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torpor.errors import SetupError
-from torpor.runtime import children, signals
+from torpor.runtime import children, launcher, signals
 from torpor.runtime.base import Gateway
 from torpor.runtime.cgroups import Cgroup, CgroupFolder
 from torpor.toolchain import ensure_program
 
 GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
-_LAUNCHER = [sys.executable, "-IS", str(Path(__file__).with_name("launcher.py"))]
+_LAUNCHER = [sys.executable, "-IS", launcher.__file__]
 _PIPE_BYTES = 1 << 20
 _LOG_BUDGET = 64 * 1024  # the guest writes this log, so it must not be able to fill the host's
 _PR_SET_CHILD_SUBREAPER = 36
 
 log = logging.getLogger(__name__)
 _programs: dict[str, Path] = {}
+
+
+def staged(path: Path) -> Path:
+    """Where any user in the enclosure finds a path that was given as `stage`."""
+    return Path(launcher.STAGE, path.name)
 
 
 class Enclosure:
@@ -62,6 +67,8 @@ class Enclosure:
         hide: Sequence[str] = (),
         binds: Sequence[tuple[Path, Path, bool]] = (),
         shared: Sequence[Path] = (),
+        stage: Sequence[Path] = (),
+        id_mapped: Sequence[Path] = (),
         supervised: bool = False,
         hand_link: bool = False,
     ) -> None:
@@ -69,9 +76,10 @@ class Enclosure:
 
         The channel is its input and output.
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
-        target, writable) mounted. What is mounted below `shared` later reaches it too. With
-        `supervised`, its writes to volumes go past the `supervisor`. With `hand_link`, the guest's link has
-        no address, and is for `take_link`.
+        target, writable) mounted, through `id_maps` if the source is in `id_mapped`. What is mounted below
+        `shared` later reaches it too. The paths in `stage` are also at `staged(path)`. With `supervised`, its
+        writes to volumes go past the `supervisor`. With `hand_link`, the guest's link has no address, and is
+        for `take_link`.
         """
         # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -81,6 +89,8 @@ class Enclosure:
             "cgroups": self.cgroup.join_files(),
             "groups": {name: [each.version, each.folder] for name, each in self.cgroup.groups.items()},
             "shared": shared,
+            "stage": stage,
+            "id_mapped": id_mapped,
             "supervised": supervised,
             "hand_link": hand_link,
             "command": command,
@@ -200,13 +210,13 @@ class Enclosure:
         self._open.enter_context(ours).setblocking(False)
         with theirs:
             # Cancelling must not lose track of a keeper that the launcher has just started.
-            launcher = asyncio.ensure_future(
+            launching = asyncio.ensure_future(
                 children.run([*_LAUNCHER, *arguments], timeout=60, stdin=theirs.fileno())
             )
             try:
-                output = (await asyncio.shield(launcher))[1].encode()
+                output = (await asyncio.shield(launching))[1].encode()
             finally:
-                await launcher
+                await launching
                 if self._pidfd < 0:
                     self._find_keeper(ours=True)
         with contextlib.suppress(TimeoutError):
@@ -225,6 +235,8 @@ class Enclosure:
                         break
                     output += text
         why = " ".join([*output.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
+        if why.startswith(launcher.NO_VOLUMES):
+            raise SetupError(why, code="volumes_unsupported")
         raise SetupError(
             f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed"
         )

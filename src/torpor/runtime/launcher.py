@@ -15,10 +15,14 @@ import sys
 
 _NEWNS, _NEWUSER, _NEWPID, _NEWNET = 0x20000, 0x10000000, 0x20000000, 0x40000000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
-_SHARED = 1 << 20
+_SHARED, _GET_SECCOMP = 1 << 20, 21
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SNDBUFFORCE, _RCVBUFFORCE = 3, 263, 15, 32, 33
 _LINK_BUFFER = 4 << 20  # with the kernel's default, a fast download drops packets
 _TCP_PORT, _DNS_PORT, _CLOSED_PORT = 15001, 15053, 9
+
+# A folder that every host has, that can hold no home, and that no runtime needs. The stage covers it.
+STAGE = "/dev/pts"
+NO_VOLUMES = "sandboxes cannot have volumes on this host"
 
 # Every guest has the same addresses, so that any checkpoint restores in any enclosure.
 GUEST_MAC = "02:00:00:00:77:02"
@@ -150,10 +154,56 @@ def bind(source: str, target: str, writable: bool) -> None:
         mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
 
 
+def _bind_all(binds: list[tuple[str, str, bool]], id_mapped: list[str]) -> None:
+    id_maps = __import__("id_maps") if id_mapped else None
+    namespace = id_maps.open_namespace() if id_maps else -1
+    for source, target, writable in binds:
+        if not id_maps or source not in id_mapped:
+            bind(source, target, writable)
+            continue
+        try:
+            id_maps.bind(namespace, source, target, writable)
+        except OSError as error:
+            raise OSError(
+                f"{NO_VOLUMES}: under a root daemon they need ID-mapped mounts ({error.strerror}); use Linux "
+                "5.15 or later with TORPOR_HOME on ext4, XFS or Btrfs, or run the daemon as an ordinary user"
+            ) from None
+
+
+def _make_stage(paths: list[str]) -> None:
+    """Mount these files and folders where a user who cannot enter the home can reach them."""
+    mount("tmpfs", STAGE, "tmpfs", 0)
+    for path in paths:
+        target = f"{STAGE}/{os.path.basename(path)}"
+        (os.mkdir if os.path.isdir(path) else os.mknod)(target)
+        mount(path, target, None, _BIND | _REC)
+    # A user namespace may mount a procfs only while another is mounted with nothing covering a part of it.
+    os.mkdir(f"{STAGE}/.proc", 0o700)
+    mount("proc", f"{STAGE}/.proc", "proc", _NOSUID | _NODEV | _NOEXEC)
+
+
+def _filter_calls(supervised: bool) -> None:
+    """A process may have one seccomp listener, and WSL's mirrored networking gives one to all of them."""
+    taken = _libc.prctl(_GET_SECCOMP, 0, 0, 0, 0) != 0 and __import__("seccomp").listener_is_taken()
+    if taken and supervised:
+        raise OSError(
+            f"{NO_VOLUMES}: they need a seccomp listener, and the daemon has inherited another program's; "
+            "on WSL, remove networkingMode=mirrored from .wslconfig and run `wsl --shutdown`"
+        )
+    if taken:
+        __import__("seccomp").refuse_listeners()
+    elif supervised:
+        __import__("supervisor").start()
+
+
 def _start_runtime(command: list[str]) -> None:
     if pid := os.fork():
         return _wait(pid, "starting the runtime")
     __import__("signals").ignore_for_good()
+    try:  # noqa: SIM105  # `contextlib` takes too long to import
+        os.setgroups([])  # or root's groups would follow runsc into its user namespace
+    except PermissionError:
+        pass
     # Opened for both reading and writing, so that the guest sees no end when the daemon goes away.
     for number, name in enumerate(("in", "out", "log")):
         os.dup2(os.open(name, os.O_RDWR), number)
@@ -188,12 +238,12 @@ def enter(folder: str) -> None:
     links = _make_network(plan["ip"], plan["nft"], plan["hand_link"])
     for path in plan["hide"]:
         mount("tmpfs", path, "tmpfs", _RDONLY)
-    for source, target, writable in plan["binds"]:
-        bind(source, target, writable)
+    _bind_all(plan["binds"], plan["id_mapped"])
     for path in plan["shared"]:
         mount("none", path, None, _REC | _SHARED)
-    if plan["supervised"]:
-        __import__("supervisor").start()
+    if plan["stage"]:
+        _make_stage(plan["stage"])
+    _filter_calls(plan["supervised"])
 
     os.sched_setaffinity(0, plan["cpus"])
     _start_runtime(plan["command"])

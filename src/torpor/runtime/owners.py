@@ -1,19 +1,22 @@
 """Owners for files on volumes, in a user namespace that has only one uid.
 
 There the kernel refuses every chown, and so a guest's ordinary user could not even create a file. The
-`supervisor` hands the runtime's `fchownat` and `fstat` to this module, which keeps the owner in an
-extended attribute instead. The launcher loads this file, so it imports nothing of Torpor's.
+`supervisor` hands the runtime's `CALLS` to this module, which keeps the owner in an extended
+attribute instead. The launcher loads this file, so it imports nothing of Torpor's.
 """
 
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+CALLS = ("fchownat", "fstat", "statx", "fremovexattr")
 
 _ATTRIBUTE = "user.torpor.owner"
 # The size of `struct stat`, and the offset of its st_uid.
 _STAT_SIZE, _STAT_UID = {"x86_64": (144, 28), "aarch64": (128, 24)}[os.uname().machine]
-_EMPTY_PATH, _UNCHANGED = 0x1000, 0xFFFFFFFF
+_STATX, _STATX_SIZE, _STATX_UID = {"x86_64": 332, "aarch64": 291}[os.uname().machine], 256, 20
+_CWD, _EMPTY_PATH, _UNCHANGED = -100, 0x1000, 0xFFFFFFFF
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,11 +27,28 @@ def needed() -> bool:
 
 
 def handle(thread: int, call: str, arguments: Sequence[int]) -> bool:
-    descriptor, address, uid, gid, flags, _ = arguments
+    descriptor, first, second, third, fourth, _ = arguments
     path = f"/proc/{thread}/fd/{descriptor & 0xFFFFFFFF}"
     if call == "fstat":
-        return _stat(path, thread, address)
-    return bool(flags & _EMPTY_PATH) and _chown(path, uid & _UNCHANGED, gid & _UNCHANGED)
+        return _stat(path, thread, first, _STAT_SIZE, _STAT_UID, lambda into: _libc.stat(path.encode(), into))
+    if call == "statx":
+
+        def statx(into: object) -> int:
+            return int(_libc.syscall(_STATX, _CWD, path.encode(), 0, ctypes.c_uint(third), into))
+
+        return bool(second & _EMPTY_PATH) and _stat(path, thread, fourth, _STATX_SIZE, _STATX_UID, statx)
+    if call == "fremovexattr":
+        return names_the_owner(thread, arguments)
+    return bool(fourth & _EMPTY_PATH) and _chown(path, second & _UNCHANGED, third & _UNCHANGED)
+
+
+def names_the_owner(thread: int, arguments: Sequence[int]) -> bool:
+    """Whether a call on an extended attribute is for the owner's.
+
+    Such a call succeeds and does nothing. Otherwise a guest's user could give root a setuid program.
+    """
+    with open(f"/proc/{thread}/mem", "rb", 0) as memory:
+        return os.pread(memory.fileno(), len(_ATTRIBUTE) + 1, arguments[1]) == f"{_ATTRIBUTE}\0".encode()
 
 
 def _owner(path: str) -> bytes | None:
@@ -47,14 +67,17 @@ def store(path: str, uid: int, gid: int) -> None:
     os.setxattr(path, _ATTRIBUTE, f"{uid}:{gid}".encode())
 
 
-def _stat(path: str, thread: int, address: int) -> bool:
-    status = ctypes.create_string_buffer(_STAT_SIZE)
-    if (owner := _owner(path)) is None or _libc.stat(path.encode(), status):
+def _stat(
+    path: str, thread: int, address: int, size: int, offset: int, fill: Callable[[object], int]
+) -> bool:
+    """Write a file's status into the thread's memory, with the stored owner at `offset`."""
+    status = ctypes.create_string_buffer(size)
+    if (owner := _owner(path)) is None or fill(status):
         return False
-    ctypes.memmove(ctypes.addressof(status) + _STAT_UID, owner, len(owner))
-    here, there = (struct.pack("PN", each, _STAT_SIZE) for each in (ctypes.addressof(status), address))
+    ctypes.memmove(ctypes.addressof(status) + offset, owner, len(owner))
+    here, there = (struct.pack("PN", each, size) for each in (ctypes.addressof(status), address))
     one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    return bool(_libc.process_vm_writev(thread, here, one, there, one, none) == _STAT_SIZE)
+    return bool(_libc.process_vm_writev(thread, here, one, there, one, none) == size)
 
 
 def _chown(path: str, uid: int, gid: int) -> bool:

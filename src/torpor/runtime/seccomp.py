@@ -27,6 +27,7 @@ _NUMBERS = {
         "close": (3, 57),
         "fallocate": (285, 47),
         "fchownat": (260, 54),
+        "fremovexattr": (199, 16),
         "fsetxattr": (190, 7),
         "fstat": (5, 80),
         "ftruncate": (77, 46),
@@ -40,6 +41,7 @@ _NUMBERS = {
         "renameat": (264, 38),
         "renameat2": (316, 276),
         "seccomp": (317, 277),
+        "statx": (332, 291),
         "symlinkat": (266, 36),
     }.items()
 }
@@ -89,6 +91,34 @@ def _rule(
     return [(_IF_EQUAL, 0, len(steps), _NUMBERS[call]), *steps]
 
 
+def _install(steps: Sequence[tuple[int, int, int, int]], flags: int) -> int:
+    """Filter this process's calls by `steps`, and refuse it any further listener. runsc then does without."""
+    head = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCH), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
+    head += _rule("seccomp", [flag(1, _NEW_LISTENER, on=True)], _ERRNO | errno.EINVAL, _ALLOW)
+    whole = [*head, *steps, (_RETURN, 0, 0, _ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in whole))
+    program = struct.pack("HP", len(whole), ctypes.addressof(code))
+    if (result := int(_libc.syscall(_NUMBERS["seccomp"], _SET_FILTER, flags, program))) < 0:
+        raise OSError(ctypes.get_errno(), f"a seccomp filter: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def listener_is_taken() -> bool:
+    """Whether this process has inherited a listener, and so can make none."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == errno.EBUSY
+    try:
+        _install([], _NEW_LISTENER)
+    except OSError as error:
+        os._exit(error.errno or 1)
+    os._exit(0)
+
+
+def refuse_listeners() -> None:
+    """Make a request for a listener fail with EINVAL, which runsc takes well, and not with EBUSY."""
+    _install([], 0)
+
+
 def supervise(
     handlers: Mapping[str, Handler],
     prepare: Callable[[], None],
@@ -113,17 +143,10 @@ def supervise(
             _serve(listener, handlers)
         finally:
             os._exit(1)
-    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCH), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
-    # There can be only one listener, and runsc does without its own.
-    steps += _rule("seccomp", [flag(1, _NEW_LISTENER, on=True)], _ERRNO | errno.EINVAL, _ALLOW)
-    steps += _rule("close", [within(0, reserved)], _NOTIFY, _ALLOW)
+    steps = _rule("close", [within(0, reserved)], _NOTIFY, _ALLOW)
     for call in handlers:
         steps += _rule(call, exempt.get(call, ()), _ALLOW, _NOTIFY)
-    steps.append((_RETURN, 0, 0, _ALLOW))
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    if (listener := _libc.syscall(_NUMBERS["seccomp"], _SET_FILTER, _NEW_LISTENER, program)) < 0:
-        raise OSError(f"a seccomp listener for volumes: {os.strerror(ctypes.get_errno())}")
+    listener = _install(steps, _NEW_LISTENER)
     ours.sendmsg([b"L"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, "little"))])
     os.closerange(listener, listener + 1)  # `close` would wait for ever if the supervisor had failed
 

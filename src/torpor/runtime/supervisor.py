@@ -116,7 +116,10 @@ def start() -> None:
     owners, seccomp, writes = __import__("owners"), __import__("seccomp"), WriteGuard()
     handlers = dict.fromkeys((*_WRITES, *_NAMES, "fsetxattr"), writes.handle)
     if owners.needed():
-        handlers |= dict.fromkeys(("fstat", "fchownat"), owners.handle)
+        handlers |= dict.fromkeys(owners.CALLS, owners.handle)
+        handlers["fsetxattr"] = lambda thread, call, arguments: bool(
+            owners.names_the_owner(thread, arguments) or writes.handle(thread, call, arguments)
+        )
     inherited = _INHERITED if seccomp.can_reserve() else range(0)
     exempt = {call: [seccomp.within(0, inherited)] for call in _WRITES}
     exempt["pwritev2"].append(seccomp.minus_one(3))  # no offset: a stream, such as the channel

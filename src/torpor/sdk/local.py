@@ -59,11 +59,8 @@ def ensure_daemon(home: Path) -> None:
     with turn_to_start(home):
         if wire.daemon_pid(home):
             return
-        env = os.environ | {"TORPOR_HOME": str(home), "TORPOR_CACHE": str(config.cache())}
-        if "PYTHONPATH" in env:
-            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
-        for name in {"TORPOR_TLS_CERT", "TORPOR_TLS_KEY"} & env.keys():
-            env[name] = env[name] and os.path.abspath(os.path.expanduser(env[name]))
+        env = config.with_absolute_paths(os.environ)
+        env |= {"TORPOR_HOME": str(home), "TORPOR_CACHE": str(config.cache())}
         started = subprocess.run(
             [sys.executable, *_IN_BACKGROUND],
             stdin=subprocess.DEVNULL,

@@ -2,22 +2,26 @@
 
 artifacts/KEY-DIGEST    the thing: a file or a folder
 records/KEY.json        written last; only a thing with a record is trusted
+records/NAME.note       a decision or a finding, which can be made again if it is lost
 staging/KEY/            the work of whoever holds locks/KEY
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import hashlib
 import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torpor import durable
 from torpor.errors import SetupError
@@ -25,6 +29,7 @@ from torpor.errors import SetupError
 Progress = Callable[[str], None]
 
 _FORMAT = 1
+_SETUP = "setup"
 _may_change = ContextVar("may_change", default=True)
 
 
@@ -32,6 +37,15 @@ _may_change = ContextVar("may_change", default=True)
 class Artifact:
     path: Path
     digest: str
+    version: str = ""  # of a runtime, where its known flaws depend on that
+
+
+class Effort(enum.Enum):
+    """How hard to look for a better build of a runtime than the cache has."""
+
+    USUAL = enum.auto()  # not at all
+    SETUP = enum.auto()  # ask again for one that could not be had before
+    UPGRADE = enum.auto()  # ask for the newest
 
 
 def silent(_message: str) -> None:
@@ -48,9 +62,42 @@ def read_only() -> Iterator[None]:
         _may_change.reset(token)
 
 
+def require_writable(cache: Path, lacking: str) -> None:
+    if not _may_change.get():
+        raise SetupError(f"{lacking} is not in {cache} yet", code="not_set_up")
+
+
 def key_for(name: str, *recipe: object) -> str:
     """A cache key that changes with the recipe, so that an upgrade never reuses an older build."""
     return f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:10]}"
+
+
+def key_of(artifact: Artifact) -> str:
+    return artifact.path.name.rpartition("-")[0]
+
+
+def remember(cache: Path, name: str, note: dict[str, Any]) -> None:
+    """Keep a note, if the cache can be written."""
+    if _may_change.get():
+        with contextlib.suppress(OSError):
+            durable.write(cache / "records" / f"{name}.note", json.dumps(note).encode(), mode=0o644)
+
+
+def recall(cache: Path, name: str) -> dict[str, Any]:
+    """A note that `remember` kept. Empty if there is none."""
+    try:
+        return dict(json.loads((cache / "records" / f"{name}.note").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def announce_setup(cache: Path) -> None:
+    """Tell running daemons that the runtimes for new sandboxes may have changed."""
+    remember(cache, _SETUP, {"at": time.time()})
+
+
+def last_setup(cache: Path) -> float | None:
+    return recall(cache, _SETUP).get("at")
 
 
 def lookup(cache: Path, key: str) -> Artifact | None:
@@ -76,8 +123,7 @@ def ensure(cache: Path, key: str, build: Callable[[Path], Path], progress: Progr
     cache = cache.absolute()
     if found := lookup(cache, key):
         return found
-    if not _may_change.get():
-        raise SetupError(f"{key.rpartition('-')[0]} is not in {cache} yet", code="not_set_up")
+    require_writable(cache, key.rpartition("-")[0])
     with _cache_errors(cache), _locked(cache, key, progress):
         if found := lookup(cache, key):
             return found

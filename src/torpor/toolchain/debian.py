@@ -8,10 +8,11 @@ import os
 import platform
 import re
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from torpor.errors import SetupError
 from torpor.toolchain import mirror
@@ -21,8 +22,9 @@ from torpor.toolchain.download import fetch
 SUITE = "bookworm"
 
 Package = dict[str, str]
+T = TypeVar("T")
 
-_FIELD = re.compile(r"^(Package|Pre-Depends|Depends|Filename|SHA256): (.*)$", re.MULTILINE)
+_FIELD = re.compile(r"^(Package|Pre-Depends|Depends|Version|Filename|SHA256): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,19 @@ def command_in(tree: Path, program: str) -> list[str | Path]:
     """Run a program of an unpacked tree on the tree's own loader and libraries, whatever the host has."""
     loader = library_folders(tree)[0] / machine().loader
     return [loader, "--library-path", library_path(program), tree / program]
+
+
+def from_first(suites: Sequence[str], use: Callable[[str], T]) -> T:
+    """What `use` makes of the first suite that serves, since Debian removes old ones from its mirrors."""
+    failures = []
+    for suite in suites:
+        try:
+            return use(suite)
+        except SetupError as error:
+            if error.code not in ("download_failed", "package_not_found"):
+                raise
+            failures.append(error)
+    raise failures[0]
 
 
 class Archive:

@@ -8,9 +8,12 @@ import os
 import re
 import ssl
 import subprocess
+import threading
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
+from concurrent.futures import Future
 from pathlib import Path
 
 from torpor.errors import SetupError
@@ -26,16 +29,52 @@ _BUNDLES = (
 )
 
 
-def fetch(url: str, *, digest: str | None = None, algorithm: str = "sha256") -> bytes:
-    """The body at `url`, which must have the hex `digest` if one is given."""
-    body = _get(url)
+class NotThereError(SetupError):
+    """The server answered, and has no such file."""
+
+
+def plain_url(text: str) -> str | None:
+    """The address, if it is one that both urllib and a line of sources.list take as it is."""
+    url = text.strip().rstrip("/")
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%+/-]*)?", url, re.ASCII | re.IGNORECASE):
+        return None
+    try:
+        return urllib.parse.urlsplit(url).geturl()
+    except ValueError:
+        return None
+
+
+def fetch(
+    url: str, *, digest: str | None = None, algorithm: str = "sha256", setting: str = "TORPOR_DEBIAN_MIRROR"
+) -> bytes:
+    """The body at `url`, which must have the hex `digest` if one is given. `setting` chooses the mirror."""
+    body = _get(url, setting, _ATTEMPTS)
     if digest is not None and hashlib.new(algorithm, body).hexdigest() != digest.lower():
         raise SetupError(
-            f"{url} does not match its checksum; try again, or set TORPOR_DEBIAN_MIRROR to another mirror",
+            f"{url} does not match its checksum; try again, or set {setting} to another mirror",
             code="checksum_mismatch",
             retryable=True,
         )
     return body
+
+
+def fetch_within(seconds: float, url: str, setting: str) -> bytes:
+    """`fetch` with a deadline. It takes a thread, since no socket timeout covers the lookup of a name."""
+    outcome: Future[bytes] = Future()
+
+    def get() -> None:
+        try:
+            outcome.set_result(_get(url, setting, _ATTEMPTS))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=get, daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise SetupError(
+            _cannot(url, f"no answer in {seconds:g} s", setting), code="download_failed", retryable=True
+        ) from None
 
 
 def proxies() -> dict[str, str]:
@@ -76,7 +115,7 @@ def _open(url: str) -> http.client.HTTPResponse:
     return response
 
 
-def _get(url: str, attempt: int = 1) -> bytes:
+def _get(url: str, setting: str, attempts: int) -> bytes:
     try:
         with _open(url) as response:
             body = response.read(_MAX_BYTES)
@@ -84,13 +123,16 @@ def _get(url: str, attempt: int = 1) -> bytes:
                 raise OSError("the reply was cut short, or is over 512 MiB")
             return body
     except (OSError, ValueError, http.client.HTTPException) as error:
-        refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
-        if refused or attempt == _ATTEMPTS:
-            raise SetupError(
-                f"cannot download {url}: {error}; check the network and the http_proxy and https_proxy "
-                "variables, or set TORPOR_DEBIAN_MIRROR to a mirror that you can reach",
-                code="download_failed",
-                retryable=not refused,
-            ) from error
-    time.sleep(attempt / 4)
-    return _get(url, attempt + 1)
+        if isinstance(error, urllib.error.HTTPError) and error.code < 500:
+            raise NotThereError(_cannot(url, error, setting), code="download_failed") from error
+        if attempts == 1:
+            raise SetupError(_cannot(url, error, setting), code="download_failed", retryable=True) from error
+    time.sleep(0.25)
+    return _get(url, setting, attempts - 1)
+
+
+def _cannot(url: str, why: object, setting: str) -> str:
+    return (
+        f"cannot download {url}: {why}; check the network and the http_proxy and https_proxy variables, "
+        f"or set {setting} to a mirror that you can reach"
+    )

@@ -7,13 +7,12 @@ import re
 import shutil
 import subprocess
 import tempfile
-import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 
 from torpor import config
 from torpor.errors import InvalidError, SetupError
-from torpor.toolchain.download import fetch, host_output
+from torpor.toolchain.download import fetch, host_output, plain_url
 
 DEFAULT = "https://deb.debian.org/debian"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -48,7 +47,7 @@ class Mirror:
 def choose() -> Mirror:
     """The setting, else the mirror that the host's apt uses, else Debian's own."""
     if (setting := config.text("debian_mirror")) is not None:
-        url = _plain(setting)
+        url = plain_url(setting)
         if url is None:
             raise InvalidError(
                 f"bad setting TORPOR_DEBIAN_MIRROR: give an address such as {DEFAULT}, with no password",
@@ -59,20 +58,9 @@ def choose() -> Mirror:
     return Mirror(url, _of_apt("Debian-Security") or f"{url}-security")
 
 
-def _plain(text: str) -> str | None:
-    """The address, if it is one that both urllib and a line of sources.list take as it is."""
-    url = text.strip().rstrip("/")
-    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%+/-]*)?", url, re.ASCII | re.IGNORECASE):
-        return None
-    try:
-        return urllib.parse.urlsplit(url).geturl()
-    except ValueError:
-        return None
-
-
 def _of_apt(label: str) -> str | None:
     listed = host_output("apt-get", "indextargets", "--format", "$(REPO_URI)", f"Label: {label}")
-    urls = filter(None, map(_plain, listed.split()))
+    urls = filter(None, map(plain_url, listed.split()))
     return next((url for url in urls if url.startswith("https://") or _can_verify()), None)
 
 

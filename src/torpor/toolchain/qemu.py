@@ -11,19 +11,32 @@ import lzma
 import platform
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from torpor.errors import SetupError
 from torpor.toolchain import cpio, debian
-from torpor.toolchain.cache import Artifact, Progress, ensure, key_for, silent
+from torpor.toolchain.cache import (
+    Artifact,
+    Effort,
+    Progress,
+    ensure,
+    key_for,
+    lookup,
+    recall,
+    remember,
+    require_writable,
+    silent,
+)
 from torpor.toolchain.process import run
 from torpor.toolchain.programs import ensure_program
 
 QEMU = "qemu-system-x86_64"
 OLDEST = 10
 
-_RECIPE = 1
-_BACKPORTS = f"{debian.SUITE}-backports"
+_RECIPE = 2
+# The suites that have a QEMU new enough, best first, each with the one that has its libraries.
+_SUITES = {"trixie": "trixie", "bookworm-backports": "bookworm"}
 _FIRMWARE = ("seabios/bios-256k.bin", "qemu/pvh.bin", "qemu/kvmvapic.bin")
 _FIRST_MODULES = ("virtio_blk", "erofs")  # enough to mount the others
 # Any edit to this script, even to a comment, makes a new build, into which former exports do not import.
@@ -31,13 +44,30 @@ _INIT = Path(__file__).with_name("initramfs.sh")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
-def ensure_qemu(cache: Path, progress: Progress | None = None) -> Artifact:
+@dataclass(frozen=True)
+class _Packages:
+    """What a build is made of: for each archive, its packages."""
+
+    parts: list[tuple[debian.Archive, list[debian.Package]]]
+
+    def key(self) -> str:
+        versions = sorted((each["Package"], each["Version"]) for _, listed in self.parts for each in listed)
+        return key_for("qemu", _RECIPE, _INIT.read_text(), versions)
+
+
+def ensure_qemu(cache: Path, progress: Progress | None = None, effort: Effort = Effort.USUAL) -> Artifact:
+    """The build that was made last, or with `Effort.UPGRADE` one of Debian's present packages."""
     if platform.machine() != "x86_64":
         message = f"microVMs need an x86-64 host, and this is {platform.machine()}; use the runtime gvisor"
         raise SetupError(message, code="unsupported_host")
-    report = progress or silent
-    key = key_for("qemu", _RECIPE, _INIT.read_text())
-    return ensure(cache, key, lambda work: _build(cache, work, report), report)
+    report, note = progress or silent, key_for("qemu", _RECIPE, _INIT.read_text())
+    if effort is not Effort.UPGRADE and (found := lookup(cache, recall(cache, note).get("key", ""))):
+        return found
+    require_writable(cache, "qemu")
+    packages = debian.from_first(list(_SUITES), lambda suite: _select(suite, report))
+    made = ensure(cache, packages.key(), lambda work: _build(cache, packages, work, report), report)
+    remember(cache, note, {"key": packages.key()})
+    return made
 
 
 def refuse_old(version: str) -> None:
@@ -46,7 +76,7 @@ def refuse_old(version: str) -> None:
     if found is None or int(found[2]) < OLDEST:
         raise SetupError(
             f"QEMU {found[1] if found else 'of an unknown version'} is too old: microVMs need {OLDEST}.0 "
-            f"or later; set TORPOR_DEBIAN_MIRROR to a mirror with today's {_BACKPORTS}, then "
+            f"or later; set TORPOR_DEBIAN_MIRROR to a mirror with Debian 13, then "
             "run `torpor setup --runtime microvm`",
             code="qemu_too_old",
         )
@@ -57,9 +87,13 @@ def command(program: Path, name: str) -> list[str | Path]:
     return [program / "lib" / debian.machine().loader, "--library-path", program / "lib", program / name]
 
 
-def _build(cache: Path, work: Path, progress: Progress) -> Path:
+def _build(cache: Path, packages: _Packages, work: Path, progress: Progress) -> Path:
     tree, result = work / "tree", work / "qemu"
-    _download(tree, progress)
+    for name in ("bin", "sbin", "lib"):  # the suites differ in whether they put these files under /usr
+        (tree / "usr" / name).mkdir(parents=True)
+        (tree / name).symlink_to(f"usr/{name}")
+    for archive, listed in packages.parts:
+        archive.unpack(listed, tree)
     progress("assembling QEMU")
     _copy_programs(tree, [f"usr/bin/{QEMU}", "usr/bin/qemu-img"], result)
     refuse_old(_output("run QEMU", [*command(result, QEMU), "--version"]))
@@ -75,18 +109,21 @@ def _build(cache: Path, work: Path, progress: Progress) -> Path:
     return result
 
 
-def _download(tree: Path, progress: Progress) -> None:
-    newer = debian.Archive(progress, _BACKPORTS)
-    kernel = newer.select(["linux-image-cloud-amd64"])[0]["Depends"].split()[0]
-    programs = newer.select(["qemu-system-x86", "qemu-utils"])
-    newer.unpack([*programs, *newer.select(["qemu-system-data", "seabios", kernel])], tree)
-    del newer
+def _select(suite: str, progress: Progress) -> _Packages:
+    own = debian.Archive(progress, suite)
+    kernel = own.select(["linux-image-cloud-amd64"])[0]["Depends"].split()[0]
+    programs = own.select(["qemu-system-x86", "qemu-utils"])
     libraries = {
         name for each in programs for name in re.findall(r"(?:^|, )(z?lib[\w.+-]+)", each["Depends"])
     }
-    stable = debian.Archive(progress)
+    base = own if _SUITES[suite] == suite else debian.Archive(progress, _SUITES[suite])
     names = [*sorted(libraries), "busybox-static", "e2fsprogs", "kmod"]
-    stable.unpack(stable.select(names, follow="lib|zlib"), tree)
+    return _Packages(
+        [
+            (own, [*programs, *own.select(["qemu-system-data", "seabios", kernel])]),
+            (base, base.select(names, follow="lib|zlib")),
+        ]
+    )
 
 
 def _output(step: str, argv: list[str | Path]) -> str:
@@ -136,8 +173,12 @@ def _make_system(cache: Path, tree: Path, system: Path, target: Path) -> Path:
     depmod.unlink()
     shutil.copy(tree / "bin/kmod", depmod)
     version = next((tree / "lib/modules").iterdir()).name
-    run("index the kernel's modules", [*debian.command_in(tree, "sbin/depmod"), "-b", tree, version], env={})
-    _copy_programs(tree, ["sbin/mke2fs"], system)
+    run(
+        "index the kernel's modules",
+        [*debian.command_in(tree, "usr/sbin/depmod"), "-b", tree, version],
+        env={},
+    )
+    _copy_programs(tree, ["usr/sbin/mke2fs"], system)
     shutil.copyfile(tree / "etc/mke2fs.conf", system / "mke2fs.conf")
     (tree / "lib/modules").rename(system / "modules")
     _open_up(system)

@@ -9,11 +9,12 @@ import graphlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from torpor import plugins
+from torpor import config, plugins, wire
+from torpor.cli.app import request
 from torpor.errors import InvalidError, TorporError
-from torpor.toolchain import Progress
+from torpor.toolchain import Effort, Progress
 from torpor.toolchain.host import fix_command
 
 DEFAULT_RUNTIME = "gvisor"
@@ -24,6 +25,7 @@ class CheckContext:
     home: Path
     cache: Path
     progress: Progress
+    effort: Effort = Effort.USUAL
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Outcome:
     detail: str
     code: str | None = None
     fix: str | None = None
+
+
+def ask_daemon(context: CheckContext, path: str) -> Any:
+    """The answer of the home's daemon, or None if none runs or the calls go elsewhere. This starts none."""
+    return request("GET", path) if wire.daemon_pid(context.home) and not config.text("url") else None
 
 
 def chosen(runtimes: Collection[str] = ()) -> list[Check]:

@@ -1,13 +1,14 @@
-"""Checks of the runtime, interpreter and base image, and of a real guest made from them."""
+"""Checks of the interpreter and the base image, and the trial of a real guest that is made from them."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from torpor import toolchain
 from torpor.cli.checks import Check, CheckContext
@@ -16,21 +17,28 @@ from torpor.core.clock import Clock
 from torpor.core.guest import Guest
 from torpor.images.model import ImageInfo
 from torpor.runtime.base import Launch, Runtime
-from torpor.runtime.gvisor import Gvisor
 from torpor.toolchain.agent import write_agent
 from torpor.toolchain.cache import verified
 from torpor.units import format_duration
+
+R = TypeVar("R", bound=Runtime)
 
 
 def cached(obtain: Callable[[Path, toolchain.Progress], toolchain.Artifact]) -> Callable[[CheckContext], str]:
     return lambda context: str(verified(obtain, context.cache, context.progress).path)
 
 
-def try_guest(kind: Callable[[Path, Path], Runtime], context: CheckContext) -> str:
-    """Boot, save and restore a guest on the home's disk. No daemon takes part, and no record is left."""
+@contextlib.contextmanager
+def scratch_runtime(kind: Callable[[Path, Path], R], context: CheckContext) -> Iterator[R]:
+    """A runtime that works on the home's disk. No daemon takes part, and nothing is left."""
     with tempfile.TemporaryDirectory(prefix=".doctor-", dir=context.home) as name:
-        scratch = Path(name)
-        runtime = kind(scratch / "instances", context.cache)
+        yield kind(Path(name, "instances"), context.cache)
+
+
+def try_guest(kind: Callable[[Path, Path], Runtime], context: CheckContext) -> str:
+    """Boot, save and restore a guest."""
+    with scratch_runtime(kind, context) as runtime:
+        scratch = runtime.folder.parent
         write_agent(scratch / "agent")
         image = toolchain.ensure_base(context.cache)
         launch = Launch(
@@ -69,8 +77,6 @@ async def _round_trip(
 PARTS = ("home", "network", "interpreter", "base image")
 
 CHECKS = [
-    Check("runsc", cached(toolchain.ensure_runsc), after=("kernel",), runtime="gvisor"),
     Check("interpreter", cached(toolchain.ensure_interpreter), after=("kernel",)),
     Check("base image", cached(toolchain.ensure_base), after=("user namespaces",)),
-    Check("guest", functools.partial(try_guest, Gvisor), after=(*PARTS, "runsc"), runtime="gvisor"),
 ]

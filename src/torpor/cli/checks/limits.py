@@ -1,23 +1,17 @@
-"""Reports how the limits on CPU and memory are enforced on this host."""
+"""Reports how the daemon enforces the limits on CPU and memory."""
 
 from __future__ import annotations
 
-import secrets
-
-from torpor.cli.checks import Check, CheckContext
+from torpor.cli.checks import Check, CheckContext, ask_daemon
 
 
 def _limits(context: CheckContext) -> str:
-    from torpor.runtime import cgroups
-
-    group = cgroups.Cgroup.make(cgroups.places(), secrets.token_hex(8))
-    group.remove()
-    kinds = {name: f"cgroup v{place.version}" for name, place in group.groups.items()}
-    memory = f"polling and {kinds['memory']}" if "memory" in kinds else "polling"
-    found = f"CPU by {kinds.get('cpu', 'freezing')}, memory by {memory}"
-    if cgroups.CgroupSettings.load().limits == "poll":
-        return f"{found} (TORPOR_LIMITS=poll)"
-    return found if kinds else f"{found} (no cgroup is writable)"
+    """Only the daemon knows, since it may be in another control group than this command."""
+    if (daemon := ask_daemon(context, "/daemon")) is None:
+        return (
+            "no daemon runs; start one with `torpor ls`, and `torpor doctor` will show how it enforces them"
+        )
+    return str(daemon.get("limits", "the daemon is of an older Torpor; restart it"))
 
 
 CHECKS = [Check("limits", _limits, after=("settings",), optional=True)]

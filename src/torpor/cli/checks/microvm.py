@@ -9,6 +9,10 @@ from torpor.runtime.microvm import Microvm
 from torpor.toolchain.qemu import ensure_qemu
 
 
+def _qemu(context: CheckContext) -> str:
+    return cached(lambda cache, progress: ensure_qemu(cache, progress, context.effort))(context)
+
+
 def _accelerator(context: CheckContext) -> str:
     runtime = Microvm(context.home, context.cache)
     if warning := runtime.warning(runtime.variant()):
@@ -21,7 +25,7 @@ def _guest(context: CheckContext) -> str:
 
 
 CHECKS = [
-    Check("qemu", cached(ensure_qemu), after=("kernel",), runtime="microvm"),
+    Check("qemu", _qemu, after=("kernel",), runtime="microvm"),
     Check("accelerator", _accelerator, after=("settings",), optional=True, runtime="microvm"),
     Check("microvm guest", _guest, after=(*PARTS, "settings", "qemu"), runtime="microvm"),
 ]

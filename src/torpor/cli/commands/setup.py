@@ -23,6 +23,7 @@ from torpor.errors import TorporError
 if TYPE_CHECKING:
     from torpor.cli.checks import Outcome
     from torpor.sdk.client import Client
+    from torpor.toolchain import Effort
 
 Runtimes = Annotated[
     list[str] | None, typer.Option("--runtime", metavar="NAME", help="Default: gvisor. Can be repeated.")
@@ -34,18 +35,25 @@ def setup(
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Ask nothing, and use sudo if the host needs a change.")
     ] = False,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Take the runtime's newest release, for new sandboxes.")
+    ] = False,
     runtimes: Runtimes = None,
     as_json: Json = False,
 ) -> None:
     """Prepare this host, once. It obtains the runtime, builds the base image and tests a sandbox."""
-    outcomes = _try_all(runtimes or (), lambda outcome: _run_fix(outcome, yes=yes), quiet=as_json)
+    from torpor.toolchain.cache import Effort, announce_setup
+
+    effort = Effort.UPGRADE if upgrade else Effort.SETUP
+    outcomes = _try_all(runtimes or (), lambda outcome: _run_fix(outcome, yes=yes), effort, quiet=as_json)
+    announce_setup(config.cache())
     _conclude(outcomes, as_json, "Torpor is ready. Try: torpor demo")
 
 
 @app.command()
 def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
     """Check this host, and print the fix for what fails. It downloads nothing."""
-    from torpor.toolchain.cache import read_only
+    from torpor.toolchain.cache import Effort, read_only
 
     if url := config.text("url"):
         outcomes = [*_try_servers(), *(exposed := _plain_http_warnings(url))]
@@ -57,7 +65,7 @@ def doctor(runtimes: Runtimes = None, as_json: Json = False) -> None:
             return _conclude(outcomes, as_json, "Only some of the hosts answer.")
     else:
         with read_only():
-            outcomes = _try_all(runtimes or (), lambda _: False, quiet=as_json)
+            outcomes = _try_all(runtimes or (), lambda _: False, Effort.USUAL, quiet=as_json)
     _conclude(outcomes, as_json, "Everything works.")
 
 
@@ -109,7 +117,9 @@ def _is_loopback(url: str) -> bool:
     return all(each.is_loopback or each.is_unspecified for each in addresses)
 
 
-def _try_all(runtimes: Sequence[str], run_fix: Callable[[Outcome], bool], *, quiet: bool) -> list[Outcome]:
+def _try_all(
+    runtimes: Sequence[str], run_fix: Callable[[Outcome], bool], effort: Effort, *, quiet: bool
+) -> list[Outcome]:
     from torpor.sdk.local import require_linux
 
     require_linux()
@@ -123,7 +133,7 @@ def _try_all(runtimes: Sequence[str], run_fix: Callable[[Outcome], bool], *, qui
         tried: set[str | None] = {None}
         while True:
             with showing(check.name) as progress:
-                outcome = checks.attempt(check, checks.CheckContext(home, cache, progress), passed)
+                outcome = checks.attempt(check, checks.CheckContext(home, cache, progress, effort), passed)
             # One check can lack several things, which show one after another.
             if outcome.status != "failed" or outcome.fix in tried or not run_fix(outcome):
                 break

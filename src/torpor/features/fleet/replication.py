@@ -37,6 +37,15 @@ def own_cpu() -> list[str]:
     return [platform.machine(), *manifest.cpu_features()]
 
 
+def _cpu_needed(folder: Path) -> list[str]:
+    """What a host's CPU must have to restore a checkpoint. Without its manifest, all that this one has."""
+    try:
+        found = manifest.parse((folder / manifest.NAME).read_bytes())
+    except (OSError, DamagedError):
+        return own_cpu()
+    return [found.machine, *found.cpu_features]
+
+
 class Replicator:
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -158,7 +167,8 @@ class Replicator:
     def added(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
         copies.add(connection, checkpoint, self._host.name)
         if checkpoint.memory:
-            row = {"checkpoint_id": checkpoint.id, "project_id": checkpoint.project_id, "cpu": own_cpu()}
+            cpu = _cpu_needed(self._host.checkpoints.folder(checkpoint.id))
+            row = {"checkpoint_id": checkpoint.id, "project_id": checkpoint.project_id, "cpu": cpu}
             connection.execute(copies.needs.insert(), row)
 
     def removed(self, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:

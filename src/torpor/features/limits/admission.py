@@ -44,7 +44,7 @@ def _full(need: int, free: int) -> UnavailableError:
 class MemoryAdmission:
     def __init__(self, host: Host, settings: LimitSettings) -> None:
         self._host, self._settings = host, settings
-        self._cgroup = cgroups.own().get("memory")
+        self._cgroup = (cgroups.own() | cgroups.places()).get("memory")
         self._promised: dict[str, int] = {}  # to guests that are starting, which no measurement shows yet
         self._lent: dict[str, int] = {}  # out of the reserve, to starts that their guests may yet refuse
         self._sinking: dict[str, asyncio.Task[None]] = {}

@@ -159,7 +159,8 @@ async def _refuse_other_runtime(host: Host, about: CheckpointMetadata) -> None:
 
     if await host.records.read(in_use):
         return
-    if (await host.builds.fresh(about.spec, image_of(about.build))).program != program:
+    own = host.artifacts.path((await host.builds.fresh(about.spec, image_of(about.build))).program)
+    if not await asyncio.to_thread(host.runtime(about.build.runtime).is_same_program, own, program):
         raise DamagedError(
             f"the export was made with another build of {about.build.runtime} ({program[:12]}), and its "
             "memory restores only on that. The file holds that build: if you trust the file to run a program "

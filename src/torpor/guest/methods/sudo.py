@@ -1,4 +1,4 @@
-"""The guest agent's half of `sudo`. gVisor has no setuid, so it runs the command on the caller's stdio."""
+"""The guest agent's half of `sudo`, which needs no setuid: it runs the command on the caller's stdio."""
 
 from __future__ import annotations
 

@@ -15,9 +15,11 @@ from torpor.core.host import Host
 from torpor.core.pool import PoolStatus
 from torpor.errors import UnavailableError
 from torpor.features.serving import Serving
+from torpor.records import sandboxes
 from torpor.records.keys import table
 from torpor.routes.access import Admin, Operator
 from torpor.routes.common import make_router
+from torpor.runtime import cgroups
 
 router = make_router("daemon")
 
@@ -32,6 +34,7 @@ class DaemonView(BaseModel):
     guests: int
     tasks: int = Field(description="What its event loop is doing or waiting for, timers included.")
     pool: PoolStatus
+    limits: str = Field(description="How it enforces the limits on CPU and memory.")
 
 
 class Health(BaseModel):
@@ -70,7 +73,14 @@ async def get_daemon(call: Admin) -> DaemonView:
         ),
         tasks=len(asyncio.all_tasks()),
         pool=host.pool.status(),
+        limits=cgroups.describe(),
     )
+
+
+@router.get("/daemon/builds")
+async def list_builds(call: Operator) -> list[sandboxes.BuildInUse]:
+    """Count the running and resting sandboxes of all projects, by their runtime and its version."""
+    return await call.host.records.read(sandboxes.count_by_build)
 
 
 @router.delete("/daemon/pool")

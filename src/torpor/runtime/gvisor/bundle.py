@@ -6,9 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from torpor.runtime import id_maps
 from torpor.runtime.base import STATE_MB, Launch
-from torpor.runtime.enclosure import GUEST_NETWORK
+from torpor.runtime.enclosure import GUEST_NETWORK, staged
+from torpor.runtime.gvisor import cpu
 from torpor.runtime.gvisor.volumes import SHARED
+from torpor.toolchain.runsc.builds import Build
 
 # These hold inside gVisor's kernel alone. Root in the guest is meant to be root.
 _CAPABILITIES = [
@@ -22,17 +25,25 @@ _CAPABILITIES = [
 _MAPS_IMAGES_WELL = "20240930"  # see `guest.libc_layer`
 
 
-def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWORK) -> None:
-    """Write the bundle into the instance's folder.
+def sources(folder: Path, launch: Launch) -> list[Path]:
+    """All that runsc's unprivileged processes open by name, and so must find on the enclosure's stage."""
+    own = (folder / name for name in ("root", "disk", "state", SHARED))
+    return [launch.program, launch.interpreter, launch.agent, *own]
 
-    `release` is runsc's version, or empty if it does not say.
-    """
+
+def write(folder: Path, launch: Launch, build: Build) -> None:
+    """Write the bundle into the instance's folder."""
     for name in ("root", "disk", "state"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755)
 
     def bind(name: str, source: Path, *options: str) -> dict[str, Any]:
-        return {"destination": f"/.torpor/{name}", "type": "bind", "source": str(source), "options": options}
+        return {
+            "destination": f"/.torpor/{name}",
+            "type": "bind",
+            "source": str(staged(source)),
+            "options": options,
+        }
 
     annotations = {
         "dev.gvisor.spec.rootfs.source": str(launch.image),
@@ -42,16 +53,26 @@ def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWO
     # source folder, and the guest agent builds the overlay on it.
     for name, size_mb in (("disk", launch.disk_mb), ("state", STATE_MB)):
         hints = {
-            "source": folder / name,
+            "source": staged(folder / name),
             "type": "tmpfs",
             "share": "container",
             "options": f"size={size_mb}m,mode=755",
         }
         annotations |= {f"dev.gvisor.spec.mount.{name}.{key}": str(value) for key, value in hints.items()}
 
+    if cpu.is_marked(folder):
+        annotations[cpu.ANNOTATION] = ",".join(cpu.FEATURES)
+
+    namespaces = [{"type": kind} for kind in ("pid", "mount", "ipc", "uts")]
+    linux: dict[str, Any] = {"namespaces": [*namespaces, {"type": "network", "path": GUEST_NETWORK}]}
+    if id_maps.needed():
+        linux["namespaces"].append({"type": "user"})
+        ids = [{"containerID": 0, "hostID": id_maps.FIRST, "size": id_maps.COUNT}]
+        linux |= {"uidMappings": ids, "gidMappings": ids}
+
     spec = {
         "ociVersion": "1.0.2",
-        "root": {"path": str(folder / "root"), "readonly": True},
+        "root": {"path": str(staged(folder / "root")), "readonly": True},
         "hostname": "torpor",
         "process": {
             "cwd": "/",
@@ -59,7 +80,7 @@ def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWO
             "env": [
                 "LANG=C.UTF-8",
                 f"TORPOR_CORES={launch.cores}",
-                f"TORPOR_COPY_LIBC={release < _MAPS_IMAGES_WELL:d}",
+                f"TORPOR_COPY_LIBC={not build.is_at_least(_MAPS_IMAGES_WELL):d}",
             ],
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(
@@ -74,12 +95,7 @@ def write(folder: Path, launch: Launch, release: str, network: str = GUEST_NETWO
             bind("state", folder / "state"),
             bind("volumes", folder / SHARED, "rbind"),
         ],
-        "linux": {
-            "namespaces": [
-                *({"type": kind} for kind in ("pid", "mount", "ipc", "uts")),
-                {"type": "network", "path": network},
-            ]
-        },
+        "linux": linux,
         "annotations": annotations,
     }
     (folder / "config.json").write_text(json.dumps(spec))

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
-import re
-import subprocess
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from pathlib import Path
 
 from torpor.errors import TorporError
-from torpor.runtime.enclosure import Enclosure
+from torpor.runtime.enclosure import Enclosure, staged
 from torpor.runtime.gvisor.control import NAME
+from torpor.toolchain.runsc.builds import Build, executable
 
 _FLAGS = (
     "--root=/proc/self/cwd/runsc",  # short whatever the home is, as a socket's path must be
@@ -26,41 +23,15 @@ _FLAGS = (
 # Given to the releases that know them.
 _NEWER_FLAGS = (
     "--restore-spec-validation=ignore",  # each instance has folders of its own, and a fork other volumes
+    "--allow-suid",  # within the guest alone
     "--allow-live-tcp-migration=false",  # the far end of a guest's connection goes with its enclosure
 )
 _NEWER_RESTORE_FLAGS = ("--background",)  # the guest runs while its memory loads
 BULK_TIMEOUT = 3600
 
 
-@dataclass(frozen=True)
-class Release:
-    """A runsc's version, and the flags to give it."""
-
-    version: str
-    flags: tuple[str, ...]
-    restore_flags: tuple[str, ...]
-
-
-@functools.cache
-def release_of(program: Path) -> Release:
-    """What this runsc offers. Blocks, the first time."""
-
-    def output_of(*arguments: str) -> str:
-        done = subprocess.run(
-            [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
-        return (done.stdout + done.stderr).decode(errors="replace")
-
-    def known(flags: tuple[str, ...], *asking: str) -> tuple[str, ...]:
-        listed = re.findall(r"^\s+--?([\w-]+)", output_of(*asking), re.MULTILINE)
-        return tuple(flag for flag in flags if flag[2:].partition("=")[0] in listed)
-
-    version = re.search(r"version \S*?(\d{8}\.\d+)$", output_of("--version"), re.MULTILINE)
-    return Release(
-        version[1] if version else "",
-        (*_FLAGS, *known(_NEWER_FLAGS, "flags")),
-        known(_NEWER_RESTORE_FLAGS, "help", "restore"),
-    )
+def _known(flags: tuple[str, ...], listed: frozenset[str]) -> list[str]:
+    return [flag for flag in flags if flag[2:].partition("=")[0] in listed]
 
 
 def failure(step: str, why: str) -> Exception:
@@ -76,11 +47,15 @@ def failure(step: str, why: str) -> Exception:
 class CommandDriver:
     takes_link = False  # whether the guest's link is handed to `connect`, or left for runsc to find
 
-    def __init__(self, enclosure: Enclosure, program: Path, release: Release) -> None:
-        self._enclosure, self._program, self._release = enclosure, program, release
+    def __init__(self, enclosure: Enclosure, artifact: Path, build: Build) -> None:
+        self._enclosure, self._artifact = enclosure, artifact
+        self._flags = *_FLAGS, *_known(_NEWER_FLAGS, build.flags)
+        self._restore_flags = _known(_NEWER_RESTORE_FLAGS, build.restore_flags)
 
     def create_command(self) -> list[str | Path]:
-        return [self._program, *self._release.flags, "create", f"--bundle={self._enclosure.folder}", NAME]
+        # From the stage, since it starts the programs beside it as a user who cannot enter the home.
+        program = staged(self._artifact) / executable(self._artifact).relative_to(self._artifact)
+        return [program, *self._flags, "create", f"--bundle={self._enclosure.folder}", NAME]
 
     async def connect(self) -> None:
         """Set up the guest's network after `create_command` has run.
@@ -95,7 +70,7 @@ class CommandDriver:
         if checked is not None:
             await checked
         options = "--detach", f"--bundle={self._enclosure.folder}", f"--image-path={folder}"
-        await self.run("restore", "restore", *options, *self._release.restore_flags)
+        await self.run("restore", "restore", *options, *self._restore_flags)
 
     async def save(self, folder: Path) -> None:
         await self.run(
@@ -103,7 +78,7 @@ class CommandDriver:
         )
 
     async def run(self, step: str, *arguments: str) -> None:
-        argv: list[str | Path] = [self._program, *self._release.flags, *arguments, NAME]
+        argv: list[str | Path] = [executable(self._artifact), *self._flags, *arguments, NAME]
         code, output = await self._enclosure.run(argv, timeout=BULK_TIMEOUT)
         if code:
             raise failure(step, output or self._enclosure.last_words() or f"exit code {code}")

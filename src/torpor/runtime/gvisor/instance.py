@@ -9,18 +9,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from torpor import durable
-from torpor.errors import TorporError
-from torpor.runtime import host_disk
+from torpor.runtime import host_disk, id_maps
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
-from torpor.runtime.gvisor import bundle, control, direct
-from torpor.runtime.gvisor.commands import CommandDriver, Release, release_of
+from torpor.runtime.gvisor import bundle, control, cpu, deleted, direct
+from torpor.runtime.gvisor.commands import CommandDriver
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
 from torpor.runtime.process_stats import CpuCounter, private_bytes
+from torpor.toolchain.runsc.builds import Build, build_of
 
 
 class GvisorInstance(EnclosedInstance):
@@ -36,12 +36,15 @@ class GvisorInstance(EnclosedInstance):
         # this file exists only while the guest is surely frozen. It says how it was done.
         self._marker = folder / "frozen"
         self._runsc = folder / "program"
+        self._build: Build
         self._driver: CommandDriver
 
     async def prepare(self, launch: Launch) -> None:
         self._folder.mkdir(parents=True)
         self._runsc.symlink_to(launch.program)
-        bundle.write(self._folder, launch, (await self._choose_driver()).version)
+        await self._choose_driver()
+        cpu.mark(self._folder, portable=launch.variant == cpu.PORTABLE and cpu.can_hide(self._build))
+        bundle.write(self._folder, launch, self._build)
         # Root in the guest can remount what runsc alone makes read-only, and all guests share these.
         sealed = [(path, path, False) for path in (launch.interpreter, launch.agent)]
         await self._enclosure.build(
@@ -56,6 +59,8 @@ class GvisorInstance(EnclosedInstance):
                 *self._volumes.binds(launch.mounts, launch.disk_mb),
             ],
             shared=[self._folder / SHARED],
+            stage=bundle.sources(self._folder, launch),
+            id_mapped=[mount.source for mount in launch.mounts] if id_maps.needed() else [],
             supervised=bool(launch.mounts),
             hand_link=self._driver.takes_link,
         )
@@ -85,6 +90,8 @@ class GvisorInstance(EnclosedInstance):
 
     async def restore(self, folder: Path, checked: Awaitable[object] | None = None) -> None:
         self._idle_stop.end()
+        # The guest keeps the features that it was saved with. Where CPUID cannot be trapped, it sees more.
+        cpu.mark(self._folder, portable=cpu.is_marked(folder) and cpu.can_hide(self._build))
         async with self._volumes.as_saved(folder):
             with host_disk.blamed_if_full(self._folder):
                 await self._driver.restore(folder, checked)
@@ -116,14 +123,10 @@ class GvisorInstance(EnclosedInstance):
             durable.require_room(folder, self.usage().memory_bytes + disks)
         self._idle_stop.end()
         try:
-            await self._driver.save(folder)
-        except TorporError:
-            with contextlib.suppress(OSError):
-                await asyncio.to_thread(self._volumes.refuse_deleted, self._find_kernel())
-            raise
-        else:
-            if self._volumes.in_use():
-                await asyncio.to_thread(self._volumes.record, self._find_kernel(), folder)
+            saves_deleted = self._build.is_at_least(deleted.SINCE)
+            async with self._volumes.recorded(self._find_kernel, folder, saves_deleted=saves_deleted):
+                await self._driver.save(folder)
+            cpu.mark(folder, portable=cpu.is_marked(self._folder))
         finally:
             if self.frozen:
                 self._idle_stop.begin()
@@ -179,12 +182,11 @@ class GvisorInstance(EnclosedInstance):
         with contextlib.suppress(OSError):  # on a full disk, the next daemon finds out by the guest's silence
             self._marker.symlink_to(how)
 
-    async def _choose_driver(self) -> Release:
-        program = self._runsc.readlink()
-        release = await asyncio.to_thread(release_of, program)
-        kind = direct.SocketDriver if release.version in direct.RELEASES else CommandDriver
-        self._driver = kind(self._enclosure, program, release)
-        return release
+    async def _choose_driver(self) -> None:
+        artifact = self._runsc.readlink()
+        self._build = await asyncio.to_thread(build_of, artifact)
+        kind = direct.SocketDriver if self._build.version in direct.RELEASES else CommandDriver
+        self._driver = kind(self._enclosure, artifact, self._build)
 
     async def _control(self, method: str, *, mark: bool) -> bool:
         """Call runsc's internal interface, ten times quicker than its command. False if it refuses."""

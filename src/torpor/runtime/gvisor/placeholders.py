@@ -2,7 +2,8 @@
 
 runsc opens again, by name, every file and folder that the guest held, and fails if it cannot. So one
 that has gone gets an empty placeholder. One that was open for writing, on a volume that is now read-only,
-is covered with a private copy.
+is covered with a private copy. A deleted file that runsc has saved is made again by runsc, so a volume that
+is no longer mounted gets a private folder to stand in for it.
 
 This runs as a script inside the enclosure, and so imports nothing of Torpor's. Guests write the
 volumes, so it follows no symbolic link in them.
@@ -62,9 +63,11 @@ def _make_placeholder(held: dict[str, Any]) -> int | None:
             else:
                 os.mknod(name, stat.S_IFREG | 0o644, dir_fd=folder)
         except FileExistsError:
-            if stat.S_IFMT(os.lstat(name, dir_fd=folder).st_mode) != held["kind"]:
+            if not held.get("deleted") and stat.S_IFMT(os.lstat(name, dir_fd=folder).st_mode) != held["kind"]:
                 raise OSError("another kind of file has taken its place") from None
             return None
+        if held["owner"] is not None:  # runsc must be able to write it
+            os.chown(name, held["owner"], held["owner"], dir_fd=folder, follow_symlinks=False)
         return os.lstat(name, dir_fd=folder).st_ino
 
 
@@ -77,16 +80,30 @@ def _cover(held: dict[str, Any], shared: str) -> None:
         for key in os.listxattr(real):
             if key.startswith("user."):
                 os.setxattr(held["cover"], key, os.getxattr(real, key))
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.mount(os.fsencode(held["cover"]), real.encode(), None, ctypes.c_ulong(_BIND), None):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _bind(held["cover"], real)
+
+
+def _bind(source: str, target: str) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_BIND), None):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _stand_in(held: dict[str, Any], shared: str) -> None:
+    if not os.path.samefile(held["root"], target := f"{shared}/{held['volume']}"):
+        if held["owner"] is not None:
+            os.chown(held["root"], held["owner"], held["owner"])
+        _bind(held["root"], target)
 
 
 def main(plan_file: str, made_file: str, shared: str) -> None:
     with open(plan_file) as plan, open(made_file, "w", buffering=1) as made:
         for held in json.load(plan):
             try:
-                if inode := _make_placeholder(held):
+                if held["stands_in"]:
+                    _stand_in(held, shared)
+                # An empty one may have been deleted from outside, and then runsc looks for it by name.
+                if (not held.get("deleted") or held["empty"]) and (inode := _make_placeholder(held)):
                     made.write(json.dumps(held | {"inode": inode}) + "\n")
                 if held["cover"]:
                     _cover(held, shared)

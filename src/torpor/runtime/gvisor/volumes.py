@@ -9,16 +9,17 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torpor import durable
-from torpor.errors import ConflictError, DamagedError
-from torpor.runtime import quota, supervisor
+from torpor.errors import ConflictError, DamagedError, TorporError
+from torpor.runtime import id_maps, quota, supervisor
 from torpor.runtime.base import Mount
 from torpor.runtime.enclosure import Enclosure
-from torpor.runtime.gvisor import placeholders
+from torpor.runtime.gvisor import deleted, placeholders
 from torpor.units import MIB
 
 SHARED = "shared"  # in the instance's folder: what the guest has as /.torpor/volumes
@@ -26,6 +27,23 @@ _OWN = "volumes"  # the folder behind it, which only the host can write
 _COVERS = "covers"  # the private copies of files that are held for writing on read-only volumes
 _HELD, _VERSION = "volumes.json", 1  # in a checkpoint
 _GUEST_PATH, _DELETED = "/.torpor/volumes/", " (deleted)"
+
+
+@dataclass(frozen=True)
+class _Open:
+    """One of the kernel's descriptors of a file on a volume."""
+
+    link: Path
+    status: os.stat_result
+    volume: str
+    path: str
+    written: bool
+    deleted: bool = False
+    cover: str | None = None
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size if stat.S_ISREG(self.status.st_mode) else 0
 
 
 class VolumeMounts:
@@ -53,19 +71,41 @@ class VolumeMounts:
     def in_use(self) -> bool:
         return any((self._folder / _OWN).iterdir())
 
-    def refuse_deleted(self, kernel: int) -> None:
-        """Raise if the guest holds a deleted file on a volume.
+    @contextlib.asynccontextmanager
+    async def recorded(
+        self, kernel: Callable[[], int], checkpoint: Path, *, saves_deleted: bool
+    ) -> AsyncIterator[None]:
+        """Around a block that saves the guest: add the list of held files, and flush the volumes.
 
-        Call it after an attempt to save, since only that makes runsc close the files that it merely caches.
+        It raises if a deleted file is held that has not been saved. That is known only after the attempt,
+        since only that makes runsc close the files that it merely caches.
         """
-        self._held(kernel)
+        if not self.in_use():
+            yield
+            return
+        gone = await asyncio.to_thread(self._to_be_saved, kernel()) if saves_deleted else {}
+        with deleted.watching({inode: str(each.link) for inode, each in gone.items()}) as read:
+            try:
+                yield
+            except TorporError:
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(self._held, kernel(), read())
+                raise
+            saved = read() | {inode for inode, each in gone.items() if not each.size}
+        await asyncio.to_thread(self._record, kernel(), checkpoint, saved)
 
-    def record(self, kernel: int, checkpoint: Path) -> None:
-        """Add the list of held files to a checkpoint that runsc has just written, and flush the volumes.
+    def _to_be_saved(self, kernel: int) -> dict[int, _Open]:
+        """The deleted files that runsc could make again at a restore, by inode."""
+        mounts = _read(self._mounts_file, {})
+        writable = (each for each in self._open(kernel) if mounts.get(each.volume, ("", True))[1])
+        gone = {each.status.st_ino: each for each in writable if each.deleted}
+        if sum(each.size for each in gone.values()) > deleted.MAX_BYTES:
+            largest = max(gone.values(), key=lambda each: each.size)
+            raise _deleted_error(largest.volume, largest.path, "such files can be saved only up to 512 MiB")
+        return gone
 
-        Blocks.
-        """
-        held = self._held(kernel)
+    def _record(self, kernel: int, checkpoint: Path, saved: Collection[int]) -> None:
+        held = self._held(kernel, saved)
         for number, each in enumerate(held):
             if cover := each.pop("cover"):
                 each["content"] = f"volume-file-{number}"
@@ -112,6 +152,7 @@ class VolumeMounts:
         if saved["version"] > _VERSION:
             raise DamagedError("a newer Torpor wrote this checkpoint; upgrade Torpor", code="format_too_new")
         mounts, plan = _read(self._mounts_file, {}), []
+        remade = {held["volume"]: held["path"] for held in saved["held"] if held.get("deleted")}
         for number, held in enumerate(saved["held"]):
             volume = held["volume"]
             if {volume, *held["path"].split("/")} & {".", ".."} or "/" in volume + held.get("content", ""):
@@ -121,11 +162,20 @@ class VolumeMounts:
             self._make_folder(f"{_OWN}/{volume}")
             self._make_folder(_COVERS)
             root, writable = mounts.get(volume, (str(self._folder / _OWN / volume), False))
-            covered = not writable and (held["written"] or "content" in held)
+            if volume in remade and volume not in mounts:  # runsc needs a folder that it can write
+                self._make_folder(root := f"{_COVERS}/{volume}.volume")
+                root = str(self._folder / root)
+            elif volume in remade and not writable:
+                raise _deleted_error(
+                    volume, remade[volume], "a copy that only reads the volume cannot have it"
+                )
+            covered = not writable and not held.get("deleted") and (held["written"] or "content" in held)
             extra = {
                 "root": root,
                 "writable": writable,
                 "mounted": volume in mounts,
+                "stands_in": volume in remade and volume not in mounts,
+                "owner": id_maps.FIRST if id_maps.needed() and volume not in mounts else None,
                 "cover": str(self._folder / _COVERS / str(number)) if covered else None,
                 "content": held.get("content") and str(checkpoint / held["content"]),
             }
@@ -133,34 +183,51 @@ class VolumeMounts:
                 plan.append(held | extra)
         return plan
 
-    def _held(self, kernel: int) -> list[dict[str, Any]]:
-        """The files and folders that the kernel has open on volumes. Folders come before what is in them."""
+    def _held(self, kernel: int, saved: Collection[int]) -> list[dict[str, Any]]:
+        """What a checkpoint records of the open files. `saved` has the inodes of the deleted ones in it.
+
+        Folders come before what is in them.
+        """
+        found: dict[tuple[str, str, bool], dict[str, Any]] = {}
+        for each in self._open(kernel):
+            if each.deleted and each.status.st_ino not in saved:
+                raise _deleted_error(each.volume, each.path, "this sandbox's gVisor cannot save it")
+            new = {"volume": each.volume, "path": each.path, "kind": stat.S_IFMT(each.status.st_mode)}
+            new |= {"written": False, "cover": each.cover}
+            if each.deleted:
+                new |= {"deleted": True, "empty": not each.size}
+            found.setdefault((each.volume, each.path, each.deleted), new)["written"] |= each.written
+        return [found[key] for key in sorted(found)]
+
+    def _open(self, kernel: int) -> Iterator[_Open]:
+        """The files and folders that the kernel has open on volumes."""
         covers = {os.stat(each["cover"]).st_ino: each for each in _read(self._plan_file, []) if each["cover"]}
         device, mounts = self._folder.stat().st_dev, _read(self._mounts_file, {})
-        found: dict[tuple[str, str], dict[str, Any]] = {}
         for link in Path(f"/proc/{kernel}/fd").iterdir():
             try:
                 target, status, opened = os.readlink(link), link.stat(), link.lstat()
             except FileNotFoundError:
                 continue
+            written = bool(opened.st_mode & stat.S_IWUSR)  # the link's mode tells how it is open
             volume, _, path = target.partition(_GUEST_PATH)[2].partition("/")
             if cover := covers.get(status.st_ino) if status.st_dev == device else None:
-                volume, path = cover["volume"], cover["path"]
-            elif not volume:
-                continue
-            elif path.endswith(_DELETED) and not (
-                status.st_nlink and volume in mounts and os.path.lexists(f"{mounts[volume][0]}/{path}")
-            ):
-                raise ConflictError(
-                    f"a process still holds {path.removesuffix(_DELETED)[:300]!r}, which has been deleted "
-                    f"from the volume {volume}; a deleted open file on a volume cannot be saved, so close it "
-                    "or end that process",
-                    code="volume_file_deleted",
+                yield _Open(link, status, cover["volume"], cover["path"], written, cover=cover["cover"])
+            elif volume:
+                named_so = (
+                    status.st_nlink and volume in mounts and os.path.lexists(f"{mounts[volume][0]}/{path}")
                 )
-            new = {"volume": volume, "path": path, "kind": stat.S_IFMT(status.st_mode), "written": False}
-            each = found.setdefault((volume, path), new | {"cover": cover and cover["cover"]})
-            each["written"] |= bool(opened.st_mode & stat.S_IWUSR)  # the link's mode tells how it is open
-        return [found[key] for key in sorted(found)]
+                gone = path.endswith(_DELETED) and not named_so
+                yield _Open(
+                    link, status, volume, path.removesuffix(_DELETED) if gone else path, written, gone
+                )
+
+
+def _deleted_error(volume: str, path: str, why: str) -> ConflictError:
+    return ConflictError(
+        f"a process still holds {path[:300]!r}, which has been deleted from the volume {volume}; {why}, so "
+        "close it or end that process",
+        code="volume_file_deleted",
+    )
 
 
 def _read(path: Path, default: Any) -> Any:
