@@ -46,7 +46,8 @@ class Signals:
     async def watch_holder(self, holder: Holder) -> None:
         """Act on a SIGTERM to the holder, which means that its unit is being stopped."""
         await children.readable(holder.signals.fileno())
-        if holder.signals.read(1) and await asyncio.to_thread(holder.ends_the_daemon):
+        signalled = bool(holder.signals.read(1))
+        if signalled and await asyncio.to_thread(holder.ends_the_daemon):
             self._terminate()
         else:
             await asyncio.to_thread(holder.end)

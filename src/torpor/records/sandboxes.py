@@ -213,7 +213,7 @@ def count_by_build(connection: sa.Connection) -> list[BuildInUse]:
     parts = (table.c.build[key].as_string().label(key) for key in ("runtime", "version"))
     builds = sa.select(*parts).where(table.c.state.in_(WITH_MEMORY)).subquery()
     rows = connection.execute(sa.select(*builds.c, sa.func.count()).group_by(*builds.c))
-    return [BuildInUse(runtime, version or "", count) for runtime, version, count in rows]
+    return [BuildInUse(row[0], row[1] or "", row[2]) for row in rows]
 
 
 def refuse_taken_name(connection: sa.Connection, project_id: str, name: str | None, own_id: str) -> None:
