@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.autosaves import QUICK, crash_and_start, saved
+from support.gvisor import other_warning
 from support.homes import descendants
 from support.programs import shell
 from support.waiting import until
@@ -24,12 +25,12 @@ def test_a_save_that_fails_is_told_of_keeps_the_former_one_and_is_tried_again(ro
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "small", folder], check=True)
     try:
         sandbox.files.write("note", "new")
-        assert "the host's disk is full" in until(lambda: sandbox.info().warning)
+        assert "the host's disk is full" in until(lambda: other_warning(sandbox.info()))
         (event,) = until(lambda: sandbox.events(kinds=["save_failed"]))
         assert event.data["code"] == "host_disk_full"
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
-    until(lambda: sandbox.info().warning is None)
+    until(lambda: other_warning(sandbox.info()) is None)
     crash_and_start(home, sandbox)
     assert sandbox.files.read_text("note") == "new"
 

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from support.autosaves import crash_and_start, saved, saved_since
+from support.gvisor import other_warning
 from support.waiting import refused, until
 
 from torpor import Sandbox
@@ -20,18 +21,18 @@ def test_by_default_a_power_cut_keeps_quiet_files_and_start_says_how_far_back_th
     sandbox.exec("echo work > work.txt", check=True)
     saved_since(sandbox, time.time())
     moment = sandbox.info().files_saved_at
-    assert sandbox.checkpoints() == [] and sandbox.info().warning is None
+    assert sandbox.checkpoints() == [] and other_warning(sandbox.info()) is None
 
     home.wipe_processes()
     said = home.cli("start", sandbox.id)
     info, (event,) = sandbox.info(), sandbox.events(kinds=["started"])
     assert sandbox.files.read_text("work.txt") == "work\n"
     assert time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment)) in info.warning
-    assert event.data == {"files_saved_at": moment, "warning": info.warning}
+    assert event.data == {"files_saved_at": moment, "warning": other_warning(info)}
     assert said.stderr == f"warning: {info.warning}\n"
 
     sandbox.stop()
-    assert sandbox.start().warning is None and sandbox.events(kinds=["started"])[-1].data == {}
+    assert other_warning(sandbox.start()) is None and sandbox.events(kinds=["started"])[-1].data == {}
 
 
 def test_an_empty_disk_is_not_handed_back_in_silence(home, sandbox):

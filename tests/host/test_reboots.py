@@ -6,30 +6,14 @@ Since a boot is slow, the tests share one machine and one sandbox.
 import datetime
 import json
 import re
-from pathlib import Path
 
 import pytest
-from support import counter
 from support.emulated import USER, EmulatedHost
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 AUTOSAVE_SECONDS = 30
 SETTINGS = f'pool_size = 0\nautosave = "{AUTOSAVE_SECONDS}s"\n'
-LOGS = "tail .local/share/torpor/daemon.log; journalctl --user -u torpor -n 60 -o cat; top -bn1 -Uuser"
-
-# What a script has at hand, in the machine.
-PRELUDE = f"""{Path(counter.__file__).read_text()}
-import json, subprocess, time
-from torpor import Sandbox, config, wire
-
-def await_daemon():
-    for _ in range(1200):
-        if pid := wire.daemon_pid(config.home()):
-            return pid
-        time.sleep(0.2)
-    raise TimeoutError("no daemon answers")
-"""
 # Each transaction adds a row and counts it elsewhere, so a mixture of two moments shows.
 WRITER = """
 import os, sqlite3, time
@@ -53,29 +37,25 @@ class Work:
     """The sandbox, with a process whose state is in its memory alone."""
 
     def __init__(self, host):
-        self.host = host
+        self.evaluate = host.evaluate
         self._count, self._who = self.evaluate("start_counter(Sandbox.create(name='work'))")
         self.instance = None  # the id of its guest at the latest check
 
-    def evaluate(self, expression, first=""):
-        """The value of a Python expression in a new login session, after the statements in `first`."""
-        script = f"{PRELUDE}\n{first}\nprint(json.dumps({expression}))"
-        done = self.host.run("python3", input=script, check=False)
-        assert done.returncode == 0, done.stderr + self.host.run(LOGS, check=False).stdout
-        return json.loads(done.stdout)
-
     def check(self, first=""):
-        """Fails unless the same process goes on."""
+        """Fails unless the same process goes on, under the kernel's limits."""
         self._count += 1
-        expression = "[add(box := Sandbox.get('work'), 1), box.info().instance_id]"
-        answer, self.instance = self.evaluate(expression, first)
+        limits = "eventually(lambda: 'max' not in (found := limits_of(box)).values() and found)"
+        expression = f"[add(box := Sandbox.get('work'), 1), box.info().instance_id, {limits}]"
+        answer, self.instance, limits = self.evaluate(expression, first)
         assert answer == [self._count, self._who]
+        assert (limits["cpu.max"], limits["memory.swap.max"]) == ("100000", "0") and limits[
+            "memory.max"
+        ].isdigit()
 
 
 @pytest.fixture(scope="module")
 def host():
-    with EmulatedHost(python_only=True) as host:
-        host.run("mkdir -p .config/torpor && cat > .config/torpor/config.toml", input=SETTINGS)
+    with EmulatedHost(python_only=True, settings=SETTINGS) as host:
         yield host
 
 
@@ -86,7 +66,7 @@ def work(host):
 
 @pytest.fixture(scope="module")
 def service(host, work):
-    """From here on the daemon is a service. It has adopted the sandbox from a login session."""
+    """From here on the daemon is a service. It has adopted the sandbox from a daemon that a client started."""
     host.run(f"loginctl enable-linger {USER}", root=True)
     host.run("torpor daemon install --now")
     work.check("await_daemon()")
@@ -100,12 +80,16 @@ def reboot(host):
 
 
 def test_a_reboot_keeps_the_process_under_a_daemon_that_a_client_started(host, work):
-    assert re.search(r"/session-\w+\.scope", host.run("cat /proc/$(pgrep -f torpor.daemon$)/cgroup").stdout)
-    reboot(host)
+    work.check()  # the session that started it has logged out
+    # The daemon is in a scope of the user's manager, for which Ubuntu waits only 5 s.
+    drop_in = "/run/systemd/system/user@.service.d"
+    impatient = f"mkdir {drop_in}; printf '[Service]\\nTimeoutStopSec=1\\n' > {drop_in}/a.conf"
+    host.run(f"{impatient}; systemctl daemon-reload", root=True)
+    host.reboot()
     work.check()
 
 
-def test_a_reboot_keeps_the_process_that_the_service_adopted_from_a_login_session(host, work, service):
+def test_a_reboot_keeps_the_process_that_the_service_adopted(host, work, service):
     reboot(host)
     # It wakes with no call to it.
     work.check("""await_daemon()
@@ -114,7 +98,7 @@ assert any(time.sleep(0.5) or Sandbox.get('work').info().state == 'running' for 
 
 def test_a_restart_of_the_service_leaves_the_guest_and_a_reboot_keeps_the_process(host, work, service):
     instance = work.instance
-    host.run("systemctl --user restart torpor")
+    host.run("systemctl --user daemon-reload && systemctl --user restart torpor")
     work.check("await_daemon()")
     assert work.instance == instance
     reboot(host)

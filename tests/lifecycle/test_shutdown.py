@@ -65,7 +65,7 @@ def test_the_files_of_all_are_saved_before_any_memory(new_home, autosave, count)
     assert home.has_crashed()
     for sandbox in sandboxes:
         until(lambda each=sandbox: state(each) == "failed")  # a new daemon answers while it records that
-        assert sandbox.start().warning
+        assert "it had failed" in sandbox.start().warning
         assert out(sandbox, "cat work") == sandbox.id
 
 

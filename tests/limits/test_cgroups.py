@@ -1,4 +1,4 @@
-"""v2 is checked against folders that stand in for the kernel's, since few hosts offer both versions."""
+"""v2 is checked against folders that stand in for the kernel's. `tests/host` has the real thing."""
 
 import os
 
@@ -24,13 +24,19 @@ def v2(tmp_path, monkeypatch):
     return group
 
 
-def test_v2_groups_go_below_a_daemon_that_is_alone_and_else_beside_it(v2, tmp_path):
-    (v2 / "cgroup.procs").write_text(f"{os.getpid()}\n")
-    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), CgroupFolder(2, v2))
+def test_v2_groups_go_only_where_no_restart_or_manager_will_meet_them(v2, tmp_path, monkeypatch):
+    def both(folder):
+        return dict.fromkeys(("cpu", "memory"), CgroupFolder(2, folder))
+
     (v2 / "cgroup.procs").write_text(f"1\n{os.getpid()}\n")
-    assert cgroups.places(tmp_path) == dict.fromkeys(("cpu", "memory"), CgroupFolder(2, v2.parent))
-    (v2 / "memory.max").write_text("1000000\n")
     assert cgroups.places(tmp_path) == {}
+    (v2 / "cgroup.procs").write_text(f"{os.getpid()}\n")
+    assert cgroups.places(tmp_path) == {"cpu": CgroupFolder(2, v2, threaded=True)}
+    (tmp_path / "mountinfo").write_text(f"30 24 0:26 /slice/app {v2} rw - cgroup2 cgroup2 rw\n")
+    (v2.parent / "cgroup.procs").unlink()  # as in a container, which sees nothing above its own group
+    assert cgroups.places(tmp_path) == both(v2)
+    monkeypatch.setattr(cgroups, "_delegated", [tmp_path / "tree"])
+    assert cgroups.places(tmp_path) == both(tmp_path / "tree")
 
 
 def test_v2_limits(v2):
@@ -38,7 +44,8 @@ def test_v2_limits(v2):
     assert group.join_files() == [v2 / "torpor-a/cgroup.procs"]
     assert group.limit_cpu(0.25) and group.limit_memory(100 << 20)
     written = {path.name: path.read_text() for path in (v2 / "torpor-a").iterdir()}
-    assert written == {"cpu.max": "25000 100000", "memory.high": str(100 << 20), "memory.max": str(200 << 20)}
+    sizes = {"memory.high": str(100 << 20), "memory.max": str(200 << 20), "memory.swap.max": "0"}
+    assert written == {"cpu.max": "25000 100000", **sizes}
     for megabytes, stalled in ((90, False), (120, True)):
         (v2 / "torpor-a/memory.current").write_text(str(megabytes << 20))
         assert group.stalled() is stalled
@@ -61,9 +68,11 @@ def test_groups_go_with_their_guest_also_after_a_restart(new_home):
     assert not any(group.exists() for group in groups) and not home.keepers()
 
 
-def test_doctor_says_which_method_applies(method):
-    said = method.cli("doctor", check=False).stdout
-    assert ("cgroup v" if cgroups.places() else "freezing") in said
+def test_doctor_says_which_method_the_daemon_uses(method, monkeypatch):
+    expected = "CPU by cgroup v" if cgroups.places() else "CPU by freezing"
+    method.start_daemon()
+    monkeypatch.setenv("TORPOR_LIMITS", "auto" if method.env["TORPOR_LIMITS"] == "poll" else "poll")
+    assert expected in method.cli("doctor", check=False).stdout
 
 
 def test_limits_hold_for_an_ordinary_user(shared_home):

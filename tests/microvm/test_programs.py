@@ -3,6 +3,7 @@
 import pytest
 from support import ordinary_programs
 from support.commands import out
+from support.gvisor import other_warning
 from support.machines import create
 from support.programs import shell
 
@@ -23,4 +24,4 @@ def test_ordinary_programs_and_files_across_a_stop(home):
     assert ":/tools:" in shell(sandbox, "bash -lc 'echo $PATH'")
     assert out(sandbox, "cat note; ls -A /usr/share/doc") == "kept"
     moved = Sandbox.create(checkpoint=sandbox.checkpoint(memory=False), runtime="gvisor")
-    assert (moved.files.read("note"), moved.info().warning) == (b"kept\n", None)
+    assert (moved.files.read("note"), other_warning(moved.info())) == (b"kept\n", None)

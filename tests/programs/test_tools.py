@@ -1,6 +1,7 @@
 """Databases and a developer's tools go on from state that is only in memory. See docs/programs.md."""
 
 import pytest
+from support import gvisor
 from support.autosaves import crash_and_start, saved
 from support.images import image
 from support.programs import Dialogue, shell, survivors
@@ -41,7 +42,8 @@ def box(home, tools):
 
 
 def start_postgresql(box):
-    shell(box, "sudo sed -i 's/peer$/trust/' /etc/postgresql/*/main/pg_hba.conf")  # gVisor names no peer
+    if not gvisor.is_recent():  # it names no peer
+        shell(box, "sudo sed -i 's/peer$/trust/' /etc/postgresql/*/main/pg_hba.conf")
     shell(box, "sudo service postgresql start && sudo -u postgres createuser -s user && createdb")
 
 
@@ -102,8 +104,8 @@ def test_gdb_steps_on_from_a_breakpoint(box):
     for each in survivors(box).values():
         gdb = Dialogue(each, "gdb")
         assert gdb.ask("print total", r"= (\d+)\n") == "45"
-        # Under systrap, a single step must not be the first thing that a restored thread does.
-        gdb.ask("print (int) getpid()", r"= \d+\n")
+        if not gvisor.is_recent():  # a single step must not be the first thing that a restored thread does
+            gdb.ask("print (int) getpid()", r"= \d+\n")
         gdb.ask("step", r"3\s+for ")
         assert gdb.ask("print total", r"= (\d+)\n") == "55"
         assert int(gdb.ask("continue", r"exited with code (\d+)\]"), 8) == 5050 % 256

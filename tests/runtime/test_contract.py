@@ -6,6 +6,7 @@ import dataclasses
 import fcntl
 import os
 import secrets
+import shutil
 import socket
 import termios
 import time
@@ -33,20 +34,21 @@ KINDS = [
     ),
     pytest.param((Gvisor, True), id="gvisor-of-another-release", marks=pytest.mark.slow),
 ]
-# Stands for a later runsc. It knows flags that the real one does not, and insists on them.
+# Stands for a later runsc, and insists on the flags that only such a one knows.
 LATER_RUNSC = """#!/bin/bash
+real=${0%/*}/gvisor-bin/real/runsc
 case "$*" in
     --version) echo "runsc version release-20990101.0"; exit ;;
-    flags) {real} flags; echo "  -restore-spec-validation value"; exit ;;
-    "help restore") {real} help restore; echo "  -background"; exit ;;
+    flags) $real flags; echo "  -restore-spec-validation value"; exit ;;
+    "help restore") $real help restore; echo "  -background"; exit ;;
     *--restore-spec-validation=ignore*" restore "*--background*) ;;
     *" restore "*) echo "spec validation failed, or a slow restore" >&2; exit 1 ;;
 esac
-for word; do
+[ -d "${real%/*}/gvisor-bin" ] || for word; do
     shift
     case $word in --background | --restore-spec-validation=*) ;; *) set -- "$@" "$word" ;; esac
 done
-exec {real} "$@"
+exec $real "$@"
 """
 
 
@@ -109,13 +111,15 @@ def booted_folder(tmp_path_factory):
 
 @pytest.fixture(params=KINDS)
 async def rig(request, tmp_path, booted_folder, monkeypatch):
-    monkeypatch.setenv("TORPOR_MICROVM_ACCEL", "tcg")
+    monkeypatch.setenv("TORPOR_MICROVM_ACCEL", os.environ.get("TORPOR_TEST_ACCEL", "tcg"))  # see tests/host
     kind, later = request.param
     made = Rig(kind, tmp_path, booted_folder / kind.name)  # so each way to save meets the other's restore
     if later:
-        (program := tmp_path / "runsc").write_text(LATER_RUNSC.format(real=made.launch.program))
-        program.chmod(0o755)
-        made.launch = dataclasses.replace(made.launch, program=program)
+        shutil.copytree(made.launch.program, (later := tmp_path / "later") / "gvisor-bin/real")
+        (later / "runsc").write_text(LATER_RUNSC)
+        for path in (later, later / "runsc", later / "gvisor-bin"):
+            path.chmod(0o755)
+        made.launch = dataclasses.replace(made.launch, program=later)
     yield made
     for guest in made.guests:
         await guest.kill()

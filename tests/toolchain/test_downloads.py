@@ -1,35 +1,20 @@
 """Set-up against a signed mirror on loopback, which each test spoils in one way."""
 
-import functools
 import hashlib
-import http.server
 import lzma
-import os
 import subprocess
-import threading
 
 import pytest
+from support.releases import fake_runsc, script, serving
 
 from torpor.errors import InvalidError, SetupError
-from torpor.toolchain import debian, ensure_program, ensure_runsc, mirror, programs, runsc
+from torpor.toolchain import Effort, debian, ensure_program, mirror, programs, qemu
+from torpor.toolchain.cache import silent
+from torpor.toolchain.runsc.sources import from_debian
 
 pytestmark = pytest.mark.slow  # they need gpg
 
 SUITE = "bookworm-backports"
-OLD = "#!/bin/sh\necho '  -ignore-cgroups'\n"
-NEW = f"{OLD}printf '  -overlay2 value\\n  -net-disconnect-ok\\n'\n"
-
-
-class Quiet(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o755)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +34,7 @@ def gpg(tmp_path_factory):
 @pytest.fixture
 def served(tmp_path, monkeypatch, gpg):
     root, package = tmp_path / "served", tmp_path / "package"
-    script(package / "usr/bin/runsc", f"{NEW}# from Debian\n")
+    script(package / "usr/bin/runsc", fake_runsc("20240729.0", note="from Debian"))
     script(package / "DEBIAN/control", "Package: runsc\nVersion: 1\nArchitecture: all\n").parent.chmod(0o755)
     name = f"main/binary-{debian.machine().debian}/Packages.xz"
     index = root / "dists" / SUITE / name
@@ -66,39 +51,22 @@ def served(tmp_path, monkeypatch, gpg):
     (root / "dists" / SUITE / "InRelease").write_bytes(gpg("-u", "archive", "--clearsign", text=release))
     (tmp_path / "keyring.gpg").write_bytes(gpg("--export", "archive"))
 
-    handler = functools.partial(Quiet, directory=root)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("TORPOR_DEBIAN_MIRROR", url)
+    with serving(root) as files:
+        monkeypatch.setenv("TORPOR_DEBIAN_MIRROR", files.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
         monkeypatch.setattr(mirror, "KEYRING", tmp_path / "keyring.gpg")
-        monkeypatch.setattr(runsc, "_RELEASES_URL", f"{url}/releases")
-        script(tmp_path / "bin/runsc", OLD)
         yield root
-        server.shutdown()
 
 
 def refusal(tmp_path):
     with pytest.raises(SetupError) as caught:
-        ensure_runsc(tmp_path / "cache")
+        from_debian(tmp_path / "cache", silent)
     assert list(tmp_path.glob("cache/artifacts/*")) == []
     return caught.value.code
 
 
-def test_a_runsc_that_is_too_old_is_passed_over(served, tmp_path):
-    said = []
-    assert "from Debian" in ensure_runsc(tmp_path / "cache", said.append).path.read_text()
-    assert "too old to have --net-disconnect-ok" in said[0]
-
-
-def test_the_hosts_runsc_is_copied_and_followed_through_an_upgrade(served, tmp_path):
-    script(tmp_path / "bin/runsc", NEW)
-    before = ensure_runsc(tmp_path / "cache")
-    script(tmp_path / "bin/runsc", f"{NEW}# upgraded\n")
-    assert "upgraded" in ensure_runsc(tmp_path / "cache").path.read_text()
-    assert before.path.read_text() == NEW
+def test_debians_runsc_becomes_a_folder(served, tmp_path):
+    assert "from Debian" in (from_debian(tmp_path / "cache", silent).path / "runsc").read_text()
 
 
 @pytest.mark.parametrize("pattern", ["runsc.deb", "Packages.xz"])
@@ -124,14 +92,31 @@ def test_a_package_list_that_debian_did_not_sign_is_refused(served, tmp_path, gp
     assert refusal(tmp_path) == "bad_signature"
 
 
-def test_gvisors_release_serves_when_debian_does_not(served, tmp_path):
-    (served / "runsc.deb").unlink()
-    binary = script(served / "releases" / runsc._RELEASE / os.uname().machine / "runsc", NEW)
-    checksum = binary.with_suffix(".sha512")
-    checksum.write_text(f"{'0' * 128}  runsc\n")
-    assert refusal(tmp_path) == "download_failed"
-    checksum.write_text(f"{hashlib.sha512(NEW.encode()).hexdigest()}  runsc\n")
-    assert ensure_runsc(tmp_path / "cache").path.read_text() == NEW
+def test_qemu_comes_from_the_first_suite_that_has_it_and_follows_an_upgrade(tmp_path, monkeypatch):
+    suites = {"bookworm-backports": "10.0.1", "bookworm": "7.2"}
+
+    class Archive:
+        def __init__(self, _progress, suite):
+            if suite not in suites:
+                raise SetupError("it is gone", code="download_failed")
+            self._version = suites[suite]
+
+        def select(self, names, follow=None):
+            return [{"Package": name, "Version": self._version, "Depends": "libc6"} for name in names]
+
+    def build(_cache, packages, work, _progress):
+        return script(work / "qemu", packages.parts[0][1][0]["Version"])
+
+    def version(effort):
+        return qemu.ensure_qemu(tmp_path, None, effort).path.read_text()
+
+    monkeypatch.setattr(debian, "Archive", Archive)
+    monkeypatch.setattr(qemu, "_build", build)
+    assert version(Effort.USUAL) == "10.0.1"
+    for newer in ("10.0.2", "10.0.3"):
+        suites = {"trixie": newer}
+        assert version(Effort.SETUP) != newer
+        assert version(Effort.UPGRADE) == version(Effort.USUAL) == newer
 
 
 def test_a_program_that_cannot_be_fetched_names_its_package(served, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Files that a process holds on a volume, across saves and restores."""
 
 import pytest
+from support import gvisor
 from support.commands import out
 from support.waiting import refused, until
 
@@ -37,16 +38,61 @@ def test_open_files_go_on_where_they_were(writer, tier):
     assert out(writer, "cat /data/in/a* /data/in/relative").split() == ["1", "2", "here"]
 
 
-def test_a_deleted_open_file_fails_the_pause_and_nothing_is_lost(writer):
-    hold(writer, "echo secret > /data/f; exec 3< /data/f; rm /data/f")
+def refuses_to_pause(sandbox, name):
     for tier in ("memory", "disk"):
         with refused("volume_file_deleted") as caught:
-            writer.pause(tier=tier)
-        assert "'f'" in str(caught.value) and writer.info().state == "running"
+            sandbox.pause(tier=tier)
+        assert repr(name) in str(caught.value) and sandbox.info().state == "running"
+
+
+@pytest.mark.parametrize("ending", ["rm f", "echo new > g; mv g f"], ids=["deleted", "replaced"])
+def test_a_deleted_open_file_is_saved_or_fails_the_pause_and_nothing_is_lost(writer, ending):
+    hold(writer, f"cd /data; echo secret > f; exec 3< f; {ending}")
+    if gvisor.is_recent():
+        for _ in range(2):
+            writer.pause(tier="disk")
+            writer.resume()
+        with refused("volume_file_deleted"):
+            writer.fork()
+    else:
+        refuses_to_pause(writer, "f")
     tell(writer, "sleep 0.1; cat <&3 > ~/read; exec 3<&-")
     writer.pause(tier="disk")
     writer.resume()
+    assert out(writer, "cat read; find /data -type f -exec cat {} +").split() == [
+        "secret",
+        *["new"] * ("mv" in ending),
+    ]
+
+
+def test_a_checkpoint_with_deleted_files_restores_without_its_volume(writer):
+    hold(writer, "mkdir /data/in; cd /data/in; echo secret > f; exec 3< f 4> empty; cd; rm -r /data/in")
+    if not gvisor.is_recent():
+        with refused("volume_file_deleted"):
+            writer.checkpoint()
+        return
+    (copy,) = writer.fork(volumes={})
+    copy.pause(tier="disk")
+    copy.resume()
+    tell(copy, "cat <&3 > ~/read")
+    assert out(copy, "cat read") == "secret"
+    writer.pause(tier="disk")
+    writer.stop()  # which reads its files in a guest that has no volumes
+    writer.start()
+    assert out(writer, "ls -A /data") == ""
+
+
+def test_a_file_that_was_deleted_from_outside_fails_the_pause(home, writer):
+    hold(writer, "echo secret > /data/outside; exec 3< /data/outside")
+    next(home.path.glob("volumes/*/outside")).unlink()
+    refuses_to_pause(writer, "outside")
+    tell(writer, "cat <&3 > ~/read")
     assert out(writer, "cat read") == "secret"
+
+
+def test_a_deleted_file_that_is_too_large_to_save_fails_the_pause(writer):
+    hold(writer, "truncate -s 513M /data/large; exec 3< /data/large; rm /data/large")
+    refuses_to_pause(writer, "large")
 
 
 def test_a_file_that_was_deleted_and_closed_does_not_fail_a_readers_pause(writer):

@@ -168,6 +168,9 @@ def test_files_have_owners_when_an_ordinary_user_runs_the_daemon(shared_home):
         )
         out(sandbox, "touch /data/root /data/given; chown 7:8 /data/given", user="root")
         assert "Permission denied" in sandbox.exec("echo x > /data/root").stderr
+        # The user cannot give a file to root, which matters where setuid works.
+        for call in ("setxattr('/data/c/f', name, b'0:0')", "removexattr('/data/c/f', name)"):
+            sandbox.exec(["python3", "-c", f"import os; name = 'user.torpor.owner'; os.{call}"])
         holder = sandbox.spawn("exec 3>> /data/a/f; touch ~/ready; read line; echo $line >&3; cat /data/a/f")
         until(lambda: sandbox.exec("test -e ready").exit_code == 0)
         (fork,) = sandbox.fork()

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torpor
+from support import counter, gvisor
 from support.emulated.cache import copy_cache
 
 USER = "user"
@@ -23,20 +24,29 @@ _SECONDS = 600  # for a boot or a command
 # and code is translated anew at each address.
 _CPU = "max,erms=off,fsrm=off,la57=off"
 _QUICK = "tsc=reliable norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests"
-_LINK_CACHE = """
-mkdir -p .cache/torpor/artifacts && cd .cache/torpor &&
+_SET_UP = """
+mkdir -p .config/torpor .cache/torpor/artifacts && cat > .config/torpor/config.toml && cd .cache/torpor &&
 cp -r /opt/torpor/cache/records . && ln -s /opt/torpor/cache/artifacts/* artifacts && sync
 """
+_PRELUDE = Path(__file__).with_name("prelude.py")
+_LOGS = (
+    "tail .local/share/torpor/daemon.log; journalctl -n 60 -o cat; ps -eo user,cgroup:90,args | cut -c-200"
+)
 
 
 class EmulatedHost:
     """Inside `with`, the machine is on. Each has a disk of its own, which begins as the image."""
 
-    def __init__(self, cpus=2, memory_mb=3072, *, python_only=False):
-        """`python_only` gives sandboxes a small image, which saves time. See `copy_cache`."""
+    def __init__(self, cpus=2, memory_mb=3072, *, python_only=False, microvm=False, settings="", files=None):
+        """`python_only` gives sandboxes a small image, which saves time, and `microvm` adds QEMU.
+
+        `settings` are lines of config.toml. `files` has files and folders by their paths under /opt/torpor.
+        """
         self._image = Path(os.environ["TORPOR_TEST_TOOLS"], "host")
         self._size = ["-smp", str(cpus), "-m", str(memory_mb)]
-        self._python_only, self._qemu = python_only, None
+        self._cached, self._qemu = {"python_only": python_only, "microvm": microvm}, None
+        self._settings = f'runsc = "/opt/torpor/gvisor/runsc"\n{settings}'
+        self._files = {"gvisor": gvisor.artifact().path, **(files or {})}
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -44,16 +54,29 @@ class EmulatedHost:
             stack.callback(self.cut_power)
             self._make_disks()
             self.power_on()
-            self.run(_LINK_CACHE)
+            self.set_up()
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._cleanup.close()
 
+    def set_up(self, *, root=False):
+        """Give the user, or root, the cache and the settings."""
+        self.run(_SET_UP, root=root, input=self._settings)
+
+    def evaluate(self, expression, first="", *, root=False, timeout=_SECONDS):
+        """The value of a Python expression, after `prelude.py` and the statements in `first`."""
+        prelude = "\n".join(path.read_text() for path in (Path(counter.__file__), _PRELUDE))
+        script = f"{prelude}\n{first}\nprint(json.dumps({expression}))"
+        done = self.run("python3", root=root, input=script, check=False, timeout=timeout)
+        assert done.returncode == 0, done.stderr + self.run(_LOGS, root=root, check=False).stdout
+        return json.loads(done.stdout.splitlines()[-1])
+
     def run(self, script, *, root=False, input="", check=True, timeout=_SECONDS):
         """Run a shell script as the user, in a new login session, or as root."""
-        argv = ["sh", "-c", script] if root else ["runuser", "--login", USER, "--command", script]
+        as_root = ["sh", "-c", f"export HOME=/root; cd; {script}"]
+        argv = as_root if root else ["runuser", "--login", USER, "--command", script]
         self._port.sendall(json.dumps({"argv": argv, "input": input}).encode() + b"\n")
         done = subprocess.CompletedProcess(script, **self._receive(timeout))
         assert not check or done.returncode == 0, done
@@ -112,7 +135,10 @@ class EmulatedHost:
         tree = self._folder / "tree"
         shutil.copytree(Path(torpor.__file__).parent, tree / "src/torpor")
         compileall.compile_dir(tree / "src", quiet=1)
-        copy_cache(tree / "cache", python_only=self._python_only)
+        copy_cache(tree / "cache", **self._cached)
+        for name, source in self._files.items():
+            (tree / name).parent.mkdir(exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, tree / name)
         for argv in (
             ["chmod", "-R", "a+rX", tree],
             ["mkfs.erofs", "--quiet", "--all-root", "code", tree],

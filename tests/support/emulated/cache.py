@@ -1,5 +1,6 @@
 """The emulated host's copy of Torpor's cache."""
 
+import functools
 import re
 import shutil
 import stat
@@ -7,6 +8,7 @@ import stat
 from torpor import config, toolchain
 from torpor.images import flatten
 from torpor.toolchain.cache import ensure, silent
+from torpor.toolchain.qemu import ensure_qemu
 
 _FOR_PYTHON = re.compile(
     rb"(etc|home)/.*|usr/bin/(bash|dash|python3[\d.]*)|usr/lib/python3\.\d+/(?!config-).*"
@@ -14,14 +16,21 @@ _FOR_PYTHON = re.compile(
 )
 
 
-def copy_cache(target, *, python_only):
-    """With `python_only`, the image `base` holds only Python and the shells, and microVMs are left out.
+def copy_cache(target, *, python_only, microvm):
+    """With `python_only`, the image `base` holds only Python and the shells.
 
     A daemon hashes an image before it first runs it, and all of `base` takes an emulated CPU 10 s.
     """
-    ignore = shutil.ignore_patterns("image-*", "qemu-*") if python_only else None
-    for part in ("records", "artifacts"):
-        shutil.copytree(config.cache() / part, target / part, symlinks=True, ignore=ignore)
+    shutil.copytree(config.cache() / "records", target / "records")
+    (target / "artifacts").mkdir()
+    wanted = [
+        toolchain.ensure_interpreter,
+        *[toolchain.ensure_base] * (not python_only),
+        *[ensure_qemu] * microvm,
+    ]
+    for path in (obtain(config.cache()).path for obtain in wanted):
+        copy = functools.partial(shutil.copytree, symlinks=True) if path.is_dir() else shutil.copy
+        copy(path, target / "artifacts" / path.name)
     if python_only:
         base = toolchain.ensure_base(config.cache()).path
         key, _, _ = base.name.rpartition("-")
