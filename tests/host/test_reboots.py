@@ -66,7 +66,7 @@ def work(host):
 
 @pytest.fixture(scope="module")
 def service(host, work):
-    """From here on the daemon is a service. It has adopted the sandbox from a daemon that a client started."""
+    """From here on the daemon is a service. It has adopted the sandbox of a client's daemon."""
     host.run(f"loginctl enable-linger {USER}", root=True)
     host.run("torpor daemon install --now")
     work.check("await_daemon()")
