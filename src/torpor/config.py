@@ -97,6 +97,14 @@ def path_of(name: str, value: str | Path) -> Path:
     )
 
 
+def runsc_variables() -> dict[str, str]:
+    """The choice of gVisor's build, as variables for a daemon that gets none of the other settings."""
+    found = {name: value for name in ("runsc", "runsc_mirror") if (value := text(name))}
+    if "/" in found.get("runsc", ""):
+        found["runsc"] = str(path_of("runsc", found["runsc"]))
+    return {f"TORPOR_{name.upper()}": value for name, value in found.items()}
+
+
 def with_absolute_paths(env: Mapping[str, str]) -> dict[str, str]:
     """The variables, with their paths made to mean the same to a daemon in another working folder."""
     names = {"TORPOR_TLS_CERT", "TORPOR_TLS_KEY"}

@@ -51,7 +51,7 @@ def host(machine):
 
 @pytest.fixture(scope="module")
 def roots_cache(machine):
-    machine.set_up(root=True)
+    machine.set_up(root=True, self_test=True)
 
 
 def test_doctor_reports_the_daemons_limits_and_swap_is_not_used(host):

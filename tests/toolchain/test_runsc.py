@@ -8,6 +8,7 @@ from support.releases import fake_runsc, script, serving
 from support.waiting import refused
 
 from torpor import config
+from torpor.bench.measure import open_bench
 from torpor.errors import SetupError
 from torpor.toolchain import Effort, cache
 from torpor.toolchain.runsc import builds, choice, sources
@@ -197,6 +198,15 @@ def test_the_setting_chooses_and_nothing_takes_its_place(host, monkeypatch, tmp_
 def test_a_daemon_gets_a_relative_path_as_an_absolute_one():
     assert config.with_absolute_paths({"TORPOR_RUNSC": "./runsc"}) == {"TORPOR_RUNSC": f"{os.getcwd()}/runsc"}
     assert config.with_absolute_paths({"TORPOR_RUNSC": "debian"}) == {"TORPOR_RUNSC": "debian"}
+
+
+def test_the_bench_runs_on_the_build_that_the_settings_choose(tmp_path, monkeypatch):
+    script(tmp_path / "torpor/config.toml", 'runsc = "build/runsc"')
+    monkeypatch.delenv("TORPOR_RUNSC")
+    for name in ("XDG_CONFIG_HOME", "TORPOR_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with open_bench(1, quick=True):
+        assert config.text("runsc") == str(tmp_path / "torpor/build/runsc")
 
 
 @pytest.mark.parametrize("value", ["mirror.test", "http://mirror.test", "https://a:secret@b", "file:///tmp"])

@@ -184,6 +184,7 @@ def open_bench(rounds: int, quick: bool) -> Iterator[Bench]:
         "TORPOR_HOME": str(bench.home),
         "TORPOR_CACHE": str(config.cache()),
         "XDG_CONFIG_HOME": str(folder),
+        **config.runsc_variables(),
         "TORPOR_RATE_LIMIT": "off",  # some suites call with a key, as fast as they can
     }
     with _environment(own):

@@ -28,10 +28,13 @@ _SET_UP = """
 mkdir -p .config/torpor .cache/torpor/artifacts && cat > .config/torpor/config.toml && cd .cache/torpor &&
 cp -r /opt/torpor/cache/records . && ln -s /opt/torpor/cache/artifacts/* artifacts && sync
 """
+_SKIP_SELF_TEST = """
+from torpor import config
+from torpor.toolchain.runsc import choice
+choice.choose(config.cache(), lambda build: {"interrupts": False, "untested": ""}, print)
+"""
 _PRELUDE = Path(__file__).with_name("prelude.py")
-_LOGS = (
-    "tail .local/share/torpor/daemon.log; journalctl -n 60 -o cat; ps -eo user,cgroup:90,args | cut -c-200"
-)
+_LOGS = "tail .local/share/torpor/daemon.log; journalctl -n 60 -o cat; ps -u $(id -u) -o cgroup:90,comm"
 
 
 class EmulatedHost:
@@ -61,9 +64,14 @@ class EmulatedHost:
     def __exit__(self, *_):
         self._cleanup.close()
 
-    def set_up(self, *, root=False):
-        """Give the user, or root, the cache and the settings."""
+    def set_up(self, *, root=False, self_test=False):
+        """Give the user, or root, the cache and the settings.
+
+        Without `self_test`, gVisor counts as tested, since that takes minutes here and has passed outside.
+        """
         self.run(_SET_UP, root=root, input=self._settings)
+        if not self_test:
+            self.run("python3 && sync", root=root, input=_SKIP_SELF_TEST)
 
     def evaluate(self, expression, first="", *, root=False, timeout=_SECONDS):
         """The value of a Python expression, after `prelude.py` and the statements in `first`."""

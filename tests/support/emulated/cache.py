@@ -12,7 +12,7 @@ from torpor.toolchain.qemu import ensure_qemu
 
 _FOR_PYTHON = re.compile(
     rb"(etc|home)/.*|usr/bin/(bash|dash|python3[\d.]*)|usr/lib/python3\.\d+/(?!config-).*"
-    rb"|usr/lib/[^/]+/(ld-linux.*|lib(c|m|z|expat|sqlite3|tinfo)\.so.*)"
+    rb"|usr/lib/[^/]+/(ld-linux.*|lib(c|m|z|expat|ffi|sqlite3|tinfo)\.so.*)"
 )
 
 

@@ -200,6 +200,7 @@ def run(
             "TORPOR_ARCHIVE_URL": "s3://torpor",
             "TORPOR_OPERATOR_KEY": ensure_secret(folder / "operator.key", 32),
             "TORPOR_CACHE": str(config.cache()),
+            **config.runsc_variables(),
         }
         nomad.call("PUT", "/var/nomad/jobs/torpor", {"Items": settings})
         report(f"starting {count} hosts")
