@@ -52,7 +52,7 @@ def load_kvm(host):
 def test_a_guest_boots_saves_and_restores():
     with EmulatedHost(python_only=True, microvm=True, settings=SETTINGS) as host:
         load_kvm(host)
-        report = json.loads(host.run("torpor doctor --runtime microvm --json").stdout)
+        report = json.loads(host.run("torpor doctor --runtime microvm --json", timeout=1800).stdout)
     checks = {check["name"]: check["detail"] for check in report["checks"]}
     assert checks["accelerator"].startswith("KVM") and "restored" in checks["microvm guest"]
 
