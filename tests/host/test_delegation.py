@@ -61,7 +61,7 @@ def test_doctor_reports_the_daemons_limits_and_swap_is_not_used(host):
     # The caller is in a login session, where it could make no group.
     checks = json.loads(host.run("torpor doctor --json").stdout)["checks"]
     assert "CPU by cgroup v2, memory by polling and cgroup v2" in [check["detail"] for check in checks]
-    squeeze = f"cd {group}; echo 200M > memory.reclaim; cat memory.swap.current"
+    squeeze = f"cd {group}; timeout 10 sh -c 'echo 30M > memory.reclaim'; cat memory.swap.current"
     assert int(host.run(squeeze).stdout) == 0
     assert int(host.run(f"echo max > {group}/memory.swap.max; {squeeze}").stdout) > 0
     host.run("swapoff /swap", root=True)
