@@ -69,12 +69,13 @@ def test_doctor_reports_the_daemons_limits_and_swap_is_not_used(host):
 
 def test_guests_keep_to_the_limits_of_a_unit_of_the_users_own(host):
     host.run(f"loginctl enable-linger {USER}", root=True)
-    host.run("systemd-run --user --unit=mine -p MemoryMax=1500M -p KillMode=process torpor serve")
-    above = "(guest_group(box).parent / 'memory.max').read_text()"
+    host.run("systemd-run --user --unit=mine -p MemoryMax=1500M -p TimeoutStopSec=7min torpor serve")
+    above = "(guest_group(box).parents[1] / 'memory.max').read_text()"
     own, limits, cap = host.evaluate(
         f"[group_of(pid).name, limits_of(box), {above}]", f"pid = await_daemon(); {CREATE}"
     )
     assert (own, limits, int(cap)) == ("mine.service", LIMITS, 1500 << 20)
+    assert host.run("systemctl --user show --value -p TimeoutStopUSec 'torpor-*.scope'").stdout == "7min\n"
 
 
 def kill_at_logout(host, answer):

@@ -64,6 +64,8 @@ def host():
         spec = importlib.util.find_spec(name)
         source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
         files[f"pytest/{source.name}"] = source
+    (metadata,) = files["pytest/pytest_asyncio"].parent.glob("pytest_asyncio-*.dist-info")
+    files[f"pytest/{metadata.name}"] = metadata
     with EmulatedHost(memory_mb=4096, microvm=True, settings=SETTINGS, files=files) as host:
         load_kvm(host)
         yield host
@@ -72,7 +74,8 @@ def host():
 @pytest.mark.hosts
 def test_the_contract_suite(host):
     done = host.run(
-        "cd /opt/torpor && TORPOR_TEST_ACCEL=kvm PYTHONPATH=pytest python3 -m pytest -q --noconftest "
+        "cd /opt/torpor && TORPOR_TEST_ACCEL=kvm PYTHONPATH=pytest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "
+        "python3 -m pytest -q --noconftest --tb=short --durations=0 "
         "-p pytest_asyncio.plugin -p pytest_timeout -p no:cacheprovider "
         "tests/runtime/test_contract.py -k microvm",
         check=False,

@@ -2,6 +2,7 @@
 
 import hashlib
 import lzma
+import os
 import subprocess
 
 import pytest
@@ -9,7 +10,7 @@ from support.releases import fake_runsc, script, serving
 
 from torpor.errors import InvalidError, SetupError
 from torpor.toolchain import Effort, debian, ensure_program, mirror, programs, qemu
-from torpor.toolchain.cache import silent
+from torpor.toolchain.cache import ensure, key_for, silent
 from torpor.toolchain.runsc.sources import from_debian
 
 pytestmark = pytest.mark.slow  # they need gpg
@@ -69,6 +70,15 @@ def test_debians_runsc_becomes_a_folder(served, tmp_path):
     assert "from Debian" in (from_debian(tmp_path / "cache", silent).path / "runsc").read_text()
 
 
+def test_the_runsc_that_an_earlier_release_cached_needs_no_mirror(served, tmp_path):
+    (served / "runsc.deb").unlink()
+    key = key_for("runsc", "20240729.0", os.uname().machine)
+    alone = ensure(
+        tmp_path / "cache", key, lambda work: script(work / "runsc", fake_runsc("20240729.0")), silent
+    )
+    assert (from_debian(tmp_path / "cache", silent).path / "runsc").read_text() == alone.path.read_text()
+
+
 @pytest.mark.parametrize("pattern", ["runsc.deb", "Packages.xz"])
 def test_an_altered_file_is_refused(served, tmp_path, pattern):
     with next(served.rglob(pattern)).open("ab") as file:
@@ -117,6 +127,9 @@ def test_qemu_comes_from_the_first_suite_that_has_it_and_follows_an_upgrade(tmp_
         suites = {"trixie": newer}
         assert version(Effort.SETUP) != newer
         assert version(Effort.UPGRADE) == version(Effort.USUAL) == newer
+    suites = {}
+    next(tmp_path.glob("records/*.note")).unlink()
+    assert version(Effort.USUAL) == newer
 
 
 def test_a_program_that_cannot_be_fetched_names_its_package(served, tmp_path, monkeypatch):

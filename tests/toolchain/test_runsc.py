@@ -110,6 +110,19 @@ def test_debians_build_serves_until_the_release_can_be_had(host, fault):
         assert host.choose(Effort.SETUP).version == host.choose().version == PINNED
 
 
+def test_a_passing_trouble_on_the_host_does_not_bring_in_a_flawed_build(host, monkeypatch):
+    host.publish(PINNED)
+    test, troubles = host._test, [SetupError("it was killed", code="self_test_failed")]
+
+    def troubled(build):
+        if troubles:
+            raise troubles.pop()
+        return test(build)
+
+    monkeypatch.setattr(host, "_test", troubled)
+    assert host.choose().version == PINNED
+
+
 def test_a_mirror_that_never_answers_is_given_up(host, monkeypatch):
     monkeypatch.setattr(sources, "_FIRST_ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -146,6 +159,8 @@ def test_an_earlier_release_stays_while_a_new_pin_cannot_be_had(host, monkeypatc
 
 def test_a_fit_build_on_path_is_copied_whole_and_followed(host):
     host.publish(PINNED)
+    host.choose()
+    host.mirror.asked.clear()
     script(host.bin / "runsc", fake_runsc(builds.FIRST_SOUND))
     script(host.bin / "gvisor-bin/gvisor_sentry", "first")
     before = host.choose()

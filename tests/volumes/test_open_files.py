@@ -90,6 +90,28 @@ def test_a_file_that_was_deleted_from_outside_fails_the_pause(home, writer):
     assert out(writer, "cat read") == "secret"
 
 
+def test_a_deleted_name_of_a_file_that_has_another_fails_the_pause(writer):
+    hold(writer, "cd /data; exec 3> draft; echo 1 >&3; ln draft final; rm draft")
+    refuses_to_pause(writer, "draft")
+    tell(writer, "echo 2 >&3")
+    assert out(writer, "cat /data/final").split() == ["1", "2"]
+
+
+def test_a_deleted_file_needs_its_room_on_the_volume_again(volume, writer):
+    hold(writer, "head -c 3M /dev/urandom > /data/f; exec 3< /data/f; rm /data/f")
+    if not gvisor.is_recent():
+        return refuses_to_pause(writer, "f")
+    writer.pause(tier="disk")
+    volume.update(size_mb=1)
+    with refused("volume_changed") as caught:
+        writer.resume()
+    assert "size_mb" in str(caught.value)
+    volume.update(size_mb=8)
+    writer.resume()
+    tell(writer, "wc -c <&3 > ~/read")
+    assert out(writer, "cat read; ls -A /data") == str(3 << 20)
+
+
 def test_a_deleted_file_that_is_too_large_to_save_fails_the_pause(writer):
     hold(writer, "truncate -s 513M /data/large; exec 3< /data/large; rm /data/large")
     refuses_to_pause(writer, "large")

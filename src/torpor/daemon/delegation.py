@@ -10,6 +10,7 @@ login session open, and makes a shutdown wait as long for the daemon as it would
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
@@ -20,7 +21,7 @@ from pathlib import Path
 from torpor.daemon import systemd
 from torpor.runtime import cgroups
 
-_STOP_SECONDS = 150  # as for the service
+_STOP_SECONDS = 150  # the least that a shutdown waits for a scope; the service has as long
 _SESSION, _USER = re.compile(r"session-.+\.scope"), re.compile(r"user-\d+\.slice|user@\d+\.service")
 # It prints a line at each SIGTERM, and lives until the daemon has ended. Unless it was signalled, it then
 # stays while the group that it was told of has guests, since those end with the user's last session.
@@ -67,37 +68,45 @@ class Holder:
         self._shell.wait()
 
 
-def enter_scope(*, in_background: bool) -> Holder | None:
+def enter_scope(home: Path, *, in_background: bool) -> Holder | None:
     """Have guests' groups made in a new scope, if systemd offers one. Call it before starting a process."""
     own = next((place.folder for place in cgroups.own().values() if place.version == 2), None)
     if own is None or not cgroups.wanted() or not systemd.is_booted() or "nomad.slice" in own.parts:
         return None  # Nomad's groups are not systemd's, and what it runs should stay within them
-    stays = not in_background and any(
-        name.endswith(".service") and not _USER.fullmatch(name) for name in own.parts
-    )
-    if stays and os.geteuid() and f"user@{os.geteuid()}.service" not in own.parts:
-        return None  # the kernel would not let a system service's children into the user's scope
-    holder = Holder(may_outlive=in_background, in_session=bool(_SESSION.fullmatch(own.name)))
+    units = [
+        name for name in own.parts if name.endswith((".service", ".scope")) and not _USER.fullmatch(name)
+    ]
+    unit, under_user = (units or [""])[-1], f"user@{os.geteuid()}.service" in own.parts
+    stays, in_session = not in_background and unit.endswith(".service"), bool(_SESSION.fullmatch(unit))
+    if os.geteuid() and not (under_user or in_session):
+        return None  # a system service must not come to depend on whether its user is logged in
+    holder = Holder(may_outlive=in_background, in_session=in_session)
     moved, name = holder.pid if stays else os.getpid(), f"torpor-{secrets.token_hex(4)}.scope"
+    seconds = max(_STOP_SECONDS, systemd.stop_seconds(unit, user=under_user))
+    properties: dict[str, int | str] = {"TimeoutStopUSec": min(round(seconds * 10**6), systemd.INFINITY)}
+    if (limits := _limits(own)) != dict.fromkeys(limits, systemd.INFINITY):
+        # On a slice, so that they also cover the scopes of this home's former daemons.
+        label = hashlib.sha256(os.fsencode(home)).hexdigest()[:8]
+        properties["Slice"] = f"{'app' if os.geteuid() else 'system'}-torpor_{label}.slice"
     try:
-        systemd.start_scope(name, moved, {"TimeoutStopUSec": _STOP_SECONDS * 10**6, **_limits(own)})
+        systemd.start_scope(name, moved, properties)
+        if "Slice" in properties:
+            systemd.set_properties(str(properties["Slice"]), limits)
         cgroups.take_over(group := next(iter(cgroups.own(Path(f"/proc/{moved}")).values())).folder, moved)
         if not stays:
             holder.stay_for(group)
-    except OSError as error:
+    except OSError as error:  # the holder stays, since the daemon may have been moved all the same
         log.info("systemd gave no control group for the guests: %s", error)
-        holder.end()
-        return None
     return holder
 
 
 def _limits(own: Path) -> dict[str, int]:
-    """The limits of the daemon's unit and slices, as a scope's properties, so that guests keep to them."""
-    memory, cpu = [], []
+    """The limits of the daemon's unit and slices, as systemd's properties, so that guests keep to them."""
+    memory, cpu = [systemd.INFINITY], [systemd.INFINITY]
     for group in (own, *own.parents):
         if _USER.fullmatch(group.name):  # the scope is below that too
             break
         memory += [int(word) for word in cgroups.words(group / "memory.max") if word.isdigit()]
         if (quota := cgroups.words(group / "cpu.max")) and quota[0].isdigit():
             cpu.append(int(quota[0]) * 10**6 // int(quota[1]))
-    return {name: min(found) for name, found in (("MemoryMax", memory), ("CPUQuotaPerSecUSec", cpu)) if found}
+    return {"MemoryMax": min(memory), "CPUQuotaPerSecUSec": min(cpu)}

@@ -34,6 +34,7 @@ from torpor.features.serving import ServerSettings, Serving
 from torpor.routes.app import build_app
 from torpor.routes.head_limits import BoundedHttp
 from torpor.routes.ingress import listener_options
+from torpor.runtime import cgroups
 
 _HANDOVER_SECONDS = 90  # a daemon that is stopping finishes the moves that it has begun
 _HOME_CHECK_SECONDS = 10
@@ -95,7 +96,9 @@ def run(ready: Callable[[], None] = lambda: None, *, in_background: bool = False
         if systemd.host_is_stopping():  # it would wake the sandboxes, and no SIGTERM would follow
             raise UnavailableError("the host is shutting down; try again later", code="host_stopping")
         logs.configure(home / "daemon.log" if in_background else None)
-        uvloop.run(_serve(home, ready, delegation.enter_scope(in_background=in_background)))
+        holder = delegation.enter_scope(home, in_background=in_background)
+        cgroups.settle()
+        uvloop.run(_serve(home, ready, holder))
 
 
 @contextlib.contextmanager

@@ -15,43 +15,58 @@ from pathlib import Path
 
 from torpor.daemon import systemd_unit
 
+INFINITY = 2**64 - 1
+
+_SPANS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 _BOOTED = Path("/run/systemd/system")
-_ANSWER_SECONDS, _SCOPE_SECONDS = 5, 10
+_ANSWER_SECONDS, _SCOPE_SECONDS = 5, 25
 
 
 def is_booted() -> bool:
     return _BOOTED.is_dir()
 
 
-def start_scope(name: str, pid: int, numbers: Mapping[str, int]) -> None:
-    """Have this user's manager move a process into a new delegated scope. `numbers` are more properties."""
-    properties = [
-        ("Description", "s", "Torpor's sandboxes"),
-        ("PIDs", "au", "1", str(pid)),
-        ("Delegate", "b", "true"),
-        ("CollectMode", "s", "inactive-or-failed"),
-        *((key, "t", str(value)) for key, value in {"TasksMax": 2**64 - 1, **numbers}.items()),
-    ]
-    manager = "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"
-    command = [
-        "busctl",
-        "--user" if os.geteuid() else "--system",
-        f"--timeout={_SCOPE_SECONDS}",
-        "call",
-        *manager,
-    ]
-    command += ["StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", str(len(properties))]
-    command += [*(word for each in properties for word in each), "0"]
-    # Not the caller's bus, which under su or cron is another user's or none.
-    env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
-    if done.returncode:
-        raise OSError(done.stderr.strip())
+def start_scope(name: str, pid: int, properties: Mapping[str, int | str]) -> None:
+    """Have this user's manager move a process into a new delegated scope."""
+    own = {"Description": "Torpor's sandboxes", "CollectMode": "inactive-or-failed", "TasksMax": INFINITY}
+    listed = _listed({**own, **properties}, ["PIDs", "au", "1", str(pid)], ["Delegate", "b", "true"])
+    _call_manager("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", *listed, "0")
     deadline = time.monotonic() + _SCOPE_SECONDS
     while f"/{name}\n".encode() not in Path(f"/proc/{pid}/cgroup").read_bytes():
         if time.monotonic() > deadline:
             raise OSError(f"{name} did not start")
         time.sleep(0.005)
+
+
+def set_properties(unit: str, properties: Mapping[str, int | str]) -> None:
+    """Change a unit of this user's manager until the next boot."""
+    _call_manager("SetUnitProperties", "sba(sv)", unit, "true", *_listed(properties))
+
+
+def _listed(properties: Mapping[str, int | str], *more: list[str]) -> list[str]:
+    """Properties as busctl takes them: their number, and then each one's name, type and value."""
+    rows = [[key, "t" if isinstance(value, int) else "s", str(value)] for key, value in properties.items()]
+    return [str(len(rows) + len(more)), *(word for row in (*rows, *more) for word in row)]
+
+
+def _call_manager(*call: str) -> None:
+    manager = "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"
+    bus = "--user" if os.geteuid() else "--system"
+    command = ["busctl", bus, f"--timeout={_SCOPE_SECONDS}", "call", *manager, *call]
+    # Not the caller's bus, which under su or cron is another user's or none.
+    env = {"PATH": os.environ.get("PATH", os.defpath), "XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise OSError(done.stderr.strip())
+
+
+def stop_seconds(unit: str, *, user: bool) -> float:
+    """How long systemd waits for a unit to stop. It is 0 if that is not known."""
+    limit = _systemctl(
+        "--user" if user else "--system", "show", "--value", "--property=TimeoutStopUSec", unit
+    )
+    spans = re.findall(r"([\d.]+)(d|h|min|s)\b", limit)
+    return INFINITY if limit == "infinity" else sum(float(count) * _SPANS[each] for count, each in spans)
 
 
 def user_lingers() -> bool:

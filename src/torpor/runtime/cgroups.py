@@ -37,6 +37,7 @@ class CgroupFolder:
 
 
 _delegated: list[Path] = []  # the scope, once this process has one
+_settled: list[dict[str, CgroupFolder]] = []
 
 
 def wanted() -> bool:
@@ -113,6 +114,8 @@ def _v2_place(own_group: Path, name: str) -> CgroupFolder | None:
 
 def places(proc: Path = Path("/proc/self")) -> dict[str, CgroupFolder]:
     """Where this process may make groups, by controller. It changes nothing."""
+    if _settled:
+        return _settled[0]
     groups = own(proc).items() if wanted() else ()
     found = {name: _v2_place(each.folder, name) if each.version == 2 else each for name, each in groups}
     return {name: place for name, place in found.items() if place and os.access(place.folder, os.W_OK)}
@@ -138,9 +141,14 @@ def claim() -> dict[str, CgroupFolder]:
     return found
 
 
+def settle() -> None:
+    """Claim `places` for good. The daemon does this before it has children, while it may still be alone."""
+    _settled[:] = [claim()]
+
+
 def describe() -> str:
     """How this process enforces the limits on CPU and memory."""
-    kinds = {name: f"cgroup v{place.version}" for name, place in claim().items()}
+    kinds = {name: f"cgroup v{place.version}" for name, place in places().items()}
     memory = f"polling and {kinds['memory']}" if "memory" in kinds else "polling"
     found = f"CPU by {kinds.get('cpu', 'freezing')}, memory by {memory}"
     return found if kinds else f"{found} ({'no cgroup is writable' if wanted() else 'TORPOR_LIMITS=poll'})"

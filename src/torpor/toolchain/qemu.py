@@ -64,7 +64,13 @@ def ensure_qemu(cache: Path, progress: Progress | None = None, effort: Effort = 
     if effort is not Effort.UPGRADE and (found := lookup(cache, recall(cache, note).get("key", ""))):
         return found
     require_writable(cache, "qemu")
-    packages = debian.from_first(list(_SUITES), lambda suite: _select(suite, report))
+    try:
+        packages = debian.from_first(list(_SUITES), lambda suite: _select(suite, report))
+    except SetupError:  # with no mirror, the newest earlier build serves
+        records = sorted(cache.glob("records/qemu-*.json"), key=lambda record: -record.stat().st_mtime)
+        if effort is Effort.UPGRADE or not records or not (found := lookup(cache, records[0].stem)):
+            raise
+        return found
     made = ensure(cache, packages.key(), lambda work: _build(cache, packages, work, report), report)
     remember(cache, note, {"key": packages.key()})
     return made

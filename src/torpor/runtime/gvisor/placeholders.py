@@ -102,8 +102,8 @@ def main(plan_file: str, made_file: str, shared: str) -> None:
             try:
                 if held["stands_in"]:
                     _stand_in(held, shared)
-                # An empty one may have been deleted from outside, and then runsc looks for it by name.
-                if (not held.get("deleted") or held["empty"]) and (inode := _make_placeholder(held)):
+                # A deleted one too: runsc looks for it by name, unless it knew that it was deleted.
+                if inode := _make_placeholder(held):
                     made.write(json.dumps(held | {"inode": inode}) + "\n")
                 if held["cover"]:
                     _cover(held, shared)

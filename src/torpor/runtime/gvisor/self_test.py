@@ -26,8 +26,10 @@ from torpor.runtime import owners, quota
 from torpor.runtime.base import Launch, Mount
 from torpor.runtime.gvisor.instance import GvisorInstance
 from torpor.toolchain.agent import write_agent
+from torpor.toolchain.host import require_space
 
 _SECONDS = 600  # it takes a few on a real CPU
+_BYTES = 128 << 20
 _PROGRAMS = Path(__file__).with_name("self_test_programs.py")
 _CONFIG = {"id": "self-test", "generation": 1, "env": {}, "user": "user"}
 _FILE = "/.torpor/volumes/test/file"
@@ -41,6 +43,7 @@ def run(program: Path, cache: Path, folder: Path, progress: toolchain.Progress) 
     """
     parts = toolchain.ensure_base(cache, progress).path, toolchain.ensure_interpreter(cache, progress).path
     folder.mkdir(parents=True, exist_ok=True)
+    require_space(folder, _BYTES)
     argv = [sys.executable, "-P", "-c", _IN_ANOTHER_PROCESS, *map(str, (program, *parts, cache, folder))]
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -95,10 +96,13 @@ class VolumeMounts:
         await asyncio.to_thread(self._record, kernel(), checkpoint, saved)
 
     def _to_be_saved(self, kernel: int) -> dict[int, _Open]:
-        """The deleted files that runsc could make again at a restore, by inode."""
+        """The deleted files that runsc could make again at a restore, by inode.
+
+        One that still has another name would come back as a copy, and its writes would be lost.
+        """
         mounts = _read(self._mounts_file, {})
         writable = (each for each in self._open(kernel) if mounts.get(each.volume, ("", True))[1])
-        gone = {each.status.st_ino: each for each in writable if each.deleted}
+        gone = {each.status.st_ino: each for each in writable if each.deleted and not each.status.st_nlink}
         if sum(each.size for each in gone.values()) > deleted.MAX_BYTES:
             largest = max(gone.values(), key=lambda each: each.size)
             raise _deleted_error(largest.volume, largest.path, "such files can be saved only up to 512 MiB")
@@ -138,6 +142,15 @@ class VolumeMounts:
                     )
                     raise ConflictError(message, code="volume_changed")
             yield
+        except OSError as error:
+            remade = [held["volume"] for held in plan if held.get("deleted")]
+            if error.errno == errno.ENOSPC and remade and durable.has_room(self._folder, deleted.MAX_BYTES):
+                message = (
+                    f"the volume {remade[0]} has no room for the deleted files that its processes hold; "
+                    "remove some files or raise its size_mb, and try again"
+                )
+                raise ConflictError(message, code="volume_changed") from error
+            raise
         finally:
             if made.exists():
                 await asyncio.to_thread(_remove_placeholders, made)
@@ -195,7 +208,7 @@ class VolumeMounts:
             new = {"volume": each.volume, "path": each.path, "kind": stat.S_IFMT(each.status.st_mode)}
             new |= {"written": False, "cover": each.cover}
             if each.deleted:
-                new |= {"deleted": True, "empty": not each.size}
+                new["deleted"] = True
             found.setdefault((each.volume, each.path, each.deleted), new)["written"] |= each.written
         return [found[key] for key in sorted(found)]
 

@@ -45,6 +45,8 @@ def choose(cache: Path, test: SelfTest, progress: Progress, effort: Effort = Eff
     chooser, setting = _Chooser(cache, test, progress, effort), (config.text("runsc") or "release").strip()
     if setting.lower() == "release":
         chosen = chooser.best()
+        if chooser.some_failed:  # a build has passed since, so the trouble may have been the host's
+            chosen = (chooser := _Chooser(cache, test, progress, effort)).best()
     else:
         chosen = chooser.debians() if setting.lower() == "debian" else chooser.at(_path_in(setting))
         if effort is Effort.UPGRADE:
@@ -65,6 +67,7 @@ class _Chooser:
     def __init__(self, cache: Path, test: SelfTest, progress: Progress, effort: Effort) -> None:
         self._cache, self._test, self._progress, self._effort = cache, test, progress, effort
         self.remarks: list[str] = []
+        self.some_failed = False  # in the self-test
 
     def best(self) -> Choice:
         """A sound build on PATH, else gVisor's release, else the newest flawed one, with Debian's last."""
@@ -73,12 +76,13 @@ class _Chooser:
         kept = self._try(self._former_release)
         if self._effort is Effort.UPGRADE:
             kept = self._upgrade(kept)
-        if own and not builds.flaws(own.version) and not (kept and kept.version > own.version):
+        upgraded = kept and store.recall(self._cache, _RELEASE).get("upgraded") and kept.version
+        if own and not builds.flaws(own.version) and own.version >= (upgraded or ""):
             return own
         if self._effort is not Effort.UPGRADE and not (kept and kept.version >= sources.PINNED):
             pinned = self._try(self._pinned_release)
             if pinned and not (kept and kept.version >= pinned.version):
-                kept = self._keep(pinned)
+                kept = self._keep(pinned, upgraded=False)
         at_hand = [each for each in (kept, own) if each]
         return max(at_hand, key=lambda each: each.version) if at_hand else self.debians()
 
@@ -121,10 +125,10 @@ class _Chooser:
                 f"gVisor {newest.version} fails a blocked accept at each save, so {former.version} stays"
             )
             raise SetupError(message, code="self_test_failed")
-        return self._keep(newest)
+        return self._keep(newest, upgraded=True)
 
-    def _keep(self, release: Choice) -> Choice:
-        store.remember(self._cache, _RELEASE, {"key": store.key_of(release.artifact)})
+    def _keep(self, release: Choice, *, upgraded: bool) -> Choice:
+        store.remember(self._cache, _RELEASE, {"key": store.key_of(release.artifact), "upgraded": upgraded})
         return release
 
     def _try(self, obtain: Callable[[], Choice | None]) -> Choice | None:
@@ -133,6 +137,7 @@ class _Chooser:
         except SetupError as error:
             if error.code not in _PASSED_OVER:
                 raise
+            self.some_failed |= error.code == "self_test_failed"
             self._progress(f"passing over {error.message}")
             self.remarks.append(f"passed over {error.message}")
             return None

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from torpor import config
+from torpor import config, durable
 from torpor.errors import InvalidError, SetupError
 from torpor.toolchain import debian, download
-from torpor.toolchain.cache import Artifact, Progress, ensure, key_for
+from torpor.toolchain.cache import Artifact, Progress, ensure, key_for, lookup
 from torpor.toolchain.runsc.builds import PROGRAM, SIDECARS, examine
 
 PINNED, LATEST = "20261026.0", "latest"
@@ -79,7 +79,11 @@ def from_debian(cache: Path, progress: Progress) -> Artifact:
             archive.unpack(archive.select(["runsc"]), work / suite)
             (work / suite / "usr/bin/runsc").rename(_place(work, PROGRAM))
 
-        debian.from_first(_SUITES, unpack)
+        alone = lookup(cache, key_for("runsc", "20240729.0", platform.machine()))  # as 0.1.0 cached it
+        if alone and durable.digest(alone.path) == alone.digest:
+            shutil.copyfile(alone.path, _place(work, PROGRAM))
+        else:
+            debian.from_first(_SUITES, unpack)
         return _finished(work)
 
     return ensure(cache, key_for("runsc", _SUITES, platform.machine()), build, progress)
