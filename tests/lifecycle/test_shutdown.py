@@ -75,7 +75,8 @@ def test_a_deleted_open_file_on_a_volume_costs_that_sandbox_no_files(new_home, a
     Volume.create("data")
     holder, other = Sandbox.create(volumes={"/data": "data"}), Sandbox.create()
     _, who = start_counter(other)
-    holder.spawn("exec 3> /data/gone; rm /data/gone; echo kept | tee /data/work > work; sleep 600")
+    unsavable = "exec 3> /data/a; ln /data/a /data/b; rm /data/a"  # on any build, since it has another name
+    holder.spawn(f"{unsavable}; echo kept | tee /data/work > work; sleep 600")
     until(lambda: holder.exec("test -s work").exit_code == 0)
     instance = (holder.sleep(wait=False) if asleep else holder.info()).instance_id
 

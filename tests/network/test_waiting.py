@@ -162,6 +162,12 @@ def test_a_direct_connection_is_reset_and_a_forks_are_too(sandbox, echo):
     assert len(echo.seen) == 2
 
 
+def test_a_checkpoint_resets_a_direct_connection_in_the_source_and_in_its_copy(sandbox, echo):
+    direct = talker(sandbox, echo, "direct")
+    copy = Sandbox.create(checkpoint=sandbox.checkpoint())
+    assert [each.process(direct.id).wait(60).stdout for each in (sandbox, copy)] == ["hi\nreset"] * 2
+
+
 @pytest.mark.parametrize("scheme", ["http", "https"])
 def test_a_waiting_program_is_frozen_and_its_timers_go_on(sandbox, web, scheme):
     began = time.monotonic() - sandbox.usage().active_seconds

@@ -157,7 +157,7 @@ def test_a_command_is_ended_under_an_agent_that_cannot_interrupt(shared_home, mo
             with monkeypatch.context() as patch:
                 patch.setattr(type(guest.channel), "call", too_old)
                 await rewinding._interrupt(guest, ["ap1"])
-            left = "cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep TORPOR_APPROVAL | sort -u"
+            left = "cat /proc/*/environ 2>&- | tr '\\0' '\\n' | grep TORPOR_APPROVAL | sort -u"
             assert await in_process.run(host, record, left) == "TORPOR_APPROVAL=ap12\n"
 
     asyncio.run(main())

@@ -57,6 +57,7 @@ def test_a_deleted_open_file_is_saved_or_fails_the_pause_and_nothing_is_lost(wri
     else:
         refuses_to_pause(writer, "f")
     tell(writer, "sleep 0.1; cat <&3 > ~/read; exec 3<&-")
+    writer.fork()
     writer.pause(tier="disk")
     writer.resume()
     assert out(writer, "cat read; find /data -type f -exec cat {} +").split() == [

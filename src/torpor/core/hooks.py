@@ -67,6 +67,9 @@ class Hooks:
     async def after_handshake(self, record: SandboxRecord, guest: Guest) -> None:
         """Check a new guest that has taken its configuration."""
 
+    async def saving_memory(self, slot: Slot, guest: Guest) -> None:
+        """Prepare for the frozen guest to be written to a checkpoint."""
+
     async def memory_saved(self, slot: Slot, guest: Guest, checkpoint: CheckpointRecord) -> None:
         """Note that the guest was written to a checkpoint with no record yet, and has not run since."""
 

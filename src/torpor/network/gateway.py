@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any, Protocol
@@ -56,6 +57,7 @@ class Acceptor:
     def __init__(self, serve: Callable[[SocketPipe], Awaitable[None]], limit: int) -> None:
         self._serve, self._limit = serve, limit
         self.connections: set[asyncio.Task[None]] = set()
+        self.pipes: weakref.WeakSet[SocketPipe] = weakref.WeakSet()
 
     async def run(self, listener: socket.socket) -> None:
         """Accept until cancelled. The caller then ends the open `connections`."""
@@ -73,6 +75,7 @@ class Acceptor:
         if len(self.connections) >= self._limit:
             pipe.close(reset=True)
         else:
+            self.pipes.add(pipe)
             # The callback runs even if the task is cancelled before its first step.
             _spawn(self.connections, self._carry(pipe)).add_done_callback(lambda _: pipe.close(reset=True))
 
@@ -106,6 +109,11 @@ class Gateway:
     def reset_connections(self) -> None:
         for task in self._tcp.connections:
             task.cancel()
+
+    def reset_at_once(self) -> None:
+        """Reset every connection before returning. Each one's task finds it broken, and ends by itself."""
+        for pipe in self._tcp.pipes:
+            pipe.disconnect()
 
     async def _serve(self, pipe: SocketPipe) -> None:
         target = await self._destination(pipe.socket)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
@@ -68,6 +69,11 @@ class SocketPipe:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+    def disconnect(self) -> None:
+        """Reset the connection but keep the socket open, as tasks may be using it. Harmless once closed."""
+        unspecified = struct.pack("H14x", socket.AF_UNSPEC)  # which Python's own `connect` cannot express
+        ctypes.CDLL(None).connect(self.socket.fileno(), unspecified, len(unspecified))
 
     def close(self, *, reset: bool = False) -> None:
         """Close the socket. A reset keeps the peer from taking a cut-off stream for a whole one."""

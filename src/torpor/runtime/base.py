@@ -74,6 +74,9 @@ class Instance(ABC):
     writer: int
     gateway: Gateway
     frozen: bool
+    # Whether the caller must reset the connections at `gateway` before a save. A frozen guest takes that in,
+    # and would otherwise wait on them for ever once it is restored.
+    reset_before_save = False
 
     @abstractmethod
     async def boot(self) -> None: ...

@@ -70,6 +70,8 @@ async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
 async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointRecord) -> None:
     """Freeze the guest and write its memory into a draft. Call `seal` next; the guest may run meanwhile."""
     async with guest.held():
+        for feature in host.features:
+            await feature.saving_memory(slot, guest)
         await guest.save(host.checkpoints.begin(new.id))
         for feature in host.features:
             await feature.memory_saved(slot, guest, new)

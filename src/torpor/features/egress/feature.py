@@ -90,6 +90,10 @@ class Egress(Feature, FlowObserver):
             egress.gateway = None
             self._leave(egress)
 
+    async def saving_memory(self, slot: Slot, guest: Guest) -> None:
+        if guest.instance.reset_before_save and (egress := self.sandboxes.get(slot.id)) and egress.gateway:
+            egress.gateway.reset_at_once()
+
     def after_commit(self, before: SandboxRecord | None, after: SandboxRecord) -> None:
         if (egress := self.sandboxes.get(after.id)) is None:
             return

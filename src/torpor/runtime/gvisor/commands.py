@@ -12,6 +12,7 @@ from torpor.runtime.enclosure import Enclosure, staged
 from torpor.runtime.gvisor.control import NAME
 from torpor.toolchain.runsc.builds import Build, executable
 
+KEEPS_CONNECTIONS = "allow-live-tcp-migration"
 _FLAGS = (
     "--root=/proc/self/cwd/runsc",  # short whatever the home is, as a socket's path must be
     "--ignore-cgroups",
@@ -24,7 +25,8 @@ _FLAGS = (
 _NEWER_FLAGS = (
     "--restore-spec-validation=ignore",  # each instance has folders of its own, and a fork other volumes
     "--allow-suid",  # within the guest alone
-    "--allow-live-tcp-migration=false",  # the far end of a guest's connection goes with its enclosure
+    # Without it, a restore ends an outside connection as if all of its data had been read.
+    f"--{KEEPS_CONNECTIONS}=true",
 )
 _NEWER_RESTORE_FLAGS = ("--background",)  # the guest runs while its memory loads
 BULK_TIMEOUT = 3600

@@ -15,7 +15,7 @@ from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.gvisor import bundle, control, cpu, deleted, direct
-from torpor.runtime.gvisor.commands import CommandDriver
+from torpor.runtime.gvisor.commands import KEEPS_CONNECTIONS, CommandDriver
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
@@ -92,7 +92,7 @@ class GvisorInstance(EnclosedInstance):
         self._idle_stop.end()
         # The guest keeps the features that it was saved with. Where CPUID cannot be trapped, it sees more.
         cpu.mark(self._folder, portable=cpu.is_marked(folder) and cpu.can_hide(self._build))
-        async with self._volumes.as_saved(folder):
+        async with self._volumes.as_saved(self._find_kernel, folder):
             with host_disk.blamed_if_full(self._folder):
                 await self._driver.restore(folder, checked)
         self._memory_file = ""
@@ -185,6 +185,7 @@ class GvisorInstance(EnclosedInstance):
     async def _choose_driver(self) -> None:
         artifact = self._runsc.readlink()
         self._build = await asyncio.to_thread(build_of, artifact)
+        self.reset_before_save = KEEPS_CONNECTIONS in self._build.flags
         kind = direct.SocketDriver if self._build.version in direct.RELEASES else CommandDriver
         self._driver = kind(self._enclosure, artifact, self._build)
 

@@ -52,6 +52,7 @@ class VolumeMounts:
         self._folder, self._enclosure = folder, enclosure
         # The files' names are fixed: a daemon reads them in instances that a former release started.
         self._mounts_file, self._plan_file = folder / "mounts.json", folder / "standins.json"
+        self._remade_file = folder / "remade.json"  # descriptors of the deleted files that a restore made
 
     def binds(self, mounts: Sequence[Mount], disk_mb: int) -> list[tuple[Path, Path, bool]]:
         for name in (SHARED, _OWN, *(f"{_OWN}/{mount.name}" for mount in mounts)):
@@ -101,7 +102,7 @@ class VolumeMounts:
         One that still has another name would come back as a copy, and its writes would be lost.
         """
         mounts = _read(self._mounts_file, {})
-        writable = (each for each in self._open(kernel) if mounts.get(each.volume, ("", True))[1])
+        writable = (each for each in self._in_use(kernel) if mounts.get(each.volume, ("", True))[1])
         gone = {each.status.st_ino: each for each in writable if each.deleted and not each.status.st_nlink}
         if sum(each.size for each in gone.values()) > deleted.MAX_BYTES:
             largest = max(gone.values(), key=lambda each: each.size)
@@ -120,7 +121,7 @@ class VolumeMounts:
                 durable.sync_disk(Path(source))
 
     @contextlib.asynccontextmanager
-    async def as_saved(self, checkpoint: Path) -> AsyncIterator[None]:
+    async def as_saved(self, kernel: Callable[[], int], checkpoint: Path) -> AsyncIterator[None]:
         """Make the volumes look as the checkpoint expects, during a block that restores it."""
         plan = self._plan(checkpoint)
         made = self._folder / "standins.made"
@@ -142,6 +143,9 @@ class VolumeMounts:
                     )
                     raise ConflictError(message, code="volume_changed")
             yield
+            if any(held.get("deleted") for held in plan):
+                gone = _descriptors([each for each in self._open(kernel()) if each.deleted])
+                self._remade_file.write_text(json.dumps({inode: list(each) for inode, each in gone.items()}))
         except OSError as error:
             remade = [held["volume"] for held in plan if held.get("deleted")]
             if error.errno == errno.ENOSPC and remade and durable.has_room(self._folder, deleted.MAX_BYTES):
@@ -202,7 +206,7 @@ class VolumeMounts:
         Folders come before what is in them.
         """
         found: dict[tuple[str, str, bool], dict[str, Any]] = {}
-        for each in self._open(kernel):
+        for each in self._in_use(kernel):
             if each.deleted and each.status.st_ino not in saved:
                 raise _deleted_error(each.volume, each.path, "this sandbox's gVisor cannot save it")
             new = {"volume": each.volume, "path": each.path, "kind": stat.S_IFMT(each.status.st_mode)}
@@ -211,6 +215,14 @@ class VolumeMounts:
                 new["deleted"] = True
             found.setdefault((each.volume, each.path, each.deleted), new)["written"] |= each.written
         return [found[key] for key in sorted(found)]
+
+    def _in_use(self, kernel: int) -> list[_Open]:
+        """`_open`, without the descriptor that runsc leaks when the guest closes a remade file."""
+        found, remade = list(self._open(kernel)), _read(self._remade_file, {})
+        leaked = {
+            inode for inode, left in _descriptors(found).items() if left < set(remade.get(str(inode), ()))
+        }
+        return [each for each in found if not (each.deleted and each.status.st_ino in leaked)]
 
     def _open(self, kernel: int) -> Iterator[_Open]:
         """The files and folders that the kernel has open on volumes."""
@@ -233,6 +245,14 @@ class VolumeMounts:
                 yield _Open(
                     link, status, volume, path.removesuffix(_DELETED) if gone else path, written, gone
                 )
+
+
+def _descriptors(files: Sequence[_Open]) -> dict[int, set[str]]:
+    """The numbers of each inode's descriptors."""
+    found: dict[int, set[str]] = {}
+    for each in files:
+        found.setdefault(each.status.st_ino, set()).add(each.link.name)
+    return found
 
 
 def _deleted_error(volume: str, path: str, why: str) -> ConflictError:
