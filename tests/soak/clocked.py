@@ -81,4 +81,4 @@ if __name__ == "__main__":
     from torpor.daemon.server import run
 
     with mock.patch("torpor.core.lifecycle.startup.Clock", lambda: FileClock(Path(sys.argv[1]))):
-        run(log_file=True)
+        run(in_background=True)

@@ -85,7 +85,9 @@ class VolumeMounts:
         if not self.in_use():
             yield
             return
-        gone = await asyncio.to_thread(self._to_be_saved, kernel()) if saves_deleted else {}
+        gone: dict[int, _Open] = {}
+        with contextlib.suppress(OSError):  # it has died, which the save will report
+            gone = await asyncio.to_thread(self._to_be_saved, kernel()) if saves_deleted else {}
         with deleted.watching({inode: str(each.link) for inode, each in gone.items()}) as read:
             try:
                 yield
