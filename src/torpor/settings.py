@@ -25,6 +25,7 @@ def _parsed_by(parse: Any) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+ANY_CASE = BeforeValidator(lambda word: str(word).strip().lower())  # for a setting that is one of a few words
 Duration = Annotated[float, _parsed_by(parse_duration)]
 # What a person wrote comes as text. A number is a default, in bytes.
 Size = Annotated[int, _parsed_by(lambda value: value if type(value) is int else parse_size(value))]

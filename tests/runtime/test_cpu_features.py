@@ -18,7 +18,7 @@ LEVELS = "/lib64/ld-linux-x86-64.so.2 --help | grep -o 'x86-64-v. (supported'"
 
 @pytest.mark.parametrize(
     ("setting", "fleet", "portable"),
-    [("", "", False), ("", "postgresql://", True), ("host", "postgresql://", False)],
+    [("", "", False), ("", "postgresql://", True), (" Host", "postgresql://", False)],
 )
 def test_it_is_the_default_in_a_fleet(monkeypatch, setting, fleet, portable):
     monkeypatch.setenv("TORPOR_CPU_FEATURES", setting)

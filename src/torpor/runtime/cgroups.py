@@ -12,9 +12,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from torpor.settings import Section
+from torpor.settings import ANY_CASE, Section
 
 PREFIX = "torpor-"
 _DAEMON = "torpor.daemon"  # on v2, a group with children that have limits may hold no process itself
@@ -24,7 +24,7 @@ _LEFTOVER_SECONDS = 60
 
 
 class CgroupSettings(Section):
-    limits: Literal["auto", "poll"] = "auto"  # `poll` leaves cgroups alone
+    limits: Annotated[Literal["auto", "poll"], ANY_CASE] = "auto"  # `poll` leaves cgroups alone
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from torpor import config
 from torpor.runtime.base import DETAILS
-from torpor.settings import Section
+from torpor.settings import ANY_CASE, Section
 from torpor.toolchain.runsc.builds import Build
 
 PORTABLE = "portable"
@@ -27,7 +27,7 @@ _SINCE = "20250820"
 
 
 class CpuSettings(Section):
-    cpu_features: Literal["auto", "host", "portable"] = "auto"  # `auto` is portable in a fleet
+    cpu_features: Annotated[Literal["auto", "host", "portable"], ANY_CASE] = "auto"
 
 
 def wanted() -> bool:

@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from torpor.errors import DamagedError, SetupError
 from torpor.runtime.base import DETAILS
 from torpor.runtime.microvm import jail
-from torpor.settings import Duration, Section
+from torpor.settings import ANY_CASE, Duration, Section
 from torpor.toolchain.qemu import QEMU
 from torpor.units import MIB
 
@@ -43,7 +43,7 @@ _KERNEL = (
 
 
 class MicrovmSettings(Section):
-    microvm_accel: Annotated[Accelerator, BeforeValidator(lambda name: str(name).strip().lower())] = "kvm"
+    microvm_accel: Annotated[Accelerator, ANY_CASE] = "kvm"
     microvm_boot_time: Duration | None = None
 
     @property
