@@ -28,8 +28,9 @@ def is_booted() -> bool:
 
 def start_scope(name: str, pid: int, properties: Mapping[str, int | str]) -> None:
     """Have this user's manager move a process into a new delegated scope."""
-    own = {"Description": "Torpor's sandboxes", "CollectMode": "inactive-or-failed", "TasksMax": INFINITY}
-    listed = _listed({**own, **properties}, ["PIDs", "au", "1", str(pid)], ["Delegate", "b", "true"])
+    own = {"Description": "Torpor's sandboxes", "CollectMode": "inactive-or-failed"}
+    chosen: dict[str, int | str] = {**own, "TasksMax": INFINITY, **properties}
+    listed = _listed(chosen, ["PIDs", "au", "1", str(pid)], ["Delegate", "b", "true"])
     _call_manager("StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", *listed, "0")
     deadline = time.monotonic() + _SCOPE_SECONDS
     while f"/{name}\n".encode() not in Path(f"/proc/{pid}/cgroup").read_bytes():
