@@ -7,6 +7,7 @@ from support.autosaves import QUICK, crash_and_start, saved
 from support.images import busybox_recipe
 from support.ordinary_programs import assert_etc, edit_etc
 from support.programs import shell
+from support.waiting import until
 
 from torpor import Sandbox
 
@@ -34,12 +35,15 @@ def test_edits_last_through_a_crash_and_a_fork(new_home):
     crash_and_start(home, sandbox)
     assert_etc(sandbox)
 
+    def fork_stays_unsaved():
+        (fork,) = sandbox.fork()
+        assert_etc(fork)
+        time.sleep(2)  # eight looks for changes
+        return fork.info().files_saved_at is None
+
+    # A new name alone is no reason for a save. One that the source had not finished when it forked is.
     saved(sandbox)
-    (fork,) = sandbox.fork()
-    assert_etc(fork)
-    inherited = fork.info().files_saved_at
-    time.sleep(2)  # eight looks for changes
-    assert fork.info().files_saved_at == inherited  # its new name alone is no reason to save it
+    until(fork_stays_unsaved, 20)
 
 
 def test_a_layer_without_them_starts_even_if_it_fills_the_disk(home):
