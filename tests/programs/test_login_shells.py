@@ -46,3 +46,7 @@ def test_any_images_profile(home, tmp_path, profile, expected):
     recipe = busybox_recipe(tmp_path, entry("etc/profile", profile.encode())).env(PATH="/tools:/bin")
     sandbox = Sandbox.create(image=recipe.build(f"profile-{len(profile)}").name)
     assert shell(sandbox, ["sh", "-lc", "echo $PATH"]) == expected
+
+
+def test_the_user_may_write_to_both_temporary_folders(sandbox):
+    assert shell(sandbox, "touch /tmp/a /var/tmp/a; stat -c %a /tmp /var/tmp").split() == ["1777"] * 2

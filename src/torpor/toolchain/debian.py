@@ -7,6 +7,7 @@ import lzma
 import os
 import platform
 import re
+import stat
 import tarfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -152,7 +153,9 @@ def _extract(deb: bytes, tree: Path) -> None:
                 raise SetupError(
                     f"a package would write outside its tree: {member.name}", code="build_failed"
                 )
-            member.uid, member.gid, member.mode = os.getuid(), os.getgid(), member.mode & 0o755
+            # dpkg later gives each file its true mode, but leaves a folder that exists, such as /var/tmp.
+            member.mode &= 0o1777 if member.isdir() and member.mode & stat.S_ISVTX else 0o755
+            member.uid, member.gid = os.getuid(), os.getgid()
             data.extract(member, tree, numeric_owner=True)
 
 

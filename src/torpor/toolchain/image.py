@@ -24,7 +24,7 @@ BASE_PACKAGES = (
     *("python-is-python3", "python3", "python3-pip", "python3-venv"),
 )
 
-_RECIPE = 2
+_RECIPE = 3
 _HERE = Path(__file__).parent
 _GUEST_MIRROR = Mirror("http://deb.debian.org/debian", "http://deb.debian.org/debian-security")
 _APT_CONFIG = """
