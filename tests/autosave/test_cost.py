@@ -7,6 +7,7 @@ from support.programs import shell
 from support.waiting import until
 
 from torpor import Sandbox
+from torpor.checkpoints import manifest
 from torpor.units import MIB
 
 
@@ -40,6 +41,7 @@ def test_a_save_writes_only_what_changed(home, sandbox):
     assert written_by(home, fork, poke) < 300_000
     sandbox.stop()
     sandbox.start()
+    assert written_by(home, sandbox, poke) < 21 * MIB  # the one file that has left the layer
     assert written_by(home, sandbox, poke) < 300_000
 
 
@@ -55,7 +57,8 @@ def test_a_guest_that_changes_nothing_costs_no_writes(home, sandbox):
 
 def test_saves_leave_nothing_behind_in_later_checkpoints(home):
     def kernel_state():
-        return (home.path / "checkpoints" / sandbox.checkpoint().id / "checkpoint.img").stat().st_size
+        text = (home.path / "checkpoints" / sandbox.checkpoint().id / manifest.NAME).read_bytes()
+        return manifest.parse(text).files["checkpoint.img"].size
 
     sandbox = Sandbox.create(idle_timeout=None)
     saved(sandbox)

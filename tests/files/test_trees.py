@@ -58,7 +58,7 @@ def test_gnu_tar_and_tarfile_read_a_layer(tree, tmp_path):
     for name in ("image", "copy"):
         (tmp_path / name).mkdir()
     os.utime(tree / "empty")
-    data = b"".join(layer.export(bytes(tree), bytes(tmp_path / "image")))
+    data = b"".join(layer.export(bytes(tree), [bytes(tmp_path / "image")]))
     assert len(data) < 1 << 20
     subprocess.run(["tar", "-xpC", tmp_path / "copy"], input=data, check=True, capture_output=True)
     assert describe(tmp_path / "copy") == describe(tree)

@@ -105,7 +105,7 @@ async def test_the_tree_of_checkpoints_closes_over_a_removed_one(pair):
         ):
             checkpoints.insert(connection, dataclasses.replace(root, id=name, parent_id=parent, kind=kind))
         assert [each.id for each in checkpoints.unneeded(connection, sa.true())] == ["q"]
-        checkpoints.remove(connection, "q")
+        checkpoints.remove(connection, "q", 2)
         return [(each.id, each.parent_id) for each in checkpoints.history(connection, record)]
 
     assert await pair[0].write(write) == [("p", None), ("r", "p")]

@@ -7,7 +7,7 @@ import pytest
 from fuzz import mutations, targets
 from fuzz.targets import stored
 
-from torpor.checkpoints.archive.manifests import PIECE
+from torpor.checkpoints.chunks.recipes import PIECE
 from torpor.guest.trees import tar
 
 TARGETS = targets.load()

@@ -43,6 +43,25 @@ def look(each):
 
 seen = [look(each) for each in (*box.fork(2), box.resume() and box)]
 """
+CHANGES = """
+box = Sandbox.create(runtime="microvm", memory_mb=512, disk_mb=256)
+fill = "head -c 32M /dev/urandom | tee large > /dev/shm/large"
+poke = "for to in large /dev/shm/large; do dd if=/dev/urandom of=$to bs=1M count=1 conv=notrunc; done"
+
+def sums(each):
+    return each.exec("md5sum large /dev/shm/large", check=True).stdout
+
+box.exec(fill, check=True)
+first = box.checkpoint()
+box.pause("disk")
+box.resume()
+box.exec(poke, check=True)
+later, saved = box.checkpoint(), sums(box)
+box.exec(poke, check=True)
+changed = sums(box)
+box.rollback(later)
+found = [changed != saved, sums(box) == saved, sums(box.fork()[0]) == saved]
+"""
 
 
 def load_kvm(host):
@@ -90,3 +109,12 @@ def test_forks_go_on_with_the_right_time_and_their_own_randomness(host):
     seen, warning = host.evaluate("[seen, box.info().warning]", FORKS, timeout=3000)
     assert [each[:3] for each in seen] == [[True] * 3] * 3
     assert len({each[3] for each in seen}) == 3 and warning is None
+
+
+@pytest.mark.hosts
+def test_a_later_checkpoint_holds_what_changed(host):
+    found, first, later = host.evaluate(
+        "[found, first.added_bytes, later.added_bytes]", CHANGES, timeout=3000
+    )
+    print(f"the first checkpoint added {first} bytes, and a later one {later}")
+    assert found == [True] * 3 and later < first / 5

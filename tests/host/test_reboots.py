@@ -96,6 +96,7 @@ def test_a_reboot_keeps_the_process_that_the_service_adopted(host, work, service
 assert any(time.sleep(0.5) or Sandbox.get('work').info().state == 'running' for _ in range(480))""")
 
 
+@pytest.mark.hosts
 def test_a_restart_of_the_service_leaves_the_guest_and_a_reboot_keeps_the_process(host, work, service):
     instance = work.instance
     host.run("systemctl --user daemon-reload && systemctl --user restart torpor")

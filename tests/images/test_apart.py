@@ -85,22 +85,27 @@ def exported(sandbox, tmp_path):
     return asyncio.run(unpack())
 
 
+def rewritten(about, trees):
+    sources = {label: export.Source.at(path) for label, path in trees.items()}
+    return io.BytesIO(b"".join(export.write(about, sources)))
+
+
 def test_an_images_digest_in_an_export_does_not_give_its_files(server, tmp_path):
     recipe = busybox_recipe(tmp_path, entry("got", b"private"))
     with server.acting_as(server.key(project="alpha")), Sandbox.create(image=recipe) as sandbox:
         sandbox.stop()
         about, trees = exported(sandbox, tmp_path)
     with server.acting_as(server.key(project="beta")):
-        with Sandbox.import_(io.BytesIO(b"".join(export.write(about, trees)))) as whole:
+        with Sandbox.import_(rewritten(about, trees)) as whole:
             assert whole.files.read_text("/got") == "private"
         other = json.loads(json.dumps(about))
         other["build"]["image_config"]["digest"] = "0" * 64
         with refused("export_damaged"):
-            Sandbox.import_(io.BytesIO(b"".join(export.write(other, trees))))
+            Sandbox.import_(rewritten(other, trees))
         (image := trees[about["build"]["image"]]).unlink()
         image.write_bytes(b"not the image")
         with refused("export_damaged"):
-            Sandbox.import_(io.BytesIO(b"".join(export.write(about, trees))))
+            Sandbox.import_(rewritten(about, trees))
 
 
 def test_an_agent_changes_only_images_that_agents_made(server, tiny, tmp_path):

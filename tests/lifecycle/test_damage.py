@@ -2,29 +2,18 @@ import os
 
 import pytest
 from support.counter import add, start_counter
+from support.damage import flip, largest, own_pack
 from support.disks import fill, on_a_small_disk
 from support.waiting import refused, until
 
 from torpor import Sandbox
 
-
-def largest(folder):
-    return max((path for path in folder.iterdir() if path.is_file()), key=lambda path: path.stat().st_size)
-
-
-def flip(path):
-    with path.open("r+b") as file:
-        file.seek(path.stat().st_size // 2)
-        byte = file.read(1)[0]
-        file.seek(-1, os.SEEK_CUR)
-        file.write(bytes([byte ^ 1]))
-
-
 HARMS = {
-    "altered": lambda folder: flip(largest(folder)),
-    "truncated": lambda folder: os.truncate(largest(folder), 4096),
-    "missing": lambda folder: largest(folder).unlink(),
-    "manifest": lambda folder: flip(folder / "manifest.json"),
+    "altered": flip,
+    "truncated": lambda path: os.truncate(path, 4096),
+    "missing": os.unlink,
+    "recipe": lambda path: flip(path.with_name("pages.img.recipe")),
+    "manifest": lambda path: flip(path.with_name("manifest.json")),
 }
 
 
@@ -32,7 +21,7 @@ HARMS = {
 def test_a_damaged_checkpoint_never_runs(home, sandbox, harm):
     _, who = start_counter(sandbox)
     good = sandbox.checkpoint()
-    HARMS[harm](home.path / "checkpoints" / sandbox.pause(tier="disk").checkpoint_id)
+    HARMS[harm](own_pack(home.path / "checkpoints" / sandbox.pause(tier="disk").checkpoint_id))
     for call in (sandbox.resume, sandbox.fork):
         with refused("checkpoint_damaged") as caught:
             call()
@@ -48,7 +37,7 @@ def test_a_rollback_to_damage_leaves_the_sandbox_running(home, sandbox):
     _, who = start_counter(sandbox)
     checkpoint = sandbox.checkpoint()
     add(sandbox, 4)
-    HARMS["altered"](home.path / "checkpoints" / checkpoint.id)
+    flip(own_pack(home.path / "checkpoints" / checkpoint.id))
     with refused("checkpoint_damaged"):
         sandbox.rollback(checkpoint)
     assert add(sandbox, 0) == (4, who)
@@ -56,7 +45,7 @@ def test_a_rollback_to_damage_leaves_the_sandbox_running(home, sandbox):
 
 def test_a_guest_in_memory_is_not_traded_for_a_damaged_checkpoint(home, sandbox):
     _, who = start_counter(sandbox)
-    HARMS["altered"](home.path / "checkpoints" / sandbox.pause().checkpoint_id)
+    flip(own_pack(home.path / "checkpoints" / sandbox.pause().checkpoint_id))
     sandbox.pause(tier="disk")
     sandbox.resume()
     assert add(sandbox, 1) == (1, who)
@@ -69,14 +58,15 @@ def test_a_damaged_image_is_reported_and_then_replaced(new_home):
     _, who = start_counter(sandbox)
     sandbox.pause(tier="disk")
     for harm, call in (("altered", sandbox.resume), ("truncated", Sandbox.create)):
-        HARMS[harm](home.path / "artifacts")
+        HARMS[harm](image := largest((home.path / "artifacts").iterdir()))
+        os.utime(image)
         with refused("image_damaged"):
             call()
         call()
         sandbox.resume()
         assert add(sandbox, 0) == (0, who)
         sandbox.pause(tier="disk")
-    HARMS["altered"](next((home.path / "booted").iterdir()))
+    flip(largest((home.path / "booted").glob("*/*")))
     assert Sandbox.create().exec("echo booted again").stdout == "booted again\n"
 
 

@@ -46,9 +46,9 @@ async def test_wakes_past_a_quota_restore_nothing_and_delay_nobody(fake_home, mo
     async with fake_host(fake_home, SteppedClock()) as host:
         sleeper, expiring = await create(host), await create(host, ttl=2)
         sleeper = await resting.sleep(host, sleeper.id, tier=Tier.DISK, wake_after=2)
-        restored, obtain = [], launching._obtain
+        restored, restore = [], launching._restore
         monkeypatch.setattr(
-            launching, "_obtain", lambda h, r, *rest: restored.append(r.id) or obtain(h, r, *rest)
+            launching, "_restore", lambda h, r, *rest: restored.append(r.id) or restore(h, r, *rest)
         )
         await host.records.write(lambda c: host.use(Quotas).set(c, "full", {"running": 0}))
         copies = await overdue_copies(host, sleeper, 40, "full")
@@ -70,16 +70,16 @@ async def test_wakes_that_hang_delay_no_ttl_and_give_up_their_places(fake_home, 
     async with fake_host(fake_home, SteppedClock()) as host:
         sleeper, expiring = await create(host), await create(host, ttl=1)
         sleeper = await resting.sleep(host, sleeper.id, tier=Tier.DISK, wake_after=1)
-        hanging, over, obtain = [], asyncio.Event(), launching._obtain
+        hanging, over, restore = [], asyncio.Event(), launching._restore
 
         async def hang(host, record, *rest):
             if record.id == sleeper.id:
-                return await obtain(host, record, *rest)
+                return await restore(host, record, *rest)
             hanging.append(record.id)
             await over.wait()
             raise OSError("it never started")
 
-        monkeypatch.setattr(launching, "_obtain", hang)
+        monkeypatch.setattr(launching, "_restore", hang)
         try:
             await overdue_copies(host, sleeper, 16)
             await eventually(lambda: asyncio.sleep(0, len(hanging) == 16))

@@ -1,5 +1,6 @@
 """No resting sandbox leaves memory for a request that is then refused."""
 
+from support.damage import flip, own_pack
 from support.in_process import create, own_host, reaches, run
 from support.waiting import refused
 
@@ -18,8 +19,7 @@ async def test_a_refused_request_evicts_nobody(shared_home, monkeypatch):
         await store.create(host, "default", "data")
         running, damaged, bystander = [await create(host) for _ in range(3)]
         damaged = await resting.pause(host, damaged.id, tier=Tier.DISK)
-        with (host.checkpoints.folder(damaged.checkpoint_id) / "pages.img").open("r+b") as file:
-            file.write(b"damage")
+        flip(own_pack(host.checkpoints.folder(damaged.checkpoint_id)))
         ballast = "import os, signal; held = b'x' * (48 << 20); os.fork() or signal.pause()"
         await run(
             host, bystander, f'python3 -c "{ballast}" &> /dev/null'

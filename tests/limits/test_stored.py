@@ -17,7 +17,7 @@ def test_its_own_checkpoints_are_bounded_and_end_with_it(home):
     made = sandbox.exec(f"for i in $(seq 8); do {REWRITE}; torpor checkpoint n$i || break; done")
     own = sandbox.checkpoints()
     assert "delete some from outside" in made.stderr and all(each.by_guest for each in own)
-    assert sum(each.size_bytes for each in own[:-1]) < 64 * MIB <= sum(each.size_bytes for each in own)
+    assert sum(each.added_bytes for each in own[:-1]) < 64 * MIB <= sum(each.added_bytes for each in own)
 
     own[-1].delete()
     again = out(sandbox, "torpor checkpoint again").strip()
@@ -49,10 +49,9 @@ def test_on_a_nearly_full_disk_the_archive_does_not_keep_them(new_home):
 
 def test_the_checkpoints_of_its_questions_are_bounded(home):
     sandbox = Sandbox.create(disk_mb=32)
-    out(sandbox, REWRITE)
-    made = [sandbox.ask(f"{n}?").approve().checkpoint_id for n in range(4)]
+    made = [sandbox.ask(f"{n}?{out(sandbox, REWRITE)}").approve().checkpoint_id for n in range(4)]
     *older, newest = sandbox.checkpoints()
-    assert newest.id == made[-1] and sum(each.size_bytes for each in older) <= 32 * MIB
+    assert newest.id == made[-1] and sum(each.added_bytes for each in older) <= 32 * MIB
 
 
 def test_questions_that_lapse_lose_their_copies(home):

@@ -9,6 +9,8 @@ from support.waiting import refused
 from torpor import durable
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LocalCheckpoints
+from torpor.checkpoints.mapped import MappedFiles
+from torpor.checkpoints.sealing import Sealer
 from torpor.runtime.base import DETAILS
 from torpor.runtime.microvm import Microvm, machine
 from torpor.toolchain import qemu
@@ -50,7 +52,9 @@ def test_a_checkpoint_of_another_runtime_accelerator_or_format(saved):
     with refused("runtime_mismatch") as caught:
         machine.saved_in(saved, "kvm")
     assert "TORPOR_MICROVM_ACCEL=tcg" in str(caught.value)
-    (saved / DETAILS).write_text(json.dumps(json.loads((saved / DETAILS).read_text()) | {"version": 2}))
+    (saved / DETAILS).write_text(
+        json.dumps(json.loads((saved / DETAILS).read_text()) | {"version": machine.VERSION + 1})
+    )
     with refused("format_too_new"):
         machine.saved_in(saved, "tcg")
     (saved / DETAILS).unlink()
@@ -59,16 +63,17 @@ def test_a_checkpoint_of_another_runtime_accelerator_or_format(saved):
 
 
 def test_a_checkpoint_of_a_richer_cpu(saved):
-    made, _ = LocalCheckpoints(saved.parent).seal(saved, runtime="microvm", memory=True, artifacts={})
+    made = Sealer(saved).finish(runtime="microvm", memory=True, artifacts={}).manifest
     manifest.refuse_other_cpu(made)
     made.cpu_features.append("avx_future")
     with refused("cpu_mismatch"):
         manifest.refuse_other_cpu(made)
 
 
-def test_mapped_memory_is_read_by_a_full_check_and_by_a_restore_only_once_it_was_written_to(saved):
-    store = LocalCheckpoints(saved.parent)
-    made, digest = store.seal(saved, runtime="microvm", memory=True, artifacts={})
+def test_flat_memory_is_read_by_a_full_check_and_by_a_restore_only_once_it_was_written_to(saved):
+    store = LocalCheckpoints(saved.parent, MappedFiles(saved.parent / "mapped"))
+    sealed = Sealer(saved).finish(runtime="microvm", memory=True, artifacts={})
+    made, digest = sealed.manifest, sealed.digest
     assert made.size < 1 << 20
     (saved.parent / "dense").write_bytes((saved / "memory").read_bytes())
     assert made.files["memory"].digest == durable.digest(saved.parent / "dense")
@@ -76,12 +81,12 @@ def test_mapped_memory_is_read_by_a_full_check_and_by_a_restore_only_once_it_was
     with (saved / "memory").open("r+b") as file:
         file.write(b"other")
     os.utime(saved / "memory", ns=(sealed_at, sealed_at))
-    store.verify("saved", digest, to_restore=True)
+    store.verify_flat("saved", made, to_restore=True)
     with refused("checkpoint_damaged"):
         store.verify("saved", digest)
     os.utime(saved / "memory", ns=(sealed_at, sealed_at + 10**9))
     with refused("checkpoint_damaged"):
-        store.verify("saved", digest, to_restore=True)
+        store.verify_flat("saved", made, to_restore=True)
 
 
 @pytest.mark.slow

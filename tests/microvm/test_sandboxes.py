@@ -9,9 +9,9 @@ from support.asking import pending
 from support.commands import out
 from support.counter import add, start_counter
 from support.counting import EGRESS, CountingServer
+from support.damage import flip, own_pack
 from support.machines import SIZE, create
 from support.sites import get, serving, websocket
-from support.storing import flip
 from support.threads import Threads
 from support.waiting import refused, until
 
@@ -132,6 +132,7 @@ def test_a_checkpoint_names_its_machine_and_is_never_changed_or_misused(home, sa
     def digests():
         return {path.name: hashlib.sha1(path.read_bytes()).digest() for path in folder.iterdir()}
 
+    Sandbox.create(checkpoint=point).terminate()  # which makes its ready copy
     before = digests()
     with refused("invalid_argument") as caught:
         Sandbox.create(checkpoint=point, runtime="gvisor")
@@ -139,7 +140,7 @@ def test_a_checkpoint_names_its_machine_and_is_never_changed_or_misused(home, sa
     out(copy := Sandbox.create(checkpoint=point), "echo changed > note; sync")
     copy.terminate()
     assert digests() == before
-    flip(folder / "memory")
+    flip(own_pack(folder))
     with refused("checkpoint_damaged"):
         Sandbox.create(checkpoint=point)
     assert home.cli("verify", check=False).returncode

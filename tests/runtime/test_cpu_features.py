@@ -8,7 +8,7 @@ from support.commands import out
 
 from torpor import Sandbox
 from torpor.checkpoints import manifest
-from torpor.checkpoints.local import LocalCheckpoints
+from torpor.checkpoints.sealing import Sealer
 from torpor.features.fleet.replication import _cpu_needed
 from torpor.runtime.gvisor import cpu
 
@@ -31,7 +31,7 @@ def test_a_checkpoint_needs_only_what_its_guest_has_seen(tmp_path, monkeypatch, 
     monkeypatch.setattr(manifest, "cpu_features", lambda: ["avx2", "avx512f"])
     (folder := tmp_path / "saved").mkdir()
     cpu.mark(folder, portable=portable)
-    made, _ = LocalCheckpoints(tmp_path).seal(folder, runtime="gvisor", memory=True, artifacts={})
+    made = Sealer(folder).finish(runtime="gvisor", memory=True, artifacts={}).manifest
     assert made.cpu_features == _cpu_needed(folder)[1:] == (["avx2"] if portable else ["avx2", "avx512f"])
 
 

@@ -5,7 +5,7 @@ import pytest
 from support import buckets
 from support.chunk_stores import Depot
 
-from torpor.checkpoints.archive import chunk_store
+from torpor.checkpoints.chunks import packs
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def depot(tmp_path):
 
 @pytest.fixture
 def small_packs(monkeypatch):
-    monkeypatch.setattr(chunk_store, "PACK_BYTES", 128 << 10)
+    monkeypatch.setattr(packs, "FULL_BYTES", 128 << 10)
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support.chunk_stores import Depot, flip, pages
+from support.chunk_stores import Depot, pages
+from support.damage import flip
 
 from torpor import durable
-from torpor.checkpoints.archive import codec, fetch, jobs, manifests, packs, save
-from torpor.checkpoints.archive.chunker import PAGE
+from torpor.checkpoints.archive import fetch, jobs, manifests, save
 from torpor.checkpoints.archive.store import MARKER, Archive
+from torpor.checkpoints.chunks import codec, packs
+from torpor.checkpoints.chunks.chunker import PAGE
 from torpor.errors import DamagedError, InvalidError, UnavailableError
 
 KEY = "11" * 32

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chunk_stores import pages
 
-from torpor.checkpoints.archive.chunker import MAX_CHUNK, PAGE, cut
+from torpor.checkpoints.chunks.chunker import MAX_CHUNK, PAGE, cut
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

@@ -4,7 +4,8 @@ import pytest
 from support.chunk_stores import pages
 
 from torpor import durable
-from torpor.checkpoints.archive import codec, export
+from torpor.checkpoints.archive import export
+from torpor.checkpoints.chunks import codec
 from torpor.errors import DamagedError, InvalidError, TorporError
 
 
@@ -31,13 +32,14 @@ async def read(data, target, step=100_000):
 
 async def test_a_tree_comes_back_and_others_are_passed_over(source, tmp_path):
     (source / "large").write_bytes(pages(1, 600) + bytes(5 << 20) + b"end")
-    data = b"".join(export.write({"a": 1}, {"other": source / "large", "tree": source}))
+    trees = {"other": export.Source.at(source / "large"), "tree": export.Source.at(source)}
+    data = b"".join(export.write({"a": 1}, trees))
     assert await read(data, tmp_path / "copy") == {"a": 1}
     assert durable.digest(tmp_path / "copy") == durable.digest(source)
 
 
 async def test_every_cut_and_every_flipped_byte_is_refused(source, tmp_path):
-    data = b"".join(export.write({}, {"tree": source}))
+    data = b"".join(export.write({}, {"tree": export.Source.at(source)}))
     for place in range(len(data)):
         with pytest.raises(TorporError) as caught:
             await read(data[:place], tmp_path / "copy")

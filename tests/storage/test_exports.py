@@ -10,7 +10,8 @@ from support.storing import counting, files_in, flip
 from support.waiting import refused
 
 from torpor import AsyncSandbox, Sandbox
-from torpor.checkpoints.archive import codec, export
+from torpor.checkpoints.archive import export
+from torpor.checkpoints.chunks import codec
 
 
 @pytest.fixture(scope="module")

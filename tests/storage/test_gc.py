@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.chunk_stores import Depot, flip, pages
+from support.chunk_stores import Depot, pages
+from support.damage import flip
 from support.threads import Threads
 
 from torpor import durable

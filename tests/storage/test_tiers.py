@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support.damage import own_pack
 from support.storing import counting, counting_in_busybox, files_in, flip
 from support.waiting import refused, until
 
@@ -116,8 +117,8 @@ def test_damage_is_named_with_whom_it_affects_and_never_runs(new_home):
     newest_pack = max((chunk_store / "packs").iterdir(), key=lambda path: path.stat().st_mtime)
     (manifest,) = (chunk_store / "manifests").iterdir()
     folder = home.path / "checkpoints" / on_disk.info().checkpoint_id
-    largest = max(files_in(folder), key=files_in(folder).get)
-    cases = [(manifest, manifest, archived), (newest_pack, newest_pack, archived), (largest, folder, on_disk)]
+    pack = own_pack(folder)
+    cases = [(manifest, manifest, archived), (newest_pack, newest_pack, archived), (pack, pack, on_disk)]
     for path, named, victim in cases:
         flip(path)
         done = home.cli("verify", check=False)

@@ -7,19 +7,13 @@ from dataclasses import replace
 
 from torpor import durable
 from torpor.checkpoints.archive import fetch, gc, save, verify
-from torpor.checkpoints.archive.chunker import PAGE
 from torpor.checkpoints.archive.location import Location
 from torpor.checkpoints.archive.store import Archive
+from torpor.checkpoints.chunks.chunker import PAGE
 
 
 def pages(seed, count):
     return random.Random(seed).randbytes(count * PAGE)
-
-
-def flip(path, offset=None):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2 if offset is None else offset] ^= 0x10
-    path.write_bytes(data)
 
 
 class Depot:

@@ -30,7 +30,7 @@ def test_active_and_resting_time_and_all_three_prices(new_home):
     assert later.active_seconds == paused.active_seconds > 0.4 and later.cpu_seconds > 0.1
     assert later.frozen_seconds > 0, "the time spent saving"
     assert later.resting_seconds - paused.resting_seconds >= 1
-    assert later.stored_bytes == sandbox.checkpoints()[-1].size_bytes
+    assert later.stored_bytes == approx(sandbox.checkpoints()[-1].added_bytes, rel=0.01)
     assert later.cost == approx(later.active_seconds * 2.005 + later.stored_gb_hours * 360)
     assert later.saved == approx(later.resting_seconds * 2.005)
     second = sandbox.usage(began, began + 1)

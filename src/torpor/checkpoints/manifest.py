@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import platform
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from torpor.checkpoints.chunks import recipes
 from torpor.errors import DamagedError
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+
+DETAILS = "runtime.json"  # see `torpor.runtime.base.DETAILS`
+LAYER = "layer.erofs"  # files that a guest mounts over its image; see `torpor.images.saved`
+CHANGES = "files.tar"  # in a checkpoint without memory: the files that a guest unpacks, over any layer
 
 # The instruction sets that a program may have chosen code for when it started.
 _INSTRUCTION_SETS = (
@@ -27,7 +33,8 @@ _Name = Annotated[str, Field(pattern=r"^[^./\x00][^/\x00]*$", max_length=255)]
 
 class File(BaseModel):
     size: _Size
-    digest: str
+    digest: str  # of its recipe, if it is chunked
+    chunked: bool = False
     used: _Size | None = None  # the bytes of a mapped file that are in no hole
 
 
@@ -44,6 +51,11 @@ class Manifest(BaseModel):
     @property
     def size(self) -> int:
         return sum(file.size if file.used is None else file.used for file in self.files.values())
+
+    def stored(self, folder: Path) -> list[Path]:
+        """All that holds the checkpoint in this folder, its manifest last. Flat copies are left out."""
+        own = (recipes.stored(folder / n) if file.chunked else [folder / n] for n, file in self.files.items())
+        return [*itertools.chain.from_iterable(own), folder / NAME]
 
 
 class _Versioned(BaseModel):

@@ -15,6 +15,7 @@ from typing import Any
 
 from torpor.checkpoints import manifest
 from torpor.checkpoints.local import LocalCheckpoints
+from torpor.checkpoints.sealing import Sealer
 from torpor.core.builds import BASE, image_of
 from torpor.core.clock import Clock
 from torpor.core.guest import Guest
@@ -69,10 +70,14 @@ def _hash(value: object) -> str:
 
 class Booted:
     def __init__(
-        self, root: Path, runtime: Callable[[str], Runtime], clock: Clock, features: Sequence[Hooks]
+        self,
+        store: LocalCheckpoints,
+        runtime: Callable[[str], Runtime],
+        clock: Clock,
+        features: Sequence[Hooks],
     ) -> None:
         self._runtime, self._clock, self._features = runtime, clock, features
-        self._store = LocalCheckpoints(root)
+        self._store = store
         self._locks = NamedLocks()
         self._trim()
 
@@ -81,14 +86,16 @@ class Booted:
         key = key_of(project_id, build, warm=warm)
         async with self._locks[key]:
             try:
-                manifest.refuse_other_cpu(
-                    await asyncio.to_thread(self._store.verify, key, None, to_restore=True)
-                )
-                os.utime(self._store.folder(key))
+                await asyncio.to_thread(self._check, key)
             except DamagedError:
                 await asyncio.to_thread(self._store.remove, key)
-                await self._make(key, build, dataclasses.replace(launch, mounts=()), warm)
+                await self._make(key, build, dataclasses.replace(launch, mounts=(), layer=None), warm)
         return self._store.folder(key)
+
+    def _check(self, key: str) -> None:
+        manifest.refuse_other_cpu(found := self._store.manifest(key, None))
+        self._store.verify_flat(key, found, to_restore=True)
+        os.utime(self._store.folder(key))
 
     async def _make(self, key: str, build: GuestBuild, launch: Launch, warm: bool) -> None:
         image, staged = image_of(build), self._store.stage()
@@ -104,9 +111,10 @@ class Booted:
                 await guest.save(staged)
             finally:
                 await guest.kill()
-            await asyncio.to_thread(
-                self._store.seal, staged, runtime=build.runtime, memory=True, artifacts=build.digests
-            )
+            with contextlib.closing(Sealer(staged)) as sealer:
+                await asyncio.to_thread(
+                    sealer.finish, runtime=build.runtime, memory=True, artifacts=build.digests
+                )
             await asyncio.to_thread(self._store.publish, staged, key)
         finally:
             await asyncio.shield(asyncio.to_thread(shutil.rmtree, staged, ignore_errors=True))

@@ -113,6 +113,12 @@ class Builds:
             variant=build.variant,
         )
 
+    async def image_file(self, project_id: str, build: GuestBuild) -> Path:
+        """The path of a build's image, checked."""
+        if not self._artifacts.known_whole(build.image):
+            await self._check(project_id, build.runtime, "image", build.image)
+        return self._artifacts.path(build.image)
+
     async def _check(self, project_id: str, runtime: str, part: str, digest: str) -> None:
         artifacts = self._artifacts
         if await asyncio.to_thread(artifacts.whole, digest):

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from torpor.channel import Stream
 from torpor.checkpoints.artifacts import Artifacts
 from torpor.checkpoints.local import LocalCheckpoints
+from torpor.checkpoints.mapped import MappedFiles
 from torpor.core import open_records, permissions, settings
 from torpor.core.booted import Booted
 from torpor.core.builds import Builds
@@ -26,6 +27,7 @@ from torpor.core.idempotency import IdempotencyKeys
 from torpor.core.locks import NamedLocks
 from torpor.core.meter import Meter
 from torpor.core.pool import Pool
+from torpor.core.ready_copies import ReadyCopies
 from torpor.core.slots import Slots, not_found
 from torpor.core.tasks import Tasks
 from torpor.errors import InvalidError, TorporError, UnavailableError
@@ -78,7 +80,7 @@ class Host:
         self.receipts = IdempotencyKeys(self.records, clock, self.tasks)
         self.meter = Meter(self.records, clock, self.slots)
         self.artifacts = Artifacts(home / "artifacts")
-        self.checkpoints = LocalCheckpoints(home / "checkpoints")
+        self.checkpoints = LocalCheckpoints(home / "checkpoints", MappedFiles(home / "mapped"))
         self.pinned: Counter[str] = Counter()  # checkpoints that are being read, and so may not go
         self.guest_methods: dict[str, GuestMethod] = {}  # what a guest may call
         self.runtimes: Mapping[str, Runtime] = {
@@ -86,8 +88,11 @@ class Host:
         }
         self.features: list[Hooks] = []  # filled last, since a feature may use any part
         self.builds = Builds(cache, self.artifacts, self.runtime, self.features)
-        self.booted = Booted(home / "booted", self.runtime, clock, self.features)
+        self.booted = Booted(
+            LocalCheckpoints(home / "booted", self.checkpoints.mapped), self.runtime, clock, self.features
+        )
         self.pool = Pool(self.settings.pool_size, self.booted, self.runtime, self.tasks, clock)
+        self.ready = ReadyCopies(self.checkpoints, self.records, self.pool, self.tasks, clock)
         self._features: dict[object, Hooks] = {kind: kind(self) for kind in features}
         self.features += self._features.values()
 

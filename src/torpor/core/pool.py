@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torpor.core.booted import Booted, image_config, key_of
 from torpor.core.builds import image_of
@@ -63,7 +65,7 @@ class Pool:
     async def booted(self, project_id: str, build: GuestBuild, launch: Launch, *, warm: bool) -> Guest:
         """A running guest, as its image boots. It has no identity until it is greeted."""
         kind = _PoolKey(build.runtime, launch, key_of(project_id, build, warm=warm), project_id)
-        if warm or not image_of(build).start:
+        if (warm or not image_of(build).start) and launch.layer is None:
             self._want(_PoolKey(build.runtime, launch, None), build)
             while guest := self._claim(kind, build):
                 try:
@@ -79,6 +81,18 @@ class Pool:
             await guest.kill()
             raise
         return guest
+
+    def layers(self) -> Counter[Path]:
+        """The saved layers that the pool is set on, with the number of its guests that hold each."""
+        held = Counter(kind.launch.layer for kind, _ in self._guests if kind.launch.layer)
+        held.update({kind.launch.layer: 0 for kind, _ in self._wanted.values() if kind.launch.layer})
+        return held
+
+    async def forget(self, layer: Path) -> None:
+        self._wanted = {key: each for key, each in self._wanted.items() if each[0].launch.layer != layer}
+        going = [entry for entry in self._guests if entry[0].launch.layer == layer]
+        self._guests = [entry for entry in self._guests if entry not in going]
+        await asyncio.gather(*(guest.kill() for _, guest in going))
 
     def status(self) -> PoolStatus:
         ready = sum(kind.booted_key is not None for kind, _ in self._guests)
@@ -134,7 +148,8 @@ class Pool:
             if not self.has_room():
                 return
             kind, build = wanted
-            self._guests.append((kind, await self._make(kind, build)))
+            guest = await self._make(kind, build)  # meanwhile `forget` may replace the list
+            self._guests.append((kind, guest))
             await self._drop_surplus()
 
     async def _make(self, kind: _PoolKey, build: GuestBuild) -> Guest:
@@ -157,6 +172,7 @@ class Pool:
         wanted = [kind for kind, _ in self._wanted.values()]
         dead = [entry for entry in self._guests if entry[1].death]
         stale = [entry for entry in self._guests if entry[0] not in wanted and not entry[1].death]
-        surplus = dead + stale[: -self._size]
+        # One on a layer would keep a large file that nothing else may need.
+        surplus = dead + [each for each in stale if each[0].launch.layer or each in stale[: -self._size]]
         self._guests = [entry for entry in self._guests if entry not in surplus]
         await asyncio.gather(*(guest.kill() for _, guest in surplus))

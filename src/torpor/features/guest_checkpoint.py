@@ -20,7 +20,7 @@ MAX_CHECKPOINTS = 100
 def _refuse_too_many(record: SandboxRecord, line: list[CheckpointRecord]) -> None:
     """Limit a guest's own checkpoints in number, and in size to its `disk_mb` plus the last one."""
     own = [each for each in line if each.sandbox_id == record.id and each.kind is CheckpointKind.GUEST]
-    size, limit = sum(each.size_bytes for each in own), record.spec.disk_mb * MIB
+    size, limit = sum(each.held_bytes for each in own), record.spec.disk_mb * MIB
     if len(own) >= MAX_CHECKPOINTS:
         what = f"it has taken {MAX_CHECKPOINTS} checkpoints"
     elif size >= limit:

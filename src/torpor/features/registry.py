@@ -37,7 +37,6 @@ from torpor.features.shutdown import Shutdown
 from torpor.features.storage.feature import Storage
 from torpor.features.timers.deadlines import Deadlines
 from torpor.features.timers.run_timeout import RunTimeouts
-from torpor.features.usage.storage_meter import StorageMeter
 from torpor.features.volumes.feature import Volumes
 
 SINGLE_HOST: tuple[type[Feature], ...] = (
@@ -73,7 +72,6 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     Deadlines,
     GuestCheckpoints,
     Recovery,
-    StorageMeter,
     Volumes,
     Webhooks,
     Backups,

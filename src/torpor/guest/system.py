@@ -11,13 +11,19 @@ from typing import Any
 
 from . import libc_layer
 from .agent import LAYER, STATE, agent
+from .trees.layer import MOUNTED_AT
 
 BIND, READ_ONLY, REMOUNT, _RECURSIVE, _DETACH = 4096, 1, 32, 16384, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _SET_NAME, _NAME = 15, b"torpor-init"
-_ROOT = "/.torpor/root"
+_IMAGE = "/.torpor/image"
+SAVED_LAYER = _IMAGE + MOUNTED_AT
+_OWN = [f"/.torpor/{name}" for name in ("python", "agent", "disk", "state", "volumes")]
+_KERNEL = ["/proc", "/dev", "/sys"]
 _LIBC_LAYER = f"{STATE}/libc"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+lowers = [os.fsencode(_IMAGE)]  # what the writable layer lies over, the topmost first
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -55,26 +61,43 @@ def provide(path: str) -> str:
 
 
 def enter_overlay(*, copy_libc: bool) -> None:
-    """Make the root an overlay of the sandbox's disk size. The image stays at /.torpor/image."""
-    work = f"{os.path.dirname(LAYER)}/work"
+    """Make the root an overlay of the sandbox's disk size. The image stays at /.torpor/image.
+
+    Nothing here may look at `MOUNTED_AT`: gVisor would remember it as empty in the booted checkpoint.
+    """
     os.mkdir(LAYER)
-    os.mkdir(work)
-    lower = f"{_LIBC_LAYER}:/" if copy_libc and libc_layer.make(_LIBC_LAYER) else "/"
-    mount("overlay", _ROOT, "overlay", options=f"lowerdir={lower},upperdir={LAYER},workdir={work}")
-    mount("torpor", f"{_ROOT}/.torpor", "tmpfs", options="mode=755,size=1m")
-    own = [f"/.torpor/{name}" for name in ("python", "agent", "disk", "state", "volumes")]
-    for path in (*own, "/.torpor/image"):
-        os.mkdir(_ROOT + path)
-    for path in (*own, "/proc", "/dev", "/sys"):
-        mount(path, _ROOT + path, flags=BIND | _RECURSIVE)
-    os.chdir(_ROOT)
-    _checked(_libc.syscall(_PIVOT_ROOT[os.uname().machine], b".", b".torpor/image"), _ROOT)
-    os.chdir("/")
-    for path in (*own, "/proc", "/dev", "/sys", "/tmp"):
+    libc = [_LIBC_LAYER] if copy_libc and libc_layer.make(_LIBC_LAYER) else []
+    _enter("/tmp", [*libc, "/"], [*_OWN, *_KERNEL], _IMAGE)
+    for path in (*_OWN, *_KERNEL, "/tmp"):
         with contextlib.suppress(OSError):  # runsc mounts /tmp only over an empty one
-            unmount(f"/.torpor/image{path}")
+            unmount(_IMAGE + path)
     mount("shm", "/dev/shm", "tmpfs", options="mode=1777")
     provide(_BOOT_ID)
+
+
+def add_saved_layer() -> None:
+    """Change to an overlay that has the saved layer between the writable one and the image."""
+    libc, former = [_LIBC_LAYER] if os.path.exists(_LIBC_LAYER) else [], "/.torpor/former"
+    os.mkdir(former)
+    _enter(former, [SAVED_LAYER, *libc, _IMAGE], [*_OWN, _IMAGE, *_KERNEL], former)
+    unmount(former)
+    os.rmdir(former)
+    lowers.insert(0, os.fsencode(SAVED_LAYER))
+
+
+def _enter(root: str, below: list[str], kept: list[str], former: str) -> None:
+    """Mount an overlay at `root`, and make it the root. The `kept` mounts come along."""
+    os.makedirs(work := f"{os.path.dirname(LAYER)}/work", exist_ok=True)
+    mount("overlay", root, "overlay", options=f"lowerdir={':'.join(below)},upperdir={LAYER},workdir={work}")
+    mount("torpor", f"{root}/.torpor", "tmpfs", options="mode=755,size=1m")
+    for path in (*kept, former):
+        if path not in _KERNEL:
+            os.mkdir(root + path)
+    for path in kept:
+        mount(path, root + path, flags=BIND | _RECURSIVE)
+    os.chdir(root)
+    _checked(_libc.syscall(_PIVOT_ROOT[os.uname().machine], b".", os.fsencode(former[1:])), root)
+    os.chdir("/")
 
 
 def rename_process() -> None:

@@ -10,4 +10,5 @@ worker                       the process that unpacks and packs, with the module
 tree, layers, archives       a file system in memory, and the archives that are applied to it
 copying                      the layers that COPY and WORKDIR make
 flatten, erofs               between a tree and an image file
+saved/                       a sandbox's own files, as a layer over its image
 """

@@ -64,8 +64,10 @@ class BuildHost(Protocol):
     def pull_scope(self) -> object:
         """What `pull` may reach and whose logins it has, as JSON for a cache key."""
 
-    async def local_image(self, name: str, *, or_registry: bool) -> tuple[Blob, ImageConfig] | None:
-        """The image of that name, in a file that outlasts its removal from the catalogue.
+    async def local_image(
+        self, name: str, workspace: Path, *, or_registry: bool
+    ) -> tuple[Blob, ImageConfig, list[Blob]] | None:
+        """The image of that name and any layers over it, in files that outlast its removal.
 
         With `or_registry`, the name may also mean an image in a registry.
         """
@@ -216,9 +218,10 @@ class Builder:
         self._known_user = self._config.user
 
     async def _from_local(self, name: str, *, or_registry: bool = True) -> bool:
-        if found := await self._host.local_image(name, or_registry=or_registry):
+        if found := await self._host.local_image(name, self._workspace, or_registry=or_registry):
             self._log(f"==> from {name}\n")
-            self._start(*found)
+            self._start(*found[:2])
+            self._layers = found[2]
         return found is not None
 
     async def _from_registry(self, reference: str, login: Login | None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class ImageInfo(BaseModel):
@@ -18,3 +18,4 @@ class ImageInfo(BaseModel):
     ready: str | list[str] | None = None
     ready_timeout: float = 120
     egress: list[str] | None = None  # what `start` may reach until it is ready
+    checkpoint_id: str | None = Field(default=None, exclude=True)  # the files that a commit put over `digest`

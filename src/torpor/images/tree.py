@@ -56,6 +56,7 @@ class Node:
     device: int = 0
     xattrs: dict[str, bytes] = field(default_factory=dict)
     children: dict[bytes, Node] = field(default_factory=dict)
+    nanoseconds: int = 0  # of `mtime`
 
     @property
     def is_folder(self) -> bool:

@@ -16,6 +16,7 @@ table = sa.Table(
     sa.Column("digest", sa.String, nullable=False),
     sa.Column("description", sa.JSON, nullable=False),
 )
+CHECKPOINT = table.c.description["checkpoint_id"].as_string()  # of an image that was committed
 
 
 def put(connection: sa.Connection, project_id: str, description: dict[str, Any]) -> None:
@@ -27,3 +28,8 @@ def put(connection: sa.Connection, project_id: str, description: dict[str, Any])
 
 def digests(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(table.c.digest)))
+
+
+def is_committed_as(connection: sa.Connection, checkpoint_id: str) -> bool:
+    """Whether the catalogue names this checkpoint as an image's files."""
+    return bool(connection.scalar(sa.select(sa.exists().where(checkpoint_id == CHECKPOINT))))

@@ -28,7 +28,7 @@ table = sa.Table(
     sa.Index("ix_intervals_project", "project_id", "started_at"),
 )
 
-# Checkpoints that are gone, so that the time for which their bytes were stored still counts.
+# What checkpoints held before they went or inherited more, so that the time for which it was stored counts.
 released = sa.Table(
     "released_bytes",
     metadata,

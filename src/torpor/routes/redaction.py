@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from blake3 import blake3
+
 from torpor.core import permissions
 from torpor.core.principal import Role
 from torpor.features.images.catalogue import Image
@@ -25,6 +27,10 @@ async def events_for(call: Call, events: Sequence[EventRecord]) -> list[EventRec
 
 
 def image_for(call: Call, image: Image) -> Image:
+    if image.checkpoint_id:  # the digest that is stored is only that of the image below its files
+        image = image.model_copy(
+            update={"digest": blake3(f"{image.digest} {image.checkpoint_id}".encode()).hexdigest()}
+        )
     if call.who.role is not Role.REVIEWER:
         return image
     commands = [field for field in ("start", "ready", "cmd", "entrypoint") if getattr(image, field)]

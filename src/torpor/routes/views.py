@@ -74,7 +74,8 @@ class CheckpointView(BaseModel):
     by_agent: ByAgent
     memory: bool
     tier: Tier
-    size_bytes: int
+    size_bytes: int = Field(description="The size of all that it restores.")
+    added_bytes: int = Field(description="What its save wrote. It shares the rest with earlier checkpoints.")
     created_at: float
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -15,7 +15,8 @@ GUEST_ADDRESS = "169.254.77.2"
 GATEWAY_ADDRESS = "169.254.77.1"
 STATE_MB = 2048  # the guest agent's own space, mostly for the output that it keeps
 # A JSON object that `save` may write, and that the manifest repeats. Its key `mapped` lists the files that a
-# restore maps and does not read: they are hashed when they are written or fetched, not at each restore. Its
+# guest maps for as long as it runs. A save may give a hard link to one that it was restored with, or that an
+# earlier save wrote, and it is then stored only once. Its
 # key `cpu_features` lists all that the guest may have seen, if that is less than the host has.
 DETAILS = "runtime.json"
 
@@ -43,6 +44,7 @@ class Launch:
     disk_mb: int
     mounts: tuple[Mount, ...] = ()
     variant: str = ""  # what `Runtime.variant` gave
+    layer: Path | None = None  # the image with a saved layer, to mount in its place
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,13 @@ class Instance(ABC):
     # Whether the caller must reset the connections at `gateway` before a save. A frozen guest takes that in,
     # and would otherwise wait on them for ever once it is restored.
     reset_before_save = False
+    large_files: Collection[str] = ()  # those that every save writes anew
+    only_appends = False  # whether a save writes them from start to end, so that they can be read meanwhile
+
+    @property
+    def layer(self) -> Path | None:
+        """Its own hard link to `Launch.layer`, if it has one."""
+        return None
 
     @abstractmethod
     async def boot(self) -> None: ...
@@ -148,6 +157,9 @@ class Instance(ABC):
 class Runtime(ABC):
     name: ClassVar[str]
     fixed_memory: ClassVar[bool] = False  # whether a guest can never have more than it booted with
+    mounts_layers: ClassVar[bool] = (
+        False  # whether it takes `Launch.layer`, also to restore a boot without it
+    )
     checked_late: ClassVar[frozenset[str]] = frozenset()  # files that may load before they are checked
 
     def __init__(self, folder: Path, cache: Path) -> None:
@@ -160,6 +172,10 @@ class Runtime(ABC):
         Raises if none can run. A checkpoint restores only in the mode that wrote it.
         """
         return ""
+
+    def cores_to_restore(self, folder: Path) -> float:
+        """How many of the host's cores a restore of this checkpoint keeps busy."""
+        return 0.5
 
     def warning(self, variant: str) -> str | None:
         """A warning for the user of a guest in this mode, if it needs one."""

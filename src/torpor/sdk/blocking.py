@@ -494,6 +494,10 @@ class Sandbox(BlockingEventCalls):
         """List its own checkpoints and those that it descends from, oldest first."""
         return [each._as(Checkpoint) for each in finish(_Sandbox.checkpoints(self._as(_Sandbox)))]
 
+    def commit(self, name: str, *, idempotency_key: str | None = None) -> ImageInfo:
+        """Make an image of its present files, in place of any of that name. The sandbox goes on."""
+        return finish(_Sandbox.commit(self._as(_Sandbox), name, idempotency_key=idempotency_key))
+
     def contexts(self) -> builtins.list[Context]:
         """List its interpreters."""
         return [each._as(Context) for each in finish(_Sandbox.contexts(self._as(_Sandbox)))]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torpor.sdk.base import Handle, SandboxHandle
 from torpor.sdk.client import Client
+from torpor.sdk.images import ImageInfo
 from torpor.sdk.values import SandboxInfo, Tier, segment
 
 
@@ -34,7 +35,9 @@ class BaseCheckpoint(Handle):
         self.tier: Tier = body["tier"]
         """Where it is stored."""
         self.size_bytes: int = body["size_bytes"]
-        """Its size in bytes."""
+        """The size of all that it restores, in bytes."""
+        self.added_bytes: int = body.get("added_bytes", self.size_bytes)
+        """The bytes that its save wrote. It shares the rest with earlier checkpoints."""
         self.created_at: float = body["created_at"]
         """When it was taken, as Unix time."""
 
@@ -60,6 +63,11 @@ class CheckpointCalls(SandboxHandle):
             self._client,
             await self._client.json("POST", f"{self._path}/checkpoints", body, key=idempotency_key),
         )
+
+    async def commit(self, name: str, *, idempotency_key: str | None = None) -> ImageInfo:
+        """Make an image of its present files, in place of any of that name. The sandbox goes on."""
+        body = await self._client.json("POST", f"{self._path}/commit", {"name": name}, key=idempotency_key)
+        return ImageInfo.from_json(body)
 
     async def checkpoints(self) -> list[AsyncCheckpoint]:
         """List its own checkpoints and those that it descends from, oldest first."""

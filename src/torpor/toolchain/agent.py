@@ -36,3 +36,4 @@ def write_agent(folder: Path) -> None:
         )
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755 if path.is_dir() or path.parent.name == "bin" else 0o644)
+    (folder / "bin/git").symlink_to("/.torpor/state/git")  # see guest/methods/git.py

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import BinaryIO
 
 
-def write(target: BinaryIO, files: Iterable[tuple[str, bytes]]) -> None:
-    """Write an archive of these files, and of the folders above them.
+def write(target: BinaryIO, files: Iterable[tuple[str, bytes | PurePosixPath]]) -> None:
+    """Write an archive of these files, and of the folders above them. A path in place of bytes is a link.
 
     All are root's, and anybody may run them.
     """
@@ -19,7 +19,10 @@ def write(target: BinaryIO, files: Iterable[tuple[str, bytes]]) -> None:
             if folder not in folders:
                 folders.add(folder)
                 _entry(target, folder, stat.S_IFDIR | 0o755, b"")
-        _entry(target, path, stat.S_IFREG | 0o755, data)
+        if isinstance(data, bytes):
+            _entry(target, path, stat.S_IFREG | 0o755, data)
+        else:
+            _entry(target, path, stat.S_IFLNK | 0o777, bytes(data))
     _entry(target, "TRAILER!!!", 0, b"")
 
 

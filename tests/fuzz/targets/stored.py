@@ -10,7 +10,9 @@ from blake3 import blake3
 from fuzz.targets import CUT, target
 
 from torpor.checkpoints import manifest
-from torpor.checkpoints.archive import codec, export, manifests, packs
+from torpor.checkpoints.archive import export, manifests
+from torpor.checkpoints.chunks import codec, packs
+from torpor.checkpoints.chunks.recipes import PIECE
 from torpor.errors import LimitError
 from torpor.features.storage import importing, metadata
 from torpor.records.spec import GuestBuild, Spec
@@ -57,7 +59,7 @@ def archive_manifest(data):
 @target(
     json.dumps([*ENTRIES, ["d", "file", 3, ""]]).encode()
     + b"\n"
-    + b"".join(manifests.PIECE.pack(b"n" * 32, n) for n in (2, 3, 3))
+    + b"".join(PIECE.pack(b"n" * 32, n) for n in (2, 3, 3))
 )
 def archive_tree(data):
     chunk_store = SimpleNamespace(read=lambda names, take: take({names[0]: data}))

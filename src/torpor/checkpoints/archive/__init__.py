@@ -17,8 +17,8 @@ Everything here blocks, except `jobs`.
     save, fetch, gc, verify      the jobs
     store, location              an archive as a whole, and its address
     bucket, s3, aws              where objects are kept: a folder or S3
-    chunk_store, packs, index    one project's chunks, their files, and this host's cache of where each is
+    chunk_store, index           one project's chunks, and this host's cache of where each is
     manifests, listing           what a checkpoint is made of
-    chunker, codec, parallel     cutting, encoding, and threads
+    chunked                      the files that are chunks on this host's disk too
     export                       the single-file format, which needs no archive
 """

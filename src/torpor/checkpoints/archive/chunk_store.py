@@ -8,17 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torpor import faults
-from torpor.checkpoints.archive import packs
 from torpor.checkpoints.archive.bucket import Bucket
-from torpor.checkpoints.archive.codec import Codec
 from torpor.checkpoints.archive.index import ChunkLocation, Index
-from torpor.checkpoints.archive.parallel import batches, each
+from torpor.checkpoints.chunks import packs
+from torpor.checkpoints.chunks.codec import Codec, Compressed
+from torpor.checkpoints.chunks.parallel import batches, each
 from torpor.errors import DamagedError, InvalidError
 
 SAFE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}"
-PACK_BYTES = 16 << 20
 
-_PACK_CHUNKS = 16384
 _TABLE_GUESS = 32 << 10
 _SPAN_BYTES = 8 << 20
 _BATCH_CHUNKS = 32  # few enough to be still in the processor's cache when they are taken
@@ -131,7 +129,7 @@ class ChunkStore:
                 in_flight.add(name)
                 pack[name] = chunk
                 size += len(chunk)
-                if size >= PACK_BYTES or len(pack) >= _PACK_CHUNKS:
+                if size >= packs.FULL_BYTES or len(pack) >= packs.FULL_CHUNKS:
                     yield pack
                     pack, size = {}, 0
             if pack:
@@ -156,8 +154,12 @@ class ChunkStore:
         names: Iterable[bytes],
         take: Callable[[dict[bytes, bytes]], object] = lambda chunks: None,
         on_span: Callable[[], object] = lambda: None,
+        take_stored: Callable[[bytes, bytes, Compressed], object] | None = None,
     ) -> set[bytes]:
-        """Give `take` checked chunks by name, some at a time, on any thread. Returns those that are lost."""
+        """Give `take` checked chunks by name, some at a time, on any thread. Returns those that are lost.
+
+        `take_stored` gets each one's name, its bytes and its compressed form.
+        """
         wanted = set(names)
         tried: set[tuple[bytes, str]] = set()
         looked_again = False
@@ -173,7 +175,9 @@ class ChunkStore:
                 # A collection may have moved them.
                 self.refresh()
             looked_again = not plan
-            for span, good in each(lambda span: self._read_span(span, take), _spans(plan), self.width):
+            for span, good in each(
+                lambda span: self._read_span(span, take, take_stored), _spans(plan), self.width
+            ):
                 wanted -= good or set()
                 tried.update((name, place.pack) for place, name in span if name in wanted)
                 if good is not None and len(good) < len(span):
@@ -182,7 +186,10 @@ class ChunkStore:
         return wanted
 
     def _read_span(
-        self, span: _Span, take: Callable[[dict[bytes, bytes]], object]
+        self,
+        span: _Span,
+        take: Callable[[dict[bytes, bytes]], object],
+        take_stored: Callable[[bytes, bytes, Compressed], object] | None,
     ) -> tuple[_Span, set[bytes] | None]:
         first, last = span[0][0], span[-1][0]
         data = self.bucket.get(self.key("packs", first.pack), first.offset, last.offset + last.length)
@@ -193,7 +200,10 @@ class ChunkStore:
         for batch in batches(span, _BATCH_CHUNKS):
             stored = {name: view[place.offset - first.offset :][: place.length] for place, name in batch}
             take(chunks := {n: chunk for n, part in stored.items() if (chunk := self.codec.decode(n, part))})
-            good.update(chunks)
+            for name, chunk in chunks.items():
+                good.add(name)
+                if take_stored is not None:
+                    take_stored(name, chunk, Compressed(self.codec.unseal(stored[name], name) or b""))
         return span, good
 
     def explain_loss(self, lost: set[bytes]) -> str:

@@ -11,16 +11,17 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 from blake3 import blake3
 
-from torpor.checkpoints.archive import codec, listing
-from torpor.checkpoints.archive.parallel import each
+from torpor.checkpoints.archive import listing
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.parallel import each
+from torpor.checkpoints.chunks.reading import read_at
 from torpor.errors import DamagedError, InvalidError
 
 VERSION = 1
@@ -37,22 +38,29 @@ def _blocks(entries: list[listing.Entry]) -> Iterator[tuple[str, int, int]]:
             yield entry.path, offset, min(_BLOCK, entry.size - offset)
 
 
-def write(about: Mapping[str, Any], sources: Mapping[str, Path]) -> Generator[bytes, None, None]:
+class Source(NamedTuple):
+    """A tree to export, and a way to read it by an entry's path, an offset and a length."""
+
+    entries: list[listing.Entry]
+    read: Callable[[str, int, int], bytes]
+
+    @classmethod
+    def at(cls, top: Path) -> Source:
+        return cls(listing.scan(top), lambda path, offset, length: read_at(top / path, offset, length))
+
+
+def write(about: Mapping[str, Any], sources: Mapping[str, Source]) -> Generator[bytes, None, None]:
     """Yield the bytes of an export. Each step blocks."""
 
-    def pack(block: tuple[Path, int, int]) -> bytes:
-        path, offset, length = block
-        with path.open("rb", buffering=0) as file:
-            stored = zstandard.compress(os.pread(file.fileno(), length, offset), 1)
+    def pack(block: tuple[Source, tuple[str, int, int]]) -> bytes:
+        stored = zstandard.compress(block[0].read(*block[1]), 1)
         return len(stored).to_bytes(4, "little") + stored
 
-    trees = {label: listing.scan(top) for label, top in sources.items()}
+    trees = {label: source.entries for label, source in sources.items()}
     header = codec.frame("export", VERSION, json.dumps({"about": about, "trees": trees}).encode())
     hasher = blake3(header)
     yield header
-    blocks = (
-        (sources[label] / path, at, size) for label in trees for path, at, size in _blocks(trees[label])
-    )
+    blocks = ((source, block) for source in sources.values() for block in _blocks(source.entries))
     for data in each(pack, blocks, _THREADS):
         hasher.update(data)
         yield data

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
-from torpor import faults
-from torpor.checkpoints.archive import codec, listing, manifests
+from torpor import durable, faults, sparse
+from torpor.checkpoints.archive import chunked, listing, manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, batches, no_progress
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.parallel import Progress, batches, no_progress
+from torpor.checkpoints.chunks.reading import read_at
+from torpor.checkpoints.chunks.recipes import ZEROS
 from torpor.errors import DamagedError
 
 # Chunks are asked for pack by pack within a window, which bounds the plan's memory.
@@ -49,7 +52,7 @@ def fetch(
     chunk_store.refresh()
     trees = {}
     for label, top in targets.items():
-        tree = manifests.read_tree(chunk_store, manifest.roots.get(label, manifests.ZEROS))
+        tree = manifests.read_tree(chunk_store, manifest.roots.get(label, ZEROS))
         if not isinstance(tree, Tree):
             raise lost(tree)
         trees[top] = tree
@@ -62,10 +65,17 @@ def fetch(
 
     for top, tree in trees.items():
         with ThreadPoolExecutor(1) as flusher:
-            download = _TreeDownload(top, tree, flusher, report)
+            download = _TreeDownload(top, tree.without(listing.CHUNKED), flusher, report)
             if missing := download.run(chunk_store, on_disk):
                 raise lost(missing)
         done += download.done
+        for entry, pieces in tree.files():
+            if entry.kind == listing.CHUNKED:
+                formers = [Path(folder, entry.path) for *_, folder in seeds]
+                if missing := chunked.download(chunk_store, top / entry.path, pieces, formers, report):
+                    raise lost(missing)
+                durable.sync(top)
+                done += sum(piece[3] for piece in Tree([entry], pieces).layout())
     progress(total, total)
 
 
@@ -74,14 +84,15 @@ def _chunks_of(
 ) -> Iterator[tuple[bytes, tuple[str, int]]]:
     for name, label, top in seeds:
         with contextlib.suppress(DamagedError):
-            tree = manifests.read_tree(chunk_store, find(chunk_store, name).roots.get(label, manifests.ZEROS))
-            for chunk, path, offset, _ in tree.layout() if isinstance(tree, Tree) else ():
-                yield chunk, (os.path.join(top, path), offset)
+            tree = manifests.read_tree(chunk_store, find(chunk_store, name).roots.get(label, ZEROS))
+            if isinstance(tree, Tree):
+                for chunk, path, offset, _ in tree.without(listing.CHUNKED).layout():
+                    yield chunk, (os.path.join(top, path), offset)
 
 
 def _read_seed(path: str, offset: int, length: int) -> bytes:
     try:
-        return _read_at(path, offset, length)
+        return read_at(path, offset, length)
     except OSError:  # nothing keeps a seed from being removed
         return b""
 
@@ -104,7 +115,7 @@ class _TreeDownload:
         for window in batches(self._tree.layout(), WINDOW_CHUNKS):
             self._wanted.clear()
             for name, path, offset, length in window:
-                if resuming and chunk_store.codec.name(_read_at(paths[path], offset, length)) == name:
+                if resuming and chunk_store.codec.name(read_at(paths[path], offset, length)) == name:
                     self.done += length
                 elif (
                     name in on_disk
@@ -147,16 +158,9 @@ class _TreeDownload:
         faults.point("fetch.chunks_written")
 
 
-def _read_at(path: str, offset: int, length: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), length, offset)
-
-
 def write_at(path: str, offset: int, data: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:
-        while data:
-            count = os.pwrite(descriptor, data, offset)
-            data, offset = data[count:], offset + count
+        sparse.write_at(descriptor, data, offset)
     finally:
         os.close(descriptor)

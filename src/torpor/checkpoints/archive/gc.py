@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from torpor import faults
-from torpor.checkpoints.archive import codec, manifests, packs
+from torpor.checkpoints.archive import manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Tree
-from torpor.checkpoints.archive.parallel import each
+from torpor.checkpoints.chunks import codec, packs
+from torpor.checkpoints.chunks.parallel import each
 from torpor.errors import DamagedError
 
 # A pack is copied to be rid of its dead chunks only if they are at least this share of it.

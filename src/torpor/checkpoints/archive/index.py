@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from torpor.checkpoints.archive.packs import Table
+from torpor.checkpoints.chunks.packs import Table
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;

@@ -16,7 +16,7 @@ from typing import Any
 
 from torpor import errors
 from torpor.checkpoints.archive.location import Location
-from torpor.checkpoints.archive.parallel import Progress, no_progress
+from torpor.checkpoints.chunks.parallel import Progress, no_progress
 
 _MAX_LINE_BYTES = 64 << 20
 _IDLE_SECONDS = 30

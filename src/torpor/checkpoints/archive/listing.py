@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torpor import durable
 
 MAX_ENTRIES = 100_000
+CHUNKED = "chunked"
+_WITH_CONTENT = ("file", "program", CHUNKED)
 _MAX_DEPTH = 64
 _MAX_PATH_BYTES = 1024
 
@@ -18,13 +20,13 @@ class Entry(NamedTuple):
     path: str
     """Relative to the top, whose own path is empty."""
     kind: str
-    """`folder`, `link`, `file`, or `program` for a file that may be run."""
+    """`folder`, `link`, `file`, `program` for a file that may be run, or `chunked` for one stored so."""
     size: int = 0
     target: str = ""
 
     @property
     def has_content(self) -> bool:
-        return self.kind in ("file", "program")
+        return self.kind in _WITH_CONTENT
 
 
 def scan(top: Path) -> list[Entry]:
@@ -61,9 +63,9 @@ def parse(rows: Any) -> list[Entry]:
         if (
             not placed
             or path in kinds
-            or kind not in ("folder", "link", "file", "program")
+            or kind not in ("folder", "link", *_WITH_CONTENT)
             or bool(target) != (kind == "link")
-            or not 0 <= size < (1 << 44 if kind in ("file", "program") else 1)
+            or not 0 <= size < (1 << 44 if kind in _WITH_CONTENT else 1)
             or "\0" in path + target
             or path.count("/") > _MAX_DEPTH
             or len(os.fsencode(name)) > 255

@@ -13,14 +13,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torpor.checkpoints.archive import codec, listing
+from torpor.checkpoints.archive import listing
 from torpor.checkpoints.archive.chunk_store import ChunkStore
-from torpor.checkpoints.archive.chunker import MAX_CHUNK
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.chunker import MAX_CHUNK
+from torpor.checkpoints.chunks.recipes import PIECE, ZEROS
 
-VERSION = 1
-ZEROS = bytes(32)
-"""In place of a chunk's name: a run of zero pages."""
-PIECE = struct.Struct("<32sI")
+VERSION = 2
 
 
 def names_in(root: bytes) -> list[bytes]:
@@ -48,6 +47,10 @@ class Tree:
             while left > 0:
                 left, end = left - PIECE.unpack_from(self.pieces, end)[1], end + PIECE.size
             yield entry, self.pieces[start:end]
+
+    def without(self, kind: str) -> Tree:
+        kept = [(entry, pieces) for entry, pieces in self.files() if entry.kind != kind]
+        return Tree([entry for entry, _ in kept], b"".join(pieces for _, pieces in kept))
 
     def layout(self) -> Iterator[tuple[bytes, str, int, int]]:
         """Each chunk's name, file, offset and length."""

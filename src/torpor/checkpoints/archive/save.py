@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +12,13 @@ from typing import Any
 from blake3 import blake3
 
 from torpor import durable, faults
-from torpor.checkpoints.archive import chunker, listing, manifests
+from torpor.checkpoints.archive import chunked, listing, manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
-from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, batches, no_progress
+from torpor.checkpoints.archive.manifests import Manifest, Tree
+from torpor.checkpoints.chunks import chunker
+from torpor.checkpoints.chunks.parallel import Progress, batches, no_progress
+from torpor.checkpoints.chunks.reading import FileDamagedError
+from torpor.checkpoints.chunks.recipes import PIECE, ZEROS
 from torpor.errors import DamagedError, UnavailableError
 
 _ATTEMPTS = 5
@@ -34,6 +38,26 @@ class Source:
     former: str | None = None
     """A manifest that has the `unchanged` files under the same label, so that they need not be read."""
     unchanged: Sequence[str] = ()
+    chunked: Mapping[str, int] = field(default_factory=dict)
+    """The sizes of a checkpoint's chunked files. `digests` then names all of its files."""
+
+    @classmethod
+    def of_checkpoint(cls, label: str, folder: Path, text: bytes) -> Source:
+        """The checkpoint in a folder, whose manifest has this text."""
+        files = json.loads(text)["files"]
+        digests = {name: file["digest"] for name, file in files.items()}
+        sizes = {name: file["size"] for name, file in files.items() if file.get("chunked")}
+        return cls(label, str(folder), digests | {"manifest.json": blake3(text).hexdigest()}, chunked=sizes)
+
+    def entries(self) -> list[listing.Entry]:
+        top = Path(self.path)
+        if not self.chunked:
+            return listing.scan(top)
+        found = [listing.Entry(name, listing.CHUNKED, size) for name, size in self.chunked.items()]
+        for name in self.digests.keys() - self.chunked.keys():
+            if (top / name).exists():
+                found.append(listing.Entry(name, "file", (top / name).stat().st_size))
+        return [listing.Entry("", "folder"), *sorted(found)]
 
 
 def save(
@@ -137,11 +161,14 @@ def store(
     Until a manifest names them, they may be collected.
     """
     trees = {source.label: found for source in sources if (found := _already_stored(chunk_store, source))}
-    todo = [(source, listing.scan(Path(source.path))) for source in sources if source.label not in trees]
+    todo = [(source, source.entries()) for source in sources if source.label not in trees]
     total, done = sum(entry.size for _, entries in todo for entry in entries), 0
 
-    def blocks(path: Path, size: int, digest: str | None) -> Iterator[bytes]:
+    def advance(count: int) -> None:
         nonlocal done
+        progress(done := done + count, total)
+
+    def blocks(path: Path, size: int, digest: str | None) -> Iterator[bytes]:
         hasher = blake3()
         with path.open("rb", buffering=0) as file:
             for block in iter(partial(file.read, chunker.BLOCK), b""):
@@ -149,8 +176,7 @@ def store(
                     hasher.update(block)
                 yield block
                 size -= len(block)
-                done += len(block)
-                progress(done, total)
+                advance(len(block))
         if size or (digest and hasher.hexdigest() != digest):
             raise _damaged(path)
 
@@ -164,6 +190,13 @@ def store(
         for entry in filter(lambda entry: entry.has_content, entries):
             if entry.path in reusable:
                 pieces += reusable[entry.path]
+                continue
+            if entry.kind == listing.CHUNKED:
+                path, digest = top / entry.path, source.digests[entry.path]
+                try:
+                    pieces += yield from chunked.lacking(chunk_store, path, digest, advance)
+                except FileDamagedError as error:
+                    raise _damaged(error.path) from error
                 continue
             for batch in chunker.cut(blocks(top / entry.path, entry.size, source.digests.get(entry.path))):
                 for piece in batch:

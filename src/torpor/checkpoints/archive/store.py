@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from torpor.checkpoints.archive import codec
 from torpor.checkpoints.archive.bucket import Bucket, FolderBucket
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.location import Location
+from torpor.checkpoints.chunks import codec
 from torpor.errors import DamagedError, InvalidError
 
 MARKER = "torpor-archive.json"

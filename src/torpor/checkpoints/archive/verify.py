@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from blake3 import blake3
 
-from torpor.checkpoints.archive import manifests, packs
+from torpor.checkpoints.archive import manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest, Tree
-from torpor.checkpoints.archive.parallel import Progress, each, no_progress
+from torpor.checkpoints.chunks import packs
+from torpor.checkpoints.chunks.parallel import Progress, each, no_progress
 from torpor.errors import DamagedError
 
 

@@ -23,8 +23,8 @@ from typing import Any
 from torpor import faults
 from torpor.checkpoints.archive import fetch, gc, save, verify
 from torpor.checkpoints.archive.location import Location
-from torpor.checkpoints.archive.parallel import Progress
 from torpor.checkpoints.archive.store import MARKER, Archive
+from torpor.checkpoints.chunks.parallel import Progress
 from torpor.errors import DamagedError, TorporError, UnavailableError
 
 _REPORT_EVERY = 0.2

@@ -1,4 +1,4 @@
-"""checkpoint, history and rollback."""
+"""checkpoint, commit, history and rollback."""
 
 from __future__ import annotations
 
@@ -41,6 +41,18 @@ def checkpoint(
 
 
 @app.command()
+def commit(
+    sandbox: SandboxRef,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="It replaces any image of this name.")],
+    key: Key = None,
+    as_json: Json = False,
+) -> None:
+    """Make an image of a sandbox's files. The sandbox goes on."""
+    image = torpor.Sandbox.get(sandbox).commit(name, idempotency_key=key)
+    output.report(image, as_json, image.name)
+
+
+@app.command()
 def history(
     sandbox: Annotated[str | None, typer.Argument(metavar="[SANDBOX]")] = None, as_json: Json = False
 ) -> None:
@@ -55,11 +67,12 @@ def history(
             *(each[field] for field in ("id", "name", "kind", "parent_id", "sandbox_id")),
             "memory and files" if each["memory"] else "files",
             format_size(each["size_bytes"]),
+            format_size(each["added_bytes"]),
             output.local_time(each["created_at"]),
         )
         for each in found
     ]
-    output.table(("", "ID", "NAME", "KIND", "PARENT", "SANDBOX", "HOLDS", "SIZE", "TAKEN"), rows)
+    output.table(("", "ID", "NAME", "KIND", "PARENT", "SANDBOX", "HOLDS", "SIZE", "ADDED", "TAKEN"), rows)
 
 
 @app.command()

@@ -50,7 +50,7 @@ export function tree(path, refreshSoon) {
     }
     const copy = async () => (location.hash = `#/sandboxes/${(await change("/sandboxes", { checkpoint: point.id }, "Made a sandbox")).id}`);
     return [
-      h("div.grow", {}, h("div", {}, title), h("div.faint", {}, ago(point.created_at), ` · ${size(point.size_bytes)}${point.memory ? "" : ", files only"} · ${point.id}`)),
+      h("div.grow", {}, h("div", {}, title), h("div.faint", {}, ago(point.created_at), ` · added ${size(point.added_bytes)}${point.memory ? "" : ", files only"} · ${point.id}`)),
       mayRun() && [
         family.own.includes(point.id) && family.sandboxes[0].state !== "terminated" && action("Roll back", rollBack, { name: `Roll back to ${title}` }),
         action("New", copy, { name: `New sandbox from ${title}` }),

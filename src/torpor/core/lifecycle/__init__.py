@@ -2,5 +2,6 @@
 
 The operations are in `creating`, `resting`, `stopping`, `branching`, `history`, `updating` and `ending`. They
 share `attaching` (locking and a guest's death), `launching` (starting a guest), `saving` (writing a
-checkpoint) and `commits` (the one transaction). `calls` reaches a guest agent, and `startup` opens a host.
+checkpoint), `saved_files` (one without memory), `readying` (reading one) and `commits` (the one transaction).
+`calls` reaches a guest agent, and `startup` opens a host.
 """

@@ -87,6 +87,7 @@ async def detach(host: Host, slot: Slot, ending: TorporError | None) -> None:
         slot.parked = None
     if guest is not None:
         await guest.kill()
+        host.ready.review()
 
 
 @operation

@@ -15,7 +15,7 @@ from torpor.core import moves
 from torpor.core.guest import Guest
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
-from torpor.core.lifecycle import attaching, creating, ending, history, launching, resting, saving
+from torpor.core.lifecycle import attaching, creating, ending, history, launching, readying, resting, saving
 from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
@@ -58,39 +58,49 @@ async def fork(
 
         return await creating.register(host, started, ttl, receipt, also)
 
+    async def hold_ready(checkpoint_id: str) -> CheckpointRecord:
+        point = await pins.enter_async_context(launching.pinned(host, checkpoint_id))
+        pins.enter_context(host.ready.using(point.id))
+        await readying.make_ready(host, point)
+        return point
+
+    starting: list[asyncio.Future[list[tuple[SandboxRecord, Guest]]]] = []
     async with contextlib.AsyncExitStack() as pins:
         if lent := await host.cluster.lent(sandbox_id):
-            source, point = lent[0], await pins.enter_async_context(launching.pinned(host, lent[1]))
-            await launching.verify(host, point)
+            source, point = lent[0], await hold_ready(lent[1])
             return await register(await start(point), point)
         async with locked_for(host, sandbox_id, Move.FORK) as slot:
             await resting.ensure_saved(host, slot)
             source = slot.record
             if slot.guest is None or source.saved:
-                point = await pins.enter_async_context(launching.pinned(host, source.checkpoint_id or ""))
-                await launching.verify(host, point)
-                starting = asyncio.ensure_future(start(point))
+                point = await hold_ready(source.checkpoint_id or "")
+                starting.append(asyncio.ensure_future(start(point)))
             else:
-                async with saving.draft(host, source, CheckpointKind.AUTO) as point:
-                    await saving.write_memory(host, slot, slot.guest, point)
-                    starting = asyncio.ensure_future(start(point))  # while the disk flushes
-                    async with _or_kill(starting):
-                        await commit(
-                            host,
-                            Change(slot, None, adds=[await saving.seal(host, point)], checkpoint_id=point.id),
-                        )
-                        await pins.enter_async_context(launching.pinned(host, point.id))
+                async with saving.draft(host, source, CheckpointKind.AUTO) as point, _or_kill(starting):
+                    pins.enter_context(host.ready.using(point.id))
+                    made = await saving.save_memory(  # the forks start while it is being stored
+                        host,
+                        slot,
+                        slot.guest,
+                        point,
+                        lambda: starting.append(asyncio.ensure_future(start(point))),
+                    )
+                    await commit(host, Change(slot, None, adds=[made], checkpoint_id=point.id))
+                    await pins.enter_async_context(launching.pinned(host, point.id))
         faults.point("fork-checkpointed")
-        return await register(await starting, point)
+        forks = await register(await starting[0], point)
+    await host.ready.settle(point.id)
+    return forks
 
 
 @contextlib.asynccontextmanager
-async def _or_kill(starting: asyncio.Future[list[tuple[SandboxRecord, Guest]]]) -> AsyncIterator[None]:
+async def _or_kill(starting: list[asyncio.Future[list[tuple[SandboxRecord, Guest]]]]) -> AsyncIterator[None]:
     try:
         yield
     except Exception:
-        with contextlib.suppress(Exception):
-            await asyncio.gather(*(guest.kill() for _, guest in await starting))
+        for each in starting:
+            with contextlib.suppress(Exception):
+                await asyncio.gather(*(guest.kill() for _, guest in await each))
         raise
 
 
@@ -108,8 +118,8 @@ async def rollback(
     async with locked_for(host, sandbox_id, Move.ROLLBACK) as slot:
         found = await history.find_own(host, slot.record, reference)
         async with launching.pinned(host, found.id) as target:
-            await launching.verify(host, target)
-            return await _replace(host, slot, target, "rolled_back", {}, receipt)
+            with host.ready.using(target.id, linger=True):
+                return await _replace(host, slot, target, "rolled_back", {}, receipt)
 
 
 @operation
@@ -159,9 +169,16 @@ async def _replace(
     ):
         if record.saved or record.state is State.FAILED:
             undo_id = record.autosave_id or record.checkpoint_id
+            guest = await launching.start_guest(host, planned, target)
         else:
-            adds, undo_id = [*adds, await saving.capture(host, slot, new)], new.id
-        guest = await launching.start_guest(host, planned, target, verified=True)
+            undo = asyncio.ensure_future(saving.capture(host, slot, new))
+            try:
+                if record.spec.volumes:  # a restore may put placeholders where the save looks at open files
+                    await undo
+                guest = await launching.start_guest(host, planned, target, after=undo)
+            finally:
+                await asyncio.gather(undo, return_exceptions=True)
+            adds, undo_id = [*adds, undo.result()], new.id
         async with attaching.committing(guest):
             values = attaching.running(guest)
             values |= {"build": build, "generation": planned.generation, "checkpoint_id": target.id}

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import sqlalchemy as sa
 
+from torpor.checkpoints import local
 from torpor.core.guest import Guest
 from torpor.core.hooks import failure_logged
 from torpor.core.host import Host
@@ -91,7 +92,9 @@ class Change:
         gone = []
         if before.checkpoint_id not in (None, after.checkpoint_id):
             gone += collect(host, connection, former_head)
-        if after.tier is Tier.ARCHIVE or any(each.kind is CheckpointKind.AUTOSAVE for each in self.adds):
+        folded = after.state is State.STOPPED and host.checkpoints.has_layer(after.checkpoint_id or "")
+        superseded = any(each.kind is CheckpointKind.AUTOSAVE for each in self.adds)
+        if folded or superseded or after.tier is Tier.ARCHIVE:
             point = checkpoints.table.c
             gone += collect(
                 host, connection, (point.sandbox_id == before.id) & (point.kind == CheckpointKind.AUTOSAVE)
@@ -134,6 +137,8 @@ async def commit(
         each.slot.record = each.after
         if each.sample is not None:
             each.sample.written()
+        if each.before.saved and not each.after.saved:
+            host.ready.review(each.before.checkpoint_id or "")
         for feature in host.features:
             with failure_logged(feature):
                 feature.after_commit(each.before, each.after)
@@ -145,7 +150,7 @@ async def commit(
 
 
 def add_checkpoint(host: Host, connection: sa.Connection, checkpoint: CheckpointRecord) -> None:
-    checkpoints.insert(connection, checkpoint)
+    checkpoints.insert(connection, checkpoint, local.parts(host.checkpoints.folder(checkpoint.id)))
     for feature in host.features:
         feature.checkpoint_added(connection, checkpoint)
 
@@ -153,8 +158,8 @@ def add_checkpoint(host: Host, connection: sa.Connection, checkpoint: Checkpoint
 def collect(host: Host, connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[CheckpointRecord]:
     """Delete the rows of those checkpoints that nothing needs. Call `remove_files` after the commit."""
     gone = [each for each in checkpoints.unneeded(connection, among) if not host.pinned.get(each.id)]
-    for checkpoint in gone:
-        checkpoints.remove(connection, checkpoint.id)
+    for checkpoint in reversed(gone):  # so that none first inherits what it shares with an older one
+        checkpoints.remove(connection, checkpoint.id, host.clock.now())
         for feature in host.features:
             feature.checkpoint_removed(connection, checkpoint)
     return gone
@@ -163,3 +168,4 @@ def collect(host: Host, connection: sa.Connection, among: sa.ColumnElement[bool]
 async def remove_files(host: Host, gone: Sequence[CheckpointRecord]) -> None:
     for checkpoint in gone:
         await asyncio.to_thread(host.checkpoints.remove, checkpoint.id)
+    host.ready.review()

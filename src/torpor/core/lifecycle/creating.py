@@ -15,6 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from torpor.core import principal
+from torpor.core.builds import image_of
 from torpor.core.guest import Guest
 from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, coded_errors
@@ -67,12 +68,16 @@ async def _create_or_get(
 
 async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRecord]) -> SandboxRecord:
     async with contextlib.AsyncExitStack() as stack:
-        checkpoint = None
+        checkpoint = files = None
         if request.checkpoint is None:
             spec = Spec(**request.settings)
             host.runtime(spec.runtime)
             await host.cluster.place(request.project_id, spec, None)
-            build = await host.builds.fresh(spec, await host.builds.image(request.project_id, spec.image))
+            image = await host.builds.image(request.project_id, spec.image)
+            if image.checkpoint_id is not None:
+                files = await stack.enter_async_context(launching.pinned(host, image.checkpoint_id))
+                image = image_of(files.build)
+            build = await host.builds.fresh(spec, image)
         else:
             found = await history.find(host, request.project_id, request.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
@@ -80,7 +85,10 @@ async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRe
             await host.cluster.place(request.project_id, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
         record = await new_record(host, request, spec, build, checkpoint)
-        guest = await launching.start_guest(host, record, checkpoint)
+        if origin := checkpoint or files:
+            record = dataclasses.replace(record, checkpoint_id=origin.id)
+            stack.enter_context(host.ready.using(origin.id, linger=True))
+        guest = await launching.start_guest(host, record, origin)
         (record,) = await register(host, [(record, guest)], request.ttl, lambda c, made: receipt(c, made[0]))
         return record
 
@@ -126,16 +134,17 @@ async def new_record(
 async def start_many(
     host: Host, records: Sequence[SandboxRecord], checkpoint: CheckpointRecord
 ) -> list[tuple[SandboxRecord, Guest]]:
-    """Start a guest for each record, all or none, from a checkpoint that has been verified."""
+    """Start a guest for each record, all or none, from a checkpoint whose copy is ready."""
     await launching.check_start(host, records[0], checkpoint, len(records))
-    turns, started = asyncio.Semaphore(2 * (os.cpu_count() or 1)), {}
+    cores = host.runtime(checkpoint.build.runtime).cores_to_restore(host.checkpoints.folder(checkpoint.id))
+    turns, started = asyncio.Semaphore(max(1, int((os.cpu_count() or 1) / cores))), {}
     errors: list[Exception] = []
 
     async def start(record: SandboxRecord) -> None:
         async with turns:
             try:
                 if not errors:
-                    started[record.id] = await launching.start_guest(host, record, checkpoint, verified=True)
+                    started[record.id] = await launching.start_guest(host, record, checkpoint, is_ready=True)
             except Exception as error:
                 errors.append(error)
 

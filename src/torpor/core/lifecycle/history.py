@@ -8,7 +8,7 @@ from torpor.core import permissions, principal
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
 from torpor.core.ids import looks_like_id
-from torpor.core.lifecycle import commits, resting, saving
+from torpor.core.lifecycle import commits, readying, resting, saving
 from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.lifecycle.launching import checkpoint_not_found
@@ -46,6 +46,8 @@ async def checkpoint(
             data = {"checkpoint": made.id, "name": name, "memory": made.memory}
             change = Change(slot, "checkpointed", data, adds=[made], checkpoint_id=head)
             await commit(host, change, receipt=lambda connection, _: receipt(connection, made))
+        with host.ready.recycling():
+            await readying.prepare_start(host, made)
     return await host.records.read(lambda connection: checkpoints.get(connection, made.id)) or made
 
 

@@ -5,28 +5,29 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Iterator
+import itertools
+import logging
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
 from torpor import faults
 from torpor.channel import Channel, check_config
-from torpor.checkpoints import manifest
-from torpor.checkpoints.local import LAYER
-from torpor.checkpoints.segments import chain
+from torpor.checkpoints.manifest import LAYER
+from torpor.checkpoints.ready import StaleCopyError
 from torpor.core import booted, waits
 from torpor.core.builds import image_of
 from torpor.core.guest import Guest, Reading
 from torpor.core.host import Host
-from torpor.core.lifecycle import commits
-from torpor.errors import NotFoundError, UnavailableError
-from torpor.guest.streams import BULK_WINDOW
-from torpor.guest.trees.pack import gather
+from torpor.core.lifecycle import commits, readying, saved_files
+from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.records import checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord
 from torpor.runtime import host_disk
 from torpor.runtime.base import Launch
+
+log = logging.getLogger(__name__)
 
 
 def checkpoint_not_found(reference: str) -> NotFoundError:
@@ -56,30 +57,6 @@ async def _collect(host: Host, checkpoint_id: str) -> None:
     await commits.remove_files(host, await host.records.write(lambda c: commits.collect(host, c, this)))
 
 
-async def on_disk(host: Host, checkpoint: CheckpointRecord) -> Path:
-    folder = host.checkpoints.folder(checkpoint.id)
-    for feature in host.features:
-        if not folder.exists():
-            await feature.fetch_checkpoint(checkpoint)
-    return folder
-
-
-async def verify(
-    host: Host,
-    checkpoint: CheckpointRecord,
-    *,
-    to_restore: bool = True,
-    wanted: Callable[[str], bool] = lambda name: True,
-) -> None:
-    """Check a checkpoint's files against its manifest. `to_restore` skips memory that a restore only maps."""
-    await on_disk(host, checkpoint)
-    manifest.refuse_other_cpu(
-        await asyncio.to_thread(
-            host.checkpoints.verify, checkpoint.id, checkpoint.digest, to_restore=to_restore, wanted=wanted
-        )
-    )
-
-
 async def config_of(host: Host, record: SandboxRecord) -> dict[str, Any]:
     """The configuration for the sandbox's guest agent. The sandbox's own variables win over all others."""
     config = booted.image_config(image_of(record.build))
@@ -103,38 +80,52 @@ async def start_guest(
     record: SandboxRecord,
     checkpoint: CheckpointRecord | None,
     *,
-    verified: bool = False,
+    is_ready: bool = False,
+    after: asyncio.Future[Any] | None = None,
     channel: Channel | None = None,
     halt: bool = False,
 ) -> Guest:
     """Start a guest for this sandbox from `record.build`. It dies with the daemon until it is committed.
 
+    With `is_ready`, the caller holds a checked copy of the checkpoint. It is frozen until `after` is done.
     `channel` has streams to continue. With `halt`, every process but the guest agent is ended at once.
     """
     pending = slot.waits if (slot := host.slots.get(record.id)) else waits.Waits()
 
     async def check_checkpoint() -> None:
-        nonlocal verified
-        if checkpoint is not None and not verified:
-            await verify(host, checkpoint)
-            verified = True
+        nonlocal is_ready
+        if checkpoint is not None and not is_ready:
+            await readying.make_ready(host, checkpoint)
+            is_ready = True
 
     host.pool.starting += 1
     try:
-        async with pending.interruptible():
-            await check_start(host, record, checkpoint, 0 if halt else 1)
-            # Its processes run for a moment before they are ended, and must not reach the volumes meanwhile.
-            mounts = [] if halt else [mount for each in host.features for mount in await each.mounts(record)]
-            launch = await host.builds.launch(record.project_id, record.build, record.spec.memory_mb, mounts)
-            config = await config_of(host, record) | ({"halt": True} if halt else {})
-            check_config(config)
-            for feature in host.features:
-                await feature.make_room(record, checkpoint, check_checkpoint)
-            guest = await _obtain(host, record, launch, checkpoint, verified)
+        with host.ready.using(checkpoint.id) if checkpoint else contextlib.nullcontext():
+            async with pending.interruptible():
+                await check_start(host, record, checkpoint, 0 if halt else 1)
+                # Its processes run for a moment before they are ended, and must not reach the volumes.
+                mounts = [] if halt else [m for each in host.features for m in await each.mounts(record)]
+                launch = await host.builds.launch(
+                    record.project_id, record.build, record.spec.memory_mb, mounts
+                )
+                config = await config_of(host, record) | ({"halt": True} if halt else {})
+                check_config(config)
+                for feature in host.features:
+                    await feature.make_room(record, checkpoint, check_checkpoint)
+                if checkpoint is None:
+                    guest = await host.pool.booted(record.project_id, record.build, launch, warm=True)
+                elif checkpoint.memory:
+                    guest = await _restore(host, record, launch, checkpoint, is_ready)
+                else:
+                    await check_checkpoint()
+                    guest = await _boot_for_files(host, record, launch, checkpoint)
     finally:
         host.pool.starting -= 1
     try:
         faults.point("guest-restored")
+        if after is not None:
+            async with contextlib.nullcontext() if after.done() else guest.held():
+                await asyncio.shield(after)
         guest.waits = pending
         guest.use_channel(record.id, channel)
         with host_disk.blamed_if_full(host.home):
@@ -143,7 +134,7 @@ async def start_guest(
             for feature in host.features:
                 await feature.after_handshake(record, guest)
         if checkpoint is not None and not checkpoint.memory:
-            await _import_files(guest, host.checkpoints.folder(checkpoint.id))
+            await _unpack_files(host, guest, checkpoint, launch.image)
             if not halt:
                 with fail_streams_on_exit(guest):
                     await guest.call("services.start")
@@ -156,50 +147,76 @@ async def start_guest(
     return guest
 
 
-async def _obtain(
-    host: Host, record: SandboxRecord, launch: Launch, checkpoint: CheckpointRecord | None, verified: bool
+async def _restore(
+    host: Host, record: SandboxRecord, launch: Launch, checkpoint: CheckpointRecord, is_ready: bool
 ) -> Guest:
-    if checkpoint is None:
-        return await host.pool.booted(record.project_id, record.build, launch, warm=True)
-    late = host.runtime(record.build.runtime).checked_late
+    """Restore a checkpoint's memory, which loads while it is being checked."""
+    folder, late = host.checkpoints.folder(checkpoint.id), host.runtime(record.build.runtime).checked_late
+    if is_ready and (folder / LAYER).exists():  # a fork's checkpoint may have no manifest yet
+        found = host.checkpoints.mapped.find(folder / LAYER)
+        launch = dataclasses.replace(launch, layer=found.path if found else folder / LAYER)
+    elif not is_ready and await readying.has_layer(host, checkpoint):
+        launch = dataclasses.replace(launch, layer=await readying.layer(host, checkpoint))
 
-    async def check(wanted: Callable[[str], bool], after: asyncio.Future[None] | None = None) -> None:
-        if after is not None:
-            await after
-        if not verified:
-            await verify(host, checkpoint, wanted=wanted)
+    async def check() -> None:
+        try:
+            if not is_ready:
+                await readying.make_ready(host, checkpoint, late, loadable.set)
+        finally:
+            loadable.set()
 
-    first = asyncio.ensure_future(check(lambda name: name not in late))
-    whole = asyncio.ensure_future(check(lambda name: name in late, first))
-    guest = None
-    try:
-        if checkpoint.memory:
+    for attempt in itertools.count():
+        guest, loadable = None, asyncio.Event()
+        checked = asyncio.ensure_future(check())
+        try:
             guest = await host.pool.prepared(record.build, launch)
-            await first
-            await guest.instance.restore(host.checkpoints.folder(checkpoint.id), whole)
-        else:
-            guest = await host.pool.booted(record.project_id, record.build, launch, warm=False)
-        await whole
-    except BaseException:
-        if guest is not None:
-            await guest.kill()
-        await asyncio.gather(first, whole, return_exceptions=True)
-        raise
+            await loadable.wait()
+            if checked.done():
+                checked.result()
+            await guest.instance.restore(folder, checked)
+            await checked
+            break
+        except BaseException as error:
+            if guest is not None:
+                await guest.kill()
+            await asyncio.gather(checked, return_exceptions=True)
+            if attempt or not isinstance(error, StaleCopyError):
+                raise
+            late = frozenset()
+    assert guest is not None
     return guest
 
 
-def _layer(folder: Path) -> Iterator[bytes]:
-    """Read the tar of a checkpoint without memory, in large pieces. Blocks."""
-    if chain.is_chain(folder):
-        yield from filter(None, gather(chain.as_layer(folder), BULK_WINDOW))
-    else:
-        with (folder / LAYER).open("rb") as file:
-            yield from iter(lambda: file.read(BULK_WINDOW), b"")
+async def _boot_for_files(
+    host: Host, record: SandboxRecord, launch: Launch, files: CheckpointRecord
+) -> Guest:
+    """A guest as its image boots, with the checkpoint's layer mounted if there is one and it can be."""
+    if host.runtime(record.build.runtime).mounts_layers and await readying.has_layer(host, files):
+        layered = dataclasses.replace(launch, layer=await readying.layer(host, files))
+        try:
+            guest = await host.pool.booted(record.project_id, record.build, layered, warm=False)
+            try:
+                await guest.greet(booted.image_config(image_of(record.build)))
+                await guest.call("layer.mount")
+            except BaseException:
+                await guest.kill()
+                raise
+            return guest
+        except TorporError as error:  # it rests on details of gVisor, which a later release may change
+            if error.code not in ("no_layer", "restore_failed"):
+                raise
+            log.warning("sandbox %s unpacks its files, since they could not be mounted: %s", record.id, error)
+    return await host.pool.booted(record.project_id, record.build, launch, warm=False)
 
 
-async def _import_files(guest: Guest, folder: Path) -> None:
-    pieces = _layer(folder)
-    with guest.channel.open("layer.import") as stream, fail_streams_on_exit(guest):
+async def _unpack_files(host: Host, guest: Guest, files: CheckpointRecord, image: Path) -> None:
+    if (has_layer := await readying.has_layer(host, files)) and guest.instance.layer is None:
+        await _unpack(guest, saved_files.layer_as_tar(host.checkpoints, files, image), on_top=False)
+    await _unpack(guest, saved_files.changes_as_tar(host.checkpoints, files), on_top=has_layer)
+
+
+async def _unpack(guest: Guest, pieces: Iterator[bytes], *, on_top: bool) -> None:
+    with guest.channel.open("layer.import", {"on_top": on_top}) as stream, fail_streams_on_exit(guest):
         while data := await asyncio.to_thread(lambda: next(pieces, b"")):
             async with guest.deadline("unpack its files", waits.UNPACKING_SECONDS):
                 await stream.send(data)

@@ -13,7 +13,7 @@ from torpor.core.guest import REST_HOLD
 from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.idempotency import Receipt, no_receipt
-from torpor.core.lifecycle import attaching, launching, saving
+from torpor.core.lifecycle import attaching, launching, readying, saving
 from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
@@ -186,7 +186,7 @@ async def _verify_before_evict(host: Host, slot: Slot) -> None:
     """Mark the sandbox unsaved if its checkpoint is damaged, since the only whole copy is then in memory."""
     if slot.guest is not None and slot.record.saved:
         try:
-            await launching.verify(host, await saving.head(host, slot.record), to_restore=False)
+            await readying.verify(host, await saving.head(host, slot.record))
         except TorporError:
             await commit(host, Change(slot, None, saved=False))
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Mapping
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from torpor import faults
 from torpor.channel import Stream
-from torpor.checkpoints.local import LAYER
-from torpor.checkpoints.manifest import File
+from torpor.checkpoints.local import reporting_damage
+from torpor.checkpoints.manifest import CHANGES, LAYER, File
+from torpor.checkpoints.sealing import Sealer
 from torpor.core import principal, waits
 from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.ids import new_id
-from torpor.core.lifecycle import launching
+from torpor.core.lifecycle import launching, readying, saved_files
 from torpor.core.slots import Slot
 from torpor.errors import DamagedError
 from torpor.records import checkpoints
@@ -48,11 +50,14 @@ async def draft(
         agent_id=principal.agent_id() if kind is CheckpointKind.MANUAL else record.agent_id,
     )
     try:
-        yield new
+        with host.ready.using(new.id):
+            yield new
     except Exception:
         if await host.records.read(lambda connection: checkpoints.get(connection, new.id)) is None:
             await asyncio.to_thread(host.checkpoints.remove, new.id)
         raise
+    if kind is not CheckpointKind.PAUSE and host.checkpoints.folder(new.id).exists():
+        await host.ready.settle(new.id)
 
 
 async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
@@ -67,43 +72,73 @@ async def head(host: Host, record: SandboxRecord) -> CheckpointRecord:
     return found
 
 
-async def write_memory(host: Host, slot: Slot, guest: Guest, new: CheckpointRecord) -> None:
-    """Freeze the guest and write its memory into a draft. Call `seal` next; the guest may run meanwhile."""
-    async with guest.held():
-        for feature in host.features:
-            await feature.saving_memory(slot, guest)
-        await guest.save(host.checkpoints.begin(new.id))
-        for feature in host.features:
-            await feature.memory_saved(slot, guest, new)
-    faults.point("checkpoint-written")
+def link_layer(guest: Guest, folder: Path) -> None:
+    """Make the layer that a guest runs on a part of its checkpoint."""
+    if (layer := guest.instance.layer) is not None:
+        os.link(layer, folder / LAYER)
 
 
-async def seal(
-    host: Host, new: CheckpointRecord, known: Mapping[str, File] | None = None
+async def save_memory(
+    host: Host, slot: Slot, guest: Guest, new: CheckpointRecord, written: Callable[[], object] = lambda: None
 ) -> CheckpointRecord:
-    """Hash a draft's files and make them durable.
+    """Write the guest's memory into a draft, and make it durable.
 
-    `known` are those that another checkpoint has done already.
+    The guest is frozen only until `written` is called. From then on, others may restore the draft's folder.
     """
-    made, digest = await asyncio.to_thread(
-        host.checkpoints.seal,
-        host.checkpoints.folder(new.id),
-        runtime=new.build.runtime,
-        memory=new.memory,
-        artifacts=new.build.digests,
-        known=known or {},
+    folder = host.checkpoints.begin(new.id)
+    async with sealing(host, new) as sealer:
+        sealer.expect(guest.instance.large_files, appended=guest.instance.only_appends)
+        async with guest.held():
+            for feature in host.features:
+                await feature.saving_memory(slot, guest)
+            await guest.save(folder)
+            for feature in host.features:
+                await feature.memory_saved(slot, guest, new)
+        link_layer(guest, folder)
+        faults.point("checkpoint-written")
+        written()
+        return await finish(sealer, new)
+
+
+async def seal(host: Host, new: CheckpointRecord, known: Mapping[str, File] = {}) -> CheckpointRecord:
+    """Store a draft of files, and make it durable. `known` are those that another checkpoint has done."""
+    async with sealing(host, new, flat=(is_autosave := new.kind is CheckpointKind.AUTOSAVE)) as sealer:
+        if not is_autosave:
+            mounts = host.runtime(new.build.runtime).mounts_layers
+            image = await host.builds.image_file(new.project_id, new.build) if mounts else None
+            await asyncio.to_thread(saved_files.store, host.checkpoints, sealer, image, new.build.disk_mb)
+        return await finish(sealer, new, known)
+
+
+@contextlib.asynccontextmanager
+async def sealing(host: Host, new: CheckpointRecord, *, flat: bool = False) -> AsyncIterator[Sealer]:
+    """A sealer for a draft's folder. `flat` is for an autosave, whose segments are chunks already."""
+    store = host.checkpoints
+    formers = await host.records.read_inline(lambda connection: checkpoints.alike(connection, new))
+    sealer = Sealer(store.folder(new.id), store.mapped, list(map(store.folder, formers)), flat=flat)
+    try:
+        with reporting_damage(store, new.id):
+            yield sealer
+    finally:
+        await asyncio.shield(asyncio.to_thread(sealer.close))
+
+
+async def finish(sealer: Sealer, new: CheckpointRecord, known: Mapping[str, File] = {}) -> CheckpointRecord:
+    made = await asyncio.to_thread(
+        sealer.finish, runtime=new.build.runtime, memory=new.memory, artifacts=new.build.digests, known=known
     )
     if new.kind is not CheckpointKind.AUTOSAVE:  # which has points of its own, and may come at any time
         faults.point("checkpoint-sealed")
-    return dataclasses.replace(new, size_bytes=made.size, digest=digest)
+    return dataclasses.replace(
+        new, size_bytes=made.manifest.size, digest=made.digest, added_bytes=made.added_bytes
+    )
 
 
 async def capture(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRecord:
     """Fill a draft with the sandbox's present state, whichever tier it is in, and make it durable."""
     record, guest = slot.record, slot.guest
     if guest is not None and not record.saved and new.memory:
-        await write_memory(host, slot, guest, new)
-        return await seal(host, new)
+        return await save_memory(host, slot, guest, new)
     if guest is not None and not record.saved and record.tier is None:
         await write_files(host, guest, new)
         return await seal(host, new)
@@ -117,13 +152,15 @@ async def capture(host: Host, slot: Slot, new: CheckpointRecord) -> CheckpointRe
 
 async def duplicate(host: Host, former: CheckpointRecord, new: CheckpointRecord) -> CheckpointRecord:
     """Fill a draft with the state that another checkpoint holds."""
-    await launching.verify(host, former)
+    await readying.verify(host, former)
     await asyncio.to_thread(host.checkpoints.duplicate, former.id, new.id)
     return dataclasses.replace(new, memory=former.memory, size_bytes=former.size_bytes, digest=former.digest)
 
 
 async def write_files(host: Host, guest: Guest, new: CheckpointRecord) -> None:
-    path: Path = host.checkpoints.begin(new.id) / LAYER
+    """Write the guest's tar of its changes into a draft. Call `seal` next."""
+    path = host.checkpoints.begin(new.id) / CHANGES
+    link_layer(guest, path.parent)
     room = 2 * new.build.disk_mb * MIB + _TAR_OVERHEAD
     with (
         guest.channel.open("layer.export") as stream,

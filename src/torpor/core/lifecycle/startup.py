@@ -83,7 +83,8 @@ async def _sweep(host: Host) -> None:
         commits.collect(host, connection, here)
         return set(connection.scalars(sa.select(checkpoints.table.c.id).where(here)))
 
-    await asyncio.to_thread(host.checkpoints.sweep, await host.records.write(write))
+    await asyncio.to_thread(host.checkpoints.sweep, kept := await host.records.write(write))
+    host.ready.start(kept)
 
 
 async def _adopt(host: Host) -> None:

@@ -11,7 +11,7 @@ from torpor.core import moves
 from torpor.core.builds import image_of
 from torpor.core.host import Host, operation
 from torpor.core.idempotency import Receipt, no_receipt
-from torpor.core.lifecycle import attaching, launching, resting, saving
+from torpor.core.lifecycle import attaching, launching, readying, resting, saving
 from torpor.core.lifecycle.attaching import locked_for
 from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.moves import Move
@@ -22,9 +22,10 @@ from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
 
 @operation
 async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] = no_receipt) -> SandboxRecord:
-    async with locked_for(host, sandbox_id, Move.STOP) as slot:
+    async with locked_for(host, sandbox_id, Move.STOP) as slot, contextlib.AsyncExitStack() as spares:
         if slot.record.state is State.STOPPED:
             return slot.record
+        spares.enter_context(host.ready.recycling())
         await resting.ensure_saved(host, slot)
         async with (
             saving.draft(host, slot.record, CheckpointKind.STOP, memory=False) as new,
@@ -43,8 +44,11 @@ async def stop(host: Host, sandbox_id: str, *, receipt: Receipt[SandboxRecord] =
                 "reason": None,
             }
             values |= {"instance_id": None, "checkpoint_id": made.id, **attaching.NO_TIMERS}
-            await commit(host, Change(slot, "stopped", adds=[made], **values), receipt=receipt)
+            await commit(
+                host, Change(slot, "stopped", adds=[made], **values), receipt=receipt, wait_for_files=True
+            )
             await attaching.detach(host, slot, moves.refusal(slot.record, Move.USE))
+        await readying.prepare_start(host, made)
         return slot.record
 
 

@@ -104,7 +104,7 @@ def _keep_checkpoint(host: Host, connection: sa.Connection, record: SandboxRecor
         connection, table.c.sandbox_id == record.id, table.c.kind == checkpoints.CheckpointKind.ASK
     )
     # The newest stays whatever its size, and those before it while together they fit in `disk_mb`.
-    sizes = itertools.accumulate(each.size_bytes for each in reversed(mine[-KEPT_CHECKPOINTS:-1]))
+    sizes = itertools.accumulate(each.held_bytes for each in reversed(mine[-KEPT_CHECKPOINTS:-1]))
     kept = 1 + sum(size <= record.spec.disk_mb * MIB for size in sizes)
     if len(mine) > kept:
         old = table.c.id.in_([each.id for each in mine[:-kept]])

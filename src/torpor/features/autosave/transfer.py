@@ -201,6 +201,7 @@ class BackgroundSave:
                     raise
             else:
                 self._cleanup.callback(self._writer.close)
+                saving.link_layer(self._guest, folder)
                 self._base = base.id if base else None
                 break
         return b"".join(self._writer.digests)
@@ -215,7 +216,8 @@ class BackgroundSave:
         def doubted(name: str) -> bool:
             return name.endswith(TABLE) or (folder / name).stat().st_mtime_ns > sealed_at
 
-        found = self._host.checkpoints.verify(base.id, base.digest, wanted=doubted)
+        found = self._host.checkpoints.manifest(base.id, base.digest)
+        self._host.checkpoints.verify_flat(base.id, found, to_restore=False, wanted=doubted)
         return {folder / name: file for name, file in found.files.items()}
 
     def _take(self, data: bytes) -> None:

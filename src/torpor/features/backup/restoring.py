@@ -5,20 +5,22 @@ from __future__ import annotations
 import dataclasses
 import secrets
 import shutil
-from collections import defaultdict
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from torpor import durable, faults, wire
-from torpor.checkpoints import manifest
+from torpor.checkpoints import local, manifest
 from torpor.checkpoints.archive import fetch, save
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.manifests import Manifest
-from torpor.checkpoints.archive.parallel import Progress, no_progress
 from torpor.checkpoints.archive.store import Archive
 from torpor.checkpoints.artifacts import Artifacts
+from torpor.checkpoints.chunks.parallel import Progress, no_progress
 from torpor.checkpoints.local import LocalCheckpoints
+from torpor.checkpoints.mapped import MappedFiles
 from torpor.core.home_checks import RESTORING
 from torpor.core.settings import KEY_FILE, HostSettings, existing_key
 from torpor.errors import ConflictError, DamagedError, InvalidError, NotFoundError
@@ -34,7 +36,16 @@ from torpor.records.sandboxes import Tier
 from torpor.toolchain.process import run
 
 # What an empty home may hold: locks, logs and caches.
-_HARMLESS = {wire.LOCK, wire.SOCKET, "start.lock", "daemon.log", "artifacts", "booted", "lost+found"}
+_HARMLESS = {
+    wire.LOCK,
+    wire.SOCKET,
+    "start.lock",
+    "daemon.log",
+    "artifacts",
+    "booted",
+    "mapped",
+    "lost+found",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,11 +119,11 @@ class _Restorer:
         self._staging.mkdir(0o700)
         for name in ("checkpoints", "volumes"):
             (home / name).mkdir(0o700)
-        self._local = LocalCheckpoints(home / "checkpoints")
+        self._local = LocalCheckpoints(home / "checkpoints", MappedFiles(home / "mapped"))
 
-    def _fetch(self, targets: dict[str, Path]) -> None:
+    def _fetch(self, targets: dict[str, Path], seeds: Sequence[tuple[str, str, str]] = ()) -> None:
         with target.backup_errors():
-            fetch.fetch(self._chunks, self._manifest, targets, self._progress)
+            fetch.fetch(self._chunks, self._manifest, targets, self._progress, seeds)
 
     def run(self, about: target.About) -> Contents:
         self._fetch({target.HOME: self._staging / target.HOME})
@@ -156,7 +167,8 @@ class _Restorer:
 
     def _restore_checkpoints(self, connection: sa.Connection, contents: Contents, key: bytes) -> None:
         """Put each checkpoint back in its tier, leaving the former home's part of the archive alone."""
-        box, alike = sandboxes.table.c, defaultdict(list)
+        box, restored = sandboxes.table.c, dict[str, str]()  # the first checkpoint of each label
+        latest: dict[tuple[str, bool], str] = {}  # by sandbox, of memory and of files
         sunk = set(connection.scalars(sa.select(box.checkpoint_id).where(box.tier == Tier.ARCHIVE)))
         connection.execute(archived.table.delete())
         durable.write(self._home / OWN_ARCHIVE, f"restored-{secrets.token_hex(6)}\n".encode())
@@ -167,12 +179,15 @@ class _Restorer:
                 self._fetch({label: self._staging / label})
                 self._archive(connection, point, self._staging / label, key)
                 shutil.rmtree(self._staging / label)
-            else:
-                alike[label].append(point.id)
-        self._fetch({label: self._local.folder(ids[0]) for label, ids in alike.items()})
-        for first, *others in alike.values():
-            for other in others:
-                self._local.duplicate(first, other)
+            elif label in restored:
+                self._local.duplicate(restored[label], point.id)
+            else:  # it shares chunks with these again, or the home could be many times its former size
+                near = filter(None, (point.parent_id, latest.get((point.sandbox_id, point.memory))))
+                seeds = [(self._manifest.name, "", str(self._local.folder(each))) for each in near]
+                self._fetch({label: self._local.folder(point.id)}, seeds)
+                restored[label] = latest[point.sandbox_id, point.memory] = point.id
+            if (folder := self._local.folder(point.id)).exists():
+                checkpoints.recount(connection, point.id, local.parts(folder), time.time())
 
     def _archive(self, connection: sa.Connection, point: CheckpointRecord, folder: Path, key: bytes) -> None:
         location = StorageSettings.load().location(self._home, key)
@@ -180,9 +195,10 @@ class _Restorer:
             Path(location.url.removeprefix("file://")).mkdir(0o700, parents=True, exist_ok=True)
         needed = [self._home / "artifacts" / digest for digest in metadata.needs(point.build, point.memory)]
         sources = [save.Source(path.name, str(path), shared=True) for path in needed if path.exists()]
-        sources.append(save.Source(metadata.CHECKPOINT, str(folder)))
+        text = (folder / manifest.NAME).read_bytes()
+        sources.append(save.Source.of_checkpoint(metadata.CHECKPOINT, folder, text))
         owner = sandboxes.get(connection, point.sandbox_id)
-        about = metadata.for_archive(point, owner, (folder / manifest.NAME).read_text())
+        about = metadata.for_archive(point, owner, text.decode())
         (archive := Archive(location)).check(writing=True)
         with archive.chunk_store(point.project_id) as chunk_store:
             save.save(chunk_store, point.id, sources, about, read_back=False)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from torpor import sparse
 from torpor.checkpoints import manifest
 from torpor.errors import ConflictError, DamagedError, UnavailableError
 from torpor.features.storage.metadata import needs
@@ -144,10 +145,10 @@ def _link_checkpoint(home: Path, checkpoint_id: str) -> None:
     source, target = home / "checkpoints" / checkpoint_id, checkpoint_folder(home, checkpoint_id)
     if not target.exists():
         try:
-            names = manifest.parse((source / manifest.NAME).read_bytes()).files
+            paths = manifest.parse((source / manifest.NAME).read_bytes()).stored(source)
             target.mkdir()
-            for name in (*names, manifest.NAME):
-                os.link(source / name, target / name)
+            for path in paths:
+                sparse.link_or_copy(path, target / path.name)
         except (FileNotFoundError, DamagedError):
             shutil.rmtree(target, ignore_errors=True)
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from torpor.checkpoints.archive import codec, manifests
+from torpor.checkpoints.archive import manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.location import Location
 from torpor.checkpoints.archive.manifests import Manifest
 from torpor.checkpoints.archive.store import Archive
+from torpor.checkpoints.chunks import codec
 from torpor.errors import DamagedError, InvalidError, UnavailableError
 from torpor.features.storage.settings import StorageSettings, normalise_url
 

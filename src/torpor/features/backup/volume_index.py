@@ -10,11 +10,13 @@ import base64
 import json
 from typing import NamedTuple
 
-from torpor.checkpoints.archive import codec, manifests
+from torpor.checkpoints.archive import manifests
 from torpor.checkpoints.archive.chunk_store import ChunkStore
-from torpor.checkpoints.archive.chunker import MAX_CHUNK
 from torpor.checkpoints.archive.listing import Entry
-from torpor.checkpoints.archive.manifests import PIECE, ZEROS, Tree
+from torpor.checkpoints.archive.manifests import Tree
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.chunker import MAX_CHUNK
+from torpor.checkpoints.chunks.recipes import PIECE, ZEROS
 
 OWNER_ATTRIBUTE = "user.torpor.owner"
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torpor import durable
-from torpor.checkpoints.archive import chunker
 from torpor.checkpoints.archive.chunk_store import ChunkStore
-from torpor.checkpoints.archive.manifests import PIECE, ZEROS
+from torpor.checkpoints.chunks import chunker
+from torpor.checkpoints.chunks.recipes import PIECE, ZEROS
 from torpor.features.backup.volume_index import OWNER_ATTRIBUTE, Node
 from torpor.runtime import owners
 

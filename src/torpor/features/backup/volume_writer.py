@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from torpor.checkpoints.archive import codec
 from torpor.checkpoints.archive.chunk_store import ChunkStore
 from torpor.checkpoints.archive.fetch import WINDOW_CHUNKS, write_at
-from torpor.checkpoints.archive.manifests import PIECE, ZEROS
-from torpor.checkpoints.archive.parallel import batches
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.parallel import batches
+from torpor.checkpoints.chunks.recipes import PIECE, ZEROS
 from torpor.features.backup.volume_index import Node
 from torpor.runtime import owners
 

@@ -179,8 +179,7 @@ class _Writer:
                 self._fetch(checkpoint)
             if blake3(text := (folder / manifest.NAME).read_bytes()).hexdigest() != checkpoint.digest:
                 raise DamagedError("its manifest has changed")
-            digests = {name: file.digest for name, file in manifest.parse(text).files.items()}
-            self._store(save.Source(label, str(folder), digests))
+            self._store(save.Source.of_checkpoint(label, folder, text))
         except (FileNotFoundError, DamagedError):
             what = f"checkpoint {checkpoint.name or checkpoint.id} of sandbox {checkpoint.sandbox_id}"
             self.result.problems.append(f"{what}: it is missing or damaged; run `torpor verify`")

@@ -13,10 +13,11 @@ from pydantic import Field
 from torpor.core import principal
 from torpor.core.builds import BASE
 from torpor.core.host import Host
+from torpor.core.lifecycle import commits
 from torpor.errors import ForbiddenError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import FromImage, ImageConfig, Install, Recipe, Run, Warm
-from torpor.records import images
+from torpor.records import checkpoints, images
 from torpor.records.images import table
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,99}")
@@ -51,6 +52,7 @@ class Image(ImageConfig):
     egress: list[str] | None = None  # what `start` may reach until it is ready
     start_env: dict[str, str] = Field({}, exclude=True)  # it may hold build arguments, so no answer shows it
     agent_id: str | None = None  # the agent key that gave it this name; None for an admin
+    checkpoint_id: str | None = None  # the files that a commit put over the file that `digest` names
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -146,35 +148,46 @@ async def check_may_put(host: Host, project_id: str, names: Sequence[str]) -> No
         _require_may_put(name, await host.records.read(partial(_family, project_id=project_id, name=name)))
 
 
-async def put(host: Host, project_id: str, image: Image, names: Sequence[str]) -> Image:
-    """Store the image under all of the names or none, as the current caller.
+def write(
+    host: Host, connection: sa.Connection, project_id: str, image: Image, names: Sequence[str]
+) -> list[Image]:
+    """Store the image under these names, as the current caller. Pass those that it replaced to `release`.
 
     A name that already has this very image keeps its date.
     """
+    replaced = []
+    for name in names:
+        _require_may_put(name, _family(connection, project_id, name))
+        named = image.model_copy(update={"name": name, "agent_id": principal.agent_id()})
+        replaced += (former := _read(connection, project_id, table.c.name == name))
+        if not (former and former[0].model_copy(update={"built_at": image.built_at}) == named):
+            images.put(connection, project_id, named.stored)
+            host.events.add(connection, project_id, None, "image_built", {"image": name})
+    return replaced
 
-    def write(connection: sa.Connection) -> list[Image]:
-        replaced = []
-        for name in names:
-            _require_may_put(name, _family(connection, project_id, name))
-            named = image.model_copy(update={"name": name, "agent_id": principal.agent_id()})
-            replaced += (former := _read(connection, project_id, table.c.name == name))
-            if not (former and former[0].model_copy(update={"built_at": image.built_at}) == named):
-                images.put(connection, project_id, named.stored)
-                host.events.add(connection, project_id, None, "image_built", {"image": name})
-        return replaced
 
-    for former in await host.records.write(write):
-        if former.digest != image.digest:
-            host.builds.forget(former.digest)
+async def release(host: Host, gone: Sequence[Image], successor: Image | None = None) -> None:
+    """Let go of images that have left the catalogue. Their files stay while anything needs them."""
+    for image in gone:
+        if not successor or image.digest != successor.digest:
+            host.builds.forget(image.digest)
+    if ids := [image.checkpoint_id for image in gone if image.checkpoint_id]:
+        these = checkpoints.table.c.id.in_(ids)
+        await commits.remove_files(host, await host.records.write(lambda c: commits.collect(host, c, these)))
+
+
+async def put(host: Host, project_id: str, image: Image, names: Sequence[str]) -> Image:
+    """Store the image under all of the names or none."""
+    await release(host, await host.records.write(lambda c: write(host, c, project_id, image, names)), image)
     return await get(host, project_id, image.name)
 
 
 async def remove(host: Host, project_id: str, names: Sequence[str]) -> list[Image]:
-    """Remove all of the names or none. A file is collected once no sandbox or checkpoint needs it."""
+    """Remove all of the names or none."""
     if BASE in names:
         check_name(BASE)
 
-    def write(connection: sa.Connection) -> list[Image]:
+    def delete(connection: sa.Connection) -> list[Image]:
         removed = []
         for name in names:
             if not (_NAME.fullmatch(name) and (found := _read(connection, project_id, table.c.name == name))):
@@ -185,6 +198,5 @@ async def remove(host: Host, project_id: str, names: Sequence[str]) -> list[Imag
             removed += found
         return removed
 
-    for image in (removed := await host.records.write(write)):
-        host.builds.forget(image.digest)
+    await release(host, removed := await host.records.write(delete))
     return removed

@@ -19,7 +19,7 @@ from torpor.core.ids import new_id
 from torpor.core.lifecycle import launching
 from torpor.errors import ConflictError
 from torpor.features.egress.feature import Egress
-from torpor.features.images import pulls
+from torpor.features.images import committing, pulls
 from torpor.features.images.catalogue import Image
 from torpor.features.processes import commands
 from torpor.images.builder import Command, Log
@@ -59,7 +59,9 @@ class StepRunner:
     async def pull(self, reference: str, login: Login | None, folder: Path, log: Log) -> None:
         await pulls.pull(self.host, self.access, reference, login, folder, self.limit, log)
 
-    async def local_image(self, name: str, *, or_registry: bool) -> tuple[Blob, ImageConfig] | None:
+    async def local_image(
+        self, name: str, workspace: Path, *, or_registry: bool
+    ) -> tuple[Blob, ImageConfig, list[Blob]] | None:
         if (image := await self.find(name)) is None:
             return None
         # Or an agent could call an image `python:3.12`, and have it run with an admin's arguments and egress.
@@ -71,7 +73,12 @@ class StepRunner:
                 code="image_ambiguous",
             )
         digest = (await self.host.builds.image(self.project_id, name)).digest
-        return Blob(self.host.artifacts.path(digest), digest), image.config
+        layers = (
+            await committing.as_layers(self.host, image.checkpoint_id, workspace)
+            if image.checkpoint_id
+            else []
+        )
+        return Blob(self.host.artifacts.path(digest), digest), image.config, layers
 
     async def run(self, image: Blob, command: Command, log: Log, layer: Path) -> int:
         host = self.host

@@ -91,7 +91,7 @@ class Quotas(Feature):
 
         One that a pause, a migration or a recovery needs is never refused, since that would lose state.
         """
-        if checkpoint.kind in (CheckpointKind.MANUAL, CheckpointKind.GUEST):
+        if checkpoint.kind in (CheckpointKind.MANUAL, CheckpointKind.GUEST, CheckpointKind.IMAGE):
             _check_stored(connection, checkpoint.project_id, self.of(connection, checkpoint.project_id))
 
 
@@ -111,7 +111,7 @@ def running(connection: sa.Connection, project_id: str) -> tuple[int, int]:
 def stored(connection: sa.Connection, project_id: str) -> int:
     point = checkpoints.table.c
     return int(
-        connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(point.project_id == project_id)) or 0
+        connection.scalar(sa.select(sa.func.sum(point.held_bytes)).where(point.project_id == project_id)) or 0
     )
 
 

@@ -123,6 +123,8 @@ def guest_folder(folder: Path, images: dict[str, ImageInfo], host: str) -> Sandb
         config = json.loads(bundle.read_bytes())
         sources = {Path(each["destination"]).name: Path(each["source"]).name for each in config["mounts"]}
         image = Path(config["annotations"]["dev.gvisor.spec.rootfs.source"]).name
+        if (folder / "image").is_symlink():  # its root is a layer over this
+            image = (folder / "image").readlink().name
         digests |= {"image": image, "interpreter": sources["python"], "agent": sources["agent"]}
         sizes = {
             "cores": _number(r"TORPOR_CORES=(\d+)", " ".join(config["process"]["env"])),

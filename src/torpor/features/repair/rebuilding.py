@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from torpor.checkpoints import local
 from torpor.core import home_contents
 from torpor.core.builds import image_of
 from torpor.core.ids import recovered_name
@@ -151,6 +152,9 @@ class Rebuilder:
             if owner.checkpoint_id and (former := checkpoints.get(connection, owner.checkpoint_id)):
                 checkpoints.update(connection, former.id, kind=_lasting(former.kind))
             owner = sandboxes.update(connection, owner, **resting)
+        if point.kind is CheckpointKind.IMAGE and not images.is_committed_as(connection, point.id):
+            point = dataclasses.replace(point, kind=CheckpointKind.MANUAL, name=recovered_name(point.id))
+            self.lost.append(f"checkpoint {point.name}: it was a committed image, whose name is gone")
         if point.id not in (owner.checkpoint_id, owner.autosave_id):  # or the daemon would collect it
             name = point.name or (recovered_name(point.id) if owner.state is State.TERMINATED else None)
             point = dataclasses.replace(point, kind=_lasting(point.kind), name=name)
@@ -159,6 +163,9 @@ class Rebuilder:
             checkpoints.insert(connection, point)
         except ConflictError:
             checkpoints.insert(connection, point := dataclasses.replace(point, name=recovered_name(point.id)))
+        with contextlib.suppress(OSError, DamagedError):  # it is only in the archive
+            sizes = local.parts(self._home / "checkpoints" / point.id)
+            checkpoints.recount(connection, point.id, sizes, point.created_at)
         self.added.append(f"checkpoint {point.name or point.id}")
 
     def _is_behind(self, owner: SandboxRecord, point: CheckpointRecord) -> bool:

@@ -19,7 +19,7 @@ from torpor.core.lifecycle.commits import Change, commit
 from torpor.core.slots import Slot
 from torpor.errors import DamagedError, NotFoundError, TorporError
 from torpor.features.storage.transfers import Transfers
-from torpor.records import archived, checkpoints, copies, sandboxes
+from torpor.records import archived, checkpoints, copies, parts, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
 
@@ -87,10 +87,15 @@ class Archiver:
         ).first()
         held = 0
         if self._settings.disk_tier_size is not None:
+            here, ready = (
+                self._host.cluster.holds(),
+                sa.exists().where(box.checkpoint_id == point.id, box.saved),
+            )
             held = (
-                connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(self._host.cluster.holds()))
+                connection.scalar(sa.select(sa.func.sum(point.size_bytes)).where(here, ready, point.memory))
                 or 0
             )
+            held += parts.total(connection, sa.select(point.id).where(here))
         return (row[0], row[1]) if row else None, int(held)
 
     def _pressed(self, held_bytes: int) -> bool:
@@ -147,5 +152,6 @@ class Archiver:
             aside = host.checkpoints.set_aside(checkpoint.id)
             faults.point("archive-folder-dropped")
             await asyncio.to_thread(discard, aside)
+            host.ready.review()
             await host.records.write(lambda connection: copies.drop(connection, checkpoint.id, host.name))
         return True

@@ -16,7 +16,7 @@ from torpor.errors import TorporError
 from torpor.features.storage import collecting, pressure, retention
 from torpor.features.storage.archiving import Archiver
 from torpor.features.storage.transfers import Transfers
-from torpor.records import archived
+from torpor.records import archived, checkpoints
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import after_commit
 from torpor.records.sandboxes import SandboxRecord
@@ -88,7 +88,10 @@ class Storage(Feature):
         await self.archiver.sink(slot.record.checkpoint_id or "", why="asked", locked=slot)
 
     async def fetch_checkpoint(self, checkpoint: CheckpointRecord) -> None:
-        await self.transfers.fetch(checkpoint)
+        seeds = await self.host.records.read(lambda connection: checkpoints.alike(connection, checkpoint))
+        await self.transfers.fetch(
+            checkpoint, [each for each in seeds if self.host.checkpoints.folder(each).exists()]
+        )
         self._archive_soon()
 
     async def fetch_artifact(self, project_id: str, digest: str) -> None:

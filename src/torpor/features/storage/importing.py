@@ -18,12 +18,14 @@ from torpor import durable, faults
 from torpor.checkpoints import manifest
 from torpor.checkpoints.archive import export as file_format
 from torpor.checkpoints.artifacts import discard
+from torpor.checkpoints.chunks import recipes
 from torpor.checkpoints.manifest import Manifest
+from torpor.checkpoints.segments import chain
 from torpor.core.builds import image_of
 from torpor.core.host import Host, coded_errors
 from torpor.core.idempotency import Receipt
 from torpor.core.ids import new_id
-from torpor.core.lifecycle import commits, creating, launching
+from torpor.core.lifecycle import commits, creating, launching, saving
 from torpor.errors import DamagedError, InvalidError, UnavailableError
 from torpor.features.storage import metadata
 from torpor.features.storage.metadata import CheckpointMetadata
@@ -94,15 +96,16 @@ async def _import(
         host.events.add(connection, request.project_id, planned.id, "imported", {"from": about.sandbox_id})
 
     needed = metadata.needs(about.build, contents.memory)
-    with _arriving(transfers, needed):
+    with _arriving(transfers, needed), host.ready.using(checkpoint.id):
         lacking = {digest for digest in needed if not await asyncio.to_thread(host.artifacts.whole, digest)}
         try:
             # The home may have a file from another project, which knowing its digest must not give away.
             claimed = {digest for digest in needed - lacking if not host.builds.is_built_in(digest)}
             await _unpack(host, reader, checkpoint, lacking, claimed)
+            checkpoint = await _store(host, checkpoint)
             faults.point("import-unpacked")
             await host.cluster.share_checkpoint(checkpoint)
-            guest = await launching.start_guest(host, planned, checkpoint, verified=True)
+            guest = await launching.start_guest(host, planned, checkpoint)
             started = [(planned, guest)]
             (record,) = await creating.register(
                 host, started, None, lambda c, made: receipt(c, made[0]), also
@@ -133,6 +136,7 @@ def _parse(header: object, reader: file_format.Reader) -> tuple[CheckpointMetada
     found = {entry.path: (entry.kind, entry.size) for entry in reader.trees.get(metadata.CHECKPOINT, ())}
     if (
         found != expected
+        or any(file.chunked or name.endswith(recipes.SUFFIXES) for name, file in contents.files.items())
         or (contents.artifacts, contents.runtime) != (about.build.digests, about.build.runtime)
         or image_of(about.build).digest != about.build.image
         or about.spec.runtime != about.build.runtime
@@ -186,6 +190,17 @@ async def _plan(
 
 def _has_digest(path: Path, digest: str) -> bool:
     return durable.digest(path) == digest
+
+
+async def _store(host: Host, checkpoint: CheckpointRecord) -> CheckpointRecord:
+    """Store the files that have arrived as those of any new checkpoint."""
+    folder = host.checkpoints.folder(checkpoint.id)
+    (folder / manifest.NAME).unlink()
+    try:
+        async with saving.sealing(host, checkpoint, flat=chain.is_chain(folder)) as sealer:
+            return await saving.finish(sealer, checkpoint)
+    except (ValueError, TypeError, AttributeError):
+        raise file_format.damaged(f"its {manifest.DETAILS} is not valid") from None
 
 
 async def _unpack(

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import sqlalchemy as sa
 from blake3 import blake3
 
 from torpor import faults
-from torpor.checkpoints import manifest
+from torpor.checkpoints import local, manifest
 from torpor.checkpoints.archive import jobs
+from torpor.checkpoints.archive.save import Source
 from torpor.checkpoints.artifacts import discard
 from torpor.core.host import Host
 from torpor.core.locks import NamedLocks
@@ -118,9 +119,8 @@ class Transfers:
         if not folder.exists() and await self.has(checkpoint.id):
             return 0
         text = await asyncio.to_thread(self._manifest_text, checkpoint)
-        digests = {name: file.digest for name, file in manifest.parse(text).files.items()}
-        own = {"label": metadata.CHECKPOINT, "path": str(folder), "digests": digests}
-        own |= await self._shared_with_former(checkpoint, digests)
+        source = Source.of_checkpoint(metadata.CHECKPOINT, folder, text)
+        own = dataclasses.asdict(source) | await self._shared_with_former(checkpoint, source.digests)
         shared = [
             {"label": digest, "path": str(path), "shared": True}
             for digest, path in (await metadata.artifacts_of(host, checkpoint)).items()
@@ -138,7 +138,7 @@ class Transfers:
         return int(result["new_bytes"])
 
     async def _shared_with_former(
-        self, checkpoint: CheckpointRecord, digests: dict[str, str]
+        self, checkpoint: CheckpointRecord, digests: Mapping[str, str]
     ) -> dict[str, Any]:
         """Name the files that an autosave shares with the one before it, which the archive may hold."""
         if checkpoint.kind is checkpoints.CheckpointKind.AUTOSAVE:
@@ -172,6 +172,7 @@ class Transfers:
 
         def record(connection: sa.Connection) -> None:
             checkpoints.update(connection, checkpoint.id, tier=Tier.DISK)
+            checkpoints.recount(connection, checkpoint.id, local.parts(staged), host.clock.now())
             archived.update(connection, checkpoint.id, since=host.clock.now())
             if host.cluster.shared:
                 copies.add(connection, checkpoint, host.name)

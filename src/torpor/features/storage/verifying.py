@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Collection
 
 from pydantic import BaseModel
 
 from torpor import durable
 from torpor.checkpoints.artifacts import size_of
+from torpor.checkpoints.chunks import recipes
+from torpor.checkpoints.chunks.reading import FileDamagedError, LostChunks
 from torpor.core.host import Host
 from torpor.errors import DamagedError, UnavailableError
 from torpor.features.storage.transfers import Transfers
@@ -16,6 +19,11 @@ from torpor.records import archived, checkpoints, sandboxes
 from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
+
+_SHARED_DAMAGE = (
+    "it has changed, and these checkpoints need it; put it back from a backup, or delete them. Later saves "
+    "do not rely on it"
+)
 
 
 class Damage(BaseModel):
@@ -39,12 +47,22 @@ async def verify(transfers: Transfers, project_id: str) -> Verification:
     return check.report
 
 
+def _chunks_in(error: DamagedError) -> tuple[int, str] | None:
+    """The inode and path of the damaged file, if it is one that checkpoints share."""
+    if isinstance(cause := error.__cause__, FileDamagedError) and cause.path.suffix in recipes.SUFFIXES:
+        with contextlib.suppress(OSError):
+            return cause.path.stat().st_ino, str(cause.path)
+    return None
+
+
 class _Check:
     def __init__(self, transfers: Transfers, project_id: str) -> None:
         self._transfers, self._project_id = transfers, project_id
         self._host: Host = transfers.host
         self._points: list[CheckpointRecord] = []
         self._living: list[SandboxRecord] = []
+        self._seen: LostChunks = {}
+        self._shared: dict[int, tuple[str, list[str]]] = {}  # damaged files and their checkpoints, by inode
         self.report = Verification()
 
     async def run(self) -> None:
@@ -52,8 +70,10 @@ class _Check:
         local = [each for each in self._points if each.tier is Tier.DISK]
         with self._transfers.tracked("verify", self._project_id) as transfer:
             for checkpoint in local:
-                transfer.report(self.report.bytes, sum(each.size_bytes for each in local))
+                transfer.report(self.report.bytes, sum(each.held_bytes for each in local))
                 await self._checkpoint(checkpoint)
+            for path, points in self._shared.values():
+                self._add(path, _SHARED_DAMAGE, points)
             builds = [each.build for each in self._points] + [each.build for each in self._living]
             for digest, part in {d: part for build in builds for part, d in build.digests.items()}.items():
                 await self._artifact(part, digest)
@@ -76,13 +96,17 @@ class _Check:
     async def _checkpoint(self, checkpoint: CheckpointRecord) -> None:
         host, folder = self._host, self._host.checkpoints.folder(checkpoint.id)
         self.report.objects += 1
-        self.report.bytes += checkpoint.size_bytes
+        self.report.bytes += checkpoint.held_bytes
         try:
-            await asyncio.to_thread(host.checkpoints.verify, checkpoint.id, checkpoint.digest)
+            await asyncio.to_thread(host.checkpoints.verify, checkpoint.id, checkpoint.digest, self._seen)
         except DamagedError as error:
             # It may have been superseded or archived while it was read.
             if await host.records.read(lambda connection: checkpoints.get(connection, checkpoint.id)):
-                if not await self._transfers.has(checkpoint.id):
+                if not (is_archived := await self._transfers.has(checkpoint.id)) and (
+                    pack := _chunks_in(error)
+                ):
+                    self._shared.setdefault(pack[0], (pack[1], []))[1].append(checkpoint.id)
+                elif not is_archived:
                     self._add(str(folder), error.message, [checkpoint.id])
                 elif folder.exists():
                     advice = "the archive has a copy, which is fetched if you delete this folder"

@@ -199,9 +199,18 @@ class _Tally:
 
     def _add_storage(self) -> None:
         query, period, now = self._query, self._by.period, self._host.clock.now()
-        for source, ended_at in ((released, released.c.ended_at), (checkpoints.table, sa.null())):
-            columns = source.c.sandbox_id, source.c.size_bytes, source.c.created_at, ended_at
-            found = sa.select(*columns).where(*query.covers(source), source.c.created_at <= query.until)
+        point = checkpoints.table.c
+        for source, size_bytes, began_at, ended_at in (
+            (released, released.c.size_bytes, released.c.created_at, released.c.ended_at),
+            (
+                checkpoints.table,
+                point.held_bytes,
+                sa.func.coalesce(point.held_since, point.created_at),
+                sa.null(),
+            ),
+        ):
+            columns = source.c.sandbox_id, size_bytes, began_at, ended_at
+            found = sa.select(*columns).where(*query.covers(source), began_at <= query.until)
             if source is released:
                 found = found.where(ended_at > query.since)
             for sandbox_id, size, start, ended in self._connection.execute(found):

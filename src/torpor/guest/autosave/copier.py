@@ -15,6 +15,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import system
 from ..streams import CallError
 from ..trees import host_disk, layer, tar
 from ..trees.pack import read_xattrs
@@ -25,7 +26,6 @@ from . import wire
 from .changes import UPPER, Change, Changes
 from .wire import BLOCK_BYTES, DIGEST_BYTES, block_count
 
-_IMAGE = b"/.torpor/image"
 _ZEROS = bytes(BLOCK_BYTES)
 _SMALL_BLOCKS = 16  # a file with at most this many is always read whole
 _CHECKED_BLOCKS = 4096  # blocks read between checks that a large file still exists
@@ -225,7 +225,7 @@ def _version(status: os.stat_result) -> int:
 
 def _in_image(parts: Parts) -> bool:
     try:
-        return try_lstat(b"/".join((_IMAGE, *parts))) is not None
+        return any(try_lstat(b"/".join((top, *parts))) for top in system.lowers)
     except OSError:  # such as a path that is too long; a needless whiteout does no harm
         return True
 

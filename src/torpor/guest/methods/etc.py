@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Iterable
 from typing import Any
 
 from .. import system
@@ -27,9 +28,11 @@ PATHS = tuple(_DEFAULTS)
 _ID = rb"sb[a-z2-7]{14}"  # saved files may come from any sandbox
 _MAX_BYTES = 32 << 20
 
+put_off = False  # until saved files have been unpacked, since those may need all of the disk
 
-def remove() -> None:
-    for path in PATHS:
+
+def remove(paths: Iterable[str] = PATHS) -> None:
+    for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)
 
@@ -43,7 +46,7 @@ async def remove_image_copies() -> None:
 
 @agent.on_config
 def follow_name(former: dict[str, Any]) -> None:
-    if agent.config["id"] != former.get("id"):
+    if agent.config["id"] != former.get("id") and not put_off:
         update(former.get("id"))
 
 

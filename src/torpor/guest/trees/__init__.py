@@ -4,5 +4,6 @@ Nothing here blocks for long: work is a generator that yields between short step
 run. Paths are bytes, because a name need not be text.
 
 `walk` lists a tree, `tar` has the headers, `pack` and `unpack` convert, `place` makes writes atomic, `layer`
-is the stored form of the writable layer, `errors` explains failures, and `host_disk` checks for space.
+is the stored form of the writable layer, `differences` compares that with the image, `errors` explains
+failures, and `host_disk` checks for space.
 """

@@ -13,22 +13,20 @@ import errno
 import math
 import os
 import stat
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Sequence
 
 from ..streams import CallError
-from . import host_disk, tar
-from .pack import CHUNK, UNFINISHED, Packer
+from . import tar
+from .pack import UNFINISHED, Packer
 from .tar import Member, Parts
 from .unpack import Unpacker
-from .walk import GONE, Node, closing, finish, names, open_folder, remove, try_lstat, walk
+from .walk import closing, finish, names, remove, try_lstat, walk
 
 VERSION = 1
+MOUNTED_AT = "/.torpor/root"  # the folder of the image that shows a saved layer, if the guest has one
 
 _WHITEOUT, _OPAQUE, _KIND = b".wh.", b".wh..wh..opq", b"TORPOR.kind"
 _PAGE = bytes(4096)
-
-# A path, what is there now, and what the image has there. None stands for nothing.
-Difference = tuple[Parts, str | None, str | None]
 
 
 def is_whiteout(status: os.stat_result) -> bool:
@@ -67,17 +65,32 @@ def records_of(parts: Parts) -> dict[bytes, bytes]:
     return {_KIND: b"literal"} if parts and parts[-1].startswith(_WHITEOUT) else {}
 
 
-def export(upper: bytes, image: bytes, omitted: Container[Parts] = ()) -> Generator[bytes, None, None]:
+def hidden_by(member: Member) -> tuple[Parts, bool] | None:
+    """The path that a member removes, and whether it only empties it. None for a member that adds one."""
+    parts, kind = member.parts, member.records.get(_KIND)
+    if not parts or not parts[-1].startswith(_WHITEOUT) or kind == b"literal":
+        return None
+    if parts[-1] == _OPAQUE and kind != b"whiteout":
+        return parts[:-1], True
+    if (name := parts[-1].removeprefix(_WHITEOUT)) in (b"", b".", b".."):
+        raise tar.malformed("a whiteout names no file")
+    return (*parts[:-1], name), False
+
+
+def export(
+    upper: bytes, lowers: Sequence[bytes], omitted: Container[Parts] = ()
+) -> Generator[bytes, None, None]:
+    """The tar of `upper`. The `lowers` are what it lies over: the image, and any saved layer."""
     yield header()
     packer = Packer(exact=True)
-    # For each folder on the way down, whether the image shows through it. gVisor marks every removed
-    # path and most new folders, whether or not the image has them; only marks that hide something count.
-    merged = [True]
+    # For each folder on the way down, the lowers that show through it. gVisor marks every removed
+    # path and most new folders, whether or not a lower has them; only marks that hide something count.
+    merged = [list(lowers)]
     for node in walk(upper, enter=lambda node: is_kept(node.parts)):
         if not is_kept(node.parts) or node.parts in omitted:
             continue
         del merged[len(node.parts) + 1 :]
-        below = try_lstat(b"/".join((image, *node.parts))) if merged[-1] else None
+        below = {top: found for top in merged[-1] if (found := try_lstat(b"/".join((top, *node.parts))))}
         if is_whiteout(node.status):
             if below:
                 yield whiteout(node.parts)
@@ -85,11 +98,11 @@ def export(upper: bytes, image: bytes, omitted: Container[Parts] = ()) -> Genera
             continue
         yield from packer.add(node, records_of(node.parts))
         if node.is_folder:
-            merged.append(below is not None and stat.S_ISDIR(below.st_mode))
+            merged.append([top for top, found in below.items() if stat.S_ISDIR(found.st_mode)])
             if merged[-1] and node.parts:
                 with contextlib.suppress(FileNotFoundError), closing(node.open()) as folder:
                     if is_opaque(folder):
-                        merged[-1] = False
+                        merged[-1] = []
                         yield opaque(node.parts)
     yield tar.END
 
@@ -111,19 +124,13 @@ class Importer(Unpacker):
             raise CallError("format_too_new", message, "DamagedError")
 
     def admit(self, member: Member) -> bool:
-        parts, kind = member.parts, member.records.get(_KIND)
-        if any(parts[: len(mount)] == mount for mount in self._mounts):
+        if any(member.parts[: len(mount)] == mount for mount in self._mounts):
             return False
-        if not parts or not parts[-1].startswith(_WHITEOUT) or kind == b"literal":
+        if (hidden := hidden_by(member)) is None:
             return True
-        if parts[-1] == _OPAQUE and kind != b"whiteout":
-            hidden = names(self.folder(parts[:-1]))
-        elif (name := parts[-1].removeprefix(_WHITEOUT)) in (b"", b".", b".."):
-            raise tar.malformed("a whiteout names no file")
-        else:
-            hidden = [name]
-        for name in hidden:
-            self._remove((*parts[:-1], name))
+        parts, only_inside = hidden
+        for each in [(*parts, name) for name in names(self.folder(parts))] if only_inside else [parts]:
+            self._remove(each)
         return False
 
     def _remove(self, parts: Parts) -> None:
@@ -151,74 +158,3 @@ class Importer(Unpacker):
                     super().write(descriptor, data[start:low], offset + start)
                     start = high
         super().write(descriptor, data[start:], offset + start)
-
-
-def differences(upper: bytes, image: bytes, under: Parts = ()) -> Generator[Difference | None, None, None]:
-    """Every path at or below `under` that is not as in the image, sorted by parts. None marks a step."""
-    stack: list[tuple[Parts, int | None, int | None, Iterator[bytes], contextlib.ExitStack]] = []
-
-    def enter(parts: Parts, new: Node | None, old: Node | None, merged: bool) -> None:
-        stack.append((parts, None, None, iter(()), opened := contextlib.ExitStack()))
-        here, there = (
-            opened.enter_context(closing(open_folder(node.name, node.parent)))
-            if node and node.is_folder
-            else None
-            for node in (new, old)
-        )
-        found = set() if here is None else set(names(here))
-        if there is not None and (here is None or not merged or is_opaque(here)):
-            found |= set(names(there))
-            covered.add(parts)
-        stack[-1] = (parts, here, there, iter(sorted(found)), opened)
-
-    covered: set[Parts] = set()  # the image's folders that do not show through
-    try:
-        enter((), Node((), -1, upper, os.lstat(upper)), Node((), -1, image, os.lstat(image)), True)
-        while stack:
-            above, here, there, rest, opened = stack[-1]
-            if not (name := next(rest, b"")):
-                stack.pop()
-                opened.close()
-                continue
-            parts = (*above, name)
-            if not is_kept(parts) or parts[: len(under)] != under[: len(parts)]:
-                continue
-            new, old = _node(parts, here), _node(parts, there)
-            try:
-                now, then = (yield from _fingerprint(new)), (yield from _fingerprint(old))
-                yield (parts, now, then) if now != then and len(parts) >= len(under) else None
-                if (new and new.is_folder) or (old and old.is_folder):
-                    enter(parts, new, old, above not in covered)
-            except OSError as error:
-                if error.errno not in (*GONE, errno.EINVAL):
-                    raise
-    finally:
-        for *_, opened in stack:
-            opened.close()
-
-
-def _node(parts: Parts, parent: int | None) -> Node | None:
-    if parent is None or not (status := try_lstat(parts[-1], parent)):
-        return None
-    return (
-        None
-        if is_whiteout(status) or stat.S_ISSOCK(status.st_mode)
-        else Node(parts, parent, parts[-1], status)
-    )
-
-
-def _fingerprint(node: Node | None) -> Generator[None, None, str | None]:
-    """Mode (in octal, with the type), owner and content, separated by spaces."""
-    import hashlib  # here, because every guest would pay for it in memory and boot time
-
-    if node is None:
-        return None
-    status, digest = node.status, hashlib.blake2b(digest_size=16)
-    if stat.S_ISLNK(status.st_mode):
-        digest.update(os.readlink(node.name, dir_fd=node.parent))
-    elif stat.S_ISREG(status.st_mode):
-        with closing(node.open()) as descriptor:
-            for offset in range(0, status.st_size, CHUNK):
-                digest.update(host_disk.pread(descriptor, CHUNK, offset))
-                yield
-    return f"{status.st_mode:o} {status.st_uid}:{status.st_gid} {digest.hexdigest()}"

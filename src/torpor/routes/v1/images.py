@@ -13,6 +13,7 @@ from torpor.bounds import Word
 from torpor.core.host import coded_errors
 from torpor.features.images import catalogue
 from torpor.features.images.catalogue import Image
+from torpor.features.images.committing import commit_image
 from torpor.features.images.feature import Images
 from torpor.images.recipe import Recipe
 from torpor.routes.access import Operator, Read, Run
@@ -28,6 +29,10 @@ _MAX_UNSENT = 4 << 20
 class Order(Body):
     name: Word | None = None
     recipe: Recipe
+
+
+class Commit(Body):
+    name: Word
 
 
 class Upload(BaseModel):
@@ -95,6 +100,13 @@ async def build_image(call: Run, body: Order) -> Response:
             build.cancel()
 
     return json_lines(lines())
+
+
+@router.post("/sandboxes/{sandbox}/commit")
+async def commit_sandbox(call: Run, sandbox: str, body: Commit) -> Image:
+    """Make an image of a sandbox's present files. The sandbox goes on."""
+    found = await call.sandbox(sandbox)
+    return image_for(call, await call.once(Image, lambda r: commit_image(call.host, found.id, body.name, r)))
 
 
 @router.get("/images")

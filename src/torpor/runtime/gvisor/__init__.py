@@ -18,7 +18,7 @@ from torpor import durable
 from torpor.runtime.base import Runtime
 from torpor.runtime.enclosed import EnclosedRuntime
 from torpor.runtime.gvisor import cpu, self_test
-from torpor.runtime.gvisor.direct import PAGES
+from torpor.runtime.gvisor.direct import PAGES, STATE
 from torpor.runtime.gvisor.instance import GvisorInstance
 from torpor.toolchain import Artifact, Effort, Progress
 from torpor.toolchain.cache import silent
@@ -26,11 +26,19 @@ from torpor.toolchain.runsc import builds, choice
 
 WAY_OUT = "run `torpor setup --upgrade` where gVisor's releases or TORPOR_RUNSC_MIRROR can be reached"
 
+_LARGE_STATE_BYTES = 8 << 20
+
 
 class Gvisor(EnclosedRuntime, Runtime):
     name = "gvisor"
+    mounts_layers = True
     checked_late = frozenset({PAGES})
     instance = GvisorInstance
+
+    def cores_to_restore(self, folder: Path) -> float:
+        """A large state takes one to decode and one to collect garbage. Sharing them slows each restore."""
+        is_large = (state := folder / STATE).exists() and state.stat().st_size > _LARGE_STATE_BYTES
+        return 2 if is_large else super().cores_to_restore(folder)
 
     @functools.cached_property
     def _portable(self) -> bool:

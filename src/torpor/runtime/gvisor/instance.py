@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
@@ -22,8 +23,12 @@ from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
 from torpor.runtime.process_stats import CpuCounter, private_bytes
 from torpor.toolchain.runsc.builds import Build, build_of
 
+_LAYER = "layer"
+
 
 class GvisorInstance(EnclosedInstance):
+    large_files = (direct.STATE, direct.PAGES)
+
     def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
         super().__init__(folder, cache, cgroups)
         self._volumes = VolumeMounts(folder, self._enclosure)
@@ -39,9 +44,17 @@ class GvisorInstance(EnclosedInstance):
         self._build: Build
         self._driver: CommandDriver
 
+    @property
+    def layer(self) -> Path | None:
+        return link if (link := self._folder / _LAYER).exists() else None
+
     async def prepare(self, launch: Launch) -> None:
         self._folder.mkdir(parents=True)
         self._runsc.symlink_to(launch.program)
+        if launch.layer is not None:
+            os.link(launch.layer, self._folder / _LAYER)
+            (self._folder / "image").symlink_to(launch.image)  # for `torpor repair`
+            launch = dataclasses.replace(launch, image=self._folder / _LAYER)
         await self._choose_driver()
         cpu.mark(self._folder, portable=launch.variant == cpu.PORTABLE and cpu.can_hide(self._build))
         bundle.write(self._folder, launch, self._build)
@@ -187,6 +200,7 @@ class GvisorInstance(EnclosedInstance):
         self._build = await asyncio.to_thread(build_of, artifact)
         self.reset_before_save = KEEPS_CONNECTIONS in self._build.flags
         kind = direct.SocketDriver if self._build.version in direct.RELEASES else CommandDriver
+        self.only_appends = kind is direct.SocketDriver
         self._driver = kind(self._enclosure, artifact, self._build)
 
     async def _control(self, method: str, *, mark: bool) -> bool:

@@ -3,6 +3,7 @@
 instance            one QEMU, seen from the daemon
 machine             settings, QEMU's command line, and what a checkpoint records of them
 starting, saving    the files that QEMU starts on, and the writing of a checkpoint
+bases, qcow2        memory and disk as a shared base and its changes, and the disks' format
 jail                the script that confines QEMU and starts its helper
 file_server         the helper's server for volumes
 json_pipe           calls to QEMU's monitor, and to `VmInit` in the guest

@@ -25,7 +25,7 @@ from torpor.runtime.disk_writes import DiskWrites
 from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.microvm import jail, machine, saving, starting
 from torpor.runtime.microvm.json_pipe import CallRefused, JsonPipe
-from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine, MicrovmSettings
+from torpor.runtime.microvm.machine import WRITABLE, Machine, MicrovmSettings
 from torpor.runtime.process_stats import cpu_seconds, private_bytes
 
 _MONITOR_SECONDS = 120
@@ -98,6 +98,7 @@ class MicrovmInstance(EnclosedInstance):
         await asyncio.to_thread(starting.for_restore, self._folder, folder)
         with host_disk.blamed_if_full(self._folder), self._translate_errors("restore"):
             await self._start(saved, boot=False)
+            await starting.load(saved, self._monitor, self._qemu, folder, _MONITOR_SECONDS)
             await self._first_answer()
 
     async def freeze(self) -> None:
@@ -180,7 +181,7 @@ class MicrovmInstance(EnclosedInstance):
     async def _start(self, made: Machine, *, boot: bool) -> None:
         (self._folder / "machine.json").write_text(made.model_dump_json())
         argv = [*made.arguments(boot=boot), "-name", self.id]
-        order = {"argv": argv, "disks": [(name, name in WRITABLE) for name in DISKS]}
+        order = {"argv": argv, "disks": made.disks}
         try:
             pipe = os.open(self._folder / "start", os.O_WRONLY | os.O_NONBLOCK)
         except OSError:
@@ -241,6 +242,6 @@ class MicrovmInstance(EnclosedInstance):
             if step in ("boot", "restore"):
                 raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error
             raise UnavailableError(f"the guest died: {why}", code="sandbox_died") from error
-        except (CallRefused, TimeoutError) as error:
+        except (CallRefused, TimeoutError, ValueError) as error:
             why = f"{str(error) or 'it does not answer'} {self.last_words()}".strip()
             raise TorporError(f"QEMU could not {step} the guest: {why}", code=f"{step}_failed") from error

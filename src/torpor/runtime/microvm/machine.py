@@ -17,11 +17,14 @@ from torpor.units import MIB
 
 Accelerator = Literal["kvm", "tcg"]
 
-VERSION = 1
+VERSION = 2
 KVM = Path("/dev/kvm")
-MEMORY, DEVICES = "memory", "devices"  # in a checkpoint, beside the two writable disks
-DISKS = ("image", "system", "disk.qcow2", "state.qcow2")
-WRITABLE = DISKS[2:]
+# A checkpoint's files. Without `DISK_BASE` or `MEMORY_CHANGES`, the other of each pair is whole.
+DISK_BASE, DISK = "disk.base", "disk.qcow2"
+MEMORY, MEMORY_CHANGES = "memory", "memory.changes"
+STATE, DEVICES = "state.qcow2", "devices"
+DISKS = ("image", "system", DISK, STATE)
+WRITABLE = (DISK, STATE)
 KERNEL_MB = 64  # what the guest's kernel takes, on top of `memory_mb`
 INSTEAD = (
     "Use a host with working KVM, or the runtime gvisor. For tests alone, TORPOR_MICROVM_ACCEL=tcg emulates "
@@ -66,6 +69,11 @@ class Machine(BaseModel):
     def memory_bytes(self) -> int:
         return (self.memory_mb + KERNEL_MB) * MIB
 
+    @property
+    def disks(self) -> list[tuple[str, bool]]:
+        """The files that QEMU is given open, from `jail.FIRST_DISK` on, and whether it may write each."""
+        return [(name, name in WRITABLE) for name in (*DISKS, *({DISK_BASE} & {*self.mapped}))]
+
     def arguments(self, *, boot: bool, program: str = "/program", run: str = "/run") -> list[str]:
         """QEMU's command line. The paths are those inside the jail."""
         memory = f"id=ram,size={self.memory_bytes},mem-path={run}/{MEMORY},share=off,readonly=on,rom=off"
@@ -94,10 +102,16 @@ class Machine(BaseModel):
             # The guest's flushes can be ignored, since only a checkpoint's copy outlives the machine.
             kind = "qcow2,cache=unsafe,discard=unmap,werror=report" if name in WRITABLE else "raw,readonly=on"
             drive = f"id=disk{number},if=none,file=/dev/fdset/{number},file.locking=off,auto-read-only=off"
+            if name == DISK and DISK_BASE in self.mapped:
+                base = jail.FIRST_DISK + len(DISKS)
+                argv += ["-add-fd", f"fd={base},set={base}"]
+                kind += (
+                    f",backing.driver=qcow2,backing.file.filename=/dev/fdset/{base},backing.file.locking=off"
+                )
             argv += ["-add-fd", f"fd={number},set={number}", "-drive", f"{drive},format={kind}"]
             argv += ["-device", f"virtio-blk-pci,drive=disk{number},num-queues=1"]
         if not boot:
-            return [*argv, "-incoming", f"file:{run}/{DEVICES}"]
+            return [*argv, "-incoming", "defer"]
         kernel = _KERNEL + (" mitigations=off" if self.accelerator == "tcg" else "")
         return [*argv, "-kernel", f"{program}/vmlinux", "-initrd", f"{run}/initramfs", "-append", kernel]
 

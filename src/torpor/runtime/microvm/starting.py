@@ -1,19 +1,22 @@
-"""The files that QEMU starts on, in an instance's folder. Everything here blocks."""
+"""The files that QEMU starts on, in an instance's folder. All but `load` blocks."""
 
 from __future__ import annotations
 
+import asyncio
 import importlib.util
 import marshal
 import os
 import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from torpor import sparse
 from torpor.runtime.base import STATE_MB, Launch
+from torpor.runtime.microvm import bases
 from torpor.runtime.microvm.json_pipe import JsonPipe
-from torpor.runtime.microvm.machine import DEVICES, MEMORY, WRITABLE, Machine
-from torpor.runtime.microvm.saving import SAVING, copy_file
+from torpor.runtime.microvm.machine import DEVICES, DISK_BASE, MEMORY, WRITABLE, Machine
+from torpor.runtime.microvm.saving import SAVING
 from torpor.toolchain import cpio, qemu
 from torpor.toolchain.process import run
 
@@ -54,13 +57,21 @@ def for_boot(instance: Path, launch: Launch, machine: Machine) -> None:
 
 def for_restore(instance: Path, checkpoint: Path) -> None:
     for name in WRITABLE:
-        copy_file(checkpoint / name, instance / name)
+        sparse.copy_file(checkpoint / name, instance / name)
+    # Links of its own, since the checkpoint may be deleted while the guest runs.
     for name in (MEMORY, DEVICES):
-        try:  # a link of its own, since the checkpoint may be deleted while the guest runs
-            os.link(checkpoint / name, instance / "run" / name)
-        except OSError:
-            copy_file(checkpoint / name, instance / "run" / name)
+        sparse.link_or_copy(checkpoint / name, instance / "run" / name)
+    if (checkpoint / DISK_BASE).exists():
+        sparse.link_or_copy(checkpoint / DISK_BASE, instance / DISK_BASE)
     _let_read(instance, MEMORY, DEVICES)
+
+
+async def load(
+    machine: Machine, monitor: JsonPipe, qemu: int, checkpoint: Path, seconds: float, run: str = "/run"
+) -> None:
+    """Give a waiting QEMU the rest of a checkpoint's memory, and its devices' state. It then runs."""
+    await asyncio.to_thread(bases.load_memory, machine, qemu, checkpoint)
+    await monitor.call("migrate-incoming", seconds, uri=f"file:{run}/{DEVICES}")
 
 
 def _let_read(instance: Path, *names: str) -> None:
@@ -68,20 +79,24 @@ def _let_read(instance: Path, *names: str) -> None:
         (instance / "run" / name).chmod(0o644)
 
 
-def _files(folder: Path, place: str) -> Iterator[tuple[str, bytes]]:
+def _files(folder: Path, place: str) -> Iterator[tuple[str, bytes | PurePosixPath]]:
     for path in sorted(folder.rglob("*")):
-        if path.is_file():
+        if path.is_symlink() and path.readlink().is_absolute():
+            yield f"{place}/{path.relative_to(folder)}", PurePosixPath(path.readlink())
+        elif path.is_file():
             yield f"{place}/{path.relative_to(folder)}", path.read_bytes()
 
 
-def _with_bytecode(files: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+def _with_bytecode(
+    files: Iterator[tuple[str, bytes | PurePosixPath]],
+) -> Iterator[tuple[str, bytes | PurePosixPath]]:
     """The files, with a .pyc after each module if the host has the guest's version of Python.
 
     Compiling the guest agent would otherwise be most of an emulated boot.
     """
     for path, data in files:
         yield path, data
-        if path.endswith(".py") and sys.implementation.cache_tag == _GUEST_PYTHON:
+        if isinstance(data, bytes) and path.endswith(".py") and sys.implementation.cache_tag == _GUEST_PYTHON:
             folder, _, name = path.removesuffix(".py").rpartition("/")
             code = compile(data, f"/{path}", "exec", dont_inherit=True, optimize=0)
             unchecked = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + importlib.util.source_hash(data)

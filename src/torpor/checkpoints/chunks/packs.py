@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from torpor.checkpoints.archive import codec
-from torpor.checkpoints.archive.codec import Codec
+from torpor.checkpoints.chunks import codec
+from torpor.checkpoints.chunks.codec import Codec
 
 VERSION = 1
 NAME_PATTERN = r"[0-9a-f]{36}"
 MAX_TABLE_BYTES = 4 << 20
+FULL_BYTES, FULL_CHUNKS = 16 << 20, 16384  # a pack ends when it has been given either
 
 _ROW = struct.Struct("<32sI")
 _DIGEST_BYTES = 32

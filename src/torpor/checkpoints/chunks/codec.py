@@ -10,7 +10,7 @@ from typing import TypeVar
 import zstandard
 from blake3 import blake3
 
-from torpor.checkpoints.archive.chunker import MAX_CHUNK
+from torpor.checkpoints.chunks.chunker import MAX_CHUNK
 from torpor.errors import DamagedError
 
 # Every version keeps this frame, so that a newer object can be told from a damaged one.
@@ -21,6 +21,10 @@ _NONCE_BYTES = 12
 _LEVEL = 1
 
 Bytes = TypeVar("Bytes", bytes, memoryview)
+
+
+class Compressed(bytes):
+    """A chunk in the form that a pack holds, but not encrypted. It moves between packs as it is."""
 
 
 def damaged(what: str, problem: str) -> DamagedError:
@@ -79,6 +83,10 @@ class Codec:
             self._naming_key = derive(key + project.encode(), "names")
             self._cipher = AESGCM(derive(key + project.encode(), "content"))
 
+    @property
+    def is_keyed(self) -> bool:
+        return self._cipher is not None
+
     def name(self, chunk: bytes) -> bytes:
         return (blake3(chunk, key=self._naming_key) if self._naming_key else blake3(chunk)).digest()
 
@@ -103,7 +111,7 @@ class Codec:
             return None
 
     def encode(self, name: bytes, chunk: bytes) -> bytes:
-        return self.seal(self._zstd()[0].compress(chunk), name)
+        return self.seal(chunk if isinstance(chunk, Compressed) else self._zstd()[0].compress(chunk), name)
 
     def decode(self, name: bytes, stored: bytes | memoryview) -> bytes | None:
         """The chunk, or None if these are not its bytes."""
@@ -122,3 +130,7 @@ class Codec:
             self._threads.zstd = zstandard.ZstdCompressor(_LEVEL), zstandard.ZstdDecompressor()
         pair: tuple[zstandard.ZstdCompressor, zstandard.ZstdDecompressor] = self._threads.zstd
         return pair
+
+
+PLAIN = Codec(None, "")
+"""The encoding on this host's disk, and in an archive without a key."""
