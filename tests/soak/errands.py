@@ -81,6 +81,8 @@ def run_approved(world, box):
 
     until(ended, PATIENCE)
     sandbox.set_egress(EGRESS)
+    # A recovery refuses one connection for each that it has lost. The denied command did not use that up.
+    sandbox.exec(["curl", "-sI", world.server.url], timeout=PATIENCE)
     write(world, box)
 
 

@@ -13,7 +13,7 @@ from soak.model import PATIENCE
 from torpor import TorporError
 
 _STARTING = ["guest-restored", "guest-kept", "guest-recorded"]
-_SAVING = ["checkpoint-written", "checkpoint-sealed"]
+_SAVING = ["checkpoint-written", "chunks-written", "checkpoint-sealed"]
 _ARCHIVING = ["archive-begun", "archive-saved", "archive-recorded", "archive-folder-dropped"]
 _RESTING = ["guest-frozen", *_SAVING, "rest-recorded", *_ARCHIVING]
 _WAKING = [*_STARTING, "wake-recorded", "fetch-arrived", "fetch-recorded", "fetch-published"]
@@ -25,11 +25,11 @@ POINTS = {
     "resume": _WAKING,
     "write": ["call-journalled", "completion-journalled", *_WAKING],
     "upload": ["call-journalled", "completion-journalled"],
-    "stop": _SAVING,
+    "stop": [*_SAVING, "layer-written", "copy-recycled", "copy-begun"],
     "start": _STARTING,
     "checkpoint": _SAVING,
     "fork": [*_SAVING, "fork-checkpointed", *_STARTING],
-    "rollback": _SAVING + _STARTING,
+    "rollback": [*_SAVING, "copy-begun", *_STARTING],
     "promote": _SAVING + _STARTING,
     "terminate": ["terminate-recorded"],
     "ask": ["approval-asked", *_SAVING],

@@ -128,6 +128,9 @@ def _clear(world):
             expect(f"checkpoint {checkpoint.id}", operations.Box(sandbox, False).look(), contents)
         checkpoint.delete()
     Sandbox.create().terminate()  # which refills the pool
+    for path in (world.home.path / "archive").rglob(".*.tmp"):  # a killed upload's; gc spares new ones
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(path, (0, 0))
     until(lambda: errands.collect(world, None) == 0, every=1)  # an upload may still hold a checkpoint
 
 

@@ -55,6 +55,13 @@ def terminate(world, box):
     world.boxes.remove(box)
 
 
+@operation(3, {"running"})
+def grow(world, box):
+    """Give it enough files that its next stop makes a layer, which then holds those that are checked too."""
+    grown = "mkdir -p many && cd many && touch $(seq 700)"
+    expect("the exit code", world.call("write", box.sandbox.exec, grown, timeout=PATIENCE).exit_code, 0)
+
+
 @operation(10, {"running"})
 def write(world, box):
     number = next(world.numbers)
