@@ -16,7 +16,7 @@ from torpor.channel import Channel, Stream
 from torpor.runtime.base import DETAILS, Launch
 from torpor.runtime.microvm import jail, saving, starting
 from torpor.runtime.microvm.json_pipe import JsonPipe
-from torpor.runtime.microvm.machine import DISKS, WRITABLE, Machine
+from torpor.runtime.microvm.machine import Machine
 from torpor.toolchain import qemu
 
 _SECONDS = 300
@@ -36,8 +36,8 @@ def _spawn(folder: Path, machine: Machine, program: Path, stack: contextlib.Exit
     given = {0: channel[1], 1: channel[1], jail.FILES: files[1], jail.NETWORK: network[1]}
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end.fileno(), n) for n, end in given.items()]
     actions.append((os.POSIX_SPAWN_OPEN, jail.CONSOLE, os.devnull, os.O_WRONLY, 0))
-    for number, name in enumerate(DISKS, jail.FIRST_DISK):
-        mode = os.O_RDWR if name in WRITABLE else os.O_RDONLY
+    for number, (name, writable) in enumerate(machine.disks, jail.FIRST_DISK):
+        mode = os.O_RDWR if writable else os.O_RDONLY
         actions.append((os.POSIX_SPAWN_OPEN, number, str(folder / name), mode, 0))
     _, *arguments = machine.arguments(boot=False, program=str(program), run=str(folder / "run"))
     argv = [*map(str, qemu.command(program, qemu.QEMU)), *arguments]
@@ -66,6 +66,7 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
         starting.for_restore(folder, checkpoint)
         pid, stream = _spawn(folder, machine, program, stack)
         await monitor.call("qmp_capabilities", _SECONDS)
+        await starting.load(machine, monitor, pid, checkpoint, _SECONDS, str(folder / "run"))
         await vm_init.call("thaw", _SECONDS, time=time.time_ns(), seed=os.urandom(32).hex())
         channel = Channel("", _no_calls, lambda _: None)
         channel.attach(stream, stream)
@@ -77,7 +78,9 @@ async def cycle(checkpoint: Path, scratch: Path, sandbox_id: str) -> tuple[float
         await vm_init.call("freeze", _SECONDS)
         await monitor.call("stop", _SECONDS)
         await saving.save(machine, monitor, pid, folder, saved, str(folder / "run"))
-        for path in (*saved.iterdir(), saved):
-            durable.sync(path)
-        durable.digest(saved)
+        for path in saved.iterdir():
+            if not ((checkpoint / path.name).exists() and path.samefile(checkpoint / path.name)):
+                durable.sync(path)
+                durable.digest(path)
+        durable.sync(saved)
         return (restored - began) * 1000, (time.perf_counter() - restored) * 1000

@@ -60,12 +60,16 @@ class BareGuest:
     def exec_argv(self, *command: str) -> list[str | Path]:
         return self._bare.argv("exec", self.name, *command)
 
-    def durable_checkpoint(self, folder: Path) -> tuple[float, float]:
-        """Milliseconds for writing and flushing one, and for hashing it."""
+    def checkpoint(self, folder: Path) -> float:
+        """Milliseconds for writing one, with no flush."""
         os.sync()
         folder.mkdir()
         options = f"--image-path={folder}", "--compression=none", "--leave-running"
-        written = timed(lambda: self._bare.run(self._bare.argv("checkpoint", *options, self.name)))
+        return timed(lambda: self._bare.run(self._bare.argv("checkpoint", *options, self.name)))
+
+    def durable_checkpoint(self, folder: Path) -> tuple[float, float]:
+        """Milliseconds for writing and flushing one, and for hashing it."""
+        written = self.checkpoint(folder)
         flushed = timed(lambda: list(map(durable.sync, (*folder.iterdir(), folder))))
         return written + flushed, timed(lambda: durable.digest(folder))
 

@@ -26,9 +26,9 @@ class _Baselines:
     restore: list[float] = field(default_factory=list)
 
 
-def reply(sandbox: Sandbox) -> None:
+def reply(sandbox: Sandbox) -> object:
     """The smallest call that the guest itself must answer."""
-    sandbox.processes()
+    return sandbox.processes()
 
 
 def against(
