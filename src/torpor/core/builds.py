@@ -98,11 +98,7 @@ class Builds:
         return checkpoint.build if checkpoint.memory else await self.fresh(spec, image_of(checkpoint.build))
 
     async def launch(self, project_id: str, build: GuestBuild, memory_mb: int, mounts: list[Mount]) -> Launch:
-        artifacts = self._artifacts
-        for part, digest in build.digests.items():
-            if not artifacts.known_whole(digest):
-                await self._check(project_id, build.runtime, part, digest)
-        paths = {part: artifacts.path(digest) for part, digest in build.digests.items()}
+        paths = {part: await self._checked_path(project_id, build, part) for part in build.digests}
         memory_mb = build.memory_mb or memory_mb
         return Launch(
             **paths,
@@ -115,9 +111,12 @@ class Builds:
 
     async def image_file(self, project_id: str, build: GuestBuild) -> Path:
         """The path of a build's image, checked."""
-        if not self._artifacts.known_whole(build.image):
-            await self._check(project_id, build.runtime, "image", build.image)
-        return self._artifacts.path(build.image)
+        return await self._checked_path(project_id, build, "image")
+
+    async def _checked_path(self, project_id: str, build: GuestBuild, part: str) -> Path:
+        if not self._artifacts.known_whole(digest := build.digests[part]):
+            await self._check(project_id, build.runtime, part, digest)
+        return self._artifacts.path(digest)
 
     async def _check(self, project_id: str, runtime: str, part: str, digest: str) -> None:
         artifacts = self._artifacts

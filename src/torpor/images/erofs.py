@@ -13,7 +13,7 @@ import os
 import stat
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torpor.errors import DamagedError
@@ -62,7 +62,11 @@ def contents(node: Node, parent: Node, slots: dict[Node, int]) -> bytes:
     """A folder's listing, or what any other node holds."""
     if not node.is_folder:
         return node.read()
-    *full, last = (data for data, _ in _folder_blocks({b".": node, b"..": parent, **node.children}, slots))
+    return _listing(_folder_blocks({b".": node, b"..": parent, **node.children}, slots))
+
+
+def _listing(blocks: Iterable[tuple[bytes, bytes]]) -> bytes:
+    *full, last = (data for data, _ in blocks)
     return b"".join(data.ljust(BLOCK, b"\0") for data in full) + last
 
 
@@ -102,7 +106,7 @@ def write(tree: Tree, target: Path) -> list[Parts]:
                 blocks = list(_folder_blocks({b".": node, b"..": parents[node], **node.children}, slots))
                 if any(BLOCK - len(data) + len(last) > _GVISOR_LAST_NAME for data, last in blocks[:-1]):
                     unlistable.append(parts)
-                listing = contents(node, parents[node], slots)
+                listing = _listing(blocks)
                 size, chunks = len(listing), iter([listing])
             inodes += inode(node, size, block, number, links[node])
             if size:
