@@ -132,7 +132,7 @@ def test_a_guest_on_a_layer_rests_forks_and_outlives_the_checkpoint_that_it_came
     files, before = source.checkpoint("files", memory=False), listing(source)
     source.terminate()
     used, sandbox = disk_used(home, "checkpoints", "mapped"), Sandbox.create(checkpoint="files")
-    assert disk_used(home, "checkpoints", "mapped") <= used
+    assert disk_used(home, "checkpoints", "mapped") < used + MIB  # a manifest, and no second layer
     _, who = start_counter(sandbox)
     sandbox.checkpoint()
     files.delete()
