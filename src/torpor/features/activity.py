@@ -19,6 +19,8 @@ class CommandActivity(Feature):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.pending: Counter[str] = Counter()
+        self.awaited: dict[str, Counter[str]] = {}  # the processes for which a `wait` is in progress
+        self.watchers: Counter[str] = Counter()  # of terminals
         self.ended_at: dict[str, float] = {}
         self.input_at: dict[str, float] = {}
 
@@ -32,6 +34,25 @@ class CommandActivity(Feature):
             if not self.pending[sandbox_id]:
                 del self.pending[sandbox_id]
             self.stamp(self.ended_at, sandbox_id)
+
+    @contextlib.contextmanager
+    def awaiting(self, sandbox_id: str, process: str) -> Iterator[None]:
+        self.awaited.setdefault(sandbox_id, Counter())[process] += 1
+        try:
+            yield
+        finally:
+            self.awaited[sandbox_id] -= Counter([process])
+            if not self.awaited[sandbox_id]:
+                del self.awaited[sandbox_id]
+            self.stamp(self.ended_at, sandbox_id)
+
+    @contextlib.contextmanager
+    def watching(self, sandbox_id: str) -> Iterator[None]:
+        self.watchers[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self.watchers -= Counter([sandbox_id])
 
     def stamp(self, times: dict[str, float], sandbox_id: str) -> None:
         if (slot := self.host.slots.get(sandbox_id)) and slot.guest:  # else nothing would remove it

@@ -54,6 +54,11 @@ class Process:
         self.markers: list[range] = []  # where each recovery has marked its output
         self.printed = Digest() if agent.config.get("recover") else None  # without the markers
 
+    @property
+    def is_job(self) -> bool:
+        """Whether it is meant to end, along with whatever it leaves running in its session."""
+        return not self.spec.get("service") and self.id != IMAGE_START and self.pid > 0
+
     def describe(self) -> dict[str, Any]:
         command = self.spec.get("command")
         return {

@@ -63,6 +63,7 @@ table = sa.Table(
     sa.Column("warning", sa.Text),
     sa.Column("agent_id", sa.String),
     sa.Column("migrating", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("wakes_for_job", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("ix_sandboxes_name", "project_id", "name"),
     sa.Index("ix_sandboxes_state", "state", "tier"),
 )
@@ -108,6 +109,7 @@ class SandboxRecord:
     # The daemon put it to sleep only to run it again: on another host, or on this one after a restart.
     # It keeps its place in quotas and its run timeout. Its `wake_at` is 0, which wakes it on any host.
     migrating: bool = False
+    wakes_for_job: bool = False  # whether idle sleep has set its `wake_at`
     number: int = 0
 
 
@@ -134,6 +136,7 @@ class SandboxFields(TypedDict, total=False):
     files_saved_at: float | None
     warning: str | None
     migrating: bool
+    wakes_for_job: bool
 
 
 def _from_row(row: sa.Row[Any]) -> SandboxRecord:

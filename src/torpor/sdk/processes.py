@@ -265,8 +265,11 @@ class AsyncProcess(BaseProcess):
                     yield item
 
     async def wait(self, timeout: Duration | None = None) -> Result:
-        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on."""
-        result = await _collect(self._read(seconds(timeout)))
+        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on.
+
+        The sandbox does not fall asleep by itself meanwhile.
+        """
+        result = await _collect(self._read(seconds(timeout), keep_awake=True))
         if _RECOVERED in result.stderr_bytes:  # it was rewound, so some of its output may have come twice
             return await _collect(self._read())
         return result

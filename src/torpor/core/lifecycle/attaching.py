@@ -20,7 +20,7 @@ from torpor.core.slots import Slot
 from torpor.errors import NotFoundError, TorporError, UnavailableError
 from torpor.records.sandboxes import RESTING, SandboxFields, State, Tier
 
-NO_TIMERS: SandboxFields = {"sink_at": None, "wake_at": None, "migrating": False}
+NO_TIMERS: SandboxFields = {"sink_at": None, "wake_at": None, "migrating": False, "wakes_for_job": False}
 
 _DURING_A_REPLAY = (Move.ROLLBACK, Move.UPDATE, Move.TERMINATE)
 

@@ -52,7 +52,8 @@ async def sleep(
     receipt: Receipt[SandboxRecord] = no_receipt,
 ) -> SandboxRecord:
     async with locked_for(host, sandbox_id, Move.SLEEP) as slot:
-        wake_at = slot.record.wake_at if wake_after is None else host.clock.now() + wake_after
+        former = None if slot.record.wakes_for_job else slot.record.wake_at
+        wake_at = former if wake_after is None else host.clock.now() + wake_after
         data = {"why": why} if why else {}
         return await rest(
             host, slot, State.SLEEPING, tier=tier, wait=wait, wake_at=wake_at, data=data, receipt=receipt
@@ -67,6 +68,7 @@ async def rest(
     tier: Tier = Tier.MEMORY,
     wait: bool = True,
     wake_at: float | None = None,
+    for_job: bool = False,
     migrating: bool = False,
     data: Mapping[str, Any] | None = None,
     kind: CheckpointKind = CheckpointKind.PAUSE,
@@ -84,7 +86,7 @@ async def rest(
     # A repeated sleep that keeps the timer does not call off a migration.
     migrating |= record.migrating and state is record.state and wake_at == record.wake_at
     values: SandboxFields = {"state": state, "wake_at": _AT_ONCE if migrating else wake_at}
-    values["migrating"] = migrating
+    values |= {"migrating": migrating, "wakes_for_job": for_job}
     if was_running:
         values |= {"tier": Tier.MEMORY, "sink_at": host.clock.now() + host.settings.memory_tier_time}
     if guest is not None and tier is not Tier.MEMORY:

@@ -91,7 +91,14 @@ async def sleep_on(
 
     data = {"why": "approval", "approval": approval.id}
     await resting.rest(
-        host, slot, State.SLEEPING, wake_at=slot.record.wake_at, data=data, first=first, receipt=last
+        host,
+        slot,
+        State.SLEEPING,
+        wake_at=slot.record.wake_at,
+        for_job=slot.record.wakes_for_job,
+        data=data,
+        first=first,
+        receipt=last,
     )
     faults.point("approval-asked")
 

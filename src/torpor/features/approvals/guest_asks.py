@@ -96,6 +96,10 @@ class GuestAsks(Feature):
         """How many `exec` calls only wait for a person, and so are no reason to stay awake."""
         return len({each.params["exec"] for each in self._waiting.get(sandbox_id, ())} - {None})
 
+    def askers(self, sandbox_id: str) -> set[str]:
+        """The processes that wait for a person."""
+        return {each.params.get("process") or "" for each in self._waiting.get(sandbox_id, ())}
+
     def detached(self, slot: Slot, guest: Guest) -> None:
         """Reset the guest's waiting calls, so that a sandbox on disk holds no task.
 

@@ -168,6 +168,7 @@ async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
                 state,
                 tier=Tier.DISK,
                 wake_at=slot.record.wake_at,
+                for_job=slot.record.wakes_for_job,
                 migrating=runs and wake,
                 data={"why": "move"},
             )

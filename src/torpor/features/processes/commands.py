@@ -258,6 +258,7 @@ async def output(
     follow: bool = True,
     owner: bool = False,
     generation: str | None = None,
+    keep_awake: bool = False,
 ) -> Output:
     """Yield a process's description, its output from `offset`, and its description at the end.
 
@@ -271,10 +272,17 @@ async def output(
         "owner": owner,
         "generation": generation,
     }
-    with host.use(CommandActivity).waiting(sandbox_id) if owner else contextlib.nullcontext():
+    activity = host.use(CommandActivity)
+    with contextlib.ExitStack() as stack:
+        if owner:
+            stack.enter_context(activity.waiting(sandbox_id))
+        elif keep_awake:
+            stack.enter_context(activity.awaiting(sandbox_id, process))
         async with contextlib.aclosing(_follow(host, sandbox_id, params)) as items:
             began = False
             async for item in items:
+                if not began and isinstance(item, ProcessInfo) and item.pty:
+                    stack.enter_context(activity.watching(sandbox_id))
                 if owner and began and isinstance(item, ProcessInfo):
                     _note_end(host, sandbox_id, item)
                 began = True

@@ -73,4 +73,5 @@ async def _wake(host: Host, sandbox_id: str) -> None:
             await ending.end(host, slot, "its ttl ran out")
         await attaching.reconcile(host, slot)
         if _is_due(host, slot.record.wake_at):
-            await resting.wake_locked(host, slot, "woke", {"why": "timer"})
+            why = "job" if slot.record.wakes_for_job else "timer"
+            await resting.wake_locked(host, slot, "woke", {"why": why})

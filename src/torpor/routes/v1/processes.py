@@ -142,11 +142,19 @@ async def read_output(
     follow: bool = True,
     owner: Annotated[bool, Query(description="Hold the process back as a pipe would.")] = False,
     generation: Annotated[str | None, Query(description="To go on after a broken connection.")] = None,
+    keep_awake: Annotated[bool, Query(description="Put off idle sleep while this is open.")] = False,
 ) -> Response:
     """Stream a process's output from `offset`."""
     found = await call.sandbox(sandbox)
     output = commands.output(
-        call.host, found.id, process, offset=offset, follow=follow, owner=owner, generation=generation
+        call.host,
+        found.id,
+        process,
+        offset=offset,
+        follow=follow,
+        owner=owner,
+        generation=generation,
+        keep_awake=keep_awake,
     )
     return Streamed(_records(output))
 
