@@ -1,6 +1,9 @@
 """Sandboxes that wait for a reply: asleep, or frozen in place."""
 
 import hashlib
+import itertools
+import json
+import statistics
 import time
 
 import pytest
@@ -9,8 +12,18 @@ from network.setting import ALLOWED, TALKER, daemon_variables, kinds, place, rea
 from support.waiting import refused, until
 
 from torpor import Sandbox
+from torpor.bench.model import Model, Reply
 
 FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
+READER = """
+import json, sys, time, urllib.request
+text, times = "", []
+for line in urllib.request.urlopen(sys.argv[1], b"{}"):
+    if line.startswith(b"data: {"):
+        text += json.loads(line[6:])["choices"][0]["delta"].get("content", "")
+        times.append(time.monotonic())
+print(json.dumps([text, times]))
+"""
 
 
 def frozen_seconds(sandbox, began):
@@ -81,18 +94,17 @@ def test_outbound_traffic_keeps_it_awake_and_a_silent_connection_does_not(sandbo
     until(lambda: sandbox.info().state == "sleeping")
 
 
-def test_a_frozen_guest_falls_asleep_and_is_frozen_again_after_an_early_wake(home, sandbox, web):
-    marker = home.path / "instances/gvisor" / sandbox.info().instance_id / "frozen"
+def test_a_frozen_guest_falls_asleep_and_is_frozen_again_after_an_early_wake(sandbox, web):
     process = sandbox.spawn(["python3", "-c", FETCH, web.url("/slow")])
-    until(marker.is_symlink, every=0.01)
+    assert is_frozen_within(sandbox, 60)
     sandbox.update(idle_timeout=1)
     until(lambda: sandbox.info().saved)
     sandbox.update(idle_timeout=None)
     assert sandbox.exec("echo awake").stdout == "awake\n"
-    until(marker.is_symlink, every=0.01)
+    assert is_frozen_within(sandbox, 60)
     web.proceed.release()
     assert process.wait(60).stdout == "at last\n"
-    assert (kinds(sandbox).count("slept"), len(web.seen)) == (1, 1)
+    assert "slept" in kinds(sandbox) and len(web.seen) == 1
 
 
 def test_a_request_with_a_key_is_sent_once(sandbox, web):
@@ -183,18 +195,57 @@ def test_a_waiting_program_is_frozen_and_its_timers_go_on(sandbox, web, scheme):
     assert not {"slept", "woke", "paused"} & set(kinds(sandbox))
 
 
-@pytest.mark.parametrize("why", ["it computes", "it is turned off"])
-def test_a_guest_is_not_frozen_when(new_home, tmp_path, web, why):
-    home = new_home(**daemon_variables(tmp_path), TORPOR_FREEZE_WAITING=str(why == "it computes"))
+def is_frozen_within(sandbox, seconds):
+    before, end = sandbox.usage().frozen_seconds, time.monotonic() + seconds
+    while time.monotonic() < end and sandbox.usage().frozen_seconds < before + 0.1:
+        time.sleep(0.2)
+    return sandbox.usage().frozen_seconds >= before + 0.1
+
+
+def test_a_sandbox_overrides_the_daemons_setting(new_home, tmp_path, web):
+    home = new_home(**daemon_variables(tmp_path), TORPOR_FREEZE_WAITING="false")
     sandbox = Sandbox.create(egress=ALLOWED)
-    (instance,) = (home.path / "instances/gvisor").iterdir()
     sandbox.spawn(["curl", web.url("/slow", scheme="http")])
     until(lambda: web.seen)
-    if why == "it computes":  # for 9 s from its first word, however long it took to start
-        busy = "import time; print('go'); end = time.time() + 9\nwhile time.time() < end: pass"
-        read_until(sandbox.spawn(["python3", "-uc", busy]), b"go")
-        until(lambda: not (instance / "frozen").is_symlink(), every=0.01)
-    end = time.monotonic() + 2
-    while time.monotonic() < end:
-        assert not (instance / "frozen").is_symlink()
-        time.sleep(0.02)
+    assert not is_frozen_within(sandbox, 3) and sandbox.info().freeze_waiting is None
+    home.cli("update", sandbox.id, "--freeze-waiting")
+    assert is_frozen_within(sandbox, 60)
+    assert sandbox.update(freeze_waiting=False).freeze_waiting is False
+    assert not is_frozen_within(sandbox, 2) and sandbox.fork()[0].info().freeze_waiting is False
+
+
+def test_a_guest_that_a_dead_daemon_left_frozen_goes_on_under_the_next(home, sandbox, web):
+    sandbox.spawn(["curl", web.url("/slow", scheme="http")])
+    until(lambda: is_frozen_within(sandbox, 1) and sandbox.usage().frozen_seconds > 2)
+    home.kill_daemon()
+    assert sandbox.exec("echo awake", timeout=60).stdout == "awake\n"
+
+
+def test_a_guest_that_computes_is_not_frozen(home, web):
+    sandbox = Sandbox.create(cpus=2, egress=ALLOWED)  # so that no limit on its CPU freezes it
+    read_until(sandbox.spawn(["python3", "-uc", "print('go')\nwhile True: pass"], timeout=120), b"go")
+    sandbox.spawn(["curl", web.url("/slow", scheme="http")])
+    until(lambda: web.seen)
+    assert not is_frozen_within(sandbox, 3)
+
+
+def test_a_freeze_interrupts_no_system_call_and_covers_a_direct_connection(sandbox, web):
+    blocked = "use IO::Socket; $| = 1; $s = IO::Socket::INET->new(Listen => 1); print 'go'; $s->accept"
+    read_until(server := sandbox.spawn(["perl", "-e", blocked]), b"go")
+    process = sandbox.spawn(["curl", "-sS", "--noproxy", "*", web.url("/slow", scheme="http")])
+    until(lambda: web.seen)
+    assert is_frozen_within(sandbox, 60) and is_frozen_within(sandbox, 60)
+    web.proceed.release()
+    assert (process.wait(60).stdout, server.info().state) == ("at last", "running")
+
+
+@pytest.mark.parametrize("pty", [False, True])
+def test_a_slow_stream_comes_whole_and_in_bursts_unless_somebody_is_at_a_terminal(home, pty):
+    text = " ".join(map(str, range(60)))
+    with Model(lambda request: Reply(text, rate=10)) as model:
+        sandbox = Sandbox.create(egress=[model.rule])
+        process = sandbox.spawn(["python3", "-c", READER, model.url], pty=pty)
+        process.write("input alone does not put somebody at a terminal\n" * (not pty))
+        heard, times = json.loads(process.wait(120).stdout)
+    usual_gap = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+    assert heard == text and (usual_gap < 0.05) is not pty

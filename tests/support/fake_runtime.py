@@ -83,6 +83,12 @@ class FakeInstance(Instance):
     async def thaw(self):
         self.frozen = False
 
+    def suspend(self):
+        pass
+
+    def unsuspend(self):
+        pass
+
     async def save(self, folder):
         assert self.frozen, "only a frozen guest can be saved"
         (folder / "memory").write_text("saved")

@@ -47,6 +47,7 @@ class Guest:
         self._switches: set[asyncio.Task[None]] = set()
         self._frozen_seconds = 0.0
         self._frozen_since = clock.steady() if instance.frozen else None
+        self._suspended = self._agent_found = False
         self._handler: Handler | None = None
         self._admitted = asyncio.Event()
         self.channel = Channel("", self._serve, self._broken)
@@ -130,6 +131,7 @@ class Guest:
 
     async def _freeze(self, reason: str) -> None:
         async with self._switching:
+            self.unsuspend()
             began = self._clock.steady()
             await self.instance.freeze()
             self._holds.add(reason)
@@ -151,6 +153,34 @@ class Guest:
         finally:
             with contextlib.suppress(TorporError):  # it has died, which the channel reports, or it is late
                 await self.release(reason)
+
+    def suspend(self) -> None:
+        """Stop a guest in which nothing runs, in a way that it cannot notice. It counts as frozen."""
+        if not (self._holds or self._switching.locked() or self._suspended):
+            self.instance.suspend()
+            self._suspended, self._frozen_since = True, self._clock.steady()
+
+    def unsuspend(self) -> None:
+        if self._suspended:
+            self._suspended, self._frozen_seconds, self._frozen_since = False, self.frozen_seconds(), None
+            self.instance.unsuspend()
+
+    async def activity(self) -> object:
+        """A value that changes whenever a program runs. None while anything does, or the guest is frozen."""
+        if self._holds:
+            return None
+        if not self.instance.sees_programs:
+            return (await self._call_quietly("activity")).get("switches")
+        if not self._agent_found:
+            self._agent_found = True
+            with contextlib.suppress(TorporError):  # an older agent counts as a program
+                if type(marker := (await self._call_quietly("autosave.marker")).get("marker")) is int:
+                    await self.instance.find_agent(marker)
+        return self.instance.activity()
+
+    async def _call_quietly(self, method: str) -> dict[str, Any]:
+        with self.channel.open(method, quietly=True) as stream:
+            return await stream.result()
 
     def limit_cpu(self, cpus: float | None) -> bool:
         """Limit the guest's CPU time. Returns False if the host's kernel cannot do it."""
@@ -202,6 +232,7 @@ class Guest:
         while True:
             async with self._switching:
                 if not self._holds:
+                    self.unsuspend()
                     with self._unthrottled():
                         return await self.instance.stall(marker, seconds, work)
             await asyncio.sleep(0.01)

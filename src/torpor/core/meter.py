@@ -92,7 +92,7 @@ class Meter:
             guest.metered = Reading(0, guest.instance.usage().cpu_seconds)
             return
         unseen = self._length(row, self._clock.steady()) - row.seconds
-        left_frozen = guest.instance.frozen and row.state == State.RUNNING
+        left_frozen = (guest.instance.frozen or guest.instance.found_suspended) and row.state == State.RUNNING
         guest.metered = Reading(guest.frozen_seconds() - unseen if left_frozen else 0, row.cpu_mark)
 
     async def beat(self) -> None:

@@ -19,7 +19,6 @@ from torpor.features.auth.sign_ins import SignIns
 from torpor.features.autosave.feature import Autosave
 from torpor.features.backup.feature import Backups
 from torpor.features.egress.feature import Egress
-from torpor.features.egress.freezing import WaitingGuestFreezer
 from torpor.features.egress.requests import OutboundRequests
 from torpor.features.guest_checkpoint import GuestCheckpoints
 from torpor.features.idle.feature import IdleSleep
@@ -38,6 +37,7 @@ from torpor.features.storage.feature import Storage
 from torpor.features.timers.deadlines import Deadlines
 from torpor.features.timers.run_timeout import RunTimeouts
 from torpor.features.volumes.feature import Volumes
+from torpor.features.waiting.feature import Waiting
 
 SINGLE_HOST: tuple[type[Feature], ...] = (
     # The two guards come first, so that a caller whom they refuse learns nothing from the other hooks.
@@ -58,8 +58,8 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     ConnectionApprovals,
     LastSeen,
     GuestAsks,
-    WaitingGuestFreezer,
     IdleSleep,
+    Waiting,
     Listeners,
     SignIns,
     OutboundRequests,

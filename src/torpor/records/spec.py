@@ -90,6 +90,7 @@ class Spec(BaseModel):
     secrets: list[str] = []
     volumes: dict[str, str] = {}
     idle_timeout: float | None = 1800
+    freeze_waiting: bool | None = None  # None follows the daemon's setting
     recover: bool = False
     extra: dict[str, Any] = {}  # further settings, under the name of the feature that reads them
 

@@ -38,6 +38,7 @@ class SandboxView(BaseModel):
     secrets: list[str]
     volumes: dict[str, str]
     idle_timeout: float | None
+    freeze_waiting: bool | None
     recover: bool
     instance_id: str | None
     checkpoint_id: str | None

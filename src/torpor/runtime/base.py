@@ -62,6 +62,7 @@ class Usage:
     guest_bytes: int = 0  # the part that `memory_mb` limits; 0 if the guest's own kernel sees to that
     processes: int = 0  # at least the guest's processes, if each is one of the host's too; else 0
     stalled: bool = False  # whether it is held up by `Instance.limit_memory`
+    kernel_seconds: float = 0  # the part of `cpu_seconds` that a kernel on the host took for the guest
 
 
 class Instance(ABC):
@@ -76,9 +77,11 @@ class Instance(ABC):
     writer: int
     gateway: Gateway
     frozen: bool
+    found_suspended = False  # by `adopt`, as when the former daemon died in a slice
     # Whether the caller must reset the connections at `gateway` before a save. A frozen guest takes that in,
     # and would otherwise wait on them for ever once it is restored.
     reset_before_save = False
+    sees_programs = False  # whether the host can tell when they run
     large_files: Collection[str] = ()  # those that every save writes anew
     only_appends = False  # whether a save writes them from start to end, so that they can be read meanwhile
 
@@ -104,6 +107,21 @@ class Instance(ABC):
     @abstractmethod
     async def thaw(self) -> None:
         """Let a frozen guest run again. Harmless when it is running already."""
+
+    @abstractmethod
+    def suspend(self) -> None:
+        """Stop a waiting guest's kernel at once. Unlike a freeze, it interrupts no system call."""
+
+    @abstractmethod
+    def unsuspend(self) -> None: ...
+
+    async def find_agent(self, marker: int) -> None:
+        """Leave the guest agent out of `activity` from now on. See `stall` for the `marker`."""
+        return
+
+    def activity(self) -> float | None:
+        """With `sees_programs`, a number that changes whenever a program runs. None while anything does."""
+        return None
 
     @abstractmethod
     async def save(self, folder: Path) -> None:

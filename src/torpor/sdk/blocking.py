@@ -440,7 +440,10 @@ class Process(BaseProcess):
         return finish(_Process.resize(self._as(_Process), rows, cols, idempotency_key=idempotency_key))
 
     def wait(self, timeout: Duration | None = None) -> Result:
-        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on."""
+        """Wait for it to exit. After `timeout` this raises `WaitTimeoutError`, and the process goes on.
+
+        The sandbox does not fall asleep by itself meanwhile.
+        """
         return finish(_Process.wait(self._as(_Process), timeout))
 
     def write(self, data: str | bytes, *, close: bool = False, idempotency_key: str | None = None) -> None:
@@ -519,6 +522,7 @@ class Sandbox(BlockingEventCalls):
         secrets: Sequence[str | BaseSecret] | None = None,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idle_timeout: Duration | Unset | None = UNSET,
+        freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | None = None,
         recover: bool | Unset = UNSET,
         if_exists: IfExists = "error",
@@ -546,6 +550,7 @@ class Sandbox(BlockingEventCalls):
                 secrets=secrets,
                 volumes=volumes,
                 idle_timeout=idle_timeout,
+                freeze_waiting=freeze_waiting,
                 ttl=ttl,
                 recover=recover,
                 if_exists=if_exists,
@@ -956,6 +961,7 @@ class Sandbox(BlockingEventCalls):
         name: str | Unset | None = UNSET,
         labels: Mapping[str, str] | Unset = UNSET,
         idle_timeout: Duration | Unset | None = UNSET,
+        freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | Unset | None = UNSET,
         memory_mb: int | Unset = UNSET,
         idempotency_key: str | None = None,
@@ -967,6 +973,7 @@ class Sandbox(BlockingEventCalls):
                 name=name,
                 labels=labels,
                 idle_timeout=idle_timeout,
+                freeze_waiting=freeze_waiting,
                 ttl=ttl,
                 memory_mb=memory_mb,
                 idempotency_key=idempotency_key,

@@ -19,6 +19,7 @@ class LifecycleCalls(SandboxHandle):
         name: str | Unset | None = UNSET,
         labels: Mapping[str, str] | Unset = UNSET,
         idle_timeout: Duration | Unset | None = UNSET,
+        freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | Unset | None = UNSET,
         memory_mb: int | Unset = UNSET,
         idempotency_key: str | None = None,
@@ -28,6 +29,7 @@ class LifecycleCalls(SandboxHandle):
             name=name,
             labels=labels,
             idle_timeout=seconds(idle_timeout),
+            freeze_waiting=freeze_waiting,
             ttl=seconds(ttl),
             memory_mb=memory_mb,
         )

@@ -43,6 +43,7 @@ class CreateOptions(TypedDict, total=False):
     secrets: Sequence[str | BaseSecret] | None
     volumes: Mapping[str, str | BaseVolume] | None
     idle_timeout: Duration | None
+    freeze_waiting: bool | None
     ttl: Duration | None
     recover: bool
     if_exists: IfExists
@@ -88,6 +89,7 @@ class AsyncSandbox(
         secrets: Sequence[str | BaseSecret] | None = None,
         volumes: Mapping[str, str | BaseVolume] | None = None,
         idle_timeout: Duration | Unset | None = UNSET,
+        freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | None = None,
         recover: bool | Unset = UNSET,
         if_exists: IfExists = "error",
@@ -120,7 +122,7 @@ class AsyncSandbox(
         )
         body = {key: value for key, value in optional.items() if value is not None}
         body |= given(cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, idle_timeout=seconds(idle_timeout))
-        body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists)
+        body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists, freeze_waiting=freeze_waiting)
         client = cls._connect()
         reply = await client.json("POST", "/sandboxes", body, key=idempotency_key)
         return cls(client, reply, created=reply.get("created", if_exists != "get"))

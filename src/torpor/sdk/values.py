@@ -138,3 +138,5 @@ class SandboxInfo(Value):
     """The moment of its newest saved files, as Unix time. None before the first save."""
     by_agent: bool = False
     """Whether an agent key made it. If not, an agent key can neither terminate it nor roll it back."""
+    freeze_waiting: bool | None = None
+    """Whether it is frozen while it waits for a reply. None follows the daemon's setting."""

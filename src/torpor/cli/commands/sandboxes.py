@@ -35,6 +35,9 @@ Volumes = Annotated[
 IdleTimeout = Annotated[
     str | None, typer.Option(metavar="TIME", help="Sleep when idle this long, or `never`.")
 ]
+FreezeWaiting = Annotated[
+    bool | None, typer.Option(help="Freeze it while it waits for a reply. Default: the daemon's setting.")
+]
 FromCheckpoint = Annotated[str | None, typer.Option(help="Begin from this checkpoint, not from an image.")]
 
 
@@ -73,6 +76,7 @@ def create(
     secrets: Secrets = None,
     volumes: Volumes = None,
     idle_timeout: IdleTimeout = None,
+    freeze_waiting: FreezeWaiting = None,
     ttl: Ttl = None,
     recover: Annotated[bool, typer.Option("--recover", help="Recover by itself after a crash.")] = False,
     if_exists: Annotated[str, typer.Option(help="`get` returns the sandbox that has the name.")] = "error",
@@ -84,7 +88,9 @@ def create(
         image=image, checkpoint=checkpoint, runtime=runtime, cpus=cpus, memory=memory, disk=disk
     )
     options |= settings(env=env, labels=labels, egress=egress, secrets=secrets, volumes=volumes)
-    options |= settings(idle_timeout=idle_timeout, ttl=ttl, recover=recover or None)
+    options |= settings(
+        idle_timeout=idle_timeout, ttl=ttl, recover=recover or None, freeze_waiting=freeze_waiting
+    )
     sandbox = torpor.Sandbox.create(
         name=named or name, if_exists=cast(Any, if_exists), idempotency_key=key, **options
     )
@@ -133,12 +139,14 @@ def update(
     labels: Labels = None,
     memory: Memory = None,
     idle_timeout: IdleTimeout = None,
+    freeze_waiting: FreezeWaiting = None,
     ttl: Ttl = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Change a sandbox's name, labels, memory or time limits."""
-    if not (changes := settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)):
+    """Change a sandbox's name, labels, memory, time limits or freezing."""
+    changes = settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)
+    if not (changes := changes | settings(freeze_waiting=freeze_waiting)):
         raise InvalidError("give something to change; `torpor update --help` lists the options")
     info = torpor.Sandbox.get(sandbox).update(idempotency_key=key, **changes)
     output.report(info, as_json, f"{info.id} is updated")

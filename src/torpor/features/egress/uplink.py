@@ -23,7 +23,6 @@ class EgressSettings(Section):
     upstream_proxy: str | None = None  # a URL, or `none` to ignore the host's proxy variables
     mirrors: str | list[str] = ""  # further URLs that may resolve to private addresses
     static_hosts: str | list[str] = ""  # NAME=ADDRESS, looked at before the host's resolver
-    freeze_waiting: bool = True
 
 
 def _words(setting: str | list[str]) -> list[str]:

@@ -132,6 +132,16 @@ async def save(stream: Stream) -> None:
                 work.abandon()
 
 
+def _marker() -> int:
+    _state.marker[0] = 1  # so that it is mapped on the host too
+    return ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))
+
+
+@agent.method("autosave.marker")
+async def marker(stream: Stream) -> dict[str, Any]:
+    return {"marker": _marker()}
+
+
 async def _run_step(work: Save, request: dict[str, Any]) -> dict[str, Any]:
     _state.changes.collect()
     if _state.audit_due and not request.get("stall"):
@@ -139,8 +149,7 @@ async def _run_step(work: Save, request: dict[str, Any]) -> dict[str, Any]:
     if request["step"] == "copy":
         caught_up = await work.copy()
         await _state.flush()
-        _state.marker[0] = 1  # so that it is mapped on the host too
-        return {"caught_up": caught_up, "marker": ctypes.addressof(ctypes.c_char.from_buffer(_state.marker))}
+        return {"caught_up": caught_up, "marker": _marker()}
     whole = await (work.cut_stalled(request["stall"]) if request.get("stall") else work.cut())
     disk = os.statvfs(UPPER)
     return {"whole": whole, "used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize}

@@ -1,50 +1,35 @@
-"""Waiting for an outside reply: the check that the guest is idle, and the relay of `torpor request`."""
+"""Waiting for an outside reply: the check that no program runs, and the relay of `torpor request`."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import os
+import re
 from typing import Any
 
 from ..agent import Caller, agent
+from ..spawner_client import program_pids
 from ..streams import CallError, Stream
 
-_SAMPLES, _SAMPLE_SECONDS = 6, 0.002
 _MAX_BODY_BYTES = 32 << 20
 
 
-def _runs(path: str) -> bool:
+@agent.method("activity")
+async def activity(stream: Stream) -> dict[str, Any]:
+    """Count how often Linux has switched from a program's thread. There is no count while one runs."""
+    switches = 0
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, 256).rpartition(b")")[2][1:2] in (b"R", b"D")
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return True  # it has just ended, and its parent has work to do
-
-
-def _anything_runs() -> bool:
-    try:
-        return any(
-            _runs(f"/proc/{pid}/task/{thread}/stat")
-            for pid in os.listdir("/proc")
-            if pid.isdigit() and pid != "1"
-            for thread in os.listdir(f"/proc/{pid}/task")
-        )
-    except OSError:
-        return True
-
-
-@agent.method("idle")
-async def idle(stream: Stream) -> dict[str, Any]:
-    """Report whether no thread is running. It samples several times, since a thaw briefly wakes them all."""
-    for _ in range(_SAMPLES):
-        await asyncio.sleep(_SAMPLE_SECONDS)
-        if not _anything_runs():
-            return {"idle": True}
-    return {"idle": False}
+        for pid in program_pids():
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{thread}/status", "rb") as file:
+                    status = file.read()
+                if re.search(rb"^State:\s+[RD]", status, re.MULTILINE):
+                    return {}
+                switches += int(thread) + sum(map(int, re.findall(rb"ctxt_switches:\s+(\d+)", status)))
+    except OSError:  # one has just ended, and its parent has work to do
+        return {}
+    return {"switches": switches}
 
 
 @agent.local_method("request")

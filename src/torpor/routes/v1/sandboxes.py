@@ -48,17 +48,19 @@ class CreateSandbox(Body):
     secrets: Annotated[list[Name], AtMost(64)] = []
     volumes: Mounts = {}
     idle_timeout: Seconds | None = 1800
+    freeze_waiting: bool | None = None
     ttl: Seconds | None = None
     recover: bool = False
     if_exists: Literal["error", "get"] = "error"
 
 
 class UpdateSandbox(Body):
-    """The settings to change. Null clears a name, a `ttl` or an `idle_timeout`."""
+    """The settings to change. Null clears a name, a `ttl`, an `idle_timeout` or `freeze_waiting`."""
 
     name: Name | None = None
     labels: Labels = {}
     idle_timeout: Seconds | None = None
+    freeze_waiting: bool | None = None
     ttl: Seconds | None = None
     memory_mb: MemoryMb = 1024
 

@@ -39,6 +39,12 @@ class IdleStop:
             self._timer = None
             self._signal(signal.SIGCONT)
 
+    def send(self, number: int) -> None:
+        """Signal the kernel, outside `begin` and `end`."""
+        if self._kernel is not None:
+            with contextlib.suppress(ProcessLookupError):  # it has died, which the channel reports
+                signal.pidfd_send_signal(self._kernel, number)
+
     def close(self) -> None:
         self.end()
         if self._kernel is not None:
@@ -52,6 +58,5 @@ class IdleStop:
 
     def _signal(self, number: int) -> None:
         if self._kernel is not None:
-            with contextlib.suppress(ProcessLookupError):  # it has died, which the channel reports
-                signal.pidfd_send_signal(self._kernel, number)
+            self.send(number)
             (timer_slack.remove if number == signal.SIGSTOP else timer_slack.add)(self._pid)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import signal
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
@@ -19,14 +20,16 @@ from torpor.runtime.gvisor import bundle, control, cpu, deleted, direct
 from torpor.runtime.gvisor.commands import KEEPS_CONNECTIONS, CommandDriver
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
+from torpor.runtime.gvisor.stubs import Stubs
 from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
-from torpor.runtime.process_stats import CpuCounter, private_bytes
+from torpor.runtime.process_stats import CpuCounter, cpu_seconds, is_stopped, private_bytes
 from torpor.toolchain.runsc.builds import Build, build_of
 
 _LAYER = "layer"
 
 
 class GvisorInstance(EnclosedInstance):
+    sees_programs = True
     large_files = (direct.STATE, direct.PAGES)
 
     def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
@@ -34,7 +37,8 @@ class GvisorInstance(EnclosedInstance):
         self._volumes = VolumeMounts(folder, self._enclosure)
         self._cpu = CpuCounter(self._enclosure.processes)
         self._idle_stop = IdleStop()
-        self._staller, self._disk = Staller(), DiskWrites(folder, "disk/.gvisor.filestore.*")
+        self._stubs = Stubs()
+        self._staller, self._disk = Staller(self._stubs), DiskWrites(folder, "disk/.gvisor.filestore.*")
         self._kernel = self._gofer = 0  # the host's ids of runsc's two processes
         self._memory_file = ""
         # runsc cannot be asked whether a guest is frozen, and thawing a running one crashes it. So
@@ -90,7 +94,8 @@ class GvisorInstance(EnclosedInstance):
         self._take_descriptors()
         self.frozen = self._marker.is_symlink()
         with contextlib.suppress(OSError):
-            self._idle_stop.take(self._find_kernel())
+            self.found_suspended = is_stopped(kernel := self._find_kernel())
+            self._idle_stop.take(kernel)
         if self.frozen:
             self._idle_stop.begin()
         return True
@@ -128,6 +133,22 @@ class GvisorInstance(EnclosedInstance):
             self._marker.unlink(missing_ok=True)
             await self._driver.run("thaw", "resume")
         self.frozen = False
+
+    def suspend(self) -> None:
+        self._idle_stop.send(signal.SIGSTOP)
+
+    def unsuspend(self) -> None:
+        self._idle_stop.send(signal.SIGCONT)
+
+    async def find_agent(self, marker: int) -> None:
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(self._stubs.find_agent, self._find_kernel(), marker)
+
+    def activity(self) -> float | None:
+        try:
+            return self._stubs.activity(self._kernel or self._find_kernel())
+        except OSError:
+            return None
 
     async def save(self, folder: Path) -> None:
         if host_disk.in_memory(self._folder.parent):
@@ -167,8 +188,8 @@ class GvisorInstance(EnclosedInstance):
             guest = os.stat(self._memory_file).st_blocks * 512 if self._memory_file else 0
         except OSError:
             return Usage(0, 0)
-        cpu_seconds = self._cpu.read(kernel)
-        return Usage(cpu_seconds, own + guest, guest, self._cpu.count, self._enclosure.cgroup.stalled())
+        spent, stalled = self._cpu.read(kernel), self._enclosure.cgroup.stalled()
+        return Usage(spent, own + guest, guest, self._cpu.count, stalled, cpu_seconds(kernel) or 0)
 
     def _find_kernel(self) -> int:
         """The pid of gVisor's kernel.

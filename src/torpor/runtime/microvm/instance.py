@@ -26,7 +26,7 @@ from torpor.runtime.enclosed import EnclosedInstance
 from torpor.runtime.microvm import jail, machine, saving, starting
 from torpor.runtime.microvm.json_pipe import CallRefused, JsonPipe
 from torpor.runtime.microvm.machine import WRITABLE, Machine, MicrovmSettings
-from torpor.runtime.process_stats import cpu_seconds, private_bytes
+from torpor.runtime.process_stats import cpu_seconds, is_stopped, private_bytes
 
 _MONITOR_SECONDS = 120
 _VM_INIT_SECONDS = 10  # after one such timeout, the guest gets the shorter time until it answers again
@@ -74,7 +74,7 @@ class MicrovmInstance(EnclosedInstance):
     async def rejoin(self) -> bool:
         if not await self._enclosure.rejoin() or not self._connect():
             return False
-        self.frozen = True
+        self.frozen, self.found_suspended = True, is_stopped(self._qemu)
         if not self._marker.is_symlink():  # the former daemon may have been halfway through a freeze
             try:
                 await self.thaw()
@@ -119,6 +119,14 @@ class MicrovmInstance(EnclosedInstance):
                     await self._monitor.call("cont", _MONITOR_SECONDS)
                 await self._resume_guest()
             self.frozen = False
+
+    def suspend(self) -> None:
+        with contextlib.suppress(EOFError, ProcessLookupError):  # it has died, which the channel reports
+            self._signal(signal.SIGSTOP)
+
+    def unsuspend(self) -> None:
+        with contextlib.suppress(EOFError, ProcessLookupError):
+            self._signal(signal.SIGCONT)
 
     async def save(self, folder: Path) -> None:
         made = Machine.model_validate_json((self._folder / "machine.json").read_bytes())
