@@ -67,9 +67,10 @@ def _parser():
     add("month", month)
     option = add("swarm", swarm)
     option("--agents", type=_positive, default=8)
-    option("--turns", type=_positive, default=9, help="calls to the model, for each agent (9)")
+    option("--turns", type=_positive, default=6, help="calls to the model, for each agent (6)")
     option("--think", type=parse_duration, default="10s", help="the model's mean delay (10s)")
-    option("--review", type=parse_duration, default="60s", help="an approval's mean delay (60s)")
+    option("--tokens", type=_positive, default=300, help="a reply's mean length, at 30 a second (300)")
+    option("--review", type=parse_duration, default="30s", help="an approval's mean delay (30s)")
     return parser
 
 

@@ -37,7 +37,9 @@ def test_a_tiny_mix(shared_home, tmp_path):
 
 @pytest.mark.stress
 def test_a_tiny_swarm(shared_home, tmp_path):
-    done, counts = soak(tmp_path, "swarm", "--agents", "2", "--turns", "3", "--think", "0.4", "--review", "0")
+    done, counts = soak(
+        tmp_path, "swarm", "--agents", "2", "--turns", "3", "--think", "0.4", "--tokens", "9", "--review", "0"
+    )
     assert done.returncode == 0, done.stderr
     assert (counts["model_calls"], counts["approvals"]) == (6, 2)
 
