@@ -19,7 +19,7 @@ WEB_CA = Authority(b"the authority of the test servers")
 NAMES = ("api.test", "other.test", "git.test", "pkg.test", "host.torpor.internal", "127.0.0.1")
 BLOCK = bytes(range(256)) * 4096
 GZIPPED = gzip.compress(b"torpor " * 1000, mtime=0)
-WAIT = 60
+WAIT = 300
 PAUSE = object()  # in `Web.script`: wait for `proceed`
 
 

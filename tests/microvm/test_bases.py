@@ -7,7 +7,7 @@ import pytest
 from support.counter import add, start_counter
 from support.damage import disk_used
 from support.layered import layered, listing
-from support.machines import create
+from support.machines import EMULATED, create
 
 from torpor import Sandbox
 from torpor.runtime.microvm import qcow2
@@ -22,7 +22,8 @@ def digest(sandbox):
     return sandbox.exec(script, user="root", check=True, timeout=300).stdout
 
 
-def test_later_checkpoints_and_forks_cost_what_changed(home):
+def test_later_checkpoints_and_forks_cost_what_changed(new_home, machines_home):
+    home = new_home(like=machines_home, **EMULATED, TORPOR_AUTOSAVE="off")  # whose writes would count
     sandbox, made = create(), []
     _, who = start_counter(sandbox)
     for script in (

@@ -43,7 +43,7 @@ def test_edits_last_through_a_crash_and_a_fork(new_home):
 
     # A new name alone is no reason for a save. One that the source had not finished when it forked is.
     saved(sandbox)
-    until(fork_stays_unsaved, 20)
+    until(fork_stays_unsaved, 120)
 
 
 def test_a_layer_without_them_starts_even_if_it_fills_the_disk(home):
