@@ -13,7 +13,7 @@ from typing import Any
 from torpor.errors import InvalidError
 from torpor.images import layers
 from torpor.images.layers import Budget
-from torpor.images.recipe import ImageConfig
+from torpor.images.recipe import HealthCheck, ImageConfig
 from torpor.images.tree import Extent, Tree, split
 from torpor.units import MIB
 
@@ -33,7 +33,13 @@ _ELF_MACHINES = {
     243: "riscv64",
 }
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
-_MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
+_TIMINGS = {
+    "Interval": "interval",
+    "Timeout": "timeout",
+    "StartPeriod": "start_period",
+    "StartInterval": "start_interval",
+}
+_MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
 Blobs = Callable[[str], Extent]
 
@@ -81,16 +87,36 @@ def _flatten(described: Any, blobs: list[Extent], budget: Budget) -> tuple[Tree,
     tree = Tree()
     for blob, digest in zip(blobs, digests, strict=True):
         layers.apply(tree, _checked(layers.decompressed(blob, budget), digest), budget, verified=True)
-    config = described.get("config") or {}
+    return tree, _settings(described.get("config") or {}, described.get("author") or None)
+
+
+def _health_check(described: Any, shell: list[str]) -> HealthCheck | None:
+    """Read Docker's form, in which times are nanoseconds and 0 means the default."""
+    kind, *command = described.get("Test") or ["NONE"]
+    if kind not in ("CMD", "CMD-SHELL") or not command:
+        return None
+    given = {name: (described.get(key) or 0) / 1e9 for key, name in _TIMINGS.items()}
+    given["retries"] = described.get("Retries") or 0
+    return HealthCheck(
+        command=command if kind == "CMD" else [*shell, *command],
+        **{name: value for name, value in given.items() if value > 0},
+    )
+
+
+def _settings(config: Any, author: str | None) -> ImageConfig:
     user = config.get("User") or "root"
     given = {"shell": config.get("Shell"), "cmd": config.get("Cmd"), "entrypoint": config.get("Entrypoint")}
-    return tree, ImageConfig(
+    return ImageConfig(
         env=dict(entry.split("=", 1) for entry in config.get("Env") or [] if "=" in entry),
         workdir="/" + (config.get("WorkingDir") or "").lstrip("/"),
         user=user,
         build_user=user,
         labels=config.get("Labels") or {},
         ports=sorted(config.get("ExposedPorts") or {}),
+        volumes=sorted(filter(None, config.get("Volumes") or {})),
+        healthcheck=_health_check(config.get("Healthcheck") or {}, given["shell"] or ImageConfig().shell),
+        stop_signal=config.get("StopSignal") or None,
+        maintainer=author,
         **{key: value for key, value in given.items() if value},
     )
 

@@ -47,6 +47,7 @@ from torpor.images.stage import Stage
 Log = Callable[[str], None]
 
 _TAIL = 4000
+_SETTINGS_READ = 2  # grows when imports come to record more of an image's settings
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,7 @@ class Builder:
 
         # The login is in the key, so that the cache gives an image to nobody who could not pull it.
         given = login and [login.username, login.password.get_secret_value()]
-        key = key_of("pull", reference, given, self._host.pull_scope)
+        key = key_of("pull", _SETTINGS_READ, reference, given, self._host.pull_scope)
         self._start(await self._cached(key, pull, reuse=not self._recipe.pull))
 
     async def _from_archive(self, source: FromArchive) -> None:
@@ -249,7 +250,7 @@ class Builder:
                 await asyncio.to_thread(self._cache.forget, source.upload)
                 raise
 
-        self._start(await self._cached(key_of("import", source.upload, source.tag), unpack))
+        self._start(await self._cached(key_of("import", _SETTINGS_READ, source.upload, source.tag), unpack))
 
     async def _from_dockerfile(self, source: FromDockerfile) -> None:
         stage = await asyncio.to_thread(Stage, source)

@@ -25,6 +25,19 @@ class _Strict(RequestModel):
     model_config = ConfigDict(frozen=True)
 
 
+class HealthCheck(BaseModel):
+    """A command that succeeds while the image's program is well. Times are seconds, with Docker's defaults."""
+
+    model_config = ConfigDict(frozen=True)
+
+    command: Argv
+    interval: float = 30
+    timeout: float = 30
+    start_period: float = 0
+    start_interval: float = 5
+    retries: int = 3
+
+
 class ImageConfig(BaseModel):
     """An image's settings. It is a stored format, as part of each image's record."""
 
@@ -40,6 +53,10 @@ class ImageConfig(BaseModel):
     ports: list[Word] = []
     cmd: list[Text] = []
     entrypoint: list[Text] = []
+    volumes: list[Word] = []
+    healthcheck: HealthCheck | None = None
+    stop_signal: Word | None = None
+    maintainer: Text | None = None
 
 
 class FromImage(_Strict):

@@ -35,7 +35,9 @@ def image_for(call: Call, image: Image) -> Image:
         return image
     commands = [field for field in ("start", "ready", "cmd", "entrypoint") if getattr(image, field)]
     hidden = {field: [permissions.HIDDEN] for field in commands}
-    return image.model_copy(update={**hidden, "env": dict.fromkeys(image.env, permissions.HIDDEN)})
+    check = image.healthcheck and image.healthcheck.model_copy(update={"command": [permissions.HIDDEN]})
+    env = dict.fromkeys(image.env, permissions.HIDDEN)
+    return image.model_copy(update={**hidden, "env": env, "healthcheck": check})
 
 
 def _without_commands(event: EventRecord) -> EventRecord:

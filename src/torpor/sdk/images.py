@@ -20,6 +20,24 @@ Command = str | Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True)
+class HealthCheck(Value):
+    """An image's Dockerfile `HEALTHCHECK`."""
+
+    command: list[str]
+    """The program and its arguments. It exits with 0 while the service is well."""
+    interval: float
+    """The seconds between two checks."""
+    timeout: float
+    """The seconds after which one check counts as failed."""
+    start_period: float
+    """The seconds after the start in which failures do not count."""
+    start_interval: float
+    """The seconds between two checks in the start period."""
+    retries: int
+    """How many failures in a row mean that the service is unhealthy."""
+
+
+@dataclasses.dataclass(frozen=True)
 class ImageInfo(Value):
     """A description of an image in the catalogue."""
 
@@ -48,7 +66,20 @@ class ImageInfo(Value):
     start: str | list[str] | None
     """The command that is already running in its new sandboxes."""
     ready: str | list[str] | None
-    """The command that told the build when `start` was ready."""
+    """The command that tells a build when `start` is ready."""
+    volumes: list[str] = dataclasses.field(default_factory=list)
+    """Its Dockerfile `VOLUME` paths."""
+    healthcheck: HealthCheck | None = None
+    """Its Dockerfile `HEALTHCHECK`."""
+    stop_signal: str | None = None
+    """Its Dockerfile `STOPSIGNAL` as it was written, such as `SIGINT`, `QUIT` or `9`."""
+    maintainer: str | None = None
+    """Its Dockerfile `MAINTAINER`."""
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> ImageInfo:
+        check = body.get("healthcheck")
+        return super().from_json({**body, "healthcheck": check and HealthCheck.from_json(check)})
 
 
 def _login(username: str | None, password: str | None) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from torpor.sdk.code import AsyncContext, CodeError, CodeResult, Execution
 from torpor.sdk.events import Event
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
 from torpor.sdk.files import AsyncFiles
-from torpor.sdk.images import AsyncImage, ImageInfo
+from torpor.sdk.images import AsyncImage, HealthCheck, ImageInfo
 from torpor.sdk.listeners import AsyncListener
 from torpor.sdk.processes import AsyncProcess, Chunk, ProcessInfo, Result
 from torpor.sdk.sandbox import AsyncSandbox
@@ -53,6 +53,7 @@ __all__ = [
     "FileInfo",
     "Files",
     "GuardedFile",
+    "HealthCheck",
     "Image",
     "ImageInfo",
     "Interval",

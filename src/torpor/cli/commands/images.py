@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import sys
@@ -129,7 +130,7 @@ def ls(as_json: Json = False) -> None:
 def show(name: str, as_json: Json = False) -> None:
     """Describe an image."""
     found = torpor.Image.get(name)
-    output.print_json(found) if as_json else output.fields(vars(found))
+    output.print_json(found) if as_json else output.fields(dataclasses.asdict(found))
 
 
 @image.command("rm")
