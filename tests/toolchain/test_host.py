@@ -52,8 +52,8 @@ def test_a_program_that_the_host_lacks_is_fetched_and_works(name, tmp_path, monk
         (tmp_path / "tree").mkdir()
         make_erofs(config.cache(), tmp_path / "tree", tmp_path / "image")
         assert (tmp_path / "image").read_bytes()[1024:1028] == b"\xe2\xe1\xf5\xe0"
-    elif name == "nsenter":
-        assert b"util-linux" in subprocess.check_output([program, "--version"], env={})
+    elif maker := {"nsenter": b"util-linux", "skopeo": b"skopeo"}.get(name):
+        assert maker in subprocess.check_output([program, "--version"], env={})
     else:
         {"ip": host.try_veth, "nft": host.try_nftables}[name](program)
 

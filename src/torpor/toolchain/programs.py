@@ -17,6 +17,7 @@ PROGRAMS = {
     "mkfs.erofs": ("erofs-utils", "usr/bin/mkfs.erofs"),
     "nft": ("nftables", "usr/sbin/nft"),
     "nsenter": ("util-linux", "usr/bin/nsenter"),
+    "skopeo": ("skopeo", "usr/bin/skopeo"),
 }
 
 _INSTALLERS = {
