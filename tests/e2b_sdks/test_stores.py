@@ -53,6 +53,13 @@ def test_a_builds_variables_reach_its_steps_and_not_its_sandboxes(http, key):
         Template.build(Template().from_base_image().set_envs({"A=B": "s3cret"}), "never")
 
 
+def test_a_template_begins_from_a_local_image_with_a_registrys_name():
+    name = "127.0.0.1:1/team/tools:1"
+    torpor.Image.base().env(BELOW="local").build(name)
+    Template.build(Template().from_dockerfile(f"FROM {name}\n"), "offline")
+    assert Sandbox.create("offline").commands.run("echo $BELOW").stdout == "local\n"
+
+
 def test_an_agent_changes_only_templates_that_agents_made(http, key, sandbox):
     agent, plain = key("agent"), Template().from_base_image()
     Template.build(plain, "ours:v1")

@@ -270,7 +270,7 @@ def test_a_dockerfile_on_the_command_line(home, tiny, tmp_path):
     assert build(DOCKERFILE.replace("RUN", "run").replace("\n", "\r\n").encode("utf-8-sig")) == clean
     assert build(DOCKERFILE.encode(), "--ready", "pidof sleep")["start"] == ["sleep", "200"]
     assert "app" in home.cli("image", "ls").stdout and "team" in home.cli("image", "show", "app").stdout
-    (context / "Dockerfile").write_text("FROM base\n\nVOLUME /data\n")
+    (context / "Dockerfile").write_text("FROM base\n\nONBUILD RUN true\n")
     assert "line 3" in home.cli("image", "build", context, check=False).stderr
     assert home.cli("image", "import", tmp_path / "busybox.tar", "--name", "bb").stdout == "bb\n"
 

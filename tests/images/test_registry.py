@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
@@ -19,7 +20,8 @@ from support.ordinary import OrdinaryHome
 from support.serving import serve
 from support.waiting import refused, until
 
-from torpor import Image, Sandbox
+from torpor import Image, Sandbox, config
+from torpor.toolchain import programs
 
 pytestmark = pytest.mark.slow
 
@@ -249,7 +251,16 @@ def test_a_pull_uses_the_hosts_proxy_mirror_and_authority(shared_home, private, 
                 assert recipe.build(pull=True, egress=["0.0.0.0"]).env == {"A": "b"}
 
 
-def test_an_ordinary_user_pulls(shared_home, private):
-    with OrdinaryHome(like=shared_home):
+def test_an_ordinary_user_pulls_on_a_host_without_skopeo(shared_home, private, tmp_path):
+    programs.fetch_program(config.cache(), "skopeo", lambda _: None)  # as `torpor setup` does
+    (folder := tmp_path / "bin").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name != "skopeo":
+            (folder / program.name).symlink_to(program)
+    with OrdinaryHome(like=shared_home, reach=[folder], PATH=str(folder)):
         recipe = Image.from_registry(f"{private[0]}/app:1", username="me", password=PASSWORD)
         assert recipe.build().env == {"A": "b"}
+        (tmp_path / "Dockerfile").write_text(f"FROM scratch\nCOPY --from={private[0]}/app:1 /word /")
+        with refused("registry_login_refused"):
+            Image.from_dockerfile(tmp_path).build()
+        assert Image.from_dockerfile(tmp_path, username="me", password=PASSWORD).build().env == {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import SecretStr
@@ -12,7 +12,7 @@ from torpor.e2b import naming
 from torpor.e2b.bodies import Body, Word
 from torpor.e2b.errors import unsupported
 from torpor.errors import InvalidError
-from torpor.images import recipe
+from torpor.images import recipe, references
 from torpor.images.recipe import Configure, Copy, FromImage, FromRegistry, Login, Recipe, Run, Warm, Workdir
 
 _BUILT_IN = {"e2bdev/base": "base", "e2bdev/code-interpreter": "code-interpreter"}
@@ -101,14 +101,22 @@ class Translation(NamedTuple):
 
 
 def translate(
-    request: BuildRequest, parent_user: str, parent_env: Mapping[str, str], uploads: Mapping[str, str]
+    request: BuildRequest,
+    parent_user: str,
+    parent_env: Mapping[str, str],
+    uploads: Mapping[str, str],
+    names: Collection[str],
 ) -> Translation:
+    """`names` are those that the template will get."""
     source: recipe.Source
     first: list[recipe.Step]
     if request.parent is not None:
         source, first = FromImage(name=request.parent), [Configure(user=parent_user, shell=_SHELL)]
     else:
-        source = FromRegistry(reference=request.from_image or "", login=_login(request.from_image_registry))
+        reference, login = request.from_image or "", _login(request.from_image_registry)
+        # A template that is named after its own image must not be built on its former self.
+        is_own = not set(names).isdisjoint(references.spellings(reference))
+        source = FromRegistry(reference=reference, login=login, prefer_local=not is_own)
         add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
         first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
     env = dict(parent_env)

@@ -1,32 +1,26 @@
 """Follows a recipe, step by step, to an image file.
 
-An image under construction is a root image and the layers made so far. Each step's cache key holds
-the digests of all of them, so a step is reused only on exactly the files that it first ran on. The key of
-a command or a pull also holds what it could reach. Layers are flattened when a command must run on them,
-and at the end.
+Layers are flattened when a command must run on them, and at the end.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
+import dataclasses
 import posixpath
-import secrets
 import shlex
-import shutil
-import sys
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 from pydantic import ValidationError
 
-from torpor import errors
-from torpor.errors import DamagedError, InvalidError, NotFoundError, TorporError
-from torpor.images import packages, registry
-from torpor.images.cache import Blob, StepCache, key_of
+from torpor.errors import InvalidError, TorporError
+from torpor.images import origins, packages, running, sources
+from torpor.images.cache import Blob
+from torpor.images.dockerfile.parsing import refusal
+from torpor.images.dockerfile.plan import Plan
+from torpor.images.dockerfile.stage import Stage
 from torpor.images.recipe import (
     Configure,
     Copy,
@@ -37,47 +31,12 @@ from torpor.images.recipe import (
     ImageConfig,
     Install,
     Login,
-    Recipe,
     Run,
     Step,
     Workdir,
 )
-from torpor.images.stage import Stage
-
-Log = Callable[[str], None]
-
-_TAIL = 4000
-_SETTINGS_READ = 2  # grows when imports come to record more of an image's settings
-
-
-@dataclass(frozen=True)
-class Command:
-    argv: list[str]
-    env: dict[str, str]
-    user: str
-    workdir: str
-
-
-class BuildHost(Protocol):
-    """What a build needs from the rest of the daemon."""
-
-    @property
-    def pull_scope(self) -> object:
-        """What `pull` may reach and whose logins it has, as JSON for a cache key."""
-
-    async def local_image(
-        self, name: str, workspace: Path, *, or_registry: bool
-    ) -> tuple[Blob, ImageConfig, list[Blob]] | None:
-        """The image of that name and any layers over it, in files that outlast its removal.
-
-        With `or_registry`, the name may also mean an image in a registry.
-        """
-
-    async def pull(self, reference: str, login: Login | None, folder: Path, log: Log) -> None:
-        """Copy a registry's image into `folder`, in skopeo's `dir:` format."""
-
-    async def run(self, image: Blob, command: Command, log: Log, layer: Path) -> int:
-        """Run in a new sandbox and return the exit code. After 0, `layer` holds what changed."""
+from torpor.images.steps import Add, Execute, Files, InContext, Placing
+from torpor.images.workshop import Draft, Workshop
 
 
 def _described(step: Step) -> str:
@@ -94,10 +53,6 @@ def _described(step: Step) -> str:
     return " ".join(words) or "settings"
 
 
-def _for_worker(blob: Blob) -> dict[str, str]:
-    return {"path": str(blob.path), "digest": blob.digest}
-
-
 @contextlib.contextmanager
 def _prefix_errors(where: str) -> Iterator[None]:
     try:
@@ -108,227 +63,130 @@ def _prefix_errors(where: str) -> Iterator[None]:
         raise InvalidError(f"{where}: {error.errors()[0]['msg']}") from error
 
 
+def _absolute(draft: Draft, path: str) -> str:
+    return "/" + posixpath.normpath(posixpath.join(draft.config.workdir, path)).lstrip("/")
+
+
 class Builder:
-    def __init__(
-        self, recipe: Recipe, host: BuildHost, cache: StepCache, workspace: Path, limit: int, log: Log
-    ) -> None:
-        self._recipe, self._host, self._cache = recipe, host, cache
-        self._workspace, self._limit, self._log = workspace, limit, log
-        self._root = Blob(workspace, "")
-        self._layers: list[Blob] = []
-        self._config = ImageConfig()
-        self._known_user = "root"
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._plan: Plan | None = None
+        self._login: Login | None = None
+        self._built: dict[Stage | str, Draft] = {}  # a Dockerfile's stages, and the images that it names
+        self._wrote_volumes = False
+        self.wrote_health_check = False  # as against one that came with the image below
 
     async def build(self) -> tuple[Blob, ImageConfig]:
-        """Run the recipe. Returns the image, in the workspace, and its settings."""
-        source = self._recipe.source
-        match source:
-            case FromImage():
-                if not await self._from_local(source.name, or_registry=False):
-                    raise NotFoundError(
-                        f"there is no image {source.name!r}; see `torpor image ls`", code="image_not_found"
-                    )
-            case FromRegistry():
-                await self._from_registry(source.reference, source.login)
-            case FromArchive():
-                await self._from_archive(source)
-            case FromDockerfile():
-                await self._from_dockerfile(source)
-        for number, step in enumerate(self._recipe.steps, 1):
+        """Run the recipe. Returns the image, in the workshop's folder, and its settings."""
+        shop, draft = self._shop, await self._begin()
+        for number, step in enumerate(shop.recipe.steps, 1):
             title = _described(step)[:200]
-            self._log(f"==> step {number}: {title}\n")
+            shop.log(f"==> step {number}: {title}\n")
             with _prefix_errors(f"step {number} ({title})"):
-                await self._apply(step)
-        if not self._layers and self._config.user == self._known_user:
-            return self._root, self._config
-        accounts = [] if self._config.user == self._known_user else [self._config.user]
-        image = await self._cached(self._key("pack", accounts), lambda: self._pack(accounts), quiet=True)
-        self._warn(image)
-        return image, self._config
+                await self._apply(draft, step)
+        accounts = [] if draft.config.user == draft.known_user else [draft.config.user]
+        job = {"accounts": accounts, "volumes": draft.config.volumes}
+        if not (draft.layers or accounts or self._wrote_volumes):
+            return draft.root, draft.config
+        key = draft.key("pack", accounts, *draft.config.volumes)
+        image = await shop.cached(key, lambda: shop.work("pack", draft, None, **job), quiet=True)
+        shop.show_warnings(image)
+        return image, draft.config
 
-    def _key(self, *parts: Any) -> str:
-        return key_of(self._root.digest, [layer.digest for layer in self._layers], *parts)
+    async def _begin(self) -> Draft:
+        match source := self._shop.recipe.source:
+            case FromImage():
+                return await origins.from_catalogue(self._shop, source.name)
+            case FromRegistry():
+                find = origins.from_either if source.prefer_local else origins.from_registry
+                return await find(self._shop, source.reference, source.login)
+            case FromArchive():
+                return await origins.from_archive(self._shop, source)
+            case FromDockerfile():
+                self._plan, self._login = await asyncio.to_thread(Plan, source), source.login
+                if unused := ", ".join(self._plan.unused_args):
+                    self._shop.log(f"warning: the Dockerfile has no ARG for {unused}\n")
+                for stage in self._plan.order:
+                    self._built[stage] = await self._build_stage(self._plan, stage)
+                return self._built[self._plan.order[-1]]
 
-    def _warn(self, image: Blob) -> None:
-        for warning in image.facts["warnings"]:
-            self._log(f"warning: {warning}\n")
-
-    def _scratch(self) -> Path:
-        return self._workspace / secrets.token_hex(8)
-
-    async def _cached(
-        self, key: str, make: Callable[[], Awaitable[Blob]], *, reuse: bool = True, quiet: bool = False
-    ) -> Blob:
-        async with self._cache.lock(key):
-            if reuse and (blob := await asyncio.to_thread(self._cache.get, key, self._workspace)):
-                if not quiet:
-                    self._log("cached\n")
-                return blob
-            blob = await make()
-            await asyncio.to_thread(self._cache.put, key, blob)
-            return blob
-
-    async def _work(self, do: str, output: Path | None = None, **job: Any) -> Blob:
-        """Run one job in a `worker` process, on the image so far."""
-        (scratch := self._scratch()).mkdir()
-        output = output or self._scratch()
-        job |= {"do": do, "output": str(output), "scratch": str(scratch), "limit": self._limit}
-        job |= {"root": _for_worker(self._root), "layers": [_for_worker(layer) for layer in self._layers]}
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", "torpor.images.worker", stdin=pipe, stdout=pipe, stderr=pipe
-        )
+    async def _build_stage(self, plan: Plan, stage: Stage) -> Draft:
+        if len(plan.order) > 1:
+            self._shop.log(f"==> line {stage.origin.line}: {stage.origin.title}\n")
+        if isinstance(base := plan.base(stage), Stage):
+            stage.args |= base.args
         try:
-            answer, stderr = await process.communicate(json.dumps(job).encode())
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-        await asyncio.to_thread(shutil.rmtree, scratch)
-        if process.returncode:
-            detail = stderr.decode(errors="replace")[-_TAIL:]
-            raise TorporError(f"the process that packs images ended with {process.returncode}: {detail}")
-        result = json.loads(answer)
-        if "error" not in result:
-            return Blob(output, result["digest"], result["facts"])
-        error = errors.from_json(result["error"])
-        if error.code == "blob_damaged":
-            await asyncio.to_thread(self._cache.forget, error.message)
-            raise DamagedError(
-                f"the file {error.message[:16]} that this build needs is damaged, and is now out of the "
-                "cache; build again, and if this comes back, build the image below it again too",
-                code="cache_damaged",
-                retryable=True,
-            )
-        raise error
-
-    async def _pack(self, accounts: list[str]) -> Blob:
-        return await self._work("pack", accounts=accounts)
-
-    async def _upload(self, digest: str) -> dict[str, str]:
-        if blob := await asyncio.to_thread(self._cache.get, digest, self._workspace):
-            return _for_worker(blob)
-        raise NotFoundError(
-            f"there is no upload {digest}; send it again", code="upload_not_found", retryable=True
-        )
-
-    def _start(self, root: Blob, config: ImageConfig | None = None) -> None:
-        if config is None:
-            self._warn(root)
-        self._root, self._config = root, config or ImageConfig.model_validate(root.facts["config"])
-        self._known_user = self._config.user
-
-    async def _from_local(self, name: str, *, or_registry: bool = True) -> bool:
-        if found := await self._host.local_image(name, self._workspace, or_registry=or_registry):
-            self._log(f"==> from {name}\n")
-            self._start(*found[:2])
-            self._layers = found[2]
-        return found is not None
-
-    async def _from_registry(self, reference: str, login: Login | None) -> None:
-        reference = registry.normalise(reference)
-        self._log(f"==> from {reference}\n")
-
-        async def pull() -> Blob:
-            await self._host.pull(reference, login, folder := self._scratch(), self._log)
-            image = await self._work("import", pulled=str(folder))
-            await asyncio.to_thread(shutil.rmtree, folder)
-            return image
-
-        # The login is in the key, so that the cache gives an image to nobody who could not pull it.
-        given = login and [login.username, login.password.get_secret_value()]
-        key = key_of("pull", _SETTINGS_READ, reference, given, self._host.pull_scope)
-        self._start(await self._cached(key, pull, reuse=not self._recipe.pull))
-
-    async def _from_archive(self, source: FromArchive) -> None:
-        self._log("==> from an archive\n")
-
-        async def unpack() -> Blob:
-            try:
-                return await self._work("import", archive=await self._upload(source.upload), tag=source.tag)
-            except TorporError:
-                await asyncio.to_thread(self._cache.forget, source.upload)
-                raise
-
-        self._start(await self._cached(key_of("import", _SETTINGS_READ, source.upload, source.tag), unpack))
-
-    async def _from_dockerfile(self, source: FromDockerfile) -> None:
-        stage = await asyncio.to_thread(Stage, source)
-        if stage.unused_args:
-            self._log(f"warning: the Dockerfile has no ARG for {', '.join(stage.unused_args)}\n")
-        with _prefix_errors(f"Dockerfile line {stage.origin.line}"):
-            if stage.image == "scratch":
-                self._start(await self._cached(key_of("scratch"), lambda: self._work("import"), quiet=True))
-            elif not (
-                await self._from_local(stage.image)
-                or await self._from_local(stage.image.removesuffix(":latest"))
-            ):
-                await self._from_registry(stage.image, source.login)
+            with _prefix_errors(f"Dockerfile line {stage.origin.line}"):
+                below = await self._found(base)
+        except TorporError as error:
+            if isinstance(base, str) and (why := plan.why_not_a_stage(stage, base)):
+                failure = error.message.partition(": ")[2]
+                raise refusal(stage.origin.line, f"{why}. Nor is it an image: {failure}") from error
+            raise
+        draft = dataclasses.replace(below, layers=list(below.layers))
         for instruction in stage.instructions:
-            title = f"{instruction.keyword} {instruction.text}"[:200]
-            self._log(f"==> line {instruction.line}: {title}\n")
-            step = await asyncio.to_thread(stage.step, instruction, self._config)
-            with _prefix_errors(f"Dockerfile line {instruction.line} ({title})"):
-                await self._apply(step)
+            self._shop.log(f"==> line {instruction.line}: {instruction.title}\n")
+            step = await asyncio.to_thread(stage.step, instruction, draft.config)
+            with _prefix_errors(f"Dockerfile line {instruction.line} ({instruction.title})"):
+                await self._apply(draft, step)
+        return draft
 
-    async def _apply(self, step: Step) -> None:
+    async def _found(self, origin: Stage | str) -> Draft:
+        if isinstance(origin, str) and origin not in self._built:
+            self._built[origin] = await origins.from_line(self._shop, origin, self._login)
+        return self._built[origin]
+
+    async def _stage_named(self, name: str) -> Draft:
+        assert self._plan
+        return await self._found(self._plan.origin(name))
+
+    async def _apply(self, draft: Draft, step: Step | Add | Execute) -> None:
+        shop = self._shop
         match step:
             case Configure():
-                self._config = step.applied_to(self._config)
+                draft.config = step.applied_to(draft.config)
+                self._wrote_volumes |= bool(step.volumes)
+                self.wrote_health_check |= step.healthcheck is not None
             case Workdir():
-                job: dict[str, Any] = {"path": self._absolute(step.path), "owner": self._config.user}
-                made = await self._cached(
-                    self._key("folder", job), lambda: self._work("folder", **job), quiet=True
-                )
-                self._layers.append(made)
-                self._config = self._config.model_copy(update={"workdir": job["path"]})
+                await self._make_folder(draft, path := _absolute(draft, step.path), draft.config.user)
+                draft.config = draft.config.model_copy(update={"workdir": path})
             case Copy():
-                await self._copy(step)
-            case Install():
-                await self._run(packages.command(step), installs=True)
-            case Run():
-                await self._run(step, installs=False)
-
-    def _absolute(self, path: str) -> str:
-        return "/" + posixpath.normpath(posixpath.join(self._config.workdir, path)).lstrip("/")
-
-    async def _copy(self, step: Copy) -> None:
-        slash = "/" if posixpath.basename(step.destination) in ("", ".", "..") else ""
-        owner = step.owner or (self._config.user if step.for_user else None)
-        job = step.model_dump() | {"destination": self._absolute(step.destination) + slash, "owner": owner}
-
-        async def make() -> Blob:
-            made = await self._work("copy", step=job, context=await self._upload(step.context))
-            # If only times or other files in the context have changed, the former layer stands.
-            key = self._key("copied", made.facts["identity"])
-            return await self._cached(key, lambda: asyncio.sleep(0, made), reuse=self._recipe.cache)
-
-        self._layers.append(await self._cached(self._key("copy", job), make, reuse=self._recipe.cache))
-
-    async def _run(self, step: Run, *, installs: bool) -> None:
-        argv = [*self._config.shell, step.command] if isinstance(step.command, str) else step.command
-        user = step.user or self._config.build_user
-        command = Command(argv, self._config.env | step.env, user, self._config.workdir)
-        tail = ""
-
-        def log(text: str) -> None:
-            nonlocal tail
-            tail = (tail + text)[-_TAIL:]
-            self._log(text)
-
-        async def make() -> Blob:
-            image = await self._pack([]) if self._layers else self._root
-            exit_code = await self._host.run(image, command, log, layer := self._scratch())
-            if self._layers:
-                await asyncio.to_thread(image.path.unlink)
-            if not exit_code:
-                return await self._work("check", layer)
-            if installs and (unknown := packages.unknown(tail)):
-                raise NotFoundError(
-                    f"there is no package {', '.join(unknown)}\n{tail}", code="package_not_found"
+                placing = Placing(
+                    **step.model_dump(include={"sources", "destination", "unpack"}),
+                    owner=step.owner or (draft.config.user if step.for_user else None),
+                    mode="" if step.mode is None else f"{step.mode:o}",
                 )
-            raise InvalidError(f"it exited with {exit_code}\n{tail}".rstrip(), code="build_step_failed")
+                await self._copy(draft, InContext(upload=step.context), placing, may_match_nothing=False)
+            case Add():
+                for files, placing in step.parts:
+                    await self._copy(draft, files, placing, may_match_nothing=True)
+            case Install() | Run():
+                run = packages.command(step) if isinstance(step, Install) else step
+                argv = [*draft.config.shell, run.command] if isinstance(run.command, str) else run.command
+                command = Execute(command=argv, env=run.env, user=run.user)
+                draft.layers.append(
+                    await running.run(shop, draft, command, self._stage_named, installs=run is not step)
+                )
+            case Execute():
+                draft.layers.append(await running.run(shop, draft, step, self._stage_named))
 
-        egress = self._recipe.egress
-        key = self._key("run", vars(command), egress and sorted(egress))
-        self._layers.append(await self._cached(key, make, reuse=self._recipe.cache))
+    async def _make_folder(self, draft: Draft, path: str, owner: str) -> None:
+        shop, job = self._shop, {"path": path, "owner": owner}
+        key = draft.key("folder", job)
+        made = await shop.cached(key, lambda: shop.work("folder", draft, path=path, owner=owner), quiet=True)
+        draft.layers.append(made)
+
+    async def _copy(self, draft: Draft, files: Files, placing: Placing, *, may_match_nothing: bool) -> None:
+        shop, reuse = self._shop, self._shop.recipe.cache
+        slash = "/" if posixpath.basename(placing.destination) in ("", ".", "..") else ""
+        step = placing.model_dump() | {"destination": _absolute(draft, placing.destination) + slash}
+        job: dict[str, Any] = {"step": step, "may_match_nothing": may_match_nothing}
+        source = await sources.locate(shop, files, self._stage_named)
+
+        async def make() -> Blob:
+            made = await shop.work("copy", draft, files=await source.job(), **job)
+            # If only times or other files in the source have changed, the former layer stands.
+            key = draft.key("copied", made.facts["identity"])
+            return await shop.cached(key, lambda: asyncio.sleep(0, made), reuse=reuse)
+
+        draft.layers.append(await shop.cached(draft.key("copy", source.key, job), make, reuse=reuse))

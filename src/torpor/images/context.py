@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import IO
 
 from torpor.errors import InvalidError, LimitError
-from torpor.images import dockerfile, patterns
+from torpor.images import patterns
+from torpor.images.dockerfile.parsing import MAX_BYTES
 
 Wanted = Callable[[Sequence[str]], bool]
 
 
 def read_text(path: Path) -> str:
     with path.open("rb") as file:
-        raw = file.read(dockerfile.MAX_BYTES + 1)
-    if len(raw) > dockerfile.MAX_BYTES:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
         raise LimitError(f"{path} is larger than 1 MiB", code="dockerfile_too_large")
     return patterns.decode(raw, path.name)
 
@@ -77,7 +78,7 @@ def pack_path(path: Path, target: IO[bytes]) -> str:
 
 
 def pack_context(root: Path, file: Path, sources: Sequence[str], target: IO[bytes]) -> None:
-    """Pack what `sources`, the arguments of COPY and ADD, can name, less what `.dockerignore` excludes."""
+    """Pack what `sources`, the Dockerfile's patterns, can name, less what `.dockerignore` excludes."""
     ignore = _ignore(file.with_name(f"{file.name}.dockerignore"), root / ".dockerignore")
 
     def needed(parts: Sequence[str]) -> bool:

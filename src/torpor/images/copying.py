@@ -9,9 +9,9 @@ import stat
 from collections.abc import Iterator
 
 from torpor.errors import InvalidError
-from torpor.images import layers, patterns
+from torpor.images import layers, modes, patterns
 from torpor.images.layers import Budget
-from torpor.images.recipe import Copy
+from torpor.images.steps import Placing
 from torpor.images.tree import Extent, Node, Parts, Tree, folder, show, split
 from torpor.units import MIB
 
@@ -55,31 +55,63 @@ def new_folders(tree: Tree, path: Parts, ids: tuple[int, int]) -> Items:
     return items
 
 
-def _sources(context: Tree, pattern: str) -> Iterator[tuple[bytes, Node]]:
+def _missing(pattern: str) -> InvalidError:
+    return InvalidError(
+        f"{pattern!r} is not in the build context or the stage, or .dockerignore excludes it",
+        code="copy_source_missing",
+    )
+
+
+def _matching(files: Tree, pattern: str, *, deep: bool = False) -> list[Parts]:
+    """The paths that a pattern names. With `deep`, `**` stands for any number of folders."""
     found: list[Parts] = [()]
     for part in patterns.parts(f"/{pattern}"):  # as in Docker, ".." stops at the root
+        folders = [(parts, files.find(parts) or folder()) for parts in found]
+        if deep and part == "**":
+            found = list(dict.fromkeys(path for parts, node in folders for path, _ in node.walk(parts)))
+            continue
         found = [
             (*parts, name)
-            for parts in found
-            for name in sorted((context.find(parts) or folder()).children)
+            for parts, node in folders
+            for name in sorted(node.children)
             if os.fsdecode(name) == part or patterns.matches_name(part, os.fsdecode(name))
         ]
-    nodes = [(parts[-1] if parts else b"", node) for parts in found if (node := context.find(parts))]
-    if not nodes and not re.search(r"[*?\[]", pattern):
-        raise InvalidError(
-            f"{pattern!r} is not in the build context, or .dockerignore excludes it",
-            code="copy_source_missing",
-        )
-    return iter(nodes)
+    found = [parts for parts in found if files.find(parts)]
+    if not found and not re.search(r"[*?\[]", pattern):
+        raise _missing(pattern)
+    return found
 
 
-def copy(tree: Tree, context: Tree, step: Copy, budget: Budget) -> Items:
+def _with_parents(files: Tree, patterns_given: list[str]) -> Node:
+    """A folder that holds each match below its own parents. Those before a `/./` are left out."""
+    chosen = Tree()
+    for pattern in patterns_given:
+        skipped = len(patterns.parts("/" + pattern.partition("/./")[0])) if "/./" in pattern else 0
+        for parts in _matching(files, pattern, deep=True):
+            holder = chosen.root
+            for depth in range(skipped + 1, len(parts)):
+                parent = dataclasses.replace(files.find(parts[:depth]) or folder(), children={})
+                holder = holder.children.setdefault(parts[depth - 1], parent)
+            if len(parts) <= skipped:
+                holder.children |= (files.find(parts) or folder()).children
+            elif node := files.find(parts, follow=False):
+                holder.children[parts[-1]] = node
+    return chosen.root
+
+
+def _sources(files: Tree, step: Placing) -> list[tuple[bytes, Node]]:
+    if step.parents:
+        return [(b"", _with_parents(files, step.sources))]
+    found = [parts for pattern in step.sources for parts in _matching(files, pattern)]
+    return [(b"".join(parts[-1:]), node) for parts in found if (node := files.find(parts))]
+
+
+def copy(tree: Tree, files: Tree, step: Placing, budget: Budget, *, may_match_nothing: bool = False) -> Items:
     """What `step` adds to the tree. Its destination is absolute, and names a folder if it ends in a slash."""
-    ids = owner(tree, step.owner or "0:0")
-    sources = [source for pattern in step.sources for source in _sources(context, pattern)]
-    if not sources:
+    ids, sources = owner(tree, step.owner or "0:0"), _sources(files, step)
+    if not (sources or may_match_nothing):
         raise InvalidError(f"nothing in the build context matches {step.sources}", code="copy_source_missing")
-    destination = split(step.destination)
+    destination, ignore = split(step.destination), patterns.Ignore("\n".join(step.exclude))
     present = tree.find(destination)
     into_folder = step.destination.endswith("/") or bool(present and present.is_folder)
     if len(sources) > 1 and not into_folder:
@@ -90,31 +122,52 @@ def copy(tree: Tree, context: Tree, step: Copy, budget: Budget) -> Items:
         tree.put(parts, node)
         items.append((parts, node))
 
+    def is_excluded(parts: Parts) -> bool:
+        return bool(step.exclude) and ignore.excludes(list(map(os.fsdecode, parts)))
+
     for name, source in sources:
-        keeps_owner = False
+        if not source.is_folder and is_excluded((name,)):
+            continue
+        keeps_owner = step.keep_owner and step.owner is None
         if step.unpack and isinstance(source.data, Extent) and layers.is_tar(source.data):
             unpacked = Tree()
             layers.apply(unpacked, layers.decompressed(source.data, budget), budget, whiteouts=False)
             source, keeps_owner = unpacked.root, step.owner is None
         target = (*destination, name) if into_folder and not source.is_folder else destination
-        for parts, node in new_folders(tree, target if source.is_folder else target[:-1], ids):
+        created = new_folders(tree, target if source.is_folder else target[:-1], ids)
+        if created and source.is_folder and step.keep_owner:  # a stage's folder comes as it was
+            made = created[-1][1]
+            made.mode = modes.changed(source.mode, step.mode)
+            made.uid, made.gid = (source.uid, source.gid) if keeps_owner else ids
+        for parts, node in created:
             add(parts, node)
         copies: dict[Node, Node] = {}
         for parts, node in source.walk(target):
-            if node is source and node.is_folder:
+            if (node is source and node.is_folder) or is_excluded(parts[len(target) :]):
                 continue
             if node not in copies:
                 copies[node] = dataclasses.replace(node, children={})
                 if not keeps_owner:
                     copies[node].uid, copies[node].gid = ids
-                if step.mode is not None and not stat.S_ISLNK(node.mode):
-                    copies[node].mode = stat.S_IFMT(node.mode) | step.mode
+                if step.mode and not stat.S_ISLNK(node.mode):
+                    copies[node].mode = modes.changed(node.mode, step.mode)
             # A folder goes through a link, such as /bin to /usr/bin. Anything else replaces the link.
             resolved = tree.resolve(parts, follow=node.is_folder)
             if (former := tree.find(resolved, follow=False)) and former.is_folder != node.is_folder:
                 raise InvalidError(f"{show(parts)} would swap a file and a folder", code="not_a_folder")
             if resolved:
                 add(resolved, copies[node])
+    return items
+
+
+def for_mount(files: Tree, path: str) -> Items:
+    """The file or folder at `path`, under the name `content`. A guest cannot make devices or capabilities."""
+    if (source := files.find(split(path))) is None:
+        raise _missing(path)
+    kept = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)
+    items = [(parts, node) for parts, node in source.walk((b"content",)) if stat.S_IFMT(node.mode) in kept]
+    for _, node in items:
+        node.xattrs = {}
     return items
 
 

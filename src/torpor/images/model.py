@@ -17,5 +17,6 @@ class ImageInfo(BaseModel):
     start_env: dict[str, str] = {}  # for `start` and `ready` alone
     ready: str | list[str] | None = None
     ready_timeout: float = 120
+    attempt_timeout: float | None = None  # for one run of `ready`
     egress: list[str] | None = None  # what `start` may reach until it is ready
     checkpoint_id: str | None = Field(default=None, exclude=True)  # the files that a commit put over `digest`

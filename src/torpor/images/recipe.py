@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, StringConstraints, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, StringConstraints
 
 from torpor.bounds import AtMost, RequestModel
 
 MAX_STEPS = 500
+MAX_SECRET_BYTES = 500 << 10
 _MANY = AtMost(10_000)
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -18,6 +20,7 @@ Variable = Annotated[str, StringConstraints(max_length=1000, pattern=r"^[^\x00=]
 Account = Annotated[str, StringConstraints(max_length=200, pattern=r"^[^\x00\s:]+(:[^\x00\s:]+)?$")]
 Digest = Annotated[str, StringConstraints(max_length=64, pattern=r"^[0-9a-f]{64}$")]
 Argv = Annotated[list[Text], Field(min_length=1), _MANY]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Environment = Annotated[dict[Variable, Text], AtMost(1000)]
 
 
@@ -25,17 +28,15 @@ class _Strict(RequestModel):
     model_config = ConfigDict(frozen=True)
 
 
-class HealthCheck(BaseModel):
-    """A command that succeeds while the image's program is well. Times are seconds, with Docker's defaults."""
-
-    model_config = ConfigDict(frozen=True)
+class HealthCheck(_Strict):
+    """A command that succeeds while the image's program is well. The defaults are Docker's."""
 
     command: Argv
-    interval: float = 30
-    timeout: float = 30
-    start_period: float = 0
-    start_interval: float = 5
-    retries: int = 3
+    interval: Seconds = 30
+    timeout: Seconds = 30
+    start_period: Seconds = 0
+    start_interval: Seconds = 5
+    retries: int = Field(3, ge=1)
 
 
 class ImageConfig(BaseModel):
@@ -73,6 +74,7 @@ class FromRegistry(_Strict):
     kind: Literal["registry"] = "registry"
     reference: Word
     login: Login | None = None
+    prefer_local: bool = False  # take an image of the catalogue that has this reference as its name
 
 
 class FromArchive(_Strict):
@@ -81,11 +83,23 @@ class FromArchive(_Strict):
     tag: Word | None = None
 
 
+def _check_secret(secret: SecretStr) -> SecretStr:
+    if len(base64.b64decode(secret.get_secret_value(), validate=True)) > MAX_SECRET_BYTES:
+        raise ValueError("a secret holds at most 500 KiB")
+    return secret
+
+
+Base64Secret = Annotated[SecretStr, AtMost(1 << 20), AfterValidator(_check_secret)]
+
+
 class FromDockerfile(_Strict):
     kind: Literal["dockerfile"] = "dockerfile"
     text: str = Field(max_length=1 << 20)
     context: Digest | None = None
     args: Environment = {}
+    target: Word | None = None
+    platform: Word | None = None
+    secrets: Annotated[dict[Word, Base64Secret], AtMost(100)] = {}  # by id
     login: Login | None = None
 
 
@@ -126,6 +140,10 @@ class Configure(_Strict):
     ports: Annotated[list[Word], _MANY] = []
     cmd: Annotated[list[Text], _MANY] | None = None
     entrypoint: Annotated[list[Text], _MANY] | None = None
+    volumes: Annotated[list[Word], _MANY] = []
+    healthcheck: HealthCheck | None = None  # if it is given as None, the image has none
+    stop_signal: Word | None = None
+    maintainer: Text | None = None
 
     def applied_to(self, config: ImageConfig) -> ImageConfig:
         env = config.env | self.env
@@ -133,14 +151,17 @@ class Configure(_Strict):
             former = config.env.get("PATH", DEFAULT_PATH)
             folders = self.env["PATH"].split(":")
             env["PATH"] = ":".join(former if each in ("$PATH", "${PATH}") else each for each in folders)
+        replaced = {"user", "shell", "cmd", "entrypoint", "stop_signal", "maintainer"}
         return ImageConfig.model_validate(
             config.model_dump()
-            | self.model_dump(include={"user", "shell", "cmd", "entrypoint"}, exclude_none=True)
+            | self.model_dump(include=replaced, exclude_none=True)
+            | self.model_dump(include={"healthcheck"}, exclude_unset=True)
             | {
                 "env": env,
                 "build_user": self.user or config.build_user,
                 "labels": config.labels | self.labels,
                 "ports": sorted({*config.ports, *self.ports}),
+                "volumes": sorted({*config.volumes, *self.volumes}),
             }
         )
 
@@ -152,19 +173,13 @@ Step = Run | Install | Copy | Workdir | Configure
 class Warm(_Strict):
     """What to start in a warm image, and how to tell that it is ready.
 
-    `start` defaults to ENTRYPOINT and CMD.
+    `start` defaults to ENTRYPOINT and CMD, and `ready` to HEALTHCHECK.
     """
 
     start: Text | Argv | None = None
     ready: Text | Argv | None = None
     env: Environment = {}  # for these two commands alone
     timeout: float = Field(120, gt=0, le=3600)
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Warm:
-        if not (self.start or self.ready):
-            raise ValueError("give start, ready or both")
-        return self
 
 
 class Recipe(_Strict):

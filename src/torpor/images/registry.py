@@ -9,16 +9,13 @@ import ipaddress
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from torpor.errors import (
     ForbiddenError,
-    InvalidError,
     NotFoundError,
-    SetupError,
     TorporError,
     UnavailableError,
 )
@@ -27,11 +24,7 @@ from torpor.images.layers import too_large
 from torpor.images.logins import without_logins
 from torpor.images.recipe import Login
 
-_REFERENCE = re.compile(
-    r"(?:(?P<host>(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?|[\w-]+:[0-9]{1,5})/)?"
-    r"(?P<path>[a-z0-9][a-z0-9._/-]*)(?::(?P<tag>\w[\w.-]{0,127}))?(?P<digest>@sha256:[0-9a-f]{64})?",
-    re.ASCII,
-)
+_POLICY = "/etc/containers/policy.json"
 _SIZE_CHECK = 0.5
 _MAX_OUTPUT = 16_384
 
@@ -43,23 +36,6 @@ class Network:
     wrapper: list[str]  # the command that it runs under
     descriptor: int  # which the wrapper inherits
     proxy: str
-
-
-def normalise(reference: str) -> str:
-    """The full form of a reference: `python:3.12` becomes `docker.io/library/python:3.12`."""
-    match = (
-        _REFERENCE.fullmatch(reference.strip().removeprefix("docker://")) if len(reference) < 500 else None
-    )
-    if match is None:
-        raise InvalidError(
-            f"{reference[:100]!r} is not an image reference; write a form such as python:3.12 or "
-            "ghcr.io/owner/name:tag, with the name in lower case",
-            code="invalid_reference",
-        )
-    host, path = (match["host"] or "docker.io").lower(), match["path"]
-    if host == "docker.io" and "/" not in path:
-        path = f"library/{path}"
-    return f"{host}/{path}{match['digest'] or ':' + (match['tag'] or 'latest')}"
 
 
 def _is_loopback(host: str) -> bool:
@@ -109,6 +85,7 @@ def _size(folder: Path) -> int:
 
 
 async def pull(
+    skopeo: str,
     reference: str,
     login: Login | None,
     host_logins: bool,
@@ -121,12 +98,10 @@ async def pull(
 
     Without `host_logins`, it leaves a second folder beside that one.
     """
-    if (skopeo := shutil.which("skopeo")) is None:
-        raise SetupError(
-            "pulling from a registry needs skopeo; install the package skopeo", code="program_missing"
-        )
     host = reference.partition("/")[0]
     argv = [skopeo, "--override-os=linux", f"--override-arch={ARCHITECTURE}", "copy", "--remove-signatures"]
+    if not (os.path.exists(_POLICY) or os.path.exists(Path.home() / ".config/containers/policy.json")):
+        argv.insert(1, "--insecure-policy")  # the policy that skopeo's packages install: ask for no signature
     if _is_loopback(host):  # as Docker does
         argv.append("--src-tls-verify=false")
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import os
 import tempfile
@@ -40,9 +41,24 @@ def _digest(file: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
+def _secret(name: str, value: object) -> str:
+    """A build secret in Base64, from its value or from its file."""
+    from torpor.images.recipe import MAX_SECRET_BYTES
+
+    if isinstance(value, os.PathLike):
+        with open(value, "rb") as file:
+            value = file.read(MAX_SECRET_BYTES + 1)
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    if not isinstance(value, bytes) or len(value) > MAX_SECRET_BYTES:
+        raise InvalidError(f"the secret {name!r} must be text, bytes or a file's Path, of at most 500 KiB")
+    return base64.b64encode(value).decode()
+
+
 def _pack(part: Part, path: Path, files: contextlib.ExitStack) -> tuple[IO[bytes], str] | None:
     """Pack a part's local files. Return the archive, and the part's field that must hold its digest."""
-    from torpor.images import context, dockerfile
+    from torpor.images import context
+    from torpor.images.dockerfile import parsing
 
     if part["kind"] == "archive" and not path.is_dir():
         return files.enter_context(path.open("rb")), "upload"
@@ -55,10 +71,10 @@ def _pack(part: Part, path: Path, files: contextlib.ExitStack) -> tuple[IO[bytes
         return packed, "context"
     file = context.find_dockerfile(path)
     root, part["text"] = part.pop("root") or file.parent, context.read_text(file)
-    copies = [one for one in dockerfile.parse(part["text"]) if one.keyword in ("COPY", "ADD")]
-    if not copies:
+    part["secrets"] = {name: _secret(name, value) for name, value in part["secrets"].items()}
+    if not (paths := parsing.context_paths(parsing.parse(part["text"]))):
         return None
-    context.pack_context(root, file, [word for one in copies for word in one.words[:-1]], packed)
+    context.pack_context(root, file, paths, packed)
     return packed, "context"
 
 

@@ -94,7 +94,9 @@ def _inside(path: Path) -> Path:
 
 
 def _path_of(image: str | ImageInfo) -> str:
-    return f"/images/{segment(getattr(image, 'name', image))}"
+    name = getattr(image, "name", image)
+    parts = name[:600].split("/") if isinstance(name, str) and all(name[:600].split("/")) else [name]
+    return f"/images/{'/'.join(map(segment, parts))}"
 
 
 class BaseImage(Handle):
@@ -147,10 +149,19 @@ class AsyncImage(BaseImage):
 
     @classmethod
     def from_registry(
-        cls, reference: str, *, username: str | None = None, password: str | None = None
+        cls,
+        reference: str,
+        *,
+        username: str | None = None,
+        password: str | None = None,
+        prefer_local: bool = False,
     ) -> Self:
-        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`."""
-        return cls({"kind": "registry", "reference": reference, "login": _login(username, password)})
+        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`.
+
+        With `prefer_local`, an image of the catalogue that has this name is used instead, as by `FROM`.
+        """
+        login = _login(username, password)
+        return cls({"kind": "registry", "reference": reference, "login": login, "prefer_local": prefer_local})
 
     @classmethod
     def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:
@@ -164,12 +175,22 @@ class AsyncImage(BaseImage):
         context: Path | None = None,
         *,
         args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        secrets: Mapping[str, str | bytes | Path] | None = None,
+        platform: str | None = None,
         username: str | None = None,
         password: str | None = None,
     ) -> Self:
-        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given."""
+        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given.
+
+        `target` is the stage to build. `secrets` gives each id of `RUN --mount=type=secret` its value, or a
+        `pathlib.Path` to read it from.
+        """
+        if not isinstance(secrets or {}, Mapping):
+            raise InvalidError("`secrets` maps each id to its value, as in {'token': 'abc'}")
+        options = {"args": args or {}, "target": target, "secrets": secrets or {}, "platform": platform}
         files = {"local": absolute(path), "root": None if context is None else absolute(context)}
-        return cls({"kind": "dockerfile", "args": args or {}, "login": _login(username, password), **files})
+        return cls({"kind": "dockerfile", "login": _login(username, password), **options, **files})
 
     def _then(self, kind: str, **step: Any) -> Self:
         longer = copy.copy(self)
@@ -218,7 +239,10 @@ class AsyncImage(BaseImage):
     def start(
         self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
     ) -> Self:
-        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded."""
+        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded.
+
+        They default to the image's `ENTRYPOINT` and `CMD`, and to its `HEALTHCHECK`.
+        """
         warm = copy.copy(self)
         given = {"start": command, "ready": ready, "timeout": seconds(timeout)}
         warm._warm = (self._warm or {}) | {key: value for key, value in given.items() if value is not None}

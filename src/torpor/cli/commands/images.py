@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ import typer
 import torpor
 from torpor.cli import output
 from torpor.cli.app import Json, Key, group, pairs, request
+from torpor.errors import InvalidError
 from torpor.units import format_size
 
 if TYPE_CHECKING:
@@ -25,6 +27,9 @@ Name = Annotated[
 ]
 Start = Annotated[str | None, typer.Option(metavar="COMMAND", help="New sandboxes begin with this running.")]
 Ready = Annotated[str | None, typer.Option(metavar="COMMAND", help="Succeeds once --start is ready.")]
+Warm = Annotated[
+    bool, typer.Option("--warm", help="New sandboxes begin with its CMD running, and its HEALTHCHECK passed.")
+]
 Pull = Annotated[bool, typer.Option("--pull", help="Ask the registry again.")]
 Egress = Annotated[
     list[str] | None,
@@ -46,13 +51,27 @@ def _login(username: str | None) -> dict[str, Any]:
     return {"username": username, "password": sys.stdin.readline().rstrip("\r\n")}
 
 
+def _secret(text: str) -> tuple[str, str | Path]:
+    """Read Docker's `--secret`. With neither `src` nor `env`, the id names a variable, or else a file."""
+    options = {name.lower(): value for name, value in pairs(text.split(","), "--secret").items()}
+    kind, name = options.pop("type", None), options.pop("id", "")
+    variable, source = options.pop("env", ""), options.pop("src", "") or options.pop("source", "")
+    if options or not name or kind not in (None, "file", "env"):
+        raise InvalidError("--secret takes id=ID,src=FILE or id=ID,env=VARIABLE")
+    if not (variable or kind == "env" or (not kind and not source and name in os.environ)):
+        return name, Path(source or name).expanduser()
+    if (variable := variable or source or name) not in os.environ:
+        raise InvalidError(f"--secret needs the variable {variable[:80]!r}, which is not set")
+    return name, os.environ[variable]
+
+
 def _show_log(text: str) -> None:
     lines = text.replace("\r\n", "\n").replace("\r", "\n").expandtabs().split("\n")
     print("\n".join(map(output.printable, lines)), end="", file=sys.stderr, flush=True)
 
 
-def _build(recipe: Image, name: str | None, quiet: bool, as_json: bool, **options: Any) -> None:
-    built = recipe.build(name, on_log=None if quiet else _show_log, **options)
+def _build(recipe: Image, name: str | None, quiet: bool, as_json: bool, warm: bool, **options: Any) -> None:
+    built = (recipe.start() if warm else recipe).build(name, on_log=None if quiet else _show_log, **options)
     output.report(built, as_json, built.name)
 
 
@@ -64,9 +83,18 @@ def build(
     ] = None,
     name: Name = None,
     build_arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Can be repeated.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="STAGE", help="By default, the last stage.")] = None,
+    secret: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="id=ID,src=FILE", help="For RUN --mount. Or id=ID,env=VARIABLE. Can be repeated."
+        ),
+    ] = None,
+    platform: Annotated[str | None, typer.Option(help="Fail unless the host runs this one.")] = None,
     egress: Egress = None,
     start: Start = None,
     ready: Ready = None,
+    warm: Warm = False,
     cache: Annotated[bool, typer.Option(help="With --no-cache, run every step again.")] = True,
     pull: Pull = False,
     username: Username = None,
@@ -75,10 +103,17 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Build a Dockerfile and print the image's name."""
-    args = pairs(build_arg, "--build-arg")
-    recipe = torpor.Image.from_dockerfile(file or path, file and path, args=args, **_login(username))
+    recipe = torpor.Image.from_dockerfile(
+        file or path,
+        file and path,
+        args=pairs(build_arg, "--build-arg"),
+        target=target,
+        secrets=dict(map(_secret, secret or ())),
+        platform=platform,
+        **_login(username),
+    )
     options = {"start": start, "ready": ready, "cache": cache, "pull": pull, "egress": egress}
-    _build(recipe, name, quiet, as_json, idempotency_key=key, **options)
+    _build(recipe, name, quiet, as_json, warm, idempotency_key=key, **options)
 
 
 @image.command("import")
@@ -92,6 +127,7 @@ def import_(
     egress: Egress = None,
     start: Start = None,
     ready: Ready = None,
+    warm: Warm = False,
     pull: Pull = False,
     username: Username = None,
     quiet: Quiet = False,
@@ -104,7 +140,7 @@ def import_(
     else:
         recipe = torpor.Image.from_registry(source, **_login(username))
     options = {"start": start, "ready": ready, "pull": pull, "egress": egress}
-    _build(recipe, name or given_name, quiet, as_json, idempotency_key=key, **options)
+    _build(recipe, name or given_name, quiet, as_json, warm, idempotency_key=key, **options)
 
 
 @image.command("ls")

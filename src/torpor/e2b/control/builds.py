@@ -147,7 +147,7 @@ async def start_build(
     if body.parent and parent is None:
         raise naming.not_found(body.parent)
     user, env = (parent.user, await _inherited(call, parent)) if parent else ("user", {})
-    plan = recipes.translate(body, user, env, uploads)
+    plan = recipes.translate(body, user, env, uploads, [naming.tagged(build.name, tag) for tag in build.tags])
     if build.status != "waiting":
         raise ConflictError("this build has been started already", code="build_started")
     build.status = "building"

@@ -13,6 +13,7 @@ from torpor.e2b.bodies import Body, Tags, Word, make_router, rfc3339
 from torpor.errors import ConflictError
 from torpor.features.images import catalogue
 from torpor.features.images.catalogue import Image
+from torpor.images.references import stem
 from torpor.records import e2b
 from torpor.records.e2b import E2bKind
 from torpor.routes.access import Call, Read, Run
@@ -33,7 +34,7 @@ class Untagging(Body):
 async def _all_tags(call: Call, reference: str) -> list[Image]:
     """Every tag of a template."""
     name, images = naming.split(reference)[0], await catalogue.listed(call.host, call.project_id)
-    return [image for image in images if image.name.partition(":")[0] == name]
+    return [image for image in images if stem(image.name) == name]
 
 
 async def _build_record(call: Call, image: Image) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torpor.core.lifecycle import commits
 from torpor.errors import ForbiddenError, InvalidError, NotFoundError
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import FromImage, ImageConfig, Install, Recipe, Run, Warm
+from torpor.images.references import is_reference, stem
 from torpor.records import checkpoints, images
 from torpor.records.images import table
 
@@ -64,12 +65,15 @@ class Image(ImageConfig):
 
     @property
     def info(self) -> ImageInfo:
-        return ImageInfo.model_validate(self.stored)
+        check = self.healthcheck
+        attempt = check.timeout if check and check.command == self.ready else None
+        return ImageInfo.model_validate(self.stored | {"attempt_timeout": attempt})
 
     def warmed(self, warm: Warm, egress: list[str] | None) -> Image:
         if not (start := warm.start or [*self.entrypoint, *self.cmd]):
-            raise InvalidError("`ready` needs a `start` command, since the image has no CMD or ENTRYPOINT")
-        fields = {"start": start, "ready": warm.ready, "ready_timeout": warm.timeout, "egress": egress}
+            raise InvalidError("give a `start` command, since the image has no CMD or ENTRYPOINT")
+        ready = warm.ready or self.ready
+        fields = {"start": start, "ready": ready, "ready_timeout": warm.timeout, "egress": egress}
         return self.model_copy(update=fields | {"start_env": warm.env})
 
 
@@ -77,11 +81,18 @@ def not_found(name: str) -> NotFoundError:
     return NotFoundError(f"there is no image {name[:100]!r}; see `torpor image ls`", code="image_not_found")
 
 
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) or is_reference(name)
+
+
 def check_name(name: str) -> None:
     if name == BASE:
         raise InvalidError("`base` is built in, and cannot be replaced or removed", code="image_built_in")
-    if not _NAME.fullmatch(name):
-        message = f"{name[:120]!r} is not a name for an image; use up to 100 letters, digits and ._:-"
+    if not _is_name(name):
+        message = (
+            f"{name[:120]!r} is not a name for an image; use up to 100 letters, digits and ._:-, or a "
+            "reference such as ghcr.io/owner/name:tag"
+        )
         raise InvalidError(message, code="invalid_name")
 
 
@@ -95,7 +106,7 @@ async def find(host: Host, project_id: str, name: str) -> Image | None:
         digest = (await host.builds.image(project_id, BASE)).digest
         size = path.stat().st_size if (path := host.artifacts.path(digest)).exists() else None
         return Image(**BASE_CONFIG.model_dump(), name=BASE, digest=digest, size=size)
-    if not _NAME.fullmatch(name):
+    if not _is_name(name):
         return None
     principal.require_known_project(name, "image")
     return next(iter(await host.records.read(lambda c: _read(c, project_id, table.c.name == name))), None)
@@ -120,21 +131,17 @@ async def listed(host: Host, project_id: str) -> list[Image]:
     return [await get(host, project_id, BASE), *promised, *own]
 
 
-def _stem(name: str) -> str:
-    return name.partition(":")[0]
-
-
 def _family(connection: sa.Connection, project_id: str, name: str) -> list[Image]:
     """The images whose names differ from this one at most in their tag."""
-    alike = _read(connection, project_id, table.c.name.startswith(_stem(name)))
-    return [image for image in alike if _stem(image.name) == _stem(name)]
+    alike = _read(connection, project_id, table.c.name.startswith(stem(name)))
+    return [image for image in alike if stem(image.name) == stem(name)]
 
 
 def _require_may_put(name: str, family: list[Image]) -> None:
     """Refuse an agent key that would replace an admin's image, or add a tag to an admin's name."""
     same = [image for image in family if image.name == name]
-    if principal.agent() and not same and _stem(name) in (BASE, *BUILT_IN):
-        raise ForbiddenError(f"the image {_stem(name)!r} is built in, so an agent key needs another name")
+    if principal.agent() and not same and stem(name) in (BASE, *BUILT_IN):
+        raise ForbiddenError(f"the image {stem(name)!r} is built in, so an agent key needs another name")
     for image in same or family:
         principal.require_agent_made(
             image.agent_id, f"the image {image.name!r}", "replace" if same else "tag"
@@ -190,7 +197,7 @@ async def remove(host: Host, project_id: str, names: Sequence[str]) -> list[Imag
     def delete(connection: sa.Connection) -> list[Image]:
         removed = []
         for name in names:
-            if not (_NAME.fullmatch(name) and (found := _read(connection, project_id, table.c.name == name))):
+            if not (_is_name(name) and (found := _read(connection, project_id, table.c.name == name))):
                 raise not_found(name)
             principal.require_agent_made(found[0].agent_id, f"the image {name!r}", "delete")
             connection.execute(table.delete().where(table.c.project_id == project_id, table.c.name == name))

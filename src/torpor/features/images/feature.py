@@ -20,11 +20,12 @@ from torpor.errors import LimitError
 from torpor.features.images import catalogue, pulls, warming
 from torpor.features.images.catalogue import Image
 from torpor.features.images.steps import StepRunner
-from torpor.images.builder import Builder, Log
+from torpor.images.builder import Builder
 from torpor.images.cache import Blob, BuildCache, key_of
 from torpor.images.layers import too_large
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import Recipe
+from torpor.images.workshop import Log, Workshop
 from torpor.records.spec import Spec
 from torpor.settings import Duration, Section, Size
 from torpor.units import MIB, format_duration
@@ -130,7 +131,8 @@ class Images(Feature):
         access = pulls.PullAccess.of_caller(recipe.egress)
         steps = StepRunner(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
         async with (cache := self.cache.of(project_id)).workspace() as workspace:
-            blob, config = await Builder(recipe, steps, cache, workspace, limit, log).build()
+            builder = Builder(Workshop(recipe, steps, cache, workspace, limit, log))
+            blob, config = await builder.build()
             facts = {"digest": blob.digest, "size": blob.path.stat().st_size, "built_at": host.clock.now()}
             # Two callers who build the same recipe, and give no name, must not replace each other's image.
             warm = recipe.warm and [recipe.warm.model_dump(), recipe.egress]
@@ -138,6 +140,9 @@ class Images(Feature):
                 name or f"image-{key_of(blob.digest, config.model_dump(), warm, principal.agent_id())[:12]}"
             )
             image = Image.model_validate(config.model_dump() | facts | {"name": name})
+            # A check that came with the image below says nothing of another `start` command.
+            if config.healthcheck and (builder.wrote_health_check or not (recipe.warm and recipe.warm.start)):
+                image = image.model_copy(update={"ready": config.healthcheck.command})
             if recipe.warm:
                 image = image.warmed(recipe.warm, recipe.egress)
                 log("==> starting, until it is ready\n")

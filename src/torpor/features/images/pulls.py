@@ -21,9 +21,9 @@ from torpor.core.host import Host
 from torpor.errors import ForbiddenError, InvalidError, UnavailableError
 from torpor.features.egress.feature import Egress
 from torpor.images import registry
-from torpor.images.builder import Log
 from torpor.images.mirrors import with_mirrors
 from torpor.images.recipe import Login
+from torpor.images.workshop import Log
 from torpor.network import pipes
 from torpor.network.addresses import is_closed
 from torpor.network.dialer import Dialer, Route, ServerConnection
@@ -87,14 +87,16 @@ async def pull(
         for server in await asyncio.to_thread(with_mirrors, reference):
             rules += await _opening(uplink.dialer, server)
     outbound = _Outbound(rules, uplink.dialer)
-    programs = [str(await asyncio.to_thread(ensure_program, host.cache, name)) for name in ("ip", "nft")]
+    skopeo, *programs = [
+        str(await asyncio.to_thread(ensure_program, host.cache, name)) for name in ("skopeo", "ip", "nft")
+    ]
     ours, theirs = socket.socketpair()
     with ours, theirs:
         wrapper = [sys.executable, "-IS", netns.__file__, str(theirs.fileno()), *programs]
         network = registry.Network(wrapper, theirs.fileno(), f"http://{_PROXY}")
         try:
             await pipes.first(
-                registry.pull(reference, login, access.owner, network, folder, limit, log),
+                registry.pull(skopeo, reference, login, access.owner, network, folder, limit, log),
                 _serve(ours, outbound, uplink.authority.context),
             )
         except (ForbiddenError, UnavailableError) as error:

@@ -37,7 +37,7 @@ async def warm_up(host: Host, guest: Guest, image: ImageInfo) -> None:
         if not image.ready:
             await asyncio.wait([starting], timeout=_SETTLING_SECONDS)
             return
-        probe = {"command": image.ready, "env": image.start_env}
+        probe = {"command": image.ready, "env": image.start_env, "timeout": image.attempt_timeout}
         while (await run_logged(guest, probe, (tail := _Tail()).add)).exit_code != 0:
             probed.text = tail.text
             await asyncio.sleep(_RETRY_SECONDS)

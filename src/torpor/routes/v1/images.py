@@ -115,13 +115,13 @@ async def list_images(call: Read) -> list[Image]:
     return [image_for(call, each) for each in await catalogue.listed(call.host, call.project_id)]
 
 
-@router.get("/images/{name}")
+@router.get("/images/{name:path}")
 async def get_image(call: Read, name: str) -> Image:
     """Describe an image in the catalogue."""
     return image_for(call, await catalogue.get(call.host, call.project_id, name))
 
 
-@router.delete("/images/{name}")
+@router.delete("/images/{name:path}")
 async def remove_image(call: Run, name: str) -> Image:
     """Remove an image. Its sandboxes and checkpoints are not affected."""
 
