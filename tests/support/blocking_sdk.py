@@ -21,6 +21,7 @@ CLASSES = {
     "Checkpoint": ("checkpoints", "checkpoints.BaseCheckpoint"),
     "Context": ("code", "code.BaseContext"),
     "Files": ("files", "base.Handle"),
+    "Group": ("groups", "group_values.BaseGroup"),
     "Image": ("images", "images.BaseImage"),
     "Listener": ("listeners", "listeners.BaseListener"),
     "Process": ("processes", "processes.BaseProcess"),
@@ -85,7 +86,11 @@ def _converted(value, kind, owner, on_class):
     if listed := re.fullmatch(r"builtins\.list\[(\w+)\]", kind):
         each = _converted("each", listed[1], owner, on_class)
         return value if each == "each" else f"[{each} for each in {value}]"
-    if kind in ("Self", "S", owner):  # a list says `S` or names its class, since Jedi misreads `list[Self]`
+    if mapped := re.fullmatch(r"dict\[str, (\w+)\]", kind):
+        each = _converted("each", mapped[1], owner, on_class)
+        return value if each == "each" else f"{{key: {each} for key, each in {value}.items()}}"
+    # A list says `S` or `G`, or names its class, since Jedi misreads `list[Self]`.
+    if kind in ("Self", "S", "G", owner):
         return f"{value}._as(cls)" if on_class else f"self._adopt({value})"
     if kind == "Watch":
         return f"Watch({value})"
@@ -135,7 +140,7 @@ def source():
         imports |= {f"from {each.__module__} import {each.__name__}" for each in (twin, base)}
         body = [f'"""{_blocking_words(inspect.getdoc(twin))}"""', "_blocking = True"]
         for attribute in dir(twin):
-            public = not attribute.startswith("_") or attribute in ("__aenter__", "__aexit__")
+            public = not attribute.startswith("_") or attribute in ("__aenter__", "__aexit__", "__getitem__")
             if public and not hasattr(base, attribute):
                 method, needed = _method(name, inspect.getattr_static(twin, attribute))
                 body.append(method)

@@ -18,7 +18,7 @@ from torpor.core.ids import is_recovered_name
 from torpor.core.principal import Principal, Role
 from torpor.errors import ForbiddenError
 from torpor.network.rules import Target, beyond, parse_rules, rules_for
-from torpor.records import approvals, sandboxes
+from torpor.records import approvals, groups, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.database import Records
 from torpor.records.sandboxes import SandboxRecord
@@ -105,6 +105,21 @@ async def require_usable(records: Records, subject: Subject) -> None:
             "use another, or ask an admin for a key with a higher ceiling",
             sandbox_id=_sandbox_id(subject),
         )
+    if who and isinstance(subject, SandboxRecord) and subject.group_id:
+        await require_usable_group(records, subject.group_id)
+
+
+async def require_usable_group(records: Records, group_id: str) -> None:
+    """Refuse an agent key a group with a member beyond its ceiling, since every member reaches that one."""
+    if principal.agent() is None:
+        return
+    async for member in compared(await records.read(lambda c: groups.members(c, group_id))):
+        if obstacle := await _obstacle(records, member):
+            raise ForbiddenError(
+                f"sandbox {member.id} of the group {group_id} {obstacle}, which is beyond this agent key's "
+                "ceiling; use another group, or ask an admin for a key with a higher ceiling",
+                sandbox_id=member.id,
+            )
 
 
 async def unusable(records: Records, sandbox_ids: Collection[str]) -> set[str]:

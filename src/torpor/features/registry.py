@@ -20,6 +20,7 @@ from torpor.features.autosave.feature import Autosave
 from torpor.features.backup.feature import Backups
 from torpor.features.egress.feature import Egress
 from torpor.features.egress.requests import OutboundRequests
+from torpor.features.groups.feature import Groups
 from torpor.features.guest_checkpoint import GuestCheckpoints
 from torpor.features.idle.feature import IdleSleep
 from torpor.features.images.feature import Images
@@ -61,6 +62,7 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     IdleSleep,
     Waiting,
     Listeners,
+    Groups,
     SignIns,
     OutboundRequests,
     Quotas,

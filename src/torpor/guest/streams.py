@@ -12,7 +12,7 @@ import asyncio
 import logging
 import struct
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError, dump, encode, load
@@ -77,6 +77,10 @@ class Stream:
     @property
     def closed(self) -> bool:
         return self._outcome is not None
+
+    @property
+    def peer_ended(self) -> bool:
+        return self._ended_there
 
     def widen(self, window: int = BULK_WINDOW) -> None:
         """Let the peer run further ahead, for bulk data towards this side."""
@@ -247,6 +251,16 @@ class Session:
     @property
     def congested(self) -> bool:
         return self._uncounted_bytes > _MAX_UNCOUNTED_BYTES
+
+    @property
+    def counted(self) -> int:
+        """How many of this side's frames the peer has counted."""
+        return self._counted
+
+    @property
+    def uncounted(self) -> Sequence[bytes]:
+        """The frames after those."""
+        return self._uncounted
 
     def open(self, method: str, params: dict[str, Any] | None = None) -> Stream:
         payload = dump({"method": method, "params": params or {}})

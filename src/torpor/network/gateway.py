@@ -41,6 +41,17 @@ class Names(Protocol):
     async def name_of(self, address: str) -> object: ...
 
 
+class Members(Protocol):
+    """The other sandboxes of the guest's group. Their names come before all others, whatever its rules."""
+
+    async def knows(self, name: str) -> bool: ...
+
+    async def address_of(self, name: str) -> IPv4Address | None:
+        """A member's address in the guest. None if it is not running."""
+
+    async def connect(self, pipe: SocketPipe, target: Target) -> None: ...
+
+
 def original_destination(connection: socket.socket) -> tuple[IPv4Address, int]:
     """Where a connection was going before nftables redirected it."""
     original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
@@ -93,6 +104,7 @@ class Gateway:
         self, outbound: Outbound, certify: Certify, names: Names, tcp: socket.socket, udp: socket.socket
     ) -> None:
         self._outbound, self._certify, self._names = outbound, certify, names
+        self.members: Members | None = None
         self._tcp = Acceptor(self._serve, outbound.max_flows)
         self._queries: set[asyncio.Task[None]] = set()
         udp.setblocking(False)
@@ -119,6 +131,8 @@ class Gateway:
         target = await self._destination(pipe.socket)
         if target == NAME_SERVER:
             await self._answer_over_tcp(pipe)
+        elif self.members and await self.members.knows(target.host):
+            await self.members.connect(pipe, target)
         else:
             await serve_direct(self._outbound, self._certify, pipe, target)
 
@@ -176,8 +190,12 @@ class Gateway:
         question = query.question[0]
         try:
             async with asyncio.timeout(_QUERY_SECONDS):
-                name = await self._allowed(question.name.to_text())
-                if name is None:
+                text = question.name.to_text(omit_final_dot=True).lower()
+                if self.members and await self.members.knows(text):
+                    # Not to be cached, since each look-up also finds the member's ports.
+                    if question.rdtype == rdatatype.A and (member := await self.members.address_of(text)):
+                        reply.answer.append(rrset.from_text(question.name, 0, "IN", "A", str(member)))
+                elif (name := await self._allowed(question.name.to_text())) is None:
                     reply.set_rcode(rcode.NXDOMAIN)
                 elif question.rdtype == rdatatype.A:
                     address = await self._address(name)

@@ -10,6 +10,7 @@ from typing import Any, TypedDict, Unpack
 import sqlalchemy as sa
 
 from torpor.errors import ConflictError
+from torpor.records.member import Member
 from torpor.records.schema import Serial, metadata
 from torpor.records.spec import GuestBuild, Spec
 
@@ -64,6 +65,8 @@ table = sa.Table(
     sa.Column("agent_id", sa.String),
     sa.Column("migrating", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("wakes_for_job", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("group_id", sa.String, index=True),
+    sa.Column("member", sa.JSON(none_as_null=True)),
     sa.Index("ix_sandboxes_name", "project_id", "name"),
     sa.Index("ix_sandboxes_state", "state", "tier"),
 )
@@ -111,6 +114,8 @@ class SandboxRecord:
     migrating: bool = False
     wakes_for_job: bool = False  # whether idle sleep has set its `wake_at`
     number: int = 0
+    group_id: str | None = None
+    member: Member | None = None  # its place in that group
 
 
 class SandboxFields(TypedDict, total=False):
@@ -137,18 +142,20 @@ class SandboxFields(TypedDict, total=False):
     warning: str | None
     migrating: bool
     wakes_for_job: bool
+    member: Member
 
 
 def _from_row(row: sa.Row[Any]) -> SandboxRecord:
     values = row._asdict()
     values.update(state=State(row.state), tier=row.tier and Tier(row.tier))
     values.update(spec=Spec.model_validate(row.spec), build=GuestBuild.model_validate(row.build))
+    values.update(member=row.member and Member.model_validate(row.member))
     return SandboxRecord(**values)
 
 
 def _to_row(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: value.model_dump() if isinstance(value, Spec | GuestBuild) else value
+        key: value.model_dump() if isinstance(value, Spec | GuestBuild | Member) else value
         for key, value in values.items()
     }
 

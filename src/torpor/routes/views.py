@@ -48,6 +48,10 @@ class SandboxView(BaseModel):
     expires_at: float | None
     wake_at: float | None
     files_saved_at: float | None
+    group_id: str | None
+    alias: str | None = None
+    aliases: list[str] = []
+    ports: list[int] | None = None
     by_agent: ByAgent
 
 
@@ -62,7 +66,8 @@ def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     shown = {"awake_because": "; ".join(reasons) or None, "warning": warning}
     hidden = {} if permissions.may_read_env(record) else dict.fromkeys(record.spec.env, permissions.HIDDEN)
     own = {"env": record.spec.env | hidden, "by_agent": record.agent_id is not None}
-    return SandboxView.model_validate(vars(record) | vars(record.spec) | shown | own)
+    place = vars(record.member) if record.member else {}
+    return SandboxView.model_validate(vars(record) | place | vars(record.spec) | shown | own)
 
 
 class CheckpointView(BaseModel):

@@ -6,6 +6,7 @@ from torpor.sdk.blocking import (
     Checkpoint,
     Context,
     Files,
+    Group,
     Image,
     Listener,
     Process,
@@ -18,6 +19,8 @@ from torpor.sdk.code import AsyncContext, CodeError, CodeResult, Execution
 from torpor.sdk.events import Event
 from torpor.sdk.file_values import Difference, FileEvent, FileInfo
 from torpor.sdk.files import AsyncFiles
+from torpor.sdk.group_values import GroupCheckpoint, GroupInfo
+from torpor.sdk.groups import AsyncGroup
 from torpor.sdk.images import AsyncImage, HealthCheck, ImageInfo
 from torpor.sdk.listeners import AsyncListener
 from torpor.sdk.processes import AsyncProcess, Chunk, ProcessInfo, Result
@@ -34,6 +37,7 @@ __all__ = [
     "AsyncCheckpoint",
     "AsyncContext",
     "AsyncFiles",
+    "AsyncGroup",
     "AsyncImage",
     "AsyncListener",
     "AsyncProcess",
@@ -52,6 +56,9 @@ __all__ = [
     "FileEvent",
     "FileInfo",
     "Files",
+    "Group",
+    "GroupCheckpoint",
+    "GroupInfo",
     "GuardedFile",
     "HealthCheck",
     "Image",

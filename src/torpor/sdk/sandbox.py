@@ -17,6 +17,7 @@ from torpor.sdk.egress import EgressCalls
 from torpor.sdk.events import EventCalls
 from torpor.sdk.exports import ExportCalls, ExportProgress, File
 from torpor.sdk.files import FileCalls
+from torpor.sdk.group_values import BaseGroup
 from torpor.sdk.images import BaseImage, ImageInfo
 from torpor.sdk.recovery import RecoveryCalls
 from torpor.sdk.secrets import BaseSecret
@@ -48,6 +49,9 @@ class CreateOptions(TypedDict, total=False):
     recover: bool
     if_exists: IfExists
     checkpoint: str | BaseCheckpoint | None
+    group: str | BaseGroup | None
+    alias: str | None
+    aliases: Sequence[str] | None
     idempotency_key: str | None
 
 
@@ -94,13 +98,18 @@ class AsyncSandbox(
         recover: bool | Unset = UNSET,
         if_exists: IfExists = "error",
         checkpoint: str | BaseCheckpoint | None = None,
+        group: str | BaseGroup | None = None,
+        alias: str | None = None,
+        aliases: Sequence[str] | None = None,
+        ports: Sequence[int] | None = None,
         idempotency_key: str | None = None,
     ) -> Self:
         """Create a running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
 
         From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
         With `if_exists="get"`, a sandbox that already has the name is returned as it is, with
-        `created` false.
+        `created` false. In a `group`, the other members reach it as `alias` or any of `aliases`, on
+        `ports` or else on every port.
         """
         if isinstance(image, BaseImage):
             image = await image._build(cls._connect())
@@ -120,6 +129,7 @@ class AsyncSandbox(
         optional |= given(
             ttl=seconds(ttl), checkpoint=getattr(checkpoint, "id", checkpoint), image=_name_of(image)
         )
+        optional |= given(group=getattr(group, "id", group), alias=alias, aliases=aliases, ports=ports)
         body = {key: value for key, value in optional.items() if value is not None}
         body |= given(cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, idle_timeout=seconds(idle_timeout))
         body |= given(unlisted=unlisted, recover=recover, if_exists=if_exists, freeze_waiting=freeze_waiting)

@@ -140,3 +140,11 @@ class SandboxInfo(Value):
     """Whether an agent key made it. If not, an agent key can neither terminate it nor roll it back."""
     freeze_waiting: bool | None = None
     """Whether it is frozen while it waits for a reply. None follows the daemon's setting."""
+    group_id: str | None = None
+    """The group that it is a member of."""
+    alias: str | None = None
+    """The name by which the other members reach it."""
+    aliases: list[str] = dataclasses.field(default_factory=list)
+    """Its further names in the group."""
+    ports: list[int] | None = None
+    """The ports that the other members may reach. None is all."""

@@ -38,6 +38,12 @@ IdleTimeout = Annotated[
 FreezeWaiting = Annotated[
     bool | None, typer.Option(help="Freeze it while it waits for a reply. Default: the daemon's setting.")
 ]
+Aliases = Annotated[
+    list[str] | None, typer.Option("--alias", metavar="NAME", help="Its name in the group. Can be repeated.")
+]
+GroupPorts = Annotated[
+    list[int] | None, typer.Option("--port", help="Let the group reach only these. Can be repeated.")
+]
 FromCheckpoint = Annotated[str | None, typer.Option(help="Begin from this checkpoint, not from an image.")]
 
 
@@ -80,6 +86,9 @@ def create(
     ttl: Ttl = None,
     recover: Annotated[bool, typer.Option("--recover", help="Recover by itself after a crash.")] = False,
     if_exists: Annotated[str, typer.Option(help="`get` returns the sandbox that has the name.")] = "error",
+    group: Annotated[str | None, typer.Option(help="Make it a member of this group.")] = None,
+    aliases: Aliases = None,
+    ports: GroupPorts = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
@@ -91,6 +100,8 @@ def create(
     options |= settings(
         idle_timeout=idle_timeout, ttl=ttl, recover=recover or None, freeze_waiting=freeze_waiting
     )
+    options |= settings(group=group, ports=ports or None)
+    options |= {"alias": aliases[0], "aliases": aliases[1:]} if aliases else {}
     sandbox = torpor.Sandbox.create(
         name=named or name, if_exists=cast(Any, if_exists), idempotency_key=key, **options
     )

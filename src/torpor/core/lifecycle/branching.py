@@ -52,7 +52,7 @@ async def fork(
         started: list[tuple[SandboxRecord, Guest]], point: CheckpointRecord
     ) -> list[SandboxRecord]:
         def also(connection: sa.Connection) -> None:
-            _keep(connection, point.id, CheckpointKind.FORK)
+            keep(connection, point.id, CheckpointKind.FORK)
             data = {"checkpoint": point.id, "forks": [record.id for record, _ in started]}
             host.events.add(connection, source.project_id, source.id, "forked", data)
 
@@ -104,7 +104,7 @@ async def _or_kill(starting: list[asyncio.Future[list[tuple[SandboxRecord, Guest
         raise
 
 
-def _keep(connection: sa.Connection, checkpoint_id: str, kind: CheckpointKind) -> None:
+def keep(connection: sa.Connection, checkpoint_id: str, kind: CheckpointKind) -> None:
     """Make a checkpoint that would go once superseded last as long as its sandbox."""
     found = checkpoints.get(connection, checkpoint_id)
     if found and found.kind in (*checkpoints.TRANSIENT, CheckpointKind.AUTOSAVE):
@@ -187,13 +187,15 @@ async def _replace(
             if ends is not None:
                 changes.append(ending.change(ends, f"promoted to {record.id}"))
             await commit(
-                host, *changes, receipt=receipt, first=lambda c: _keep(c, undo_id or "", CheckpointKind.UNDO)
+                host, *changes, receipt=receipt, first=lambda c: keep(c, undo_id or "", CheckpointKind.UNDO)
             )
-        lost = ConflictError(
-            f"its processes were replaced by those of checkpoint {target.id}", code="process_lost"
-        )
-        await attaching.detach(host, slot, lost)
+        await attaching.detach(host, slot, processes_lost(target))
         attaching.attach(host, slot, guest)
         if ends is not None:
             await attaching.detach(host, ends, moves.refusal(ends.record, Move.USE))
     return slot.record
+
+
+def processes_lost(target: CheckpointRecord) -> ConflictError:
+    message = f"its processes were replaced by those of checkpoint {target.id}"
+    return ConflictError(message, code="process_lost")

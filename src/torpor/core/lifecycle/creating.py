@@ -25,6 +25,7 @@ from torpor.core.lifecycle import attaching, history, launching
 from torpor.errors import ConflictError, InvalidError
 from torpor.records import sandboxes
 from torpor.records.checkpoints import CheckpointRecord
+from torpor.records.member import Member
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import GuestBuild, Spec
 
@@ -40,6 +41,9 @@ class CreateRequest:
     ttl: float | None = None
     checkpoint: str | None = None  # an id or a name
     or_get: bool = False  # whether a sandbox that has the name will do
+    group_id: str | None = None
+    member: Member | None = None
+    stays: bool = False  # whether it must be made on this host
 
 
 async def create(
@@ -72,7 +76,7 @@ async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRe
         if request.checkpoint is None:
             spec = Spec(**request.settings)
             host.runtime(spec.runtime)
-            await host.cluster.place(request.project_id, spec, None)
+            await _place(host, request, spec, None)
             image = await host.builds.image(request.project_id, spec.image)
             if image.checkpoint_id is not None:
                 files = await stack.enter_async_context(launching.pinned(host, image.checkpoint_id))
@@ -82,7 +86,7 @@ async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRe
             found = await history.find(host, request.project_id, request.checkpoint)
             checkpoint = await stack.enter_async_context(launching.pinned(host, found.id))
             spec = _inherit(checkpoint, request.settings)
-            await host.cluster.place(request.project_id, spec, checkpoint)
+            await _place(host, request, spec, checkpoint)
             build = await host.builds.to_restore(spec, checkpoint)
         record = await new_record(host, request, spec, build, checkpoint)
         if origin := checkpoint or files:
@@ -91,6 +95,11 @@ async def _create(host: Host, request: CreateRequest, receipt: Receipt[SandboxRe
         guest = await launching.start_guest(host, record, origin)
         (record,) = await register(host, [(record, guest)], request.ttl, lambda c, made: receipt(c, made[0]))
         return record
+
+
+async def _place(host: Host, request: CreateRequest, spec: Spec, checkpoint: CheckpointRecord | None) -> None:
+    if not request.stays:
+        await host.cluster.place(request.project_id, spec, checkpoint)
 
 
 def _inherit(checkpoint: CheckpointRecord, settings: Mapping[str, Any]) -> Spec:
@@ -123,6 +132,8 @@ async def new_record(
         checkpoint_id=checkpoint.id if checkpoint else None,
         source_id=source_id,
         agent_id=principal.agent_id(),
+        group_id=request.group_id,
+        member=request.member,
     )
     for feature in host.features:
         record = dataclasses.replace(
@@ -165,7 +176,8 @@ async def register(
     """Insert the records of new sandboxes, in one transaction. If that fails, their guests are killed."""
     if host.cluster.shared:
         async with attaching.committing(*(guest for _, guest in started)):
-            await host.cluster.share_build(started[0][0])
+            for record in {record.checkpoint_id: record for record, _ in started}.values():
+                await host.cluster.share_build(record)
     at, expires_at = host.clock.steady(), None if ttl is None else host.clock.now() + ttl
 
     def write(connection: sa.Connection) -> list[SandboxRecord]:

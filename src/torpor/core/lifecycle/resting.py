@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from torpor import faults
-from torpor.core.guest import REST_HOLD
+from torpor.core.guest import REST_HOLD, Guest
 from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, coded_errors, operation
 from torpor.core.idempotency import Receipt, no_receipt
@@ -79,14 +80,40 @@ async def rest(
 
     A `migrating` sandbox wakes as soon as a daemon can run it. `first` joins the transaction.
     """
+    options = Rest(state, tier, wait, wake_at, for_job, migrating, data, kind)
+    async with ready_to_rest(host, slot, options) as change:
+        await commit(host, change, receipt=no_receipt if tier is Tier.ARCHIVE else receipt, first=first)
+    faults.point("rest-recorded")
+    await finish_rest(host, slot, options)
+    return slot.record
+
+
+@dataclasses.dataclass(frozen=True)
+class Rest:
+    """How a sandbox is to rest. See `rest`."""
+
+    state: State
+    tier: Tier = Tier.MEMORY
+    wait: bool = True
+    wake_at: float | None = None
+    for_job: bool = False
+    migrating: bool = False
+    data: Mapping[str, Any] | None = None
+    kind: CheckpointKind = CheckpointKind.PAUSE
+
+
+@contextlib.asynccontextmanager
+async def ready_to_rest(host: Host, slot: Slot, how: Rest) -> AsyncIterator[Change]:
+    """Freeze and save a locked sandbox. The block commits the change; if it fails, the sandbox goes on."""
+    state, tier, wait, wake_at = how.state, how.tier, how.wait, how.wake_at
     if wait and tier is not Tier.MEMORY:
         await _verify_before_evict(host, slot)
     record, guest = slot.record, slot.guest
     was_running = record.state is State.RUNNING
     # A repeated sleep that keeps the timer does not call off a migration.
-    migrating |= record.migrating and state is record.state and wake_at == record.wake_at
+    migrating = how.migrating or (record.migrating and state is record.state and wake_at == record.wake_at)
     values: SandboxFields = {"state": state, "wake_at": _AT_ONCE if migrating else wake_at}
-    values |= {"migrating": migrating, "wakes_for_job": for_job}
+    values |= {"migrating": migrating, "wakes_for_job": how.for_job}
     if was_running:
         values |= {"tier": Tier.MEMORY, "sink_at": host.clock.now() + host.settings.memory_tier_time}
     if guest is not None and tier is not Tier.MEMORY:
@@ -96,7 +123,7 @@ async def rest(
             values["sink_at"] = _AT_ONCE
     event = _EVENTS[state] if state is not record.state else None
     try:
-        async with saving.draft(host, record, kind) as new:
+        async with saving.draft(host, record, how.kind) as new:
             adds = []
             if guest is not None:
                 for feature in host.features if was_running else ():
@@ -107,21 +134,22 @@ async def rest(
                 if wait and not record.saved:
                     adds.append(await saving.capture(host, slot, new))
                     values |= {"saved": True, "checkpoint_id": new.id, "reason": None}
-            change = Change(slot, event, {"tier": tier, **(data or {})}, adds=adds, **values)
-            await commit(host, change, receipt=no_receipt if tier is Tier.ARCHIVE else receipt, first=first)
+            yield Change(slot, event, {"tier": tier, **(how.data or {})}, adds=adds, **values)
     except Exception:
         if was_running and guest is not None:
             with contextlib.suppress(TorporError):
                 await guest.release(REST_HOLD)
         raise
-    faults.point("rest-recorded")
+
+
+async def finish_rest(host: Host, slot: Slot, how: Rest) -> None:
+    """Do what follows the commit of a rest."""
     if slot.record.instance_id is None:
         await attaching.detach(host, slot, None)
-    if wait and tier is Tier.ARCHIVE:
+    if how.wait and how.tier is Tier.ARCHIVE:
         await _archive(host, slot)
-    elif not slot.record.saved or tier is Tier.ARCHIVE:
-        host.tasks.spawn(_finish_later(host, slot.id, tier))
-    return slot.record
+    elif not slot.record.saved or how.tier is Tier.ARCHIVE:
+        host.tasks.spawn(_finish_later(host, slot.id, how.tier))
 
 
 async def _archive(host: Host, slot: Slot) -> None:
@@ -253,14 +281,18 @@ async def wake_locked(
         # The record first: once the guest has run, its checkpoint no longer holds its state.
         await commit(host, Change(slot, event, data, **attaching.running(guest)), receipt=receipt)
         faults.point("wake-recorded")
-        await guest.release(REST_HOLD)
-        with launching.fail_streams_on_exit(guest):
-            await guest.tell(config)
-            # A save unmaps the guest agent's program. It can fault that in while this answer travels.
-            guest.channel.open("ping").reset()
-        return
+        return await thaw(guest, config)
     guest = await launching.start_guest(host, record, await saving.head(host, record), channel=slot.parked)
     async with attaching.committing(guest):
         change = Change(slot, event, data, guest=guest, **attaching.running(guest))
         await commit(host, change, receipt=receipt)
     attaching.attach(host, slot, guest)
+
+
+async def thaw(guest: Guest, config: dict[str, Any]) -> None:
+    """Let a guest in the `memory` tier go on, once its record says that it runs."""
+    await guest.release(REST_HOLD)
+    with launching.fail_streams_on_exit(guest):
+        await guest.tell(config)
+        # A save unmaps the guest agent's program. It can fault that in while this answer travels.
+        guest.channel.open("ping").reset()

@@ -38,7 +38,7 @@ B = TypeVar("B", bound=BaseModel)
 
 _INSIDE = table.c.kind == ApprovalKind.INSIDE
 # Calls that are meant to stay open through a sleep.
-_LASTING = {"process.output", "files.watch", "connect", "recovery.printed"}
+_LASTING = {"process.output", "files.watch", "connect", "recovery.printed", "group.receive", "group.connect"}
 _BUSY_SECONDS = 0.5
 _ANSWER_SECONDS = 60
 

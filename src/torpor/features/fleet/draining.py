@@ -31,10 +31,11 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
     stay: dict[str, TorporError] = {}
 
     def plan(connection: sa.Connection, record: SandboxRecord) -> tuple[Needs, list[hosts.HostRecord]]:
-        needs = Needs.to_run(connection, record)
+        needs = Needs.to_run_all(connection, moving := placement.companions(connection, record))
         if needs.volume_host == host.name:
-            raise ConflictError("it has a volume on this host", code="volume_here")
-        if record.state is not State.RUNNING:
+            whose = "its group" if record.group_id else "it"
+            raise ConflictError(f"{whose} has a volume on this host", code="volume_here")
+        if all(each.state is not State.RUNNING for each in moving):
             needs = dataclasses.replace(needs, memory=0, volume_host=None)
         return needs, placement.candidates(connection, needs, [host.name])
 
@@ -46,8 +47,8 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
                     message = "no other host has room for it, its runtime and a processor that fits"
                     raise UnavailableError(message, code="no_capacity")
                 spent[target.name] += needs.memory or 1 << 20
-                await fleet.migration.hand_over(record.id, target.name, wake=True)
-                went[record.id] = target.name
+                moved = await fleet.migration.hand_over(record.id, target.name, wake=True)
+                went.update(dict.fromkeys(moved, target.name))
         except TorporError as error:
             if error.code not in ("sandbox_terminated", "sandbox_moved"):
                 stay[record.id] = error
@@ -60,7 +61,8 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
         found = await host.records.read(
             lambda c: sandboxes.where(c, *here, living if living_only else sa.true())
         )
-        if left := [record for record in found if record.id not in stay]:
+        # One member stands for its group. If that stays, the next round finds the same for the next one.
+        if left := list({each.group_id or each.id: each for each in found if each.id not in stay}.values()):
             await asyncio.gather(*map(move, sorted(left, key=lambda record: record.instance_id is None)))
         elif host.pool.starting:
             await asyncio.sleep(0.2)

@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
@@ -15,11 +16,15 @@ from torpor.core.hooks import failure_logged
 from torpor.core.host import Host, operation
 from torpor.core.lifecycle import attaching, resting
 from torpor.core.lifecycle.commits import Change, commit
+from torpor.core.lifecycle.resting import Rest
 from torpor.core.moves import Move
 from torpor.core.slots import Slot
 from torpor.features.egress.feature import Egress
 from torpor.features.fleet import placement
 from torpor.features.fleet.placement import Needs
+from torpor.features.groups import moves as group_moves
+from torpor.features.groups import together
+from torpor.features.groups.together import group_operation
 from torpor.records import copies, hosts, sandboxes
 from torpor.records.hosts import HostState, arrivals
 from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
@@ -96,15 +101,20 @@ class Migration:
         finally:
             self._arriving.discard(sandbox_id)
 
-    async def hand_over(self, sandbox_id: str, to: str, *, wake: bool = False) -> None:
-        """Migrate a sandbox to another host.
+    async def hand_over(self, sandbox_id: str, to: str, *, wake: bool = False) -> list[str]:
+        """Migrate a sandbox to another host, with all of its group. Returns the ids of those that moved.
 
-        A running one arrives asleep; with `wake`, it runs before this returns.
+        A running one arrives asleep; with `wake`, it runs before this returns. A member always does.
         """
         if slot := self._host.slots.get(sandbox_id):
             await attaching.replayed(slot)
-        await _hand_over(self._host, sandbox_id, to, wake)
-        await self._fleet.link.nudge(to, sandbox_id)
+        record = await self._host.records.read(lambda connection: sandboxes.get(connection, sandbox_id))
+        if record and record.group_id:
+            moved = await _hand_over_group(self._host, record.group_id, to)
+        else:
+            moved = await _hand_over(self._host, sandbox_id, to, wake)
+        await asyncio.gather(*(self._fleet.link.nudge(to, each) for each in moved))
+        return moved
 
     async def expire_lapsed(self) -> None:
         lease, name = self._fleet.lease, self._host.name
@@ -137,16 +147,18 @@ class Migration:
             return Counter()
         theirs = sandboxes.table.c.host == gone, hosts.UNENDED
         ran = sandboxes.where(connection, *theirs, sandboxes.table.c.instance_id.is_not(None), limit=_BATCH)
-        for record in ran or sandboxes.where(connection, *theirs, limit=_BATCH):
-            needs = Needs.to_run(connection, record)
+        batch = ran or sandboxes.where(connection, *theirs, limit=_BATCH)
+        for first in {each.group_id or each.id: each for each in batch}.values():
+            needs = Needs.to_run_all(connection, moving := placement.companions(connection, first))
             # One that fits nowhere still needs an owner, to answer for it. It moves on when it can run.
             target = needs.best(taking, spent) or dataclasses.replace(needs, memory=0).best(taking, spent)
             to = (target or taking[0]).name
-            spent[to] += needs.memory if record.spec.recover and record.instance_id else 1 << 20
-            after = sandboxes.update(connection, record, **_new_place(connection, record, to))
-            hosts.add_arrival(connection, after, record.host)
-            data = {"from": record.host, "to": to, "why": "its host is gone"}
-            self._host.events.add(connection, record.project_id, record.id, "moved", data)
+            spent[to] += needs.memory if first.spec.recover and first.instance_id else 1 << 20
+            for record in moving:
+                after = sandboxes.update(connection, record, **_new_place(connection, record, to))
+                hosts.add_arrival(connection, after, record.host)
+                data = {"from": record.host, "to": to, "why": "its host is gone"}
+                self._host.events.add(connection, record.project_id, record.id, "moved", data)
         return spent
 
 
@@ -156,33 +168,53 @@ async def _take_in(host: Host, sandbox_id: str) -> SandboxRecord:
         return slot.record
 
 
+def _rest_to_move(record: SandboxRecord, wake: bool) -> Rest:
+    runs = record.state is State.RUNNING
+    state = State.SLEEPING if runs else record.state
+    return Rest(
+        state,
+        Tier.DISK,
+        wake_at=record.wake_at,
+        for_job=record.wakes_for_job,
+        migrating=runs and wake,
+        data={"why": "move"},
+    )
+
+
 @operation
-async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> None:
+async def _hand_over(host: Host, sandbox_id: str, to: str, wake: bool) -> list[str]:
     async with attaching.locked_for(host, sandbox_id, Move.UPDATE) as slot:
         if slot.guest is not None:
-            runs = slot.record.state is State.RUNNING
-            state = State.SLEEPING if runs else slot.record.state
-            await resting.rest(
-                host,
-                slot,
-                state,
-                tier=Tier.DISK,
-                wake_at=slot.record.wake_at,
-                for_job=slot.record.wakes_for_job,
-                migrating=runs and wake,
-                data={"why": "move"},
-            )
-        faults.point("move-saved")
-        values = await host.records.read(lambda connection: _new_place(connection, slot.record, to))
-        change, after = Change(slot, "moved", {"from": host.name, "to": to}, **values), slot.record
-        await commit(
-            host, change, first=lambda c: hosts.add_arrival(c, dataclasses.replace(after, host=to), host.name)
-        )
+            await resting.rest(host, slot, **vars(_rest_to_move(slot.record, wake)))
+        return await _depart(host, [slot], to)
+
+
+@group_operation
+async def _hand_over_group(host: Host, group_id: str, to: str) -> list[str]:
+    async with together.locked(host, group_id) as slots:
+        ways = {slot: _rest_to_move(slot.record, wake=True) for slot in slots if slot.guest}
+        await group_moves.rest(host, ways, lambda _: None)
+        return await _depart(host, slots, to) if slots else []
+
+
+async def _depart(host: Host, slots: Sequence[Slot], to: str) -> list[str]:
+    """Give locked sandboxes that have no guests to another host, in one transaction."""
+
+    def announce(connection: sa.Connection) -> None:
+        for slot in slots:
+            hosts.add_arrival(connection, dataclasses.replace(slot.record, host=to), host.name)
+
+    faults.point("move-saved")
+    places = await host.records.read(lambda c: {slot: _new_place(c, slot.record, to) for slot in slots})
+    changes = [Change(slot, "moved", {"from": host.name, "to": to}, **places[slot]) for slot in slots]
+    await commit(host, *changes, first=announce)
+    for slot in slots:
         slot.foreign = True
-        if egress_state := host.use(Egress).sandboxes.get(sandbox_id):
+        if egress_state := host.use(Egress).sandboxes.get(slot.id):
             egress_state.outbound.cut_all(f"the sandbox has moved to host {to}")
         for feature in host.features:
             with failure_logged(feature):
                 feature.departed(slot.record)
-        await attaching.detach(host, slot, placement.moved(to, sandbox_id))
-        faults.point("move-recorded")
+        await attaching.detach(host, slot, placement.moved(to, slot.id))
+    faults.point("move-recorded")
+    return [slot.id for slot in slots]

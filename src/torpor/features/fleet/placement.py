@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from torpor.errors import ConflictError, UnavailableError
 from torpor.features.limits.admission import needed
 from torpor.features.limits.feature import Limits
 from torpor.features.volumes.store import Use, check_uses
-from torpor.records import checkpoints, copies, hosts, sandboxes, volumes
+from torpor.records import checkpoints, copies, groups, hosts, sandboxes, volumes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.sandboxes import SandboxRecord
@@ -39,7 +40,7 @@ class Detour:
     placed: bool = False  # a host has compared all, so the next need not
     lent: str | None = None  # the checkpoint to fork from, when the source stays on its own host
     to: str | None = None
-    ready: asyncio.Task[None] | None = None  # the call goes on once this is done
+    ready: asyncio.Task[object] | None = None  # the call goes on once this is done
     foreign: str | None = None  # a sandbox of `to`'s that the call needs
 
 
@@ -63,6 +64,7 @@ class Needs:
     cpu: frozenset[str]
     holders: set[str]  # the hosts that have its checkpoint
     volume_host: str | None
+    other_runtimes: frozenset[str] = frozenset()  # of the rest of its group
 
     @classmethod
     def of(
@@ -87,10 +89,23 @@ class Needs:
         head = checkpoints.get(connection, record.checkpoint_id) if record.checkpoint_id else None
         return cls.of(connection, record.project_id, record.spec, head)
 
+    @classmethod
+    def to_run_all(cls, connection: sa.Connection, records: Sequence[SandboxRecord]) -> Needs:
+        """What sandboxes need that move together."""
+        each = [cls.to_run(connection, record) for record in records]
+        return cls(
+            each[0].runtime,
+            sum(needs.memory for needs in each),
+            frozenset().union(*(needs.cpu for needs in each)),
+            set.intersection(*(needs.holders for needs in each)),
+            next((needs.volume_host for needs in each if needs.volume_host), None),
+            frozenset(needs.runtime for needs in each),
+        )
+
     def suits(self, host: HostRecord) -> bool:
         return (
             self.volume_host in (None, host.name)
-            and self.runtime in host.runtimes
+            and {self.runtime, *self.other_runtimes} <= {*host.runtimes}
             and self.cpu <= {*host.cpu}
         )
 
@@ -107,6 +122,11 @@ class Needs:
             key=lambda each: (each.name in self.holders, each.free_bytes - spent[each.name]),
             default=None,
         )
+
+
+def companions(connection: sa.Connection, record: SandboxRecord) -> list[SandboxRecord]:
+    """The sandboxes that live on one host with this one, and itself: all of its group."""
+    return (groups.members(connection, record.group_id) if record.group_id else []) or [record]
 
 
 def candidates(connection: sa.Connection, needs: Needs, without: list[str]) -> list[HostRecord]:
@@ -181,6 +201,10 @@ class Placement:
         )
         if fits:
             return
+        if record.group_id is not None:  # a group's forks stay on its host, and a member moves with all
+            other = (
+                await self._host.records.read(lambda c: self._for_group(c, record, call)) if slot else None
+            )
         if other is None or (slot is None and call is None):
             return self._refuse(needs, new=slot is None)
         # The caller holds the sandbox's lock, so the move follows the caller's failure.
@@ -191,6 +215,14 @@ class Placement:
             call.tried.append(self._host.name)
             call.ready, call.lent = ready, checkpoint.id if checkpoint and slot is None else None
         raise moved(other.name, slot.id if slot else record.source_id)
+
+    def _for_group(
+        self, connection: sa.Connection, member: SandboxRecord, call: Detour | None
+    ) -> HostRecord | None:
+        needs = Needs.to_run_all(connection, companions(connection, member))
+        return needs.best(
+            candidates(connection, needs, [self._host.name, *(call or Detour()).tried]), Counter()
+        )
 
     def _refuse(self, needs: Needs, *, new: bool) -> None:
         """Refuse a guest that no other host can take.

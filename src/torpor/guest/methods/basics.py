@@ -11,7 +11,7 @@ from .. import startup
 from ..agent import Caller, agent
 from ..quiesce import send_as_init
 from ..streams import CallError, Stream
-from ..tunnel import splice
+from ..tunnel import dial, splice
 
 _RETRY_SECONDS = 0.1
 
@@ -41,7 +41,7 @@ async def connect(stream: Stream) -> None:
     """
     port = stream.params["port"]
     retries = startup.WAIT_SECONDS / _RETRY_SECONDS if stream.params.get("patient") else 0
-    while (connection := await _dial(port)) is None:
+    while (connection := await dial(port)) is None:
         if retries <= 0 or not startup.is_under_way():
             raise CallError(
                 "port_closed", f"nothing listens on port {port} in the sandbox", "UnavailableError"
@@ -52,17 +52,6 @@ async def connect(stream: Stream) -> None:
     with contextlib.closing(connection[1]):
         await stream.send_message({})
         await splice(stream, *connection)
-
-
-async def _dial(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
-    for address in ("127.0.0.1", "::1"):
-        with contextlib.suppress(OSError):
-            reader, writer = await asyncio.open_connection(address, port, limit=1 << 18)
-            # TCP connects a socket to itself if the port that it is given is the one that it asks for.
-            if writer.get_extra_info("sockname")[1] != port:
-                return reader, writer
-            writer.transport.abort()
-    return None
 
 
 @agent.local_method("id")

@@ -6,15 +6,14 @@ import asyncio
 import contextlib
 import ctypes
 import os
-import socket
-import struct
 from typing import Any
 
 from .. import proxy_env
 from ..agent import agent
+from ..group import proxied
 from ..names import NameTable
 from ..streams import CallError, Stream
-from ..tunnel import splice
+from ..tunnel import abort, splice
 
 _IMAGE_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -60,15 +59,15 @@ async def start() -> None:
 async def _tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """Relay a connection to the daemon's proxy. This end is on loopback, so it survives a checkpoint."""
     try:
+        if (first := await proxied.serve_if_for_member(reader, writer)) is None:
+            return
         with agent.open("proxy") as stream:
             stream.widen(_WINDOW)
+            await stream.send(first)
             await splice(stream, reader, writer)
             await stream.result()
-    except CallError:
-        # A reset, so that the program does not take a stream that was cut off for a whole one.
-        with contextlib.suppress(OSError):
-            linger = struct.pack("ii", 1, 0)
-            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    except (CallError, OSError, EOFError, asyncio.LimitOverrunError):
+        abort(writer)
     finally:
         writer.close()
 

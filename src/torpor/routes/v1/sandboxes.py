@@ -15,8 +15,10 @@ from torpor.core import permissions
 from torpor.core.idempotency import Receipt
 from torpor.core.lifecycle import creating, ending, updating
 from torpor.errors import InvalidError
+from torpor.features.groups import membership
 from torpor.network.rules import RuleList
 from torpor.records import listing, sandboxes
+from torpor.records.member import Alias, Member, Ports
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Mounts, Name, Seconds, Spec
 from torpor.routes.access import Read, Run
@@ -52,6 +54,10 @@ class CreateSandbox(Body):
     ttl: Seconds | None = None
     recover: bool = False
     if_exists: Literal["error", "get"] = "error"
+    group: Word | None = Field(default=None, description="The id or name of the group that it joins.")
+    alias: Alias | None = Field(default=None, description="Its name in the group. By default, its `name`.")
+    aliases: Annotated[list[Alias], AtMost(8)] = Field(default=[], description="Further names in the group.")
+    ports: Ports | None = Field(default=None, description="Those that the group may reach. By default, all.")
 
 
 class UpdateSandbox(Body):
@@ -89,6 +95,8 @@ async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
     """Create a running sandbox, from an image or a checkpoint."""
     if body.if_exists == "get" and body.name is None:
         raise InvalidError("if_exists='get' finds a sandbox by its name; give one")
+    if body.group is None and (body.alias or body.aliases or body.ports is not None):
+        raise InvalidError("alias, aliases and ports describe a member of a group; give the group too")
     wanted = creating.CreateRequest(
         call.project_id,
         settings=body.model_dump(include=set(Spec.model_fields), exclude_unset=True),
@@ -106,7 +114,11 @@ async def create_sandbox(call: Run, body: CreateSandbox) -> CreatedSandbox:
             made.append(record.id)
             receipt(connection, _Made(record))
 
-        record = await creating.create(call.host, wanted, written)
+        if body.group is None:
+            record = await creating.create(call.host, wanted, written)
+        else:
+            member = Member(alias=body.alias or "", aliases=body.aliases, ports=body.ports)
+            record = await membership.join(call.host, body.group, wanted, member, written)
         return _Made(record) if record.id in made else record
 
     answer = await call.once(_ANSWER, work)
