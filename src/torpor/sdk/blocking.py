@@ -20,6 +20,8 @@ from torpor.sdk.events import BlockingEventCalls, Moment
 from torpor.sdk.exports import ExportProgress, File
 from torpor.sdk.file_values import Difference, FileInfo
 from torpor.sdk.files import AsyncFiles, Data
+from torpor.sdk.group_values import BaseGroup, GroupCheckpoint, GroupInfo
+from torpor.sdk.groups import AsyncGroup, G
 from torpor.sdk.images import AsyncImage, BaseImage, Command, ImageInfo
 from torpor.sdk.listeners import AsyncListener, BaseListener
 from torpor.sdk.processes import Argv, AsyncProcess, BaseProcess, Chunk, ProcessInfo, Result
@@ -265,6 +267,105 @@ class Files(Handle):
         return finish(
             _Files.write(self._as(_Files), path, data, mode=mode, user=user, idempotency_key=idempotency_key)
         )
+
+
+class _Group(AsyncGroup):
+    _blocking = True
+
+
+class Group(BaseGroup):
+    """Sandboxes that reach one another by name. Add one with `Sandbox.create(group=…, alias=…)`.
+
+    `group["db"]` is the member with that alias. The end of its `with` block terminates a group
+    that was created, and not one that was found."""
+
+    _blocking = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.created:
+            self.terminate()
+
+    def __getitem__(self, alias: str) -> Sandbox:
+        """Fetch the member with this alias, in any letter case."""
+        return finish(_Group.__getitem__(self._as(_Group), alias))._as(Sandbox)
+
+    def checkpoint(self, name: str | None = None, *, idempotency_key: str | None = None) -> GroupCheckpoint:
+        """Save all members at one moment."""
+        return finish(_Group.checkpoint(self._as(_Group), name, idempotency_key=idempotency_key))
+
+    def checkpoints(self) -> builtins.list[GroupCheckpoint]:
+        """List its checkpoints, oldest first."""
+        return finish(_Group.checkpoints(self._as(_Group)))
+
+    @classmethod
+    def create(
+        cls,
+        name: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create an empty group."""
+        return finish(_Group.create(name, labels=labels, idempotency_key=idempotency_key))._as(cls)
+
+    def delete_checkpoint(
+        self, checkpoint: str | GroupCheckpoint, *, idempotency_key: str | None = None
+    ) -> GroupCheckpoint:
+        """Delete one of its checkpoints, by id or name."""
+        return finish(_Group.delete_checkpoint(self._as(_Group), checkpoint, idempotency_key=idempotency_key))
+
+    def fork(
+        self: G,
+        count: int = 1,
+        labels: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> builtins.list[G]:
+        """Make running copies of the whole group. They and their members also get `labels`."""
+        return [
+            self._adopt(each)
+            for each in finish(
+                _Group.fork(self._as(_Group), count, labels, ttl, idempotency_key=idempotency_key)
+            )
+        ]
+
+    @classmethod
+    def get(cls, id_or_name: str) -> Self:
+        """Find a group by id or name. This wakes no member."""
+        return finish(_Group.get(id_or_name))._as(cls)
+
+    def info(self) -> GroupInfo:
+        """Fetch its present state and members. This wakes none."""
+        return finish(_Group.info(self._as(_Group)))
+
+    @classmethod
+    def list(cls, labels: Mapping[str, str] | None = None) -> builtins.list[Group]:
+        """List the groups that have all the labels and have not been terminated, oldest first."""
+        return [each._as(cls) for each in finish(_Group.list(labels))]
+
+    def pause(self, tier: Tier = "memory", *, idempotency_key: str | None = None) -> GroupInfo:
+        """Freeze and save all members, until `resume()`."""
+        return finish(_Group.pause(self._as(_Group), tier, idempotency_key=idempotency_key))
+
+    def resume(self, *, idempotency_key: str | None = None) -> GroupInfo:
+        """Let all members go on, with their connections to one another."""
+        return finish(_Group.resume(self._as(_Group), idempotency_key=idempotency_key))
+
+    def rollback(self, checkpoint: str | GroupCheckpoint, *, idempotency_key: str | None = None) -> GroupInfo:
+        """Run all members on from a checkpoint. The present moment becomes one of the kind `undo`."""
+        return finish(_Group.rollback(self._as(_Group), checkpoint, idempotency_key=idempotency_key))
+
+    def sandboxes(self) -> dict[str, Sandbox]:
+        """Fetch its members, by alias."""
+        return {key: each._as(Sandbox) for key, each in finish(_Group.sandboxes(self._as(_Group))).items()}
+
+    def terminate(self, *, idempotency_key: str | None = None) -> GroupInfo:
+        """End the group and all of its members for good."""
+        return finish(_Group.terminate(self._as(_Group), idempotency_key=idempotency_key))
 
 
 class _Image(AsyncImage):
@@ -527,13 +628,18 @@ class Sandbox(BlockingEventCalls):
         recover: bool | Unset = UNSET,
         if_exists: IfExists = "error",
         checkpoint: str | BaseCheckpoint | None = None,
+        group: str | BaseGroup | None = None,
+        alias: str | None = None,
+        aliases: Sequence[str] | None = None,
+        ports: Sequence[int] | None = None,
         idempotency_key: str | None = None,
     ) -> Self:
         """Create a running sandbox: by default `base`, 1 CPU, 1,024 MiB of memory and 10,240 MiB of disk.
 
         From a `checkpoint`, it has that one's processes, files and settings, but for those given here.
         With `if_exists="get"`, a sandbox that already has the name is returned as it is, with
-        `created` false.
+        `created` false. In a `group`, the other members reach it as `alias` or any of `aliases`, on
+        `ports` or else on every port.
         """
         return finish(
             _Sandbox.create(
@@ -555,6 +661,10 @@ class Sandbox(BlockingEventCalls):
                 recover=recover,
                 if_exists=if_exists,
                 checkpoint=checkpoint,
+                group=group,
+                alias=alias,
+                aliases=aliases,
+                ports=ports,
                 idempotency_key=idempotency_key,
             )
         )._as(cls)
