@@ -3,7 +3,7 @@
 import pytest
 from support.waiting import refused
 
-from torpor import Image, Sandbox, Secret
+from torpor import Group, Image, Sandbox, Secret
 
 CEILING = ["*.example.com", "10.1.0.0/16"]
 
@@ -103,3 +103,22 @@ def test_an_agents_build_stays_within_its_key(server, keys):
     with server.acting_as(keys[0]):
         Image.base().start("sleep 1000").build(name="warm")
     assert server.local.get("/v1/images/warm").json()["egress"] == CEILING
+
+
+def test_a_group_gives_an_agent_no_more_than_its_ceiling(agent):
+    group = Group.create()
+    own = Sandbox.create(group=group, alias="own")
+    assert own.info().egress == CEILING
+    with refused("forbidden"):
+        Sandbox.create(group=group, egress=["example.org"])
+    with agent():
+        wide = Sandbox.create(group=group.id, alias="wide")
+    for call in (group.fork, group.pause, lambda: own.exec("true"), lambda: Sandbox.create(group=group)):
+        with refused("forbidden"):
+            call()
+    wide.set_egress([])
+    point = group.checkpoint()
+    for call in (group.terminate, lambda: group.rollback(point)):  # of an admin's member
+        with refused("forbidden"):
+            call()
+    assert [each.state for each in group.info().sandboxes.values()] == ["running"] * 2

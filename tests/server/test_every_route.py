@@ -8,7 +8,7 @@ from support.routes import DOCUMENT, ROUTES, call, fits, roles_of
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from torpor import Image, Sandbox, Secret, Volume
+from torpor import Group, Image, Sandbox, Secret, Volume
 
 # The policy is stated here, apart from the code, so that a slip in a route's annotation shows.
 PUBLIC = r"GET /health"
@@ -37,6 +37,7 @@ def things(server):
             "checkpoints": sandbox.checkpoint("ourscheckpoint").id,
             "secrets": "ourssecret",
             "volumes": Volume.create("oursvolume").name,
+            "groups": Group.create("oursgroup").id,
             "images": Image.base().build(name="oursimage").name,
             "approvals": sandbox.ask("ours?").id,
             "keys": server.home.json("key", "create", "ourskey")["id"],
@@ -97,6 +98,7 @@ def test_another_project_finds_nothing_and_changes_nothing(server, things):
             {"checkpoint": things["checkpoints"]},
             {"secrets": ["ourssecret"]},
             {"image": "oursimage"},
+            {"group": things["groups"]},
             {"volumes": {"/data": "oursvolume"}},
         ):
             assert theirs.post("/v1/sandboxes", json=body).status_code == 404, body

@@ -1,5 +1,6 @@
 """Groups whose members talk, and checks that they still do."""
 
+import contextlib
 from pathlib import Path
 
 from support.waiting import until
@@ -66,8 +67,18 @@ def heard(sandbox):
     return sandbox.files.read_text("/tmp/talk") if sandbox.files.exists("/tmp/talk") else "0"
 
 
+@contextlib.contextmanager
+def hurrying(*ends):
+    for end in ends:
+        end.files.write("/tmp/hurry", "")
+    yield
+    for end in ends:
+        end.files.remove("/tmp/hurry")
+
+
 def goes_on(group):
     """Check that each end gets more right bytes than its own sockets can have held."""
     ends = [group["app"], group["db"]]
-    for end, before in [(end, int(heard(end))) for end in ends]:
-        until(lambda end=end, before=before: int(heard(end)) > before + 3000, every=0.2)
+    counts = {end: int(heard(end)) for end in ends}
+    with hurrying(*ends):
+        until(lambda: all(int(heard(end)) > before + 3000 for end, before in counts.items()), every=0.1)

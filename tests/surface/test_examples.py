@@ -44,6 +44,7 @@ RUN = {
     ("code.md", 0): ("", "assert (ran.text, ran.stdout) == ('42', 'hi\\n')"),
     ("code.md", 1): ("", "assert sb.run_code('y').error"),
     ("files.md", 0): (f"os.makedirs('project/dist')\n{MAKE}", "assert change.path.endswith('/built')"),
+    ("groups.md", 0): (None, "assert prices == ('10', '12') and not Group.list()"),
     ("limits.md", 0): ("", "assert sb.info().memory_mb == 2048"),
     ("listeners.md", 0): ("", "assert sb.listeners() == []"),
     ("network.md", 0): ("", "assert len(sb.info().egress) == 4"),

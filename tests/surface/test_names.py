@@ -11,7 +11,7 @@ from torpor.cli.app import app
 
 CALLS = {
     "Sandbox.create": "image name runtime cpus memory_mb disk_mb env labels egress secrets volumes "
-    "idle_timeout ttl recover if_exists checkpoint idempotency_key",
+    "idle_timeout ttl recover if_exists checkpoint group alias ports idempotency_key",
     "Sandbox.create_service": "command ports",
     "Sandbox.get": "id_or_name",
     "Sandbox.list": "state labels",
@@ -47,6 +47,13 @@ CALLS = {
     "Listener.link": "expires_in",
     "Listener.close": "idempotency_key",
     "Secret.set": "hosts header basic_user env idempotency_key",
+    "Group.create": "name idempotency_key",
+    "Group.get": "id_or_name",
+    "Group.list": "",
+    "Group.sandboxes": "",
+    "Group.pause": "tier idempotency_key",
+    "Group.fork": "count idempotency_key",
+    **{f"Group.{name}": "idempotency_key" for name in ("resume", "checkpoint", "rollback", "terminate")},
     "Volume.create": "idempotency_key",
     "Image.build": "name idempotency_key",
     **{
@@ -63,7 +70,7 @@ COMMANDS = """
 demo setup doctor bench open serve daemon.status daemon.stop daemon.install key.create key.list key.revoke
 run create ls show exec shell attach cp logs events usage pause sleep resume stop start fork promote rm
 checkpoint history diff rollback export import verify gc approvals approve deny listener egress secret volume
-hosts
+hosts group.ls group.show group.pause group.resume group.checkpoint group.rollback group.fork group.rm
 image.build image.import image.ls image.rm mcp e2b.env
 """
 

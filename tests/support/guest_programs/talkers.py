@@ -4,7 +4,8 @@
     talkers.py call HOST PORT
 
 Each end sends numbered blocks as fast as the other takes them, so bytes are in flight at any moment. It keeps
-the count of blocks that it has checked in /tmp/talk, or there says how the connection ended.
+the count of blocks that it has checked in /tmp/talk, or there says how the connection ended. It reads slowly
+unless there is a file /tmp/hurry.
 """
 
 import os
@@ -41,9 +42,10 @@ def talk(connection):
             for number in range(10**8):
                 if (found := stream.read(BLOCK)) != block(number):
                     return say("wrong" if len(found) == BLOCK else "ended")
-                if number % 50 == 0:
+                if number % 10 == 0 and not (hurried := os.path.exists("/tmp/hurry")):
+                    time.sleep(0.05)  # so the sender fills every buffer between them
+                if number % (500 if hurried else 10) == 0:
                     say(str(number))
-                    time.sleep(0.01)  # slower than the sender, which fills every buffer between them
     except OSError:
         say("ended")
 
