@@ -43,7 +43,7 @@ def sync(path: Path) -> None:
 
 def sync_disk(folder: Path) -> None:
     """Flush the whole file system that holds a folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NONBLOCK)
     try:
         if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.commands import out
 from support.machines import EMULATED, create
+from support.mounts import check_writable, make_project
 from support.ordinary import OrdinaryHome
 from support.volumes import FULL, check_size
 
@@ -60,6 +61,13 @@ def use_a_volume():
 
 def test_volumes_and_confinement(home):
     confinement(home, use_a_volume())
+
+
+def test_a_folder_of_the_host(home, tmp_path):
+    project = make_project(tmp_path, owner=4321)
+    sandbox = create(mounts={"/work": f"{project}:rw", "/etc/one": tmp_path / "outside"})
+    assert out(sandbox, "cat /etc/one") == "not shared"
+    check_writable(sandbox, project)
 
 
 def test_a_volume_keeps_to_its_size(home):

@@ -53,6 +53,10 @@ class Cluster:
         """Whether traffic may leave this host for any sandbox."""
         return True
 
+    def is_forwarded(self) -> bool:
+        """Whether the present call was made on another host."""
+        return False
+
     # Placement
 
     async def place(self, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None) -> None:

@@ -117,7 +117,7 @@ class _Router:
 
     async def answer(self, wire: PeerConnection, head: Head, body: bytes) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            detour = Detour(head["tried"], head["placed"], head["lent"])
+            detour = Detour(head["tried"], head["placed"], head["lent"], forwarded=True)
             scope = {**scope, LOCAL: head["local"], ENTRANCE: head.get("entrance", ())}
             await self._route(scope, receive, send, detour, head["hops"])
 

@@ -38,6 +38,7 @@ from torpor.features.storage.feature import Storage
 from torpor.features.timers.deadlines import Deadlines
 from torpor.features.timers.run_timeout import RunTimeouts
 from torpor.features.volumes.feature import Volumes
+from torpor.features.volumes.mounts import HostMounts
 from torpor.features.waiting.feature import Waiting
 
 SINGLE_HOST: tuple[type[Feature], ...] = (
@@ -75,6 +76,7 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     GuestCheckpoints,
     Recovery,
     Volumes,
+    HostMounts,
     Webhooks,
     Backups,
 )

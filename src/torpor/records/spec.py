@@ -12,6 +12,7 @@ from torpor.errors import InvalidError
 
 MAX_SECONDS = 10 * 365 * 86400
 HEADER_RULES = "headers"  # a key of `Spec.extra`. They are sealed, since a value may itself be a token.
+MOUNTS_HOST = "mounts_host"  # a key of `Spec.extra`: the host whose folders `Spec.mounts` names
 _MAX_ENV_BYTES = 64 * 1024
 
 
@@ -67,7 +68,9 @@ Env = Annotated[
     AtMost(_MAX_ENV_BYTES // 3, "invalid_env", kind=InvalidError),  # a variable takes three bytes or more
     AfterValidator(_check_env),
 ]
-Mounts = Annotated[dict[Annotated[str, Field(max_length=4096)], Word], AtMost(16)]  # volumes, by their paths
+_Path = Annotated[str, Field(max_length=4096)]
+Mounts = Annotated[dict[_Path, Word], AtMost(16)]  # volumes, by their paths
+HostPaths = Annotated[dict[_Path, _Path], AtMost(16)]  # the host's folders, by their paths in the guest
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]
 Cpus = Annotated[float, Field(ge=0.25, le=1024, allow_inf_nan=False)]
 MemoryMb = Annotated[int, Field(ge=128, le=1 << 24)]
@@ -89,6 +92,7 @@ class Spec(BaseModel):
     unlisted: Literal["deny", "ask"] = "deny"
     secrets: list[str] = []
     volumes: dict[str, str] = {}
+    mounts: dict[str, str] = {}
     idle_timeout: float | None = 1800
     freeze_waiting: bool | None = None  # None follows the daemon's setting
     recover: bool = False
@@ -96,6 +100,19 @@ class Spec(BaseModel):
 
     def changed(self, **fields: Any) -> Spec:
         return self.model_copy(update=fields)
+
+    @property
+    def has_folders(self) -> bool:
+        """Whether it has volumes or mounts."""
+        return bool(self.volumes or self.mounts)
+
+    @property
+    def written_folders(self) -> list[str]:
+        """The volumes and mounts that it may write."""
+        volumes = [use for use in self.volumes.values() if not use.endswith(":ro")]
+        return volumes + [
+            share.removesuffix(":rw") for share in self.mounts.values() if share.endswith(":rw")
+        ]
 
 
 class GuestBuild(BaseModel):

@@ -37,6 +37,7 @@ class SandboxView(BaseModel):
     unlisted: str
     secrets: list[str]
     volumes: dict[str, str]
+    mounts: dict[str, str]
     idle_timeout: float | None
     freeze_waiting: bool | None
     recover: bool

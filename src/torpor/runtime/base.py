@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from torpor.runtime import shares
 from torpor.toolchain import Artifact, Progress
 
 GUEST_ADDRESS = "169.254.77.2"
@@ -28,7 +29,13 @@ class Mount:
     name: str
     source: Path
     writable: bool
-    ledger: Path | None = None  # the file that enforces its `quota`, if it is writable
+    ledger: Path | None = None  # the file that enforces its `quota`, if it is a writable volume
+    is_file: bool = False  # only one of the `shares` can be
+
+    @property
+    def place(self) -> str:
+        """Where `source` is, below /.torpor/volumes."""
+        return f"{self.name}/{shares.FILE}" if self.is_file else self.name
 
 
 @dataclass(frozen=True)

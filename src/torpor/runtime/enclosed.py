@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import secrets
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from torpor.runtime import cgroups, host_disk
-from torpor.runtime.base import Instance, Launch
+from torpor import durable
+from torpor.runtime import cgroups, host_disk, shares
+from torpor.runtime.base import Instance, Launch, Mount
 from torpor.runtime.enclosure import Enclosure
+
+
+def flush(sources: Iterable[str]) -> None:
+    """Flush the file systems of these mounts. One that its owner has taken away needs none. Blocks."""
+    for source in sources:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            durable.sync_disk(Path(source))
 
 
 class EnclosedInstance(Instance):
@@ -51,6 +60,17 @@ class EnclosedInstance(Instance):
 
     def last_words(self) -> str:
         return self._enclosure.last_words()
+
+    def _make_mount_points(self, top: Path, mounts: Sequence[Mount]) -> list[Path]:
+        """Make each mount's place in `top`. Returns the sources of those that are `shares`."""
+        for mount in mounts:
+            (top / mount.name).mkdir()
+            (top / mount.name).chmod(0o755)
+            if mount.is_file:
+                (top / mount.place).touch()
+            if shares.is_share(mount.name):
+                shares.add_owner(self._folder, mount.name)
+        return [mount.source for mount in mounts if shares.is_share(mount.name)]
 
     def _take_descriptors(self) -> None:
         self.reader, self.writer = self._enclosure.reader, self._enclosure.writer

@@ -17,10 +17,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from torpor.errors import SetupError
+from torpor.errors import ConflictError, SetupError
 from torpor.runtime import children, launcher, signals
 from torpor.runtime.base import Gateway
 from torpor.runtime.cgroups import Cgroup, CgroupFolder
+from torpor.runtime.shares import UNAVAILABLE
 from torpor.toolchain import ensure_program
 
 GUEST_NETWORK = "/proc/1/fd/9"  # inside the enclosure, while its command runs
@@ -69,6 +70,7 @@ class Enclosure:
         shared: Sequence[Path] = (),
         stage: Sequence[Path] = (),
         id_mapped: Sequence[Path] = (),
+        shares: Sequence[Path] = (),
         supervised: bool = False,
         hand_link: bool = False,
     ) -> None:
@@ -76,10 +78,10 @@ class Enclosure:
 
         The channel is its input and output.
         It sees `cores` CPUs as it starts, the folders in `hide` as empty, and `binds` (source,
-        target, writable) mounted, through `id_maps` if the source is in `id_mapped`. What is mounted below
-        `shared` later reaches it too. The paths in `stage` are also at `staged(path)`. With `supervised`, its
-        writes to volumes go past the `supervisor`. With `hand_link`, the guest's link has no address, and is
-        for `take_link`.
+        target, writable) mounted: through `id_maps` if the source is in `id_mapped`, and as a person's own
+        if it is in `shares`. What is mounted below `shared` later reaches it too. The paths in `stage` are
+        also at `staged(path)`. With `supervised`, its writes to volumes go past the `supervisor`. With
+        `hand_link`, the guest's link has no address, and is for `take_link`.
         """
         # So that the keeper becomes this process's child, and is reaped whatever the host's init does.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -91,6 +93,7 @@ class Enclosure:
             "shared": shared,
             "stage": stage,
             "id_mapped": id_mapped,
+            "shares": shares,
             "supervised": supervised,
             "hand_link": hand_link,
             "command": command,
@@ -237,6 +240,8 @@ class Enclosure:
         why = " ".join([*output.decode(errors="replace").split(), self.last_words()]).strip() or "no answer"
         if why.startswith(launcher.NO_VOLUMES):
             raise SetupError(why, code="volumes_unsupported")
+        if why.startswith(UNAVAILABLE):
+            raise ConflictError(why, code="mount_unavailable")
         raise SetupError(
             f"cannot isolate a guest ({why}); run `torpor doctor` for the fix", code="launch_failed"
         )

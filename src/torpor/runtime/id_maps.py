@@ -32,8 +32,11 @@ def _checked(result: int) -> int:
     return result
 
 
-def open_namespace() -> int:
-    """A descriptor of a new user namespace with this map. The caller must have one thread."""
+def open_namespace(only: tuple[int, int] | None = None) -> int:
+    """A descriptor of a new user namespace with this map. The caller must have one thread.
+
+    With `only`, a uid and a gid, it maps nothing but those two, and to gVisor's root.
+    """
     (made, say_made), (done, say_done) = os.pipe(), os.pipe()
     if not (child := os.fork()):
         os.close(say_done)
@@ -44,9 +47,9 @@ def open_namespace() -> int:
     try:
         os.close(say_made)
         os.read(made, 1)
-        for name in ("uid_map", "gid_map"):
+        for index, name in enumerate(("uid_map", "gid_map")):
             with open(f"/proc/{child}/{name}", "w") as file:
-                file.write(f"0 {FIRST} {COUNT}")
+                file.write(f"{only[index]} {FIRST} 1" if only else f"0 {FIRST} {COUNT}")
         return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
     finally:
         for descriptor in (made, done, say_done):

@@ -154,10 +154,29 @@ def bind(source: str, target: str, writable: bool) -> None:
         mount(source, target, None, _BIND | _REMOUNT | _RDONLY | kept)
 
 
-def _bind_all(binds: list[tuple[str, str, bool]], id_mapped: list[str]) -> None:
+def _bind_share(source: str, target: str, writable: bool, id_mapped: bool) -> None:
+    """Mount one of the `shares`. Through an ID mapping, gVisor has the rights of its owner and no more."""
+    shares, id_maps, advice = __import__("shares"), __import__("id_maps"), ""
+    try:
+        with shares.opened(source) as pinned:
+            if id_mapped:
+                advice = "; a root daemon needs Linux 5.15 and a file system with ID-mapped mounts"
+                status = os.stat(pinned)
+                id_maps.bind(id_maps.open_namespace((status.st_uid, status.st_gid)), pinned, target, writable)
+            else:
+                advice = "; without root, no other file system may be mounted inside it"
+                shares.bind(pinned, target, writable)
+    except OSError as error:
+        raise OSError(f"{shares.UNAVAILABLE}: {source} ({error.strerror}){advice}") from None
+
+
+def _bind_all(binds: list[tuple[str, str, bool]], id_mapped: list[str], shares: list[str]) -> None:
     id_maps = __import__("id_maps") if id_mapped else None
     namespace = id_maps.open_namespace() if id_maps else -1
     for source, target, writable in binds:
+        if source in shares:
+            _bind_share(source, target, writable, source in id_mapped)
+            continue
         if not id_maps or source not in id_mapped:
             bind(source, target, writable)
             continue
@@ -238,7 +257,7 @@ def enter(folder: str) -> None:
     links = _make_network(plan["ip"], plan["nft"], plan["hand_link"])
     for path in plan["hide"]:
         mount("tmpfs", path, "tmpfs", _RDONLY)
-    _bind_all(plan["binds"], plan["id_mapped"])
+    _bind_all(plan["binds"], plan["id_mapped"], plan["shares"])
     for path in plan["shared"]:
         mount("none", path, None, _REC | _SHARED)
     if plan["stage"]:

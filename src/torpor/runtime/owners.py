@@ -8,7 +8,7 @@ attribute instead. The launcher loads this file, so it imports nothing of Torpor
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 CALLS = ("fchownat", "fstat", "statx", "fremovexattr")
 
@@ -27,16 +27,10 @@ def needed() -> bool:
 
 
 def handle(thread: int, call: str, arguments: Sequence[int]) -> bool:
-    descriptor, first, second, third, fourth, _ = arguments
+    descriptor, _, second, third, fourth, _ = arguments
     path = f"/proc/{thread}/fd/{descriptor & 0xFFFFFFFF}"
-    if call == "fstat":
-        return _stat(path, thread, first, _STAT_SIZE, _STAT_UID, lambda into: _libc.stat(path.encode(), into))
-    if call == "statx":
-
-        def statx(into: object) -> int:
-            return int(_libc.syscall(_STATX, _CWD, path.encode(), 0, ctypes.c_uint(third), into))
-
-        return bool(second & _EMPTY_PATH) and _stat(path, thread, fourth, _STATX_SIZE, _STATX_UID, statx)
+    if call in ("fstat", "statx"):
+        return (owner := _owner(path)) is not None and answer_stat(thread, call, arguments, owner)
     if call == "fremovexattr":
         return names_the_owner(thread, arguments)
     return bool(fourth & _EMPTY_PATH) and _chown(path, second & _UNCHANGED, third & _UNCHANGED)
@@ -51,30 +45,36 @@ def names_the_owner(thread: int, arguments: Sequence[int]) -> bool:
         return os.pread(memory.fileno(), len(_ATTRIBUTE) + 1, arguments[1]) == f"{_ATTRIBUTE}\0".encode()
 
 
-def _owner(path: str) -> bytes | None:
+def _owner(path: str) -> tuple[int, int] | None:
     try:
-        return struct.pack("II", *map(int, os.getxattr(path, _ATTRIBUTE).split(b":")))
-    except (OSError, ValueError, struct.error):
+        uid, gid = map(int, os.getxattr(path, _ATTRIBUTE).split(b":"))
+    except (OSError, ValueError):
         return None
+    return uid & _UNCHANGED, gid & _UNCHANGED
 
 
 def stored(path: str) -> tuple[int, int]:
-    uid, gid = struct.unpack("II", _owner(path) or bytes(8))
-    return uid, gid
+    return _owner(path) or (0, 0)
 
 
 def store(path: str, uid: int, gid: int) -> None:
     os.setxattr(path, _ATTRIBUTE, f"{uid}:{gid}".encode())
 
 
-def _stat(
-    path: str, thread: int, address: int, size: int, offset: int, fill: Callable[[object], int]
-) -> bool:
-    """Write a file's status into the thread's memory, with the stored owner at `offset`."""
-    status = ctypes.create_string_buffer(size)
-    if (owner := _owner(path)) is None or fill(status):
+def answer_stat(thread: int, call: str, arguments: Sequence[int], owner: tuple[int, int]) -> bool:
+    """Do a thread's `fstat` or `statx`, but give the file this owner. False leaves the call to the kernel."""
+    descriptor, first, flags, mask, fourth, _ = arguments
+    path = f"/proc/{thread}/fd/{descriptor & 0xFFFFFFFF}".encode()
+    if call == "fstat":
+        address, size, offset = first, _STAT_SIZE, _STAT_UID
+        failed = _libc.stat(path, status := ctypes.create_string_buffer(size))
+    else:
+        address, size, offset = fourth, _STATX_SIZE, _STATX_UID
+        status = ctypes.create_string_buffer(size)
+        failed = not flags & _EMPTY_PATH or _libc.syscall(_STATX, _CWD, path, 0, ctypes.c_uint(mask), status)
+    if failed:
         return False
-    ctypes.memmove(ctypes.addressof(status) + offset, owner, len(owner))
+    struct.pack_into("II", status, offset, *owner)
     here, there = (struct.pack("PN", each, size) for each in (ctypes.addressof(status), address))
     one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
     return bool(_libc.process_vm_writev(thread, here, one, there, one, none) == size)

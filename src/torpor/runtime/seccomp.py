@@ -26,6 +26,9 @@ _NUMBERS = {
     for name, numbers in {
         "close": (3, 57),
         "fallocate": (285, 47),
+        "fchmod": (91, 52),
+        "fchmodat": (268, 53),
+        "fchmodat2": (452, 452),
         "fchownat": (260, 54),
         "fremovexattr": (199, 16),
         "fsetxattr": (190, 7),
@@ -121,7 +124,7 @@ def refuse_listeners() -> None:
 
 def supervise(
     handlers: Mapping[str, Handler],
-    prepare: Callable[[], None],
+    prepare: Callable[[], object],
     exempt: Mapping[str, Sequence[list[Test]]],
     reserved: range,
 ) -> None:

@@ -6,14 +6,16 @@ so this holds while no daemon runs. The launcher loads this file, so it imports 
 """
 
 import contextlib
+import errno
 import json
 import os
+import stat
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-QUOTAS = "quotas.json"  # in the instance's folder: a ledger and a folder for each writable volume's name
+QUOTAS = "quotas.json"  # in the instance's folder: by name, the ledger and folder of each writable mount
 COPIES = ""  # the name there for a fork's private copies, which are all that it can write on other volumes
 
 _VOLUMES = "/.torpor/volumes/"
@@ -24,7 +26,9 @@ _NAMES = {"openat": 0, "mkdirat": 0, "mknodat": 0, "symlinkat": 1, "linkat": 2, 
 # are not checked. No file of a volume can get one: runsc's two processes have taken them all before the guest
 # runs, and none is given out again, even if the guest makes gVisor close it.
 _INHERITED = range(3, 16)
-_PUNCH_HOLE, _MAX_VECTORS = 2, 1024
+# Those that set a file's mode, by its position.
+_MODES = {"openat": 3, "mknodat": 2, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2}
+_PUNCH_HOLE, _MAX_VECTORS, _EMPTY_PATH = 2, 1024, 0x1000
 _WRITE_SECONDS, _NAME_SECONDS = 60, 0.05  # how long a count waits for a call that is under way
 
 
@@ -78,12 +82,15 @@ class WriteGuard:
 
     def open(self) -> None:
         with open(QUOTAS) as file:
-            self._quotas = {name: self._quota.Quota(*paths) for name, paths in json.load(file).items()}
+            found = json.load(file).items()
+        self._quotas = {name: ledger and self._quota.Quota(ledger, root) for name, (ledger, root) in found}
 
     def handle(self, thread: int, call: str, arguments: Sequence[int]) -> bool:
         self._granted.pop(thread, None)
         path = f"/proc/{thread}/fd/{arguments[_NAMES.get(call, 0)] & 0xFFFFFFFF}"
         if (volume := _volume_of(path)) is None:
+            return False
+        if (quota := self._quotas.get(volume, self._quotas[COPIES])) is None:  # a share has no limit
             return False
         end = 0
         if call in _WRITES:
@@ -92,7 +99,6 @@ class WriteGuard:
             size = self._quota.BLOCK + arguments[3]
         else:
             size = 0 if call.startswith("rename") else self._quota.BLOCK
-        quota = self._quotas.get(volume, self._quotas[COPIES])
         quota.charge(size, lambda: _open_files(volume), self._settle)
         if size or call not in _WRITES:
             self._granted[thread] = path, end
@@ -111,6 +117,36 @@ class WriteGuard:
                     time.sleep(0.001)
 
 
+class ShareGuard:
+    """Applies the rules of `shares`, and hands every other call on."""
+
+    CALLS = (*_MODES, "fstat", "statx", "fchownat", "fsetxattr", "fremovexattr")
+
+    def __init__(self, others: Mapping[str, Callable[[int, str, Sequence[int]], bool]]) -> None:
+        self._shares: Any = __import__("shares")
+        self._stat: Callable[..., bool] = __import__("owners").answer_stat
+        self._others = others
+
+    def open(self) -> None:
+        self._owners = self._shares.Owners(".")
+
+    def handle(self, thread: int, call: str, arguments: Sequence[int]) -> bool:
+        path = f"/proc/{thread}/fd/{arguments[0] & 0xFFFFFFFF}"
+        name = (_volume_of(path) or "").removesuffix(" (deleted)")
+        if name in self._owners:
+            if call in ("fstat", "statx"):
+                return self._stat(thread, call, arguments, self._owners.of(name))
+            if call == "fchownat":  # gVisor names a link or a socket through its folder
+                if arguments[4] & _EMPTY_PATH and "/" not in os.readlink(path).partition(_VOLUMES)[2]:
+                    self._owners.change(name, *arguments[2:4])
+                return True
+            if call not in _MODES:  # an extended attribute can give a program capabilities
+                raise OSError(errno.EOPNOTSUPP, "")
+            if call != "fchmod" or not stat.S_ISDIR(os.stat(path).st_mode):
+                self._shares.refuse_special_bits(arguments[_MODES[call]])
+        return call in self._others and self._others[call](thread, call, arguments)
+
+
 def start() -> None:
     """Supervise this process and all that it starts from now on."""
     owners, seccomp, writes = __import__("owners"), __import__("seccomp"), WriteGuard()
@@ -120,9 +156,13 @@ def start() -> None:
         handlers["fsetxattr"] = lambda thread, call, arguments: bool(
             owners.names_the_owner(thread, arguments) or writes.handle(thread, call, arguments)
         )
+    guards: list[WriteGuard | ShareGuard] = [writes]
+    if __import__("shares").names("."):
+        guards.append(shared := ShareGuard(dict(handlers)))
+        handlers |= dict.fromkeys(shared.CALLS, shared.handle)
     inherited = _INHERITED if seccomp.can_reserve() else range(0)
     exempt = {call: [seccomp.within(0, inherited)] for call in _WRITES}
     exempt["pwritev2"].append(seccomp.minus_one(3))  # no offset: a stream, such as the channel
     exempt["fallocate"].append(seccomp.flag(1, _PUNCH_HOLE, on=True))  # how the guest's memory is freed
     exempt["openat"] = [seccomp.flag(2, os.O_CREAT, on=False)]
-    seccomp.supervise(handlers, writes.open, exempt, inherited)
+    seccomp.supervise(handlers, lambda: [guard.open() for guard in guards], exempt, inherited)

@@ -23,7 +23,7 @@ from torpor.sdk.recovery import RecoveryCalls
 from torpor.sdk.secrets import BaseSecret
 from torpor.sdk.services import ServiceCalls, check_ports, start_service
 from torpor.sdk.values import UNSET, Duration, IfExists, State, Unlisted, Unset, given, seconds, segment
-from torpor.sdk.volumes import BaseVolume
+from torpor.sdk.volumes import BaseVolume, HostPaths, absolute
 
 S = TypeVar("S", bound=SandboxHandle)  # stands for `Self` in a list, which Jedi misreads
 
@@ -43,6 +43,7 @@ class CreateOptions(TypedDict, total=False):
     unlisted: Unlisted
     secrets: Sequence[str | BaseSecret] | None
     volumes: Mapping[str, str | BaseVolume] | None
+    mounts: HostPaths | None
     idle_timeout: Duration | None
     freeze_waiting: bool | None
     ttl: Duration | None
@@ -92,6 +93,7 @@ class AsyncSandbox(
         unlisted: Unlisted | Unset = UNSET,
         secrets: Sequence[str | BaseSecret] | None = None,
         volumes: Mapping[str, str | BaseVolume] | None = None,
+        mounts: HostPaths | None = None,
         idle_timeout: Duration | Unset | None = UNSET,
         freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | None = None,
@@ -125,6 +127,7 @@ class AsyncSandbox(
             egress=egress,
             secrets=secrets,
             volumes=volumes,
+            mounts=absolute(mounts),
         )
         optional |= given(
             ttl=seconds(ttl), checkpoint=getattr(checkpoint, "id", checkpoint), image=_name_of(image)
@@ -204,15 +207,17 @@ class AsyncSandbox(
         ttl: Duration | None = None,
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
+        mounts: HostPaths | None = None,
         idempotency_key: str | None = None,
     ) -> builtins.list[S]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
-        They get its volumes read-only, or else those in `volumes`.
+        They get its volumes and mounts read-only, or else those in `volumes` and `mounts`.
         """
         if isinstance(volumes, Mapping):
             volumes = {path: _name_of(volume) for path, volume in volumes.items()}
         body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": volumes}
+        body |= {} if mounts is None else {"mounts": absolute(mounts)}
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
         return [type(self)(self._client, each, created=True) for each in forks]
 

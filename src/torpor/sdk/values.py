@@ -148,3 +148,5 @@ class SandboxInfo(Value):
     """Its further names in the group."""
     ports: list[int] | None = None
     """The ports that the other members may reach. None is all."""
+    mounts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The host's folders and files that it has, by the path at which each is mounted."""

@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 from torpor.sdk.base import Handle
 from torpor.sdk.client import Client
 from torpor.sdk.values import UNSET, IfExists, Unset, given, segment
+
+HostPaths = Mapping[str, str | os.PathLike[str]]
+
+
+def absolute(mounts: Any) -> Any:
+    """Make the host's paths in `mounts` absolute. The server refuses whatever else is wrong with them."""
+
+    def resolve(source: Any) -> Any:
+        text = os.fspath(source) if isinstance(source, os.PathLike) else source
+        if not isinstance(text, str) or text.lower() in ("", ":ro", ":rw"):
+            return text
+        path, mode = (text[:-3], text[-3:]) if text[-3:].lower() in (":ro", ":rw") else (text, "")
+        return os.path.join(os.getcwd(), os.path.expanduser(path)) + mode
+
+    return {path: resolve(each) for path, each in mounts.items()} if isinstance(mounts, Mapping) else mounts
 
 
 class BaseVolume(Handle):

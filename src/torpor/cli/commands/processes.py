@@ -167,6 +167,7 @@ def run(
     egress: sandboxes.Egress = None,
     secrets: sandboxes.Secrets = None,
     volumes: sandboxes.Volumes = None,
+    mounts: sandboxes.Mounts = None,
     ttl: Ttl = None,
     cwd: Cwd = None,
     user: User = None,
@@ -179,7 +180,7 @@ def run(
     """Create a sandbox, run a command in it, and remove it."""
     options = sandboxes.settings(image=image, checkpoint=checkpoint, runtime=runtime, cpus=cpus, ttl=ttl)
     options |= sandboxes.settings(memory=memory, disk=disk, env=env, labels=labels)
-    options |= sandboxes.settings(egress=egress, secrets=secrets, volumes=volumes)
+    options |= sandboxes.settings(egress=egress, secrets=secrets, volumes=volumes, mounts=mounts)
     # A signal that comes while the sandbox is being made or removed must not leave it behind.
     received: list[int] = []
     for number in signal.Signals:  # by name, since Windows has no SIGHUP

@@ -32,6 +32,10 @@ Secrets = Annotated[list[str] | None, typer.Option("--secret", metavar="NAME", h
 Volumes = Annotated[
     list[str] | None, typer.Option("--volume", "-v", metavar="PATH=NAME", help="Can be repeated.")
 ]
+Mounts = Annotated[
+    list[str] | None,
+    typer.Option("--mount", metavar="PATH=FOLDER", help="This host's; FOLDER:rw to write. Can be repeated."),
+]
 IdleTimeout = Annotated[
     str | None, typer.Option(metavar="TIME", help="Sleep when idle this long, or `never`.")
 ]
@@ -55,9 +59,9 @@ def settings(**options: Any) -> dict[str, Any]:
             found[f"{name}_mb"] = megabytes(found.pop(name))
     if "volumes" in found:  # Docker's NAME:PATH[:ro] is understood too
         found["volumes"] = [re.sub(r"^([^=:/]+):(/[^=:]*)(:ro)?$", r"\2=\1\3", v) for v in found["volumes"]]
-    for name, option in (("env", "--env"), ("labels", "--label"), ("volumes", "--volume")):
+    for name in ("env", "labels", "volumes", "mounts"):
         if name in found:
-            found[name] = pairs(found[name], option)
+            found[name] = pairs(found[name], f"--{name.removesuffix('s')}")
     for name in ("idle_timeout", "ttl"):
         if found.get(name, "").lower() in ("never", "none"):
             found[name] = None
@@ -81,6 +85,7 @@ def create(
     egress: Egress = None,
     secrets: Secrets = None,
     volumes: Volumes = None,
+    mounts: Mounts = None,
     idle_timeout: IdleTimeout = None,
     freeze_waiting: FreezeWaiting = None,
     ttl: Ttl = None,
@@ -100,7 +105,7 @@ def create(
     options |= settings(
         idle_timeout=idle_timeout, ttl=ttl, recover=recover or None, freeze_waiting=freeze_waiting
     )
-    options |= settings(group=group, ports=ports or None)
+    options |= settings(mounts=mounts, group=group, ports=ports or None)
     options |= {"alias": aliases[0], "aliases": aliases[1:]} if aliases else {}
     sandbox = torpor.Sandbox.create(
         name=named or name, if_exists=cast(Any, if_exists), idempotency_key=key, **options

@@ -173,7 +173,7 @@ async def _replace(
         else:
             undo = asyncio.ensure_future(saving.capture(host, slot, new))
             try:
-                if record.spec.volumes:  # a restore may put placeholders where the save looks at open files
+                if record.spec.has_folders:  # a restore may put placeholders where the save looks
                     await undo
                 guest = await launching.start_guest(host, planned, target, after=undo)
             finally:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from torpor.core.cluster import Cluster
 from torpor.core.slots import Slot
+from torpor.features.fleet.placement import detour
 from torpor.records import checkpoints, copies, hosts, sandboxes
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.hosts import HostState
@@ -55,6 +56,9 @@ class FleetCluster(Cluster):
     def may_send(self) -> bool:
         """Nothing leaves without the lease, since another host may be running the same sandbox by then."""
         return self._fleet.lease.holds
+
+    def is_forwarded(self) -> bool:
+        return (call := detour.get()) is not None and call.forwarded
 
     async def place(self, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None) -> None:
         await self._fleet.placement.new(project_id, spec, checkpoint)

@@ -34,7 +34,7 @@ async def drain(fleet: Fleet, *, living_only: bool = False) -> tuple[dict[str, s
         needs = Needs.to_run_all(connection, moving := placement.companions(connection, record))
         if needs.volume_host == host.name:
             whose = "its group" if record.group_id else "it"
-            raise ConflictError(f"{whose} has a volume on this host", code="volume_here")
+            raise ConflictError(f"{whose} has a volume or a mount on this host", code="volume_here")
         if all(each.state is not State.RUNNING for each in moving):
             needs = dataclasses.replace(needs, memory=0, volume_host=None)
         return needs, placement.candidates(connection, needs, [host.name])

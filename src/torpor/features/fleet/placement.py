@@ -23,7 +23,7 @@ from torpor.records import checkpoints, copies, groups, hosts, sandboxes, volume
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.hosts import HostRecord, HostState
 from torpor.records.sandboxes import SandboxRecord
-from torpor.records.spec import Spec
+from torpor.records.spec import MOUNTS_HOST, Spec
 
 if TYPE_CHECKING:
     from torpor.features.fleet.feature import Fleet
@@ -42,6 +42,7 @@ class Detour:
     to: str | None = None
     ready: asyncio.Task[object] | None = None  # the call goes on once this is done
     foreign: str | None = None  # a sandbox of `to`'s that the call needs
+    forwarded: bool = False  # it was made on another host
 
 
 detour: ContextVar[Detour | None] = ContextVar("detour", default=None)
@@ -63,7 +64,7 @@ class Needs:
     memory: int
     cpu: frozenset[str]
     holders: set[str]  # the hosts that have its checkpoint
-    volume_host: str | None
+    volume_host: str | None  # the host of its volumes and mounts
     other_runtimes: frozenset[str] = frozenset()  # of the rest of its group
 
     @classmethod
@@ -71,8 +72,11 @@ class Needs:
         cls, connection: sa.Connection, project_id: str, spec: Spec, checkpoint: CheckpointRecord | None
     ) -> Needs:
         found = (volumes.named(connection, project_id, Use.parse(use).name) for use in spec.volumes.values())
-        if len(places := {volume.host for volume in found if volume}) > 1:
-            message = f"its volumes are on different hosts ({', '.join(sorted(places))}); use those of one"
+        places = {volume.host for volume in found if volume}
+        if spec.mounts:
+            places.add(spec.extra[MOUNTS_HOST])
+        if len(places) > 1:
+            message = f"its folders are on different hosts ({', '.join(sorted(places))}); use those of one"
             raise ConflictError(message, code="volume_unavailable")
         cpu, holders = None, set()
         if checkpoint is not None:
@@ -176,6 +180,8 @@ class Placement:
         """Return if this host should create the sandbox. Otherwise raise, to send the call elsewhere."""
         call = detour.get()
         check_uses(spec.volumes)
+        if checkpoint is None or spec.mounts is not checkpoint.spec.mounts:  # new ones are this host's
+            spec = spec.changed(extra=spec.extra | {MOUNTS_HOST: self._host.name})
         needs, fits, other = await self._survey(
             project_id, spec, checkpoint, compare=not (call and call.placed)
         )
@@ -230,9 +236,7 @@ class Placement:
         If this one lacks only memory, its own admission decides.
         """
         if needs.volume_host not in (None, self._host.name):
-            message = (
-                f"its volume is on host {needs.volume_host}, which is down, draining or full; try again later"
-            )
+            message = f"its volume or mount is on host {needs.volume_host}, which is down, draining or full"
             raise UnavailableError(message, code="no_capacity")
         if not needs.suits(self._fleet.own):
             message = f"no host with room has the runtime {needs.runtime} and a fitting CPU; try later"

@@ -73,7 +73,7 @@ class MemoryAdmission:
 
         Only a guest can tell whether its volumes' paths are good and its files fit.
         """
-        mounts = record.spec.volumes and self._host.slots.get(record.id) is None
+        mounts = record.spec.has_folders and self._host.slots.get(record.id) is None
         spare = self.free() + self._settings.memory_reserve // 2 - sum(self._lent.values())
         if lends := bool(mounts or (checkpoint and not checkpoint.memory)) and need <= spare:
             self._lent[record.id] = need

@@ -28,6 +28,7 @@ from torpor.records import journal
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.journal import EntryKind, entries
 from torpor.records.sandboxes import SandboxRecord, State
+from torpor.records.spec import Spec
 
 MAX_FAILURES = 3
 MAX_FRUITLESS = 12  # a background process may kill its guest each time, a while after a flawless replay
@@ -80,13 +81,7 @@ class Recovery(Feature):
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
         """Refuse `recover` with a writable volume. In `admit`, a fork's volumes may not be read-only yet."""
-        writable = [use for use in record.spec.volumes.values() if not use.endswith(":ro")]
-        if record.spec.recover and writable:
-            raise InvalidError(
-                f"recover=True cannot go with the writable volume {writable[0]!r}: a replay would change it "
-                f"twice; mount it as '{writable[0]}:ro', or leave recover out",
-                code="recover_with_writable_volume",
-            )
+        _refuse_writable(record.spec)
 
     def awake_because(self, slot: Slot) -> list[str]:
         return ["it is recovering"] if slot.replay is not None else []
@@ -202,6 +197,15 @@ class Recovery(Feature):
         self._back_at[slot.id] = self.host.clock.steady()
         if not replay.leaves_an_exec:  # which may be what killed the guest, and may do so again
             state.failures = 0
+
+
+def _refuse_writable(spec: Spec) -> None:
+    if spec.recover and (writable := spec.written_folders):
+        raise InvalidError(
+            f"recover=True cannot go with the writable volume or mount {writable[0]!r}: a replay would "
+            f"change it twice; mount it as '{writable[0]}:ro', or leave recover out",
+            code="recover_with_writable_volume",
+        )
 
 
 def _stop_replay(state: JournalState, slot: Slot) -> None:

@@ -28,6 +28,7 @@ from torpor.images.model import ImageInfo
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, Tier
 from torpor.records.spec import GuestBuild, Spec
+from torpor.runtime import shares
 from torpor.units import MIB
 
 _CLOSED = Spec(egress=[])
@@ -155,6 +156,7 @@ def mounts(guest: Path) -> dict[str, tuple[Path, bool]]:
         Path(target).name: (Path(source), writable)
         for source, target, writable in binds
         if Path(target).parent.parent.name == guest.name and Path(source).name.startswith("vol")
+        if not shares.is_share(Path(target).name)
     }
 
 

@@ -185,7 +185,8 @@ async def _plan(
         request.project_id, name=await host.records.read(choose_name), labels=about.labels
     )
     build = await host.builds.to_restore(about.spec, checkpoint)
-    return await creating.new_record(host, create, about.spec, build, checkpoint)
+    # Anyone may have written the file, so it never decides which of the host's folders a guest gets.
+    return await creating.new_record(host, create, about.spec.changed(mounts={}), build, checkpoint)
 
 
 def _has_digest(path: Path, digest: str) -> bool:

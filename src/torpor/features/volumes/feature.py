@@ -15,7 +15,7 @@ from torpor.records.spec import Spec
 from torpor.records.volumes import Access, claims
 from torpor.runtime.base import Mount
 
-# In `Spec.extra`: it descends from a sandbox with volumes, and so may hold private copies of their files.
+# In `Spec.extra`: it descends from a sandbox with volumes or mounts, and so may hold copies of their files.
 _HAD_VOLUMES = "had_volumes"
 
 
@@ -38,7 +38,7 @@ class Volumes(Feature):
 
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
         if not record.spec.volumes:
-            if origin is not None and (origin.volumes or _HAD_VOLUMES in origin.extra):
+            if origin is not None and (origin.has_folders or _HAD_VOLUMES in origin.extra):
                 return record.spec.changed(extra=record.spec.extra | {_HAD_VOLUMES: {}})
             return record.spec
         uses = store.check_uses(record.spec.volumes)
@@ -61,7 +61,7 @@ class Volumes(Feature):
             ledger = await sizes.ledger(self.host, volume.id) if use.writable else None
             return Mount(use.name, folder, use.writable, ledger)
 
-        if not record.spec.volumes and _HAD_VOLUMES in record.spec.extra:
+        if not record.spec.has_folders and _HAD_VOLUMES in record.spec.extra:
             # A runtime limits those copies only where it has a mount.
             (empty := store.ledgers(self.host) / "empty").mkdir(exist_ok=True)
             return [Mount(".empty", empty, False)]
@@ -71,7 +71,7 @@ class Volumes(Feature):
         config["volumes"] = {path: Use.parse(text)._asdict() for path, text in record.spec.volumes.items()}
 
     async def after_handshake(self, record: SandboxRecord, guest: Guest) -> None:
-        if record.spec.volumes:
+        if record.spec.has_folders:
             await guest.call("volumes.check")
 
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import posixpath
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,22 +48,25 @@ def check_uses(given: Mapping[str, str]) -> dict[str, Use]:
     """Validate a sandbox's volumes, and return them by normalised absolute path."""
     uses: dict[str, Use] = {}
     for text, value in given.items():
-        path, use = "/" + posixpath.normpath(text).lstrip("/"), Use.parse(value)
-        if (
-            not text.startswith("/")
-            or not is_text(text)
-            or any(len(n.encode()) > 255 for n in path.split("/"))
-        ):
-            why = "give an absolute path, as in volumes={'/data': 'name'}"
-        elif clash := next((each for each in (*_RESERVED, *uses) if _overlap(each, path)), None):
-            why = f"it overlaps {clash}; choose another path"
-        elif any(use.name == other.name for other in uses.values()):
-            why = f"{use.name} is already mounted at another path"
-        else:
-            uses[path] = use
-            continue
-        raise InvalidError(f"a volume cannot be mounted at {text[:200]!r}: {why}", code="invalid_volume")
+        use = Use.parse(value)
+        twice = any(use.name == other.name for other in uses.values())
+        if why := obstacle(text, uses) or (twice and f"{use.name} is already mounted at another path"):
+            raise InvalidError(f"a volume cannot be mounted at {text[:200]!r}: {why}", code="invalid_volume")
+        uses[normal_path(text)] = use
     return uses
+
+
+def normal_path(text: str) -> str:
+    return "/" + posixpath.normpath(text).lstrip("/")
+
+
+def obstacle(text: str, taken: Iterable[str]) -> str | None:
+    """Why nothing can be mounted at this path in a guest that has mounts at those that are `taken`."""
+    path = normal_path(text)
+    if not text.startswith("/") or not is_text(text) or any(len(n.encode()) > 255 for n in path.split("/")):
+        return "the key is an absolute path in the sandbox, such as '/data'"
+    clash = next((each for each in (*_RESERVED, *taken) if _overlap(each, path)), None)
+    return clash and f"it overlaps {clash}; choose another path"
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from torpor.core.lifecycle import branching, resting, stopping
 from torpor.records.sandboxes import SandboxRecord, Tier
-from torpor.records.spec import Labels, Mounts, Seconds
+from torpor.records.spec import HostPaths, Labels, Mounts, Seconds
 from torpor.routes.access import Call, Run
 from torpor.routes.common import Body, make_router
 from torpor.routes.views import SandboxView, sandbox_view
@@ -35,6 +35,7 @@ class Fork(Body):
     volumes: Mounts | None = Field(
         default=None, description="In place of the source's, which forks get read-only."
     )
+    mounts: HostPaths | None = Field(default=None, description="In place of the source's, likewise.")
 
 
 class Rollback(Body):
@@ -94,8 +95,7 @@ async def promote_sandbox(call: Run, sandbox: str) -> SandboxView:
 async def fork_sandbox(call: Run, sandbox: str, body: Fork | None = None) -> list[SandboxView]:
     """Make independent running copies of a sandbox."""
     found, options = await call.sandbox(sandbox), (body or Fork()).model_dump()
-    if (volumes := options.pop("volumes")) is not None:
-        options["settings"] = {"volumes": volumes}
+    options["settings"] = {key: v for key in ("volumes", "mounts") if (v := options.pop(key)) is not None}
     forks = await call.once(
         list[SandboxRecord], lambda r: branching.fork(call.host, found.id, **options, receipt=r)
     )

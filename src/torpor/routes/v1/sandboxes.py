@@ -20,7 +20,7 @@ from torpor.network.rules import RuleList
 from torpor.records import listing, sandboxes
 from torpor.records.member import Alias, Member, Ports
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Cpus, DiskMb, Env, Labels, MemoryMb, Mounts, Name, Seconds, Spec
+from torpor.records.spec import Cpus, DiskMb, Env, HostPaths, Labels, MemoryMb, Mounts, Name, Seconds, Spec
 from torpor.routes.access import Read, Run
 from torpor.routes.common import Body, Cursor, PageSize, make_router
 from torpor.routes.views import SandboxView, sandbox_view
@@ -49,6 +49,7 @@ class CreateSandbox(Body):
     unlisted: Literal["deny", "ask"] = "deny"
     secrets: Annotated[list[Name], AtMost(64)] = []
     volumes: Mounts = {}
+    mounts: HostPaths = {}
     idle_timeout: Seconds | None = 1800
     freeze_waiting: bool | None = None
     ttl: Seconds | None = None

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from torpor import durable
-from torpor.runtime import host_disk, id_maps
+from torpor.runtime import host_disk, id_maps, shares
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
@@ -21,7 +21,7 @@ from torpor.runtime.gvisor.commands import KEEPS_CONNECTIONS, CommandDriver
 from torpor.runtime.gvisor.idle_stop import IdleStop
 from torpor.runtime.gvisor.stall import Staller
 from torpor.runtime.gvisor.stubs import Stubs
-from torpor.runtime.gvisor.volumes import SHARED, VolumeMounts
+from torpor.runtime.gvisor.volumes import OWN, SHARED, VolumeMounts
 from torpor.runtime.process_stats import CpuCounter, cpu_seconds, is_stopped, private_bytes
 from torpor.toolchain.runsc.builds import Build, build_of
 
@@ -78,6 +78,7 @@ class GvisorInstance(EnclosedInstance):
             shared=[self._folder / SHARED],
             stage=bundle.sources(self._folder, launch),
             id_mapped=[mount.source for mount in launch.mounts] if id_maps.needed() else [],
+            shares=self._make_mount_points(self._folder / OWN, launch.mounts),
             supervised=bool(launch.mounts),
             hand_link=self._driver.takes_link,
         )
@@ -110,6 +111,7 @@ class GvisorInstance(EnclosedInstance):
         self._idle_stop.end()
         # The guest keeps the features that it was saved with. Where CPUID cannot be trapped, it sees more.
         cpu.mark(self._folder, portable=cpu.is_marked(folder) and cpu.can_hide(self._build))
+        shares.copy_owners(folder, self._folder, saving=False)
         async with self._volumes.as_saved(self._find_kernel, folder):
             with host_disk.blamed_if_full(self._folder):
                 await self._driver.restore(folder, checked)
@@ -160,6 +162,7 @@ class GvisorInstance(EnclosedInstance):
             saves_deleted = self._build.is_at_least(deleted.SINCE)
             async with self._volumes.recorded(self._find_kernel, folder, saves_deleted=saves_deleted):
                 await self._driver.save(folder)
+            shares.copy_owners(self._folder, folder, saving=True)
             cpu.mark(folder, portable=cpu.is_marked(self._folder))
         finally:
             if self.frozen:

@@ -37,6 +37,11 @@ def entry(root: str, path: str) -> Iterator[tuple[int, str]]:
         os.close(folder)
 
 
+def place(held: dict[str, Any]) -> contextlib.AbstractContextManager[tuple[int, str]]:
+    """The `entry` of a held file, on the host's side."""
+    return entry(held["root"], held["below"] + held["path"])
+
+
 @contextlib.contextmanager
 def _regular_file(root: str, path: str) -> Iterator[str]:
     with entry(root, path) as (folder, name):
@@ -54,7 +59,7 @@ def _make_placeholder(held: dict[str, Any]) -> int | None:
 
     Returns its inode, or None if none was needed.
     """
-    with entry(held["root"], held["path"]) as (folder, name):
+    with place(held) as (folder, name):
         try:
             if held["kind"] == stat.S_IFDIR:
                 os.mkdir(name, 0o755, dir_fd=folder)
@@ -67,7 +72,7 @@ def _make_placeholder(held: dict[str, Any]) -> int | None:
                 raise OSError("another kind of file has taken its place") from None
             return None
         if held["owner"] is not None:  # runsc must be able to write it
-            os.chown(name, held["owner"], held["owner"], dir_fd=folder, follow_symlinks=False)
+            os.chown(name, *held["owner"], dir_fd=folder, follow_symlinks=False)
         return os.lstat(name, dir_fd=folder).st_ino
 
 
@@ -92,7 +97,7 @@ def _bind(source: str, target: str) -> None:
 def _stand_in(held: dict[str, Any], shared: str) -> None:
     if not os.path.samefile(held["root"], target := f"{shared}/{held['volume']}"):
         if held["owner"] is not None:
-            os.chown(held["root"], held["owner"], held["owner"])
+            os.chown(held["root"], *held["owner"])
         _bind(held["root"], target)
 
 

@@ -17,14 +17,15 @@ from typing import Any
 
 from torpor import durable
 from torpor.errors import ConflictError, DamagedError, TorporError
-from torpor.runtime import id_maps, quota, supervisor
+from torpor.runtime import id_maps, quota, shares, supervisor
 from torpor.runtime.base import Mount
+from torpor.runtime.enclosed import flush
 from torpor.runtime.enclosure import Enclosure
 from torpor.runtime.gvisor import deleted, placeholders
 from torpor.units import MIB
 
 SHARED = "shared"  # in the instance's folder: what the guest has as /.torpor/volumes
-_OWN = "volumes"  # the folder behind it, which only the host can write
+OWN = "volumes"  # the folder behind it, which only the host can write
 _COVERS = "covers"  # the private copies of files that are held for writing on read-only volumes
 _HELD, _VERSION = "volumes.json", 1  # in a checkpoint
 _GUEST_PATH, _DELETED = "/.torpor/volumes/", " (deleted)"
@@ -55,23 +56,24 @@ class VolumeMounts:
         self._remade_file = folder / "remade.json"  # descriptors of the deleted files that a restore made
 
     def binds(self, mounts: Sequence[Mount], disk_mb: int) -> list[tuple[Path, Path, bool]]:
-        for name in (SHARED, _OWN, *(f"{_OWN}/{mount.name}" for mount in mounts)):
+        for name in (SHARED, OWN):
             self._make_folder(name)
         if mounts:
             self._mounts_file.write_text(json.dumps({m.name: [str(m.source), m.writable] for m in mounts}))
             self._make_folder(_COVERS)
             quota.set_limit(ledger := self._folder / "covers.ledger", disk_mb * MIB)
-            quotas = {m.name: [m.ledger, m.source] for m in mounts if m.ledger}
+            written = (m for m in mounts if m.ledger or (m.writable and shares.is_share(m.name)))
+            quotas = {m.name: [m.ledger, m.source] for m in written}
             quotas[supervisor.COPIES] = [ledger, self._folder / _COVERS]
             (self._folder / supervisor.QUOTAS).write_text(json.dumps(quotas, default=str))
         shared = self._folder / SHARED
         return [
-            (self._folder / _OWN, shared, False),
-            *((m.source, shared / m.name, m.writable) for m in mounts),
+            (self._folder / OWN, shared, False),
+            *((m.source, shared / m.place, m.writable) for m in mounts),
         ]
 
     def in_use(self) -> bool:
-        return any((self._folder / _OWN).iterdir())
+        return any((self._folder / OWN).iterdir())
 
     @contextlib.asynccontextmanager
     async def recorded(
@@ -118,9 +120,7 @@ class VolumeMounts:
                 each["content"] = f"volume-file-{number}"
                 shutil.copyfile(cover, checkpoint / each["content"])
         (checkpoint / _HELD).write_text(json.dumps({"version": _VERSION, "held": held}))
-        for source, writable in _read(self._mounts_file, {}).values():
-            if writable:
-                durable.sync_disk(Path(source))
+        flush(source for source, writable in _read(self._mounts_file, {}).values() if writable)
 
     @contextlib.asynccontextmanager
     async def as_saved(self, kernel: Callable[[], int], checkpoint: Path) -> AsyncIterator[None]:
@@ -178,9 +178,9 @@ class VolumeMounts:
                 raise DamagedError(
                     "the checkpoint names a file outside its volumes", code="checkpoint_damaged"
                 )
-            self._make_folder(f"{_OWN}/{volume}")
+            self._make_folder(f"{OWN}/{volume}")
             self._make_folder(_COVERS)
-            root, writable = mounts.get(volume, (str(self._folder / _OWN / volume), False))
+            root, writable = mounts.get(volume, (str(self._folder / OWN / volume), False))
             if volume in remade and volume not in mounts:  # runsc needs a folder that it can write
                 self._make_folder(root := f"{_COVERS}/{volume}.volume")
                 root = str(self._folder / root)
@@ -191,16 +191,27 @@ class VolumeMounts:
             covered = not writable and not held.get("deleted") and (held["written"] or "content" in held)
             extra = {
                 "root": root,
+                "below": "",
                 "writable": writable,
                 "mounted": volume in mounts,
                 "stands_in": volume in remade and volume not in mounts,
-                "owner": id_maps.FIRST if id_maps.needed() and volume not in mounts else None,
+                "owner": [id_maps.FIRST] * 2 if id_maps.needed() and volume not in mounts else None,
                 "cover": str(self._folder / _COVERS / str(number)) if covered else None,
                 "content": held.get("content") and str(checkpoint / held["content"]),
             }
+            if shares.is_share(volume) and volume in mounts:
+                extra |= self._in_share(volume, root)
             if held["path"]:
                 plan.append(held | extra)
         return plan
+
+    def _in_share(self, name: str, source: str) -> dict[str, Any]:
+        """How `placeholders` finds a share's files: through no link, not even above the share."""
+        if (self._folder / OWN / name / shares.FILE).exists():
+            return {"root": str(self._folder / OWN / name)}
+        status = os.stat(source)
+        owner = [status.st_uid, status.st_gid] if id_maps.needed() else None
+        return {"root": "/", "below": f"{source[1:]}/", "owner": owner}
 
     def _held(self, kernel: int, saved: Collection[int]) -> list[dict[str, Any]]:
         """What a checkpoint records of the open files. `saved` has the inodes of the deleted ones in it.
@@ -239,6 +250,9 @@ class VolumeMounts:
             volume, _, path = target.partition(_GUEST_PATH)[2].partition("/")
             if cover := covers.get(status.st_ino) if status.st_dev == device else None:
                 yield _Open(link, status, cover["volume"], cover["path"], written, cover=cover["cover"])
+            elif shares.is_share(volume) and path.removesuffix(_DELETED) in ("", shares.FILE):
+                # The share itself. If it has been replaced, as editors do, a restore takes the new one.
+                yield _Open(link, status, volume.removesuffix(_DELETED), path and shares.FILE, written)
             elif volume:
                 named_so = (
                     status.st_nlink and volume in mounts and os.path.lexists(f"{mounts[volume][0]}/{path}")
@@ -275,7 +289,7 @@ def _remove_placeholders(made: Path) -> None:
     One that the volume's writer has begun to use meanwhile stays.
     """
     for held in reversed([json.loads(line) for line in made.read_text().splitlines()]):
-        with contextlib.suppress(OSError), placeholders.entry(held["root"], held["path"]) as (folder, name):
+        with contextlib.suppress(OSError), placeholders.place(held) as (folder, name):
             status = os.lstat(name, dir_fd=folder)
             if not held["mounted"] or status.st_ino != held["inode"]:
                 continue

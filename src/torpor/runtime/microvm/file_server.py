@@ -32,9 +32,10 @@ def _volume_of(path: str) -> str:
 
 
 class FileServer:
-    def __init__(self, real_owners: bool, quota: Any, ledgers: dict[str, str]) -> None:
-        """`quota` is that module, and `ledgers` has one for each writable volume's name."""
-        self._real_owners, self._quota = real_owners, quota
+    def __init__(self, real_owners: bool, quota: Any, shares: Any, ledgers: dict[str, str]) -> None:
+        """`quota` and `shares` are those modules, and `ledgers` has one for each writable volume's name."""
+        self._real_owners, self._quota, self._shares = real_owners, quota, shares
+        self._share_owners = shares.Owners(".")
         self._quotas = {name: quota.Quota(ledger, f"/{name}") for name, ledger in ledgers.items()}
         self._open: dict[int, int] = {}
         self._volumes: dict[int, str] = {}  # by descriptor
@@ -96,6 +97,21 @@ class FileServer:
                 raise
             return os.fspath(path)
 
+    def _share_of(self, file: str | int) -> str | None:
+        """The share that a file is in, if any. A link counts where it is, and not where it leads."""
+        if not self._share_owners:
+            return None
+        if isinstance(file, int):
+            volume = self._volumes[file]
+        else:
+            volume = _volume_of(os.path.dirname(file) if os.path.islink(file) else file)
+        return volume if volume in self._share_owners else None
+
+    def _check_mode(self, mode: int) -> None:
+        """Keep setuid files out of shares. Volumes get none either, since a link can change after a check."""
+        if self._share_owners:
+            self._shares.refuse_special_bits(mode)
+
     def do_open(self, path: str, handle: list[int]) -> None:
         self._descriptor(path, handle)
 
@@ -103,7 +119,9 @@ class FileServer:
         file = self._file(path, handle)
         found = os.stat(file, follow_symlinks=isinstance(file, int))
         owner = [found.st_uid, found.st_gid]
-        if not self._real_owners:
+        if share := self._share_of(file):
+            owner = list(self._share_owners.of(share))
+        elif not self._real_owners:
             with contextlib.suppress(OSError, ValueError):
                 uid, gid = os.getxattr(file, _OWNER, follow_symlinks=isinstance(file, int)).split(b":")
                 owner = [int(uid), int(gid)]
@@ -115,8 +133,17 @@ class FileServer:
         file = self._file(path, handle)
         _, kind, _, old_uid, old_gid, _, _, old_atime, old_mtime, _ = self.do_stat(path, handle)
         if uid is not None or gid is not None:
-            self._own(file, kind, old_uid if uid is None else uid, old_gid if gid is None else gid)
-        if mode is not None and not stat.S_ISLNK(kind):
+            owner = old_uid if uid is None else uid, old_gid if gid is None else gid
+            if not (share := self._share_of(file)):
+                self._own(file, kind, *owner)
+            elif path == f"/{share}":
+                self._share_owners.change(share, *owner)
+        if mode is not None and stat.S_ISDIR(kind):
+            os.chmod(
+                file if isinstance(file, int) else f"{file}/", stat.S_IMODE(mode)
+            )  # only if it still is one
+        elif mode is not None and not stat.S_ISLNK(kind):
+            self._check_mode(mode)
             os.chmod(file, stat.S_IMODE(mode))
         if size is not None:
             self._grow(resized := file if handle and handle[1] != os.O_RDONLY else os.fspath(path), size)
@@ -133,17 +160,22 @@ class FileServer:
             os.setxattr(file, _OWNER, b"%d:%d" % (uid, gid))
 
     def do_make(self, path: str, mode: int, uid: int, gid: int, target: str) -> list[int]:
-        self._charge(_volume_of(os.path.dirname(path.rstrip("/"))), self._quota.BLOCK)
+        self._charge(volume := _volume_of(os.path.dirname(path.rstrip("/"))), self._quota.BLOCK)
         if stat.S_ISDIR(mode):
             os.mkdir(path, stat.S_IMODE(mode))
         elif stat.S_ISLNK(mode):
             os.symlink(target, path)
         elif stat.S_IFMT(mode) in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK):
+            self._check_mode(mode)
             os.mknod(path, mode)
         else:
             raise OSError(errno.EPERM, "")
-        _, folder_mode, _, _, folder_gid, *_ = self.do_stat(os.path.dirname(path))
-        self._own(path, mode, uid, folder_gid if folder_mode & stat.S_ISGID else gid)
+        if volume not in self._share_owners:
+            _, folder_mode, _, _, folder_gid, *_ = self.do_stat(os.path.dirname(path))
+            self._own(path, mode, uid, folder_gid if folder_mode & stat.S_ISGID else gid)
+        elif self._real_owners:
+            top = os.stat(f"/{volume}")
+            self._own(path, mode, top.st_uid, top.st_gid)
         return self.do_stat(path)
 
     def do_link(self, source: str, path: str) -> list[int]:

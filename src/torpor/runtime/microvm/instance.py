@@ -16,13 +16,12 @@ import time
 from collections.abc import Awaitable, Iterator, Mapping
 from pathlib import Path
 
-from torpor import durable
 from torpor.errors import SetupError, TorporError, UnavailableError
-from torpor.runtime import host_disk
+from torpor.runtime import host_disk, shares
 from torpor.runtime.base import Launch, Usage
 from torpor.runtime.cgroups import CgroupFolder
 from torpor.runtime.disk_writes import DiskWrites
-from torpor.runtime.enclosed import EnclosedInstance
+from torpor.runtime.enclosed import EnclosedInstance, flush
 from torpor.runtime.microvm import jail, machine, saving, starting
 from torpor.runtime.microvm.json_pipe import CallRefused, JsonPipe
 from torpor.runtime.microvm.machine import WRITABLE, Machine, MicrovmSettings
@@ -64,8 +63,9 @@ class MicrovmInstance(EnclosedInstance):
             cores=len(os.sched_getaffinity(0)),
             binds=[
                 (volumes, volumes, False),
-                *((m.source, volumes / m.name, m.writable) for m in launch.mounts),
+                *((m.source, volumes / m.place, m.writable) for m in launch.mounts),
             ],
+            shares=self._make_mount_points(volumes, launch.mounts),
         )
         if not self._connect():
             message = f"cannot isolate a guest ({self.last_words()}); run `torpor doctor --runtime microvm`"
@@ -96,6 +96,7 @@ class MicrovmInstance(EnclosedInstance):
             await checked
         saved = machine.saved_in(folder, self._settings.microvm_accel)
         await asyncio.to_thread(starting.for_restore, self._folder, folder)
+        shares.copy_owners(folder, self._folder, saving=False)
         with host_disk.blamed_if_full(self._folder), self._translate_errors("restore"):
             await self._start(saved, boot=False)
             await starting.load(saved, self._monitor, self._qemu, folder, _MONITOR_SECONDS)
@@ -144,8 +145,8 @@ class MicrovmInstance(EnclosedInstance):
                 raise
             finally:
                 self._signal(signal.SIGSTOP)
-        for volume in json.loads((self._folder / "written.json").read_text()):
-            await asyncio.to_thread(durable.sync_disk, Path(volume))
+        shares.copy_owners(self._folder, folder, saving=True)
+        await asyncio.to_thread(flush, json.loads((self._folder / "written.json").read_text()))
 
     async def disk_written(self) -> bool | None:
         return await asyncio.to_thread(self._disk.since_last_check)

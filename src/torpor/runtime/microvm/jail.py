@@ -111,7 +111,10 @@ def _run_helper(
     link: _socket.socket, network: _socket.socket, port: _socket.socket, real_owners: bool
 ) -> None:
     with open("ledgers.json") as file:
-        server = __import__("file_server").FileServer(real_owners, __import__("quota"), json.load(file))
+        ledgers = json.load(file)
+    server = __import__("file_server").FileServer(
+        real_owners, __import__("quota"), __import__("shares"), ledgers
+    )
     os.closerange(0, 2)  # the channel's end must mean that QEMU has ended
     os.chroot("volumes")
     os.chdir("/")

@@ -28,7 +28,7 @@ def lay_out(instance: Path, launch: Launch) -> None:
 
     Of these, QEMU sees only `run`, read-only, and the disks.
     """
-    for name in ("run", "root", "volumes", *(f"volumes/{mount.name}" for mount in launch.mounts)):
+    for name in ("run", "root", "volumes"):
         (instance / name).mkdir(parents=True, exist_ok=True)
         (instance / name).chmod(0o755)
     instance.chmod(0o700)
