@@ -3,6 +3,7 @@
 import json
 import signal
 
+import httpx
 import pytest
 from support.counter import add, start_counter
 from support.threads import Threads
@@ -57,6 +58,19 @@ def test_a_drain_moves_all_but_those_with_a_volume(fleet):
     assert 0 < fleet["b"].call("GET", "/volumes/data/usage")["used_bytes"] <= 1 << 20
     bound.terminate()
     assert fleet["b"].call("DELETE", "/volumes/data")["name"] == "data"
+
+
+def test_a_mount_keeps_a_sandbox_on_its_owners_host(fleet, tmp_path):
+    (tmp_path / "note").write_text("here")
+    (tmp_path / "link").symlink_to(tmp_path)
+    made = fleet["a"].call("POST", "/sandboxes", {"mounts": {"/work": f"{tmp_path}/link"}})
+    bound = fleet.use("b") or Sandbox.get(made["id"])
+    copy = Sandbox.get(fleet["b"].call("POST", "/sandboxes", {"checkpoint": bound.checkpoint().id})["id"])
+    assert (bound.info().host, copy.info().host, copy.files.read_text("/work/note")) == ("a", "a", "here")
+    with pytest.raises(httpx.HTTPStatusError, match="403"):
+        fleet["b"].call("PATCH", f"/sandboxes/{bound.id}", {"mounts": {"/other": str(tmp_path)}})
+    report = json.loads(fleet["b"].home.cli("hosts", "drain", "a", "--json", check=False).stdout)
+    assert {each["sandbox_id"] for each in report["stuck"]} == {bound.id, copy.id}
 
 
 def test_a_rolling_restart_loses_nothing(fleet):

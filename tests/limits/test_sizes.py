@@ -148,6 +148,14 @@ def test_a_quarter_of_a_cpu_holds_also_after_a_save(method):
         assert out(sandbox, "echo alive") == "alive"
 
 
+def test_an_update_lowers_the_cpu_limit_at_once(method):
+    sandbox = Sandbox.create()
+    assert sandbox.update(cpus=0.25).applied == ["cpus"]
+    before = sandbox.usage().cpu_seconds
+    out(sandbox, ["python3", "-c", SPIN])
+    assert 0.1 < sandbox.usage().cpu_seconds - before < 2.5
+
+
 def test_a_full_disk_can_be_saved_and_cleaned(home):
     sandbox = Sandbox.create(disk_mb=32)
     assert "No space left" in sandbox.exec("head -c 64M /dev/zero > /tmp/big").stderr

@@ -41,6 +41,16 @@ def test_the_value_goes_to_its_hosts_and_no_other(sandbox, web, value, options):
     ]
 
 
+def test_an_update_gives_and_takes_a_secret_at_once(value, web):
+    sandbox = Sandbox.create(egress=ALLOWED)
+    with refused("secret_not_found"):
+        sandbox.update(secrets=["api", "missing"])
+    for secrets, header in (([Secret.get("api")], f"Bearer {value}"), ([], None)):
+        assert sandbox.update(secrets=secrets).applied == ["secrets"]
+        curl(sandbox, web.url())
+        assert sent(web) == header and bool(sandbox.exec("printf %s $API_KEY").stdout) == bool(secrets)
+
+
 def test_only_a_secrets_hosts_are_intercepted_and_they_are_verified(sandbox, web):
     def issuer(host):
         return curl(sandbox, "-w", "%{certs}", web.url(host=host)).stdout.split("Issuer:")[1].split("\n")[0]

@@ -59,6 +59,23 @@ def test_commands_input_and_files_are_replayed_on_the_latest_checkpoint(home, sa
     assert journal(home, sandbox) == 0
 
 
+def test_an_update_turns_recovery_on_and_off(home):
+    sandbox = Sandbox.create(env={"WORD": "one"})
+    _, who = start_counter(sandbox)
+    add(sandbox, 3)
+    assert sandbox.update(recover=True).applied == ["recover"]
+    sandbox.exec("echo $WORD >> log")
+    sandbox.update(env={"WORD": "two"})
+    sandbox.exec("echo $WORD >> log")
+    add(sandbox, 4)
+    home.kill_guest(sandbox)
+    assert sandbox.files.read_text("log") == "one\ntwo\n" and add(sandbox, 0) == (7, who)
+    sandbox.update(recover=False)
+    assert journal(home, sandbox) == 0
+    home.kill_guest(sandbox)
+    until(lambda: sandbox.info().state == "failed")
+
+
 def test_callers_in_mid_call_see_a_delay(home, sandbox, meanwhile):
     script = "echo before; touch began-$0; until [ -e go ]; do sleep 0.05; done; echo $0 >> log; echo after"
     sandbox.exec("true")

@@ -94,6 +94,8 @@ def test_a_link_is_followed_only_if_no_sandbox_can_have_made_it(project):
     (own := project.parent / "own").symlink_to(project)
     sandbox = Sandbox.create(mounts={"/work": f"{own}:rw"})
     assert sandbox.info().mounts == {"/work": f"{project}:rw"}
+    sandbox.stop()
+    sandbox.update(mounts={})
     sandbox.terminate()
     (chain := project.parent / "chain").symlink_to(project / "absolute")
     for source in (project / "absolute", own / "up/outside", chain):

@@ -43,6 +43,7 @@ def refuses_to_pause(sandbox, name):
         with refused("volume_file_deleted") as caught:
             sandbox.pause(tier=tier)
         assert repr(name) in str(caught.value) and sandbox.info().state == "running"
+        assert f"process {sandbox.process('holder').pid} (" in str(caught.value)
 
 
 @pytest.mark.parametrize("ending", ["rm f", "echo new > g; mv g f"], ids=["deleted", "replaced"])
@@ -81,6 +82,22 @@ def test_a_checkpoint_with_deleted_files_restores_without_its_volume(writer):
     writer.stop()  # which reads its files in a guest that has no volumes
     writer.start()
     assert out(writer, "ls -A /data") == ""
+
+
+def test_every_kind_of_save_names_the_process_that_holds_a_deleted_file(home, writer):
+    point = writer.checkpoint()
+    script = "import ctypes; ctypes.CDLL('/data/mapped'); print(flush=True); input()"
+    out(writer, "cp /usr/lib/*/libz.so.1 /data/mapped")
+    holder = writer.spawn(["python3", "-c", script])
+    next(holder.output())
+    next(home.path.glob("volumes/*/mapped")).unlink()
+    named = f'process {holder.pid} ("python3 -c import ctypes'
+    for save in (writer.checkpoint, writer.fork, lambda: writer.rollback(point.id)):
+        with refused("volume_file_deleted") as caught:
+            save()
+        assert named in str(caught.value)
+    writer.pause(wait=False)
+    assert named in until(lambda: writer.info().reason)
 
 
 def test_a_file_that_was_deleted_from_outside_fails_the_pause(home, writer):

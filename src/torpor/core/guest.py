@@ -19,6 +19,7 @@ from torpor.runtime.base import Instance
 
 REST_HOLD = "resting"  # the hold on a guest in the `memory` tier
 _NO_CEILING = 1 << 60
+_MAX_DELETED_FILES, _HOLDERS_SECONDS = 64, 5
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class Guest:
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
         reason = secrets.token_hex(8)
+        await self.find_holders()
         try:
             await self.hold(reason)
             yield
@@ -181,6 +183,18 @@ class Guest:
     async def _call_quietly(self, method: str) -> dict[str, Any]:
         with self.channel.open(method, quietly=True) as stream:
             return await stream.result()
+
+    async def find_holders(self) -> None:
+        """Learn which processes have deleted files open, for the error of a save. Call it before a freeze."""
+        if self._holds or not self.channel.connected or not self.config.get("volumes"):
+            return
+        self.instance.holders = {}
+        if files := (await asyncio.to_thread(self.instance.deleted_files))[:_MAX_DELETED_FILES]:
+            with contextlib.suppress(TorporError, TimeoutError, TypeError, ValueError, KeyError):
+                async with asyncio.timeout(_HOLDERS_SECONDS):
+                    found = (await self.channel.call("volumes.holders", {"files": files}))["holders"]
+                named = (f"process {pid:d} ({str(command)[:80]!r})" if pid else "" for pid, command in found)
+                self.instance.holders = dict(zip(files, named, strict=False))
 
     def limit_cpu(self, cpus: float | None) -> bool:
         """Limit the guest's CPU time. Returns False if the host's kernel cannot do it."""

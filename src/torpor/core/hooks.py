@@ -45,6 +45,13 @@ class Hooks:
         """Refuse or amend a new sandbox's settings. `origin` has those of the checkpoint that it copies."""
         return record.spec
 
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        """Refuse or amend the settings that an update asks for. These and `former` are both `settled`."""
+        return record.spec
+
+    async def remounting(self, record: SandboxRecord, guest: Guest) -> None:
+        """Check a running guest that is about to be saved, and restored with the record's further folders."""
+
     def replacing(self, record: SandboxRecord) -> None:
         """Check a rollback or a promotion that is about to replace the sandbox's state."""
 

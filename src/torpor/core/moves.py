@@ -20,6 +20,7 @@ class Move(enum.StrEnum):
     PROMOTE = "promote"
     ROLLBACK = "roll back"
     UPDATE = "update"
+    CHANGE = "change"  # an update that its guest's programs can notice
     TERMINATE = "terminate"
 
 
@@ -39,6 +40,7 @@ ALLOWED: dict[Move, set[State]] = {
     Move.PROMOTE: _ALIVE,
     Move.ROLLBACK: _EXISTING,
     Move.UPDATE: _EXISTING,
+    Move.CHANGE: _EXISTING,
     Move.TERMINATE: set(State),
 }
 

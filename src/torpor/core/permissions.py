@@ -73,7 +73,7 @@ def _excess(who: Principal, subject: Subject, approved: Collection[str] = ()) ->
         return f"may reach {excess}"
     if secrets := sorted(set(spec.secrets) - set(who.secrets)):
         return f"has the secret {', '.join(secrets)}"
-    if spec.mounts:
+    if spec.mounts or spec.settled().mounts:
         return "has a folder of the host"
     if spec.extra.get(HEADER_RULES) and subject.agent_id != principal.agent_id():
         return "has another key's header rules"  # their values may be tokens

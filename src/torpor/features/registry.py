@@ -74,9 +74,9 @@ SINGLE_HOST: tuple[type[Feature], ...] = (
     RunTimeouts,
     Deadlines,
     GuestCheckpoints,
-    Recovery,
     Volumes,
     HostMounts,
+    Recovery,  # after those two, which put their settings into the form that it checks
     Webhooks,
     Backups,
 )

@@ -78,7 +78,7 @@ DiskMb = Annotated[int, Field(ge=16, le=1 << 26)]
 
 
 class Spec(BaseModel):
-    """The settings that a fork inherits."""
+    """The settings that a fork inherits, but for `pending`."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -97,9 +97,16 @@ class Spec(BaseModel):
     freeze_waiting: bool | None = None  # None follows the daemon's setting
     recover: bool = False
     extra: dict[str, Any] = {}  # further settings, under the name of the feature that reads them
+    pending: dict[
+        str, Any
+    ] = {}  # new values of other fields, which replace them when its processes have ended
 
     def changed(self, **fields: Any) -> Spec:
         return self.model_copy(update=fields)
+
+    def settled(self) -> Spec:
+        """The settings as the next start will have them."""
+        return self.changed(**self.pending, pending={}) if self.pending else self
 
     @property
     def has_folders(self) -> bool:

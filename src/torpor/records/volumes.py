@@ -1,4 +1,4 @@
-"""Volumes, and the claims that sandboxes have on them until they are terminated."""
+"""Volumes, and the claims that sandboxes have on them."""
 
 from __future__ import annotations
 

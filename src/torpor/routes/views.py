@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from torpor.core import permissions
 from torpor.core.host import Host
+from torpor.core.lifecycle import updating
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import WITH_MEMORY, SandboxRecord, State, Tier
 
@@ -41,6 +42,7 @@ class SandboxView(BaseModel):
     idle_timeout: float | None
     freeze_waiting: bool | None
     recover: bool
+    pending: list[str] = Field(description="The settings above that take full effect only at the next start.")
     instance_id: str | None
     checkpoint_id: str | None
     source_id: str | None
@@ -67,8 +69,9 @@ def sandbox_view(host: Host, record: SandboxRecord) -> SandboxView:
     shown = {"awake_because": "; ".join(reasons) or None, "warning": warning}
     hidden = {} if permissions.may_read_env(record) else dict.fromkeys(record.spec.env, permissions.HIDDEN)
     own = {"env": record.spec.env | hidden, "by_agent": record.agent_id is not None}
+    settings = vars(record.spec.settled()) | {"pending": updating.waiting(record)}
     place = vars(record.member) if record.member else {}
-    return SandboxView.model_validate(vars(record) | place | vars(record.spec) | shown | own)
+    return SandboxView.model_validate(vars(record) | place | settings | shown | own)
 
 
 class CheckpointView(BaseModel):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -85,6 +85,7 @@ class Instance(ABC):
     gateway: Gateway
     frozen: bool
     found_suspended = False  # by `adopt`, as when the former daemon died in a slice
+    holders: Mapping[tuple[str, str], str] = {}  # who has each of `deleted_files` open, for a save's error
     # Whether the caller must reset the connections at `gateway` before a save. A frozen guest takes that in,
     # and would otherwise wait on them for ever once it is restored.
     reset_before_save = False
@@ -140,6 +141,10 @@ class Instance(ABC):
     @abstractmethod
     async def disk_written(self) -> bool | None:
         """Whether any file's contents may have changed since the last call. None if the host cannot tell."""
+
+    def deleted_files(self) -> list[tuple[str, str]]:
+        """The deleted files on its mounts that may stop a save, each as a mount's name and a path. Blocks."""
+        return []
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
         """Run `work` while no program but the guest agent can write a file. False if one may have.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torpor.sdk.base import SandboxHandle
+from torpor.sdk.secrets import BaseSecret
 from torpor.sdk.values import UNSET, Duration, SandboxInfo, Tier, Unset, given, seconds
+from torpor.sdk.volumes import BaseVolume, HostPaths, absolute, names_in
 
 
 class LifecycleCalls(SandboxHandle):
@@ -22,9 +24,19 @@ class LifecycleCalls(SandboxHandle):
         freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | Unset | None = UNSET,
         memory_mb: int | Unset = UNSET,
+        cpus: float | Unset = UNSET,
+        disk_mb: int | Unset = UNSET,
+        env: Mapping[str, str] | Unset = UNSET,
+        secrets: Sequence[str | BaseSecret] | Unset = UNSET,
+        volumes: Mapping[str, str | BaseVolume] | Unset = UNSET,
+        mounts: HostPaths | Unset = UNSET,
+        recover: bool | Unset = UNSET,
         idempotency_key: str | None = None,
     ) -> SandboxInfo:
-        """Change the settings that are given. None clears a name or a time; `labels` replaces them all."""
+        """Change the settings that are given. None clears a name or a time; a list or map is replaced.
+
+        In the answer, `applied` names those that are in effect, and `pending` those that wait for `start()`.
+        """
         body = given(
             name=name,
             labels=labels,
@@ -33,6 +45,8 @@ class LifecycleCalls(SandboxHandle):
             ttl=seconds(ttl),
             memory_mb=memory_mb,
         )
+        body |= given(cpus=cpus, disk_mb=disk_mb, env=env, recover=recover)
+        body |= given(secrets=names_in(secrets), volumes=names_in(volumes), mounts=absolute(mounts))
         return await self._change("PATCH", "", body, idempotency_key)
 
     async def pause(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Self, TypedDict, TypeVar, Unpack
 
 from torpor.sdk import exports
 from torpor.sdk.approvals import ApprovalCalls
@@ -23,7 +23,7 @@ from torpor.sdk.recovery import RecoveryCalls
 from torpor.sdk.secrets import BaseSecret
 from torpor.sdk.services import ServiceCalls, check_ports, start_service
 from torpor.sdk.values import UNSET, Duration, IfExists, State, Unlisted, Unset, given, seconds, segment
-from torpor.sdk.volumes import BaseVolume, HostPaths, absolute
+from torpor.sdk.volumes import BaseVolume, HostPaths, absolute, name_of, names_in
 
 S = TypeVar("S", bound=SandboxHandle)  # stands for `Self` in a list, which Jedi misreads
 
@@ -54,11 +54,6 @@ class CreateOptions(TypedDict, total=False):
     alias: str | None
     aliases: Sequence[str] | None
     idempotency_key: str | None
-
-
-def _name_of(thing: Any) -> Any:
-    """Return the name of an image, a secret or a volume that was given as an object or by name."""
-    return getattr(thing, "name", thing) if thing is not UNSET else thing
 
 
 class AsyncSandbox(
@@ -115,10 +110,7 @@ class AsyncSandbox(
         """
         if isinstance(image, BaseImage):
             image = await image._build(cls._connect())
-        if isinstance(secrets, builtins.list | tuple):
-            secrets = [_name_of(secret) for secret in secrets]
-        if isinstance(volumes, Mapping):
-            volumes = {path: _name_of(volume) for path, volume in volumes.items()}
+        secrets, volumes = names_in(secrets), names_in(volumes)
         optional = given(
             name=name,
             runtime=runtime,
@@ -130,7 +122,7 @@ class AsyncSandbox(
             mounts=absolute(mounts),
         )
         optional |= given(
-            ttl=seconds(ttl), checkpoint=getattr(checkpoint, "id", checkpoint), image=_name_of(image)
+            ttl=seconds(ttl), checkpoint=getattr(checkpoint, "id", checkpoint), image=name_of(image)
         )
         optional |= given(group=getattr(group, "id", group), alias=alias, aliases=aliases, ports=ports)
         body = {key: value for key, value in optional.items() if value is not None}
@@ -214,9 +206,7 @@ class AsyncSandbox(
 
         They get its volumes and mounts read-only, or else those in `volumes` and `mounts`.
         """
-        if isinstance(volumes, Mapping):
-            volumes = {path: _name_of(volume) for path, volume in volumes.items()}
-        body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": volumes}
+        body = {"count": count, "labels": labels or {}, "ttl": seconds(ttl), "volumes": names_in(volumes)}
         body |= {} if mounts is None else {"mounts": absolute(mounts)}
         forks = await self._client.json("POST", f"{self._path}/fork", body, key=idempotency_key)
         return [type(self)(self._client, each, created=True) for each in forks]

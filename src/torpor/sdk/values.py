@@ -150,3 +150,7 @@ class SandboxInfo(Value):
     """The ports that the other members may reach. None is all."""
     mounts: dict[str, str] = dataclasses.field(default_factory=dict)
     """The host's folders and files that it has, by the path at which each is mounted."""
+    pending: list[str] = dataclasses.field(default_factory=list)
+    """The settings that have been updated, and take full effect only at the next `start()`."""
+    applied: list[str] = dataclasses.field(default_factory=list, compare=False)
+    """In the answer of `update()`, the given settings that are in effect already."""

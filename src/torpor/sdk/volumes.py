@@ -14,6 +14,18 @@ from torpor.sdk.values import UNSET, IfExists, Unset, given, segment
 HostPaths = Mapping[str, str | os.PathLike[str]]
 
 
+def name_of(thing: Any) -> Any:
+    """Return the name of an image, a secret or a volume that was given as an object or by name."""
+    return getattr(thing, "name", thing) if thing is not UNSET else thing
+
+
+def names_in(things: Any) -> Any:
+    """Apply `name_of` to a list of secrets, or to the values of a map of volumes."""
+    if isinstance(things, Mapping):
+        return {path: name_of(thing) for path, thing in things.items()}
+    return [name_of(thing) for thing in things] if isinstance(things, list | tuple) else things
+
+
 def absolute(mounts: Any) -> Any:
     """Make the host's paths in `mounts` absolute. The server refuses whatever else is wrong with them."""
 

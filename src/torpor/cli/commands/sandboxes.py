@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import time
 from typing import Annotated, Any, cast
@@ -157,15 +158,45 @@ def update(
     idle_timeout: IdleTimeout = None,
     freeze_waiting: FreezeWaiting = None,
     ttl: Ttl = None,
+    cpus: Annotated[float | None, typer.Option(help="From 0.25.")] = None,
+    disk: Annotated[
+        str | None, typer.Option("--disk", "--disk-mb", metavar="SIZE", help="In MiB, or with a unit.")
+    ] = None,
+    env: Env = None,
+    secrets: Secrets = None,
+    volumes: Volumes = None,
+    mounts: Mounts = None,
+    remove_env: Annotated[list[str] | None, typer.Option(metavar="NAME")] = None,
+    remove_secret: Annotated[list[str] | None, typer.Option(metavar="NAME")] = None,
+    unmount: Annotated[list[str] | None, typer.Option(metavar="PATH", help="A volume or a mount.")] = None,
+    recover: Annotated[bool | None, typer.Option(help="Recover by itself after a crash.")] = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
-    """Change a sandbox's name, labels, memory, time limits or freezing."""
+    """Change a sandbox's settings. Variables, secrets, volumes and mounts are added to those that it has."""
     changes = settings(name=name, labels=labels, memory=memory, idle_timeout=idle_timeout, ttl=ttl)
-    if not (changes := changes | settings(freeze_waiting=freeze_waiting)):
+    changes |= settings(cpus=cpus, disk=disk, recover=recover, freeze_waiting=freeze_waiting)
+    added = settings(env=env, volumes=volumes, mounts=mounts)
+    if not (changes or added or secrets or remove_env or remove_secret or unmount):
         raise InvalidError("give something to change; `torpor update --help` lists the options")
-    info = torpor.Sandbox.get(sandbox).update(idempotency_key=key, **changes)
-    output.report(info, as_json, f"{info.id} is updated")
+    had = (found := torpor.Sandbox.get(sandbox)).last_info
+    if env or remove_env:
+        changes["env"] = _edited(had.env, added.get("env", {}), remove_env)
+    if secrets or remove_secret:
+        changes["secrets"] = [
+            *_edited(dict.fromkeys(had.secrets), dict.fromkeys(secrets or ()), remove_secret)
+        ]
+    unmount = [posixpath.normpath(path) for path in unmount or ()]
+    for kind in ("volumes", "mounts"):
+        if kind in added or unmount:
+            changes[kind] = _edited(getattr(had, kind), added.get(kind, {}), unmount)
+    info = found.update(idempotency_key=key, **changes)
+    later = f"; at its next start it gets the new {', '.join(info.pending)}" if info.pending else ""
+    output.report(info, as_json, f"{info.id} is updated{later}")
+
+
+def _edited(had: dict[str, Any], added: dict[str, Any], removed: list[str] | None) -> dict[str, Any]:
+    return {name: value for name, value in had.items() if name not in (removed or ())} | added
 
 
 @app.command()

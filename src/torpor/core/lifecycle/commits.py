@@ -18,7 +18,7 @@ from torpor.core.meter import Sample
 from torpor.core.slots import Slot
 from torpor.records import checkpoints, sandboxes
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
-from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
+from torpor.records.sandboxes import WITH_MEMORY, SandboxFields, SandboxRecord, State, Tier
 
 
 class Change:
@@ -52,6 +52,9 @@ class Change:
     def _transition(self, host: Host) -> SandboxFields:
         values: SandboxFields = self.values | {"changed_at": host.clock.now()}
         after = dataclasses.replace(self.before, **values)
+        if after.spec.pending and after.state not in WITH_MEMORY:
+            values["spec"] = after.spec.settled()
+            after = dataclasses.replace(after, spec=values["spec"])
         for feature in host.features:
             if (spec := feature.before_transition(self.before, after)) is not after.spec:
                 values["spec"], after = spec, dataclasses.replace(after, spec=spec)

@@ -123,7 +123,7 @@ async def new_record(
         id=new_id("sb"),
         project_id=request.project_id,
         host=host.name,
-        spec=spec,
+        spec=spec.changed(pending={}),
         build=build,
         created_at=now,
         changed_at=now,

@@ -129,6 +129,7 @@ async def ready_to_rest(host: Host, slot: Slot, how: Rest) -> AsyncIterator[Chan
                 for feature in host.features if was_running else ():
                     with failure_logged(feature):
                         await feature.before_rest(slot, guest)
+                await guest.find_holders()
                 await guest.hold(REST_HOLD)
                 faults.point("guest-frozen")
                 if wait and not record.saved:

@@ -21,6 +21,8 @@ from torpor.network.rules import parse_rules
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import HEADER_RULES, Spec
 
+_MAKERS_OWN = ("env", "secrets", "volumes", "mounts", "disk_mb", "recover")  # in an admin's sandbox
+
 
 class KeyPolicy(Feature):
     async def admit(self, record: SandboxRecord, origin: Spec | None) -> Spec:
@@ -35,8 +37,19 @@ class KeyPolicy(Feature):
                 await self._refuse_admins_volumes(record)
         return spec
 
-    async def _refuse_admins_volumes(self, record: SandboxRecord) -> None:
-        uses = store.check_uses(record.spec.volumes).values()
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        if who := principal.agent():
+            for name in _MAKERS_OWN:
+                if getattr(record.spec, name) != getattr(former, name):
+                    principal.require_agent_made(
+                        record.agent_id, f"sandbox {record.id}", f"change the {name} of"
+                    )
+            _refuse_secrets(who, set(record.spec.secrets) - set(former.secrets))
+            await self._refuse_admins_volumes(record, kept=former.volumes.values())
+        return record.spec
+
+    async def _refuse_admins_volumes(self, record: SandboxRecord, kept: Collection[str] = ()) -> None:
+        uses = [use for use in store.check_uses(record.spec.volumes).values() if str(use) not in kept]
         for use in uses:
             principal.require_known_project(use.name, "volume")
         if names := [use.name for use in uses if use.writable]:

@@ -57,8 +57,7 @@ class LimitEnforcer:
 
     async def run(self) -> None:
         """Poll the guest and enforce its limits until the sandbox stops running."""
-        cpus, steady = self._slot.record.spec.cpus, self._host.clock.steady
-        self._throttles = cpus < len(os.sched_getaffinity(0)) and not self._guest.limit_cpu(cpus)
+        cpus, steady = self._limit_cpu(), self._host.clock.steady
         before, then, wait = None, 0.0, _BUSY
         stirred_at, silence = steady(), SilenceDetector(self._guest, self._host.clock)
         while True:
@@ -66,6 +65,8 @@ class LimitEnforcer:
                 stirred_at = steady()
             if not self._running():
                 return
+            if cpus != self._slot.record.spec.cpus:
+                cpus = self._limit_cpu()
             silence.check()
             usage, now = self._guest.instance.usage(), steady()
             # What a held guest uses is the host's own work, such as a save.
@@ -80,6 +81,13 @@ class LimitEnforcer:
             if busy or usage.stalled or self._excess:
                 stirred_at = steady()
             wait = self._interval(usage, busy, alert=steady() < stirred_at + _ALERT_SECONDS)
+
+    def _limit_cpu(self) -> float:
+        """Put the sandbox's limit on CPUs into force, and return it."""
+        cpus = self._slot.record.spec.cpus
+        binds = cpus < len(os.sched_getaffinity(0))
+        self._throttles = not self._guest.limit_cpu(cpus if binds else None) and binds
+        return cpus
 
     def _excused(self, spent: float, then: float, now: float) -> float:
         """The CPU time that may be a background save's. A freeze for that would interrupt system calls."""

@@ -14,13 +14,16 @@ from torpor.core.guest import Guest
 from torpor.core.host import Host
 from torpor.core.slots import Slot
 from torpor.core.tasks import Job
+from torpor.errors import LimitError
 from torpor.features.limits.admission import FRESH_GUEST, MemoryAdmission, needed
 from torpor.features.limits.enforcer import LimitEnforcer
 from torpor.features.limits.settings import LimitSettings
 from torpor.records.checkpoints import CheckpointRecord
 from torpor.records.sandboxes import SandboxRecord, State, Tier
+from torpor.records.spec import Spec
 from torpor.runtime import host_disk
 from torpor.runtime.cgroups import CgroupSettings
+from torpor.units import MIB, format_size
 
 _PRESSURE_SECONDS = 2
 
@@ -39,6 +42,17 @@ class Limits(Feature):
 
     async def started(self) -> None:
         self._pressure = self.host.tasks.job(self._ease_pressure)
+
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        """Refuse a disk that is too small for a running sandbox. For any other, its start finds that out."""
+        disk_mb, slot = record.spec.disk_mb, self.host.slots.get(record.id)
+        guest = slot.guest if slot and record.state is State.RUNNING else None
+        if disk_mb < min(former.disk_mb, record.build.disk_mb) and guest and guest.channel.connected:
+            used = (await guest.call("disk")).get("used")
+            if type(used) is int and disk_mb * MIB < used <= record.build.disk_mb * MIB:
+                message = f"its files take {format_size(used)}; remove some, or give a larger disk_mb"
+                raise LimitError(message, code="disk_full")
+        return record.spec
 
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int

@@ -80,8 +80,11 @@ class Recovery(Feature):
     async def before_start(
         self, record: SandboxRecord, checkpoint: CheckpointRecord | None, count: int
     ) -> None:
-        """Refuse `recover` with a writable volume. In `admit`, a fork's volumes may not be read-only yet."""
         _refuse_writable(record.spec)
+
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        _refuse_writable(record.spec)
+        return record.spec
 
     def awake_because(self, slot: Slot) -> list[str]:
         return ["it is recovering"] if slot.replay is not None else []
@@ -94,6 +97,13 @@ class Recovery(Feature):
             if slot := self.host.slots.get(after.id):
                 self._journal.state(slot).progressed()
                 _stop_replay(self._journal.state(slot), slot)
+        switched = before is not None and before.spec.recover != after.spec.recover
+        if switched and not over and (slot := self.host.slots.get(after.id)) and slot.guest:
+            self.detached(slot, slot.guest)
+            if (
+                after.spec.recover
+            ):  # what was under way is in no journal, so the next checkpoint is not skipped
+                self._keep_checkpointing(slot, slot.guest, adopted=True)
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         if not slot.record.spec.recover:
@@ -105,6 +115,9 @@ class Recovery(Feature):
                 return
             self._journal.state(slot).replay_at = 0
             slot.replay = self.host.tasks.spawn(self._catch_up(slot.id, self._behind[slot.id]))
+        self._keep_checkpointing(slot, guest, adopted=adopted)
+
+    def _keep_checkpointing(self, slot: Slot, guest: Guest, *, adopted: bool) -> None:
         self._checkpointers[slot.id] = self.host.tasks.spawn(
             checkpointing.run_periodically(self.host, slot, guest, adopted=adopted)
         )

@@ -97,7 +97,9 @@ class Incarnation:
 def is_current(connection: sa.Connection, record: SandboxRecord) -> bool:
     """Whether the sandbox still keeps the journal that it kept when this record was read."""
     now = sandboxes.get(connection, record.id)
-    return now is not None and now.generation == record.generation and now.state not in _WITHOUT_JOURNAL
+    if now is None or not now.spec.recover:
+        return False
+    return now.generation == record.generation and now.state not in _WITHOUT_JOURNAL
 
 
 async def perform(
@@ -168,6 +170,8 @@ class Journal(Feature):
 
         In a fleet, a body's file must have been through `share`.
         """
+        if not slot.record.spec.recover:  # it was turned off during the call
+            return
         row = self.row(slot.record, entry_id, body) | {"step": step, "data": data}
         await self.host.records.write(lambda connection: connection.execute(entries.insert(), row).close())
 
@@ -189,10 +193,11 @@ class Journal(Feature):
         state.position = await self.host.records.write(look)
 
     def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        if not after.spec.recover or (slot := self.host.slots.get(after.id)) is None:
+        if not (before.spec.recover or after.spec.recover) or (slot := self.host.slots.get(after.id)) is None:
             return
         state = self._states.get(slot) or JournalState()
-        if after.generation != before.generation or after.state in _WITHOUT_JOURNAL:
+        switched = before.spec.recover != after.spec.recover
+        if switched or after.generation != before.generation or after.state in _WITHOUT_JOURNAL:
             files = journal.delete(connection, entries, entries.c.sandbox_id == after.id)
             files += journal.delete(connection, effects, effects.c.sandbox_id == after.id)
             size = state.size

@@ -23,6 +23,7 @@ from torpor.features.repair import describing
 from torpor.features.repair.describing import Unreadable
 from torpor.features.storage.collecting import named_by_records
 from torpor.features.storage.metadata import Rows
+from torpor.features.volumes.feature import needed
 from torpor.features.volumes.store import DEFAULT_SIZE_MB, LEDGERS, Use
 from torpor.images.model import ImageInfo
 from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
@@ -183,7 +184,7 @@ class Rebuilder:
         except ConflictError:
             self.lost.append(f"sandbox {record.id}: its name {record.name} belongs to another now")
             record = sandboxes.insert(self._connection, dataclasses.replace(record, name=None))
-        for use in map(Use.parse, record.spec.volumes.values()):
+        for use in map(Use._make, needed(record.spec).items()):
             if volume := volumes.named(self._connection, record.project_id, use.name):
                 claim = {"sandbox_id": record.id, "volume_id": volume.id, "project_id": record.project_id}
                 access = Access.WRITE if use.writable else Access.FOLLOW

@@ -45,6 +45,9 @@ class Secrets(Feature):
                 raise _not_found(name)
         return record.spec.changed(secrets=list(dict.fromkeys(record.spec.secrets)))
 
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        return await self.admit(record, former)
+
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         config["env"] |= {each.env: each.placeholder for each, _ in await self._of(record) if each.env}
 

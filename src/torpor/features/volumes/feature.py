@@ -8,11 +8,12 @@ import sqlalchemy as sa
 
 from torpor.core.feature import Feature
 from torpor.core.guest import Guest
+from torpor.errors import ConflictError, InvalidError, NotFoundError
 from torpor.features.volumes import sizes, store
 from torpor.features.volumes.store import Use
 from torpor.records.sandboxes import SandboxRecord, State
-from torpor.records.spec import Spec
-from torpor.records.volumes import Access, claims
+from torpor.records.spec import MOUNTS_HOST, Spec
+from torpor.records.volumes import Access, claims, table
 from torpor.runtime.base import Mount
 
 # In `Spec.extra`: it descends from a sandbox with volumes or mounts, and so may hold copies of their files.
@@ -25,6 +26,27 @@ def _access(record: SandboxRecord, use: Use) -> Access:
 
 def _uses(record: SandboxRecord) -> list[Use]:
     return sorted(map(Use.parse, record.spec.volumes.values()))
+
+
+def needed(spec: Spec) -> dict[str, bool]:
+    """The volumes that a sandbox has or will get at its next start, and whether it may then write each."""
+    uses = sorted(map(Use.parse, (*spec.volumes.values(), *spec.settled().volumes.values())))
+    return dict(uses)  # a writable use sorts last
+
+
+async def obstacle_in(guest: Guest, path: str, *, is_file: bool = False) -> str | None:
+    """Why a folder, or a file, cannot be mounted at this path of a running guest."""
+    try:
+        found = await guest.call("files.stat", {"path": path, "user": "0"})
+    except NotFoundError:
+        return None
+    except InvalidError:
+        why = "it is not below a folder"
+    else:
+        if (found.get("target_type", found.get("type")) == "folder") != is_file:
+            return None
+        why = "it is a folder" if is_file else "it is not a folder"
+    return f"nothing can be mounted at {path!r}: {why}; choose another path"
 
 
 class Volumes(Feature):
@@ -49,10 +71,40 @@ class Volumes(Feature):
         def check(connection: sa.Connection) -> None:
             for use in uses.values():
                 volume = store.require(connection, record.project_id, use.name)
-                store.refuse_conflict(volume, _access(record, use))
+                store.refuse_conflict(volume, _access(record, use), record.id)
 
         await self.host.records.read(check)
         return record.spec.changed(volumes={path: str(use) for path, use in uses.items()})
+
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        if record.spec.volumes is former.volumes and record.spec.mounts is former.mounts:
+            return record.spec
+        uses, had = store.check_uses(record.spec.volumes), needed(former)
+
+        def check(connection: sa.Connection) -> set[str]:
+            found = {use: store.require(connection, record.project_id, use.name) for use in uses.values()}
+            for use, volume in found.items():
+                if had.get(use.name) != use.writable:
+                    store.refuse_conflict(volume, Access.WRITE if use.writable else Access.READ, record.id)
+            return {volume.host for volume in found.values()}
+
+        hosts = await self.host.records.read(check)
+        if record.spec.mounts:  # new ones are this host's
+            hosts.add(former.extra[MOUNTS_HOST] if record.spec.mounts is former.mounts else self.host.name)
+        if self.host.cluster.shared and len(hosts) > 1:
+            message = (
+                f"its folders would be on different hosts ({', '.join(sorted(hosts))}); use those of one"
+            )
+            raise ConflictError(message, code="volume_unavailable")
+        extra = record.spec.extra
+        if former.has_folders:  # a rollback can bring back processes that have their files open
+            extra = extra | {_HAD_VOLUMES: {}}
+        return record.spec.changed(volumes={path: str(use) for path, use in uses.items()}, extra=extra)
+
+    async def remounting(self, record: SandboxRecord, guest: Guest) -> None:
+        for path in record.spec.volumes:
+            if why := await obstacle_in(guest, path):
+                raise InvalidError(why, code="invalid_volume")
 
     async def mounts(self, record: SandboxRecord) -> list[Mount]:
         async def mount(use: Use) -> Mount:
@@ -76,11 +128,28 @@ class Volumes(Feature):
 
     def created(self, connection: sa.Connection, record: SandboxRecord) -> None:
         for use in _uses(record):
-            volume = store.require(connection, record.project_id, use.name, lock=True)
-            store.refuse_conflict(volume, access := _access(record, use))
-            claim = {"sandbox_id": record.id, "volume_id": volume.id, "project_id": record.project_id}
-            connection.execute(claims.insert(), claim | {"access": access})
+            _claim(connection, record, use.name, _access(record, use))
 
     def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        if after.state is State.TERMINATED and after.spec.volumes:
-            connection.execute(claims.delete().where(claims.c.sandbox_id == after.id))
+        if after.state is not State.TERMINATED and before.spec is after.spec:
+            return
+        had, needs = needed(before.spec), {} if after.state is State.TERMINATED else needed(after.spec)
+        for name in sorted(had.keys() | needs.keys()):
+            if had.get(name) == needs.get(name):
+                continue
+            named = sa.select(table.c.id).where(table.c.project_id == after.project_id, table.c.name == name)
+            own = claims.c.sandbox_id == after.id, claims.c.volume_id.in_(named)
+            if name not in needs:
+                connection.execute(claims.delete().where(*own))
+            elif had.get(name):  # from writing to reading, which nobody can be in the way of
+                connection.execute(claims.update().where(*own), {"access": Access.READ})
+            else:
+                connection.execute(claims.delete().where(*own))
+                _claim(connection, after, name, Access.WRITE if needs[name] else Access.READ)
+
+
+def _claim(connection: sa.Connection, record: SandboxRecord, name: str, access: Access) -> None:
+    volume = store.require(connection, record.project_id, name, lock=True)
+    store.refuse_conflict(volume, access, record.id)
+    claim = {"sandbox_id": record.id, "volume_id": volume.id, "project_id": record.project_id}
+    connection.execute(claims.insert(), claim | {"access": access})

@@ -17,14 +17,17 @@ import torpor
 from torpor import config
 from torpor.core import principal
 from torpor.core.feature import Feature
+from torpor.core.guest import Guest
 from torpor.errors import ConflictError, ForbiddenError, InvalidError
 from torpor.features.volumes import store
+from torpor.features.volumes.feature import obstacle_in
 from torpor.records import sandboxes
-from torpor.records.sandboxes import SandboxRecord
+from torpor.records.sandboxes import WITH_MEMORY, SandboxRecord
 from torpor.records.spec import MOUNTS_HOST, Spec, is_text
 from torpor.runtime import shares
 from torpor.runtime.base import Mount
 
+_WRITTEN = "mounts_written"  # in `Spec.extra`: every path of the host that it has been given to write
 _KERNELS = (Path("/dev"), Path("/proc"), Path("/sys"))
 _CODE = (Path(torpor.__file__).parent, Path(sys.prefix), Path(sys.base_prefix))
 
@@ -92,13 +95,33 @@ class HostMounts(Feature):
         mounts = {path: str(share._replace(writable=False)) for path, share in _placed(spec).items()}
         return spec.changed(mounts=mounts)
 
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        spec = record.spec
+        if not spec.mounts or spec.mounts is former.mounts:
+            _placed(spec)  # a new volume may be in the way
+            return spec
+        if not self._is_elsewhere(former):
+            return await self._checked(spec, kept=former.mounts)
+        if MOUNTS_HOST in former.extra and record.state in WITH_MEMORY:
+            message = f"it has had mounts on host {former.extra[MOUNTS_HOST]}; stop it first"
+            raise ConflictError(message, code="mount_unavailable")
+        return await self._checked(spec, kept={})
+
+    async def remounting(self, record: SandboxRecord, guest: Guest) -> None:
+        for path, mount in zip(record.spec.mounts, await self.mounts(record), strict=True):
+            if why := await obstacle_in(guest, path, is_file=mount.is_file):
+                raise InvalidError(why, code="invalid_mount")
+
     async def _checked(self, spec: Spec, kept: dict[str, str]) -> Spec:
         """The settings with normal paths in the guest, and real ones on this host."""
         mounts = {
             path: str(share if kept.get(path) == str(share) else await self._resolved(share))
             for path, share in _placed(spec).items()
         }
-        return spec.changed(mounts=mounts, extra=spec.extra | {MOUNTS_HOST: self.host.name})
+        spec = spec.changed(mounts=mounts)
+        written = {share.source for share in _shares(spec).values() if share.writable}
+        noted = {MOUNTS_HOST: self.host.name, _WRITTEN: sorted(written.union(spec.extra.get(_WRITTEN, ())))}
+        return spec.changed(extra=spec.extra | noted)
 
     async def _resolved(self, share: Share) -> Share:
         _require_owner()
@@ -157,10 +180,9 @@ def _require_owner() -> None:
 
 def _ever_writable(connection: sa.Connection) -> set[str]:
     """The host's paths that the sandboxes on record, even terminated ones, were given to write."""
-    mounts = sandboxes.table.c.spec["mounts"]
-    found = connection.scalars(sa.select(mounts).where(mounts.as_string().contains(':rw"')))
-    given = (Share.parse(text) for each in found for text in each.values())
-    return {share.source for share in given if share.writable}
+    written = sandboxes.table.c.spec[("extra", _WRITTEN)]
+    found = connection.scalars(sa.select(written).where(written.as_string().is_not(None)))
+    return {str(path) for paths in found if isinstance(paths, list) for path in paths}
 
 
 def _mount(path: str, share: Share) -> Mount:

@@ -110,13 +110,13 @@ def require_here(host: Host, volume: VolumeRecord) -> Path:
     return folder
 
 
-def refuse_conflict(volume: VolumeRecord, access: Access) -> None:
+def refuse_conflict(volume: VolumeRecord, access: Access, own_id: str) -> None:
     keeps_out = {Access.WRITE: (Access.WRITE, Access.READ), Access.READ: (Access.WRITE,), Access.FOLLOW: ()}
     for sandbox_id, other in volume.users.items():
-        if other in keeps_out[access]:
+        if other in keeps_out[access] and sandbox_id != own_id:
             raise ConflictError(
                 f"the volume {volume.name} takes one writer or many readers, and sandbox {sandbox_id} has it "
-                f"to {other}; terminate that one first, or fork it",
+                f"to {other}; take it from that one first, or fork it",
                 code="volume_in_use",
             )
 
@@ -168,7 +168,7 @@ async def delete(
         if volume.users:
             users = ", ".join(list(volume.users)[:5])
             raise ConflictError(
-                f"the volume {name} is mounted by {users}; terminate those first", code="volume_in_use"
+                f"the volume {name} is mounted by {users}; take it from those first", code="volume_in_use"
             )
         connection.execute(table.delete().where(table.c.id == volume.id))
         connection.execute(volumes.deleted.insert(), {"id": volume.id, "project_id": project_id})

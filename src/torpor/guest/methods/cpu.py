@@ -22,7 +22,7 @@ def _ticks() -> dict[int, int]:
     return found
 
 
-def _command(pid: int) -> str:
+def command_of(pid: int) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         return " ".join(file.read(4096).replace(b"\0", b" ").decode(errors="replace").split())[:120]
     return ""
@@ -37,4 +37,8 @@ async def cpu(stream: Stream) -> dict[str, Any]:
     _last.clear()
     _last.update(now)
     pid = max((pid for pid in gains if gains[pid] > 0), key=gains.__getitem__, default=None)
-    return {"seconds": spent / os.sysconf("SC_CLK_TCK"), "pid": pid, "command": _command(pid) if pid else ""}
+    return {
+        "seconds": spent / os.sysconf("SC_CLK_TCK"),
+        "pid": pid,
+        "command": command_of(pid) if pid else "",
+    }

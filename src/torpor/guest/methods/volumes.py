@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from .. import users
 from ..agent import agent
+from ..spawner_client import program_pids
 from ..streams import CallError, Stream
 from ..system import BIND, READ_ONLY, REMOUNT, mount, unmount
+from .cpu import command_of
 
 _FILE = ".torpor-file"  # as in `torpor.runtime.shares`
 
@@ -47,6 +50,34 @@ async def check(stream: Stream) -> None:
         if agent.config["volumes"][path].get("share"):
             raise CallError("invalid_mount", message)
         raise CallError("invalid_volume", message)
+
+
+@agent.method("volumes.holders")
+async def holders(stream: Stream) -> dict[str, Any]:
+    """Give a pid and a command for each deleted file, which comes as a volume's name and a path in it.
+
+    The kernel marks a file as deleted only once it has noticed. Until then, its name has to do.
+    """
+    held = {path: pid for pid in sorted(program_pids(), reverse=True) for path in _open_paths(pid)}
+    places = {volume["name"]: os.path.realpath(path) for path, volume in _mounted.items()}
+    found = []
+    for name, inner in stream.params["files"]:
+        paths = [f"{top}/{inner}" for top in (places.get(name), f"/.torpor/volumes/{name}")]
+        pid = next(
+            (held[path + mark] for mark in (" (deleted)", "") for path in paths if path + mark in held), 0
+        )
+        found.append([pid, command_of(pid) if pid else ""])
+    return {"holders": found}
+
+
+def _open_paths(pid: int) -> Iterator[str]:
+    """What a process has open or mapped, and its working folder."""
+    with contextlib.suppress(OSError):
+        for link in ("cwd", *(f"fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))):
+            with contextlib.suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/{link}")
+        with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+            yield from ("/" + line.rstrip("\n").partition(" /")[2] for line in maps)
 
 
 def _mount_volume(path: str, source: str, writable: bool) -> None:

@@ -35,7 +35,7 @@ async def set_recovery_hosts(call: Run, sandbox: str, body: RecoveryHosts) -> Re
     """
     found, hosts = await call.sandbox(sandbox), {name: normalise_hosts(listed) for name, listed in body}
     if not found.spec.recover:
-        message = "it keeps no journal; create it with recover=True"
+        message = "it keeps no journal; update it with recover=True"
         raise ConflictError(message, code="not_recoverable", sandbox_id=found.id)
 
     def amend(spec: Spec) -> Spec:

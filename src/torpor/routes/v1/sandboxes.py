@@ -62,7 +62,10 @@ class CreateSandbox(Body):
 
 
 class UpdateSandbox(Body):
-    """The settings to change. Null clears a name, a `ttl`, an `idle_timeout` or `freeze_waiting`."""
+    """The settings to change. Null clears a name, a `ttl`, an `idle_timeout` or `freeze_waiting`.
+
+    A list or a map replaces the former one whole.
+    """
 
     name: Name | None = None
     labels: Labels = {}
@@ -70,6 +73,19 @@ class UpdateSandbox(Body):
     freeze_waiting: bool | None = None
     ttl: Seconds | None = None
     memory_mb: MemoryMb = 1024
+    cpus: Cpus = 1
+    disk_mb: DiskMb = 10240
+    env: Env = {}
+    secrets: Annotated[list[Name], AtMost(64)] = []
+    volumes: Mounts = {}
+    mounts: HostPaths = {}
+    recover: bool = False
+
+
+class UpdatedSandbox(SandboxView):
+    applied: list[str] = Field(
+        description="The given settings that are in effect. The rest are in `pending`."
+    )
 
 
 class SandboxPage(BaseModel):
@@ -157,11 +173,12 @@ async def get_sandbox(call: Read, sandbox: str) -> SandboxView:
 
 
 @router.patch("/sandboxes/{sandbox}")
-async def update_sandbox(call: Run, sandbox: str, body: UpdateSandbox) -> SandboxView:
+async def update_sandbox(call: Run, sandbox: str, body: UpdateSandbox) -> UpdatedSandbox:
     """Change the settings that are given, and leave the others."""
     found, fields = await call.sandbox(sandbox), body.model_dump(exclude_unset=True)
     record = await call.once(SandboxRecord, lambda r: updating.update(call.host, found.id, fields, receipt=r))
-    return sandbox_view(call.host, record)
+    view = sandbox_view(call.host, record)
+    return UpdatedSandbox(**dict(view), applied=[name for name in fields if name not in view.pending])
 
 
 @router.delete("/sandboxes/{sandbox}")

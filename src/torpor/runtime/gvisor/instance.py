@@ -34,7 +34,7 @@ class GvisorInstance(EnclosedInstance):
 
     def __init__(self, folder: Path, cache: Path, cgroups: Mapping[str, CgroupFolder] | None = None) -> None:
         super().__init__(folder, cache, cgroups)
-        self._volumes = VolumeMounts(folder, self._enclosure)
+        self._volumes = VolumeMounts(folder, self._enclosure, lambda file: self.holders.get(file))
         self._cpu = CpuCounter(self._enclosure.processes)
         self._idle_stop = IdleStop()
         self._stubs = Stubs()
@@ -172,6 +172,11 @@ class GvisorInstance(EnclosedInstance):
 
     async def disk_written(self) -> bool | None:
         return await asyncio.to_thread(self._disk.since_last_check)
+
+    def deleted_files(self) -> list[tuple[str, str]]:
+        with contextlib.suppress(OSError):
+            return self._volumes.deleted_files(self._find_kernel)
+        return []
 
     async def stall(self, marker: int, seconds: float, work: Callable[[], Awaitable[object]]) -> bool:
         return await self._staller.stall(self._find_kernel(), marker, seconds, work)

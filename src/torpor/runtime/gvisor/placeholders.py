@@ -113,7 +113,8 @@ def main(plan_file: str, made_file: str, shared: str) -> None:
                 if held["cover"]:
                     _cover(held, shared)
             except OSError as error:
-                sys.exit(f"{held['path'][:300]!r} on the volume {held['volume']} ({error.strerror or error})")
+                where = f"in /{held['below']}" if held["below"] else f"on the volume {held['volume']}"
+                sys.exit(f"{held['path'][:300]!r} {where} ({error.strerror or error})")
 
 
 if __name__ == "__main__":

@@ -49,8 +49,11 @@ class _Open:
 
 
 class VolumeMounts:
-    def __init__(self, folder: Path, enclosure: Enclosure) -> None:
-        self._folder, self._enclosure = folder, enclosure
+    def __init__(
+        self, folder: Path, enclosure: Enclosure, holder: Callable[[tuple[str, str]], str | None]
+    ) -> None:
+        """`holder` names the process that has one of `deleted_files` open, if that is known."""
+        self._folder, self._enclosure, self._holder = folder, enclosure, holder
         # The files' names are fixed: a daemon reads them in instances that a former release started.
         self._mounts_file, self._plan_file = folder / "mounts.json", folder / "standins.json"
         self._remade_file = folder / "remade.json"  # descriptors of the deleted files that a restore made
@@ -74,6 +77,10 @@ class VolumeMounts:
 
     def in_use(self) -> bool:
         return any((self._folder / OWN).iterdir())
+
+    def deleted_files(self, kernel: Callable[[], int]) -> list[tuple[str, str]]:
+        found = self._in_use(kernel()) if self.in_use() else []
+        return sorted({(each.volume, each.path) for each in found if each.deleted})
 
     @contextlib.asynccontextmanager
     async def recorded(
@@ -110,7 +117,7 @@ class VolumeMounts:
         gone = {each.status.st_ino: each for each in writable if each.deleted and not each.status.st_nlink}
         if sum(each.size for each in gone.values()) > deleted.MAX_BYTES:
             largest = max(gone.values(), key=lambda each: each.size)
-            raise _deleted_error(largest.volume, largest.path, "such files can be saved only up to 512 MiB")
+            raise self._unsaved(largest, "such files can be saved only up to 512 MiB")
         return gone
 
     def _record(self, kernel: int, checkpoint: Path, saved: Collection[int]) -> None:
@@ -221,13 +228,16 @@ class VolumeMounts:
         found: dict[tuple[str, str, bool], dict[str, Any]] = {}
         for each in self._in_use(kernel):
             if each.deleted and each.status.st_ino not in saved:
-                raise _deleted_error(each.volume, each.path, "this sandbox's gVisor cannot save it")
+                raise self._unsaved(each, "this sandbox's gVisor cannot save it")
             new = {"volume": each.volume, "path": each.path, "kind": stat.S_IFMT(each.status.st_mode)}
             new |= {"written": False, "cover": each.cover}
             if each.deleted:
                 new["deleted"] = True
             found.setdefault((each.volume, each.path, each.deleted), new)["written"] |= each.written
         return [found[key] for key in sorted(found)]
+
+    def _unsaved(self, file: _Open, why: str) -> ConflictError:
+        return _deleted_error(file.volume, file.path, why, self._holder((file.volume, file.path)))
 
     def _in_use(self, kernel: int) -> list[_Open]:
         """`_open`, without the descriptor that runsc leaks when the guest closes a remade file."""
@@ -271,9 +281,10 @@ def _descriptors(files: Sequence[_Open]) -> dict[int, set[str]]:
     return found
 
 
-def _deleted_error(volume: str, path: str, why: str) -> ConflictError:
+def _deleted_error(volume: str, path: str, why: str, holder: str | None = None) -> ConflictError:
+    where = "a mounted folder" if shares.is_share(volume) else f"the volume {volume}"
     return ConflictError(
-        f"a process still holds {path[:300]!r}, which has been deleted from the volume {volume}; {why}, so "
+        f"{holder or 'a process'} still holds {path[:300]!r}, which has been deleted from {where}; {why}, so "
         "close it or end that process",
         code="volume_file_deleted",
     )
