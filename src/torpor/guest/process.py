@@ -40,7 +40,7 @@ class Process:
         self.timed_out = False
         self.has_input = False  # a terminal's output then holds what somebody typed
         self._signal: int | None = None
-        self.is_service = bool(spec.get("service"))  # until it is killed
+        self.is_service = bool(spec.get("service"))  # until it is killed, or ends for good
         self.started_at, self.ended_at = time.time(), 0.0
         self._on_change = on_change
         self._mark = next(spawning.marks)
@@ -185,7 +185,10 @@ class Process:
                 self._signal = os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else None
                 self._input.close()
                 self.collector.detach()
-            if not self.is_service:
+            if not self.is_service or agent.config.get("halt"):  # a copy, from which only files are taken
+                break
+            if (restart := self.spec.get("restart")) == "never" or (restart and not self.exit_code):
+                self.is_service = False
                 break
             self.state = "restarting"
             startup.expect(self)

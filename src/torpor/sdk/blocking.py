@@ -30,8 +30,19 @@ from torpor.sdk.secrets import AsyncSecret, BaseSecret, BlockingSecret
 from torpor.sdk.transfers import Progress
 from torpor.sdk.transport import finish, iterate
 from torpor.sdk.usage import Interval, Usage, UsageReport
-from torpor.sdk.values import UNSET, Duration, IfExists, Path, SandboxInfo, State, Tier, Unlisted, Unset
-from torpor.sdk.volumes import AsyncVolume, BaseVolume
+from torpor.sdk.values import (
+    UNSET,
+    Duration,
+    IfExists,
+    Path,
+    Restart,
+    SandboxInfo,
+    State,
+    Tier,
+    Unlisted,
+    Unset,
+)
+from torpor.sdk.volumes import AsyncVolume, BaseVolume, HostPaths
 from torpor.sdk.watches import Watch
 
 
@@ -334,6 +345,37 @@ class Group(BaseGroup):
         ]
 
     @classmethod
+    def from_compose(
+        cls,
+        path: Path = ".",
+        name: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        profiles: Sequence[str] | None = None,
+        egress: Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        on_log: Callable[[str], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create a group from a Compose file or its folder, and return when its services are healthy.
+
+        Each service's name is its alias. `env` gives the file's variables further values, and `egress` and
+        `labels` apply to every member. If anything fails, no group is left.
+        """
+        return finish(
+            _Group.from_compose(
+                path,
+                name,
+                env=env,
+                profiles=profiles,
+                egress=egress,
+                labels=labels,
+                on_log=on_log,
+                idempotency_key=idempotency_key,
+            )
+        )._as(cls)
+
+    @classmethod
     def get(cls, id_or_name: str) -> Self:
         """Find a group by id or name. This wakes no member."""
         return finish(_Group.get(id_or_name))._as(cls)
@@ -433,11 +475,27 @@ class Image(BaseImage):
         context: Path | None = None,
         *,
         args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        secrets: Mapping[str, str | bytes | Path] | None = None,
+        platform: str | None = None,
         username: str | None = None,
         password: str | None = None,
     ) -> Self:
-        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given."""
-        return _Image.from_dockerfile(path, context, args=args, username=username, password=password)._as(cls)
+        """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given.
+
+        `target` is the stage to build. `secrets` gives each id of `RUN --mount=type=secret` its value, or a
+        `pathlib.Path` to read it from.
+        """
+        return _Image.from_dockerfile(
+            path,
+            context,
+            args=args,
+            target=target,
+            secrets=secrets,
+            platform=platform,
+            username=username,
+            password=password,
+        )._as(cls)
 
     @classmethod
     def from_image(cls, image: str | ImageInfo) -> Self:
@@ -446,10 +504,20 @@ class Image(BaseImage):
 
     @classmethod
     def from_registry(
-        cls, reference: str, *, username: str | None = None, password: str | None = None
+        cls,
+        reference: str,
+        *,
+        username: str | None = None,
+        password: str | None = None,
+        prefer_local: bool = False,
     ) -> Self:
-        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`."""
-        return _Image.from_registry(reference, username=username, password=password)._as(cls)
+        """Begin a recipe from an image in a container registry, such as `python:3.12-slim`.
+
+        With `prefer_local`, an image of the catalogue that has this name is used instead, as by `FROM`.
+        """
+        return _Image.from_registry(
+            reference, username=username, password=password, prefer_local=prefer_local
+        )._as(cls)
 
     @classmethod
     def get(cls, name: str) -> ImageInfo:
@@ -485,7 +553,10 @@ class Image(BaseImage):
     def start(
         self, command: Command | None = None, ready: Command | None = None, timeout: Duration = 120
     ) -> Self:
-        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded."""
+        """Have new sandboxes begin with `command` running, from the moment when `ready` first succeeded.
+
+        They default to the image's `ENTRYPOINT` and `CMD`, and to its `HEALTHCHECK`.
+        """
         return self._adopt(_Image.start(self._as(_Image), command, ready, timeout))
 
     def user(self, name: str | int) -> Self:
@@ -622,6 +693,7 @@ class Sandbox(BlockingEventCalls):
         unlisted: Unlisted | Unset = UNSET,
         secrets: Sequence[str | BaseSecret] | None = None,
         volumes: Mapping[str, str | BaseVolume] | None = None,
+        mounts: HostPaths | None = None,
         idle_timeout: Duration | Unset | None = UNSET,
         freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | None = None,
@@ -655,6 +727,7 @@ class Sandbox(BlockingEventCalls):
                 unlisted=unlisted,
                 secrets=secrets,
                 volumes=volumes,
+                mounts=mounts,
                 idle_timeout=idle_timeout,
                 freeze_waiting=freeze_waiting,
                 ttl=ttl,
@@ -792,17 +865,24 @@ class Sandbox(BlockingEventCalls):
         ttl: Duration | None = None,
         *,
         volumes: Mapping[str, str | BaseVolume] | None = None,
+        mounts: HostPaths | None = None,
         idempotency_key: str | None = None,
     ) -> builtins.list[S]:
         """Make running copies of it, processes included. They have this sandbox's labels and `labels`.
 
-        They get its volumes read-only, or else those in `volumes`.
+        They get its volumes and mounts read-only, or else those in `volumes` and `mounts`.
         """
         return [
             self._adopt(each)
             for each in finish(
                 _Sandbox.fork(
-                    self._as(_Sandbox), count, labels, ttl, volumes=volumes, idempotency_key=idempotency_key
+                    self._as(_Sandbox),
+                    count,
+                    labels,
+                    ttl,
+                    volumes=volumes,
+                    mounts=mounts,
+                    idempotency_key=idempotency_key,
                 )
             )
         ]
@@ -847,15 +927,23 @@ class Sandbox(BlockingEventCalls):
         tcp: bool = False,
         host_header: str | None = None,
         *,
+        host_port: int | None = None,
         idempotency_key: str | None = None,
     ) -> Listener:
         """Open a port for HTTP and WebSocket, or with `tcp` for raw TCP. Traffic wakes a sleeping sandbox.
 
-        For a port that is open already, this sets the options and keeps the URL and the token.
+        For a port that is open already, this sets the options and keeps the URL and the token. The
+        host's owner can choose a raw port's `host_port`.
         """
         return finish(
             _Sandbox.listener(
-                self._as(_Sandbox), port, public, tcp, host_header, idempotency_key=idempotency_key
+                self._as(_Sandbox),
+                port,
+                public,
+                tcp,
+                host_header,
+                host_port=host_port,
+                idempotency_key=idempotency_key,
             )
         )._as(Listener)
 
@@ -1025,9 +1113,13 @@ class Sandbox(BlockingEventCalls):
         timeout: Duration | None = None,
         rows: int | None = None,
         cols: int | None = None,
+        restart: Restart | None = None,
         idempotency_key: str | None = None,
     ) -> Process:
-        """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
+        """Start a command and return at once. Without `stdin`, its input stays open for `write()`.
+
+        A `service` starts again when the sandbox boots, and when it exits unless `restart` says otherwise.
+        """
         return finish(
             _Sandbox.spawn(
                 self._as(_Sandbox),
@@ -1042,6 +1134,7 @@ class Sandbox(BlockingEventCalls):
                 timeout=timeout,
                 rows=rows,
                 cols=cols,
+                restart=restart,
                 idempotency_key=idempotency_key,
             )
         )._as(Process)
@@ -1074,9 +1167,19 @@ class Sandbox(BlockingEventCalls):
         freeze_waiting: bool | Unset | None = UNSET,
         ttl: Duration | Unset | None = UNSET,
         memory_mb: int | Unset = UNSET,
+        cpus: float | Unset = UNSET,
+        disk_mb: int | Unset = UNSET,
+        env: Mapping[str, str] | Unset = UNSET,
+        secrets: Sequence[str | BaseSecret] | Unset = UNSET,
+        volumes: Mapping[str, str | BaseVolume] | Unset = UNSET,
+        mounts: HostPaths | Unset = UNSET,
+        recover: bool | Unset = UNSET,
         idempotency_key: str | None = None,
     ) -> SandboxInfo:
-        """Change the settings that are given. None clears a name or a time; `labels` replaces them all."""
+        """Change the settings that are given. None clears a name or a time; a list or map is replaced.
+
+        In the answer, `applied` names those that are in effect, and `pending` those that wait for `start()`.
+        """
         return finish(
             _Sandbox.update(
                 self._as(_Sandbox),
@@ -1086,6 +1189,13 @@ class Sandbox(BlockingEventCalls):
                 freeze_waiting=freeze_waiting,
                 ttl=ttl,
                 memory_mb=memory_mb,
+                cpus=cpus,
+                disk_mb=disk_mb,
+                env=env,
+                secrets=secrets,
+                volumes=volumes,
+                mounts=mounts,
+                recover=recover,
                 idempotency_key=idempotency_key,
             )
         )

@@ -98,6 +98,11 @@ class Client:
             weakref.WeakKeyDictionary()
         )
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it calls a daemon on this machine as the host's owner."""
+        return bool(self._endpoints[0].socket) and "authorization" not in self.headers
+
     def with_headers(self, headers: Mapping[str, str]) -> Client:
         """Return a client with the same server and connections, and other credentials."""
         other = copy.copy(self)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from torpor.errors import NotFoundError
+from torpor.errors import NotFoundError, TorporError
 from torpor.sdk.group_values import BaseGroup, GroupCheckpoint, GroupInfo, group_info
+from torpor.sdk.image_uploads import absolute
 from torpor.sdk.sandbox import AsyncSandbox
-from torpor.sdk.values import Duration, Tier, seconds, segment
+from torpor.sdk.values import Duration, Path, Tier, seconds, segment
 
 G = TypeVar("G", bound=BaseGroup)  # stands for `Self` in a list, which Jedi misreads
 
@@ -32,6 +34,42 @@ class AsyncGroup(BaseGroup):
         """Create an empty group."""
         client, body = cls._connect(), {"name": name, "labels": labels or {}}
         return cls(client, await client.json("POST", "/groups", body, key=idempotency_key), created=True)
+
+    @classmethod
+    async def from_compose(
+        cls,
+        path: Path = ".",
+        name: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        profiles: Sequence[str] | None = None,
+        egress: Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        on_log: Callable[[str], object] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Self:
+        """Create a group from a Compose file or its folder, and return when its services are healthy.
+
+        Each service's name is its alias. `env` gives the file's variables further values, and `egress` and
+        `labels` apply to every member. If anything fails, no group is left.
+        """
+        from torpor.compose.project import load
+        from torpor.sdk import compose
+
+        client, file = cls._connect(), absolute(path)
+        project = await client.offload(lambda: load(file, env, profiles or ()))
+        launch = compose.Launch(client, project, egress, on_log or (lambda line: None), idempotency_key)
+        images = await launch.build()
+        labels = {**(labels or {}), compose.DIGEST: compose.digest(project)}
+        group = await cls.create(name, labels=labels, idempotency_key=idempotency_key)
+        try:
+            await launch.start(group, images)
+        except BaseException:
+            with contextlib.suppress(TorporError):
+                await group.terminate()
+            raise
+        await group.info()
+        return group
 
     @classmethod
     async def get(cls, id_or_name: str) -> Self:

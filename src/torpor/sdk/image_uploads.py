@@ -27,16 +27,11 @@ def _readable() -> Iterator[None]:
         raise InvalidError(message, code="path_not_found" if missing else "path_unreadable") from None
 
 
-def _pieces(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    return iter(lambda: file.read(transfers.CHUNK), b"")
-
-
 def _digest(file: IO[bytes]) -> str:
     from blake3 import blake3
 
     digest = blake3()
-    for piece in _pieces(file):
+    for piece in transfers.from_start(file):
         digest.update(piece)
     return digest.hexdigest()
 
@@ -92,6 +87,8 @@ async def uploaded(client: Client, part: Part) -> Part:
             file, field = packed
             part[field] = await client.offload(lambda: _digest(file))
             if not (await client.json("GET", f"/image-uploads/{part[field]}"))["present"]:
-                sent = await transfers.send(client, "POST", "/image-uploads", lambda: _pieces(file))
+                sent = await transfers.send(
+                    client, "POST", "/image-uploads", lambda: transfers.from_start(file)
+                )
                 part[field] = sent["digest"]
     return part

@@ -63,13 +63,16 @@ class ListenerCalls(SandboxHandle):
         tcp: bool = False,
         host_header: str | None = None,
         *,
+        host_port: int | None = None,
         idempotency_key: str | None = None,
     ) -> AsyncListener:
         """Open a port for HTTP and WebSocket, or with `tcp` for raw TCP. Traffic wakes a sleeping sandbox.
 
-        For a port that is open already, this sets the options and keeps the URL and the token.
+        For a port that is open already, this sets the options and keeps the URL and the token. The
+        host's owner can choose a raw port's `host_port`.
         """
         body = {"port": port, "public": public, "tcp": tcp, "host_header": host_header}
+        body |= {} if host_port is None else {"host_port": host_port}
         opened = await self._client.json("POST", f"{self._path}/listeners", body, key=idempotency_key)
         return AsyncListener(self._client, opened)
 

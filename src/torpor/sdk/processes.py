@@ -20,7 +20,7 @@ from torpor.errors import CommandError, InvalidError, UnavailableError, WaitTime
 from torpor.sdk.base import Handle, SandboxHandle
 from torpor.sdk.client import Client, header_key
 from torpor.sdk.transport import Reply
-from torpor.sdk.values import Duration, Value, seconds, segment
+from torpor.sdk.values import Duration, Restart, Value, seconds, segment
 
 KEPT_BYTES = 64 << 20
 _MAX_WRITE = 1 << 20
@@ -373,12 +373,23 @@ class ProcessCalls(SandboxHandle):
         timeout: Duration | None = None,
         rows: int | None = None,
         cols: int | None = None,
+        restart: Restart | None = None,
         idempotency_key: str | None = None,
     ) -> AsyncProcess:
-        """Start a command and return at once. Without `stdin`, its input stays open for `write()`."""
+        """Start a command and return at once. Without `stdin`, its input stays open for `write()`.
+
+        A `service` starts again when the sandbox boots, and when it exits unless `restart` says otherwise.
+        """
         data = _as_bytes(stdin or b"")
         first, rest = data[:_MAX_WRITE], data[_MAX_WRITE:]
-        options = {"name": name, "pty": pty, "service": service, "rows": rows, "cols": cols}
+        options = {
+            "name": name,
+            "pty": pty,
+            "service": service,
+            "rows": rows,
+            "cols": cols,
+            "restart": restart,
+        }
         body = start_body(
             command,
             first,

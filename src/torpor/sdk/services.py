@@ -78,7 +78,7 @@ async def _wait_for_ports(
             if gave_up or time.monotonic() > deadline:
                 how = "keeps ending" if info.restarts or gave_up else f"has run for {timeout:g} s"
                 raise UnavailableError(
-                    f"the service {how} and does not listen on port {port}: {await _recent_output(process)}",
+                    f"the service {how} and does not listen on port {port}: {await recent_output(process)}",
                     code="service_not_ready",
                     retryable=False,
                     sandbox_id=sandbox.id,
@@ -86,6 +86,6 @@ async def _wait_for_ports(
             await sandbox._client.sleep(0.05)
 
 
-async def _recent_output(process: AsyncProcess) -> str:
+async def recent_output(process: AsyncProcess) -> str:
     chunks = [chunk.data async for chunk in process.output(-2000, follow=False)]
     return b"".join(chunks).decode(errors="replace").strip() or "it printed nothing"

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 from torpor import errors
 from torpor.errors import InvalidError, SetupError, UnavailableError
@@ -44,6 +44,11 @@ def require_posix(action: str, instead: str) -> None:
     if sys.platform == "win32":
         message = f"Torpor cannot {action} on Windows; {instead}, or run this in WSL 2"
         raise SetupError(message, code="linux_needed")
+
+
+def from_start(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(CHUNK), b"")
 
 
 def file_pieces(path: bytes) -> Iterator[bytes]:

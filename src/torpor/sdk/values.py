@@ -29,6 +29,7 @@ Path = str | os.PathLike[str]
 State = Literal["running", "sleeping", "paused", "stopped", "failed", "terminated"]
 Tier = Literal["memory", "disk", "archive"]
 Unlisted = Literal["deny", "ask"]
+Restart = Literal["always", "on-failure", "never"]
 IfExists = Literal["error", "get"]
 V = TypeVar("V", bound="Value")  # stands for `Self`, which Jedi would take for `Value` itself
 

@@ -44,11 +44,14 @@ def open_port(
     host_header: Annotated[
         str | None, typer.Option(metavar="HOST", help="The Host header that the program gets.")
     ] = None,
+    host_port: Annotated[int | None, typer.Option(help="The host's port for raw TCP. Default: any.")] = None,
     key: Key = None,
     as_json: Json = False,
 ) -> None:
     """Open a port and print its URL."""
-    opened = torpor.Sandbox.get(sandbox).listener(port, public, tcp, host_header, idempotency_key=key)
+    opened = torpor.Sandbox.get(sandbox).listener(
+        port, public, tcp, host_header, host_port=host_port, idempotency_key=key
+    )
     if host := _caught_by_proxy(opened.url):
         typer.echo(
             f"HTTP_PROXY is set: add {host} to NO_PROXY, or clients will ask the proxy for it", err=True

@@ -218,9 +218,16 @@ async def write(
 
 
 async def unpack(
-    host: Host, record: SandboxRecord, path: str, tar: AsyncIterable[bytes], *, user: str | None = None
+    host: Host,
+    record: SandboxRecord,
+    path: str,
+    tar: AsyncIterable[bytes],
+    *,
+    user: str | None = None,
+    keep_owners: bool = False,
 ) -> Entry:
-    return await _made(host, record, FileChange("unpack", {"path": path, "user": user}), tar)
+    params = {"path": path, "user": user} | ({"keep_owners": True} if keep_owners else {})
+    return await _made(host, record, FileChange("unpack", params), tar)
 
 
 async def mkdir(

@@ -25,7 +25,14 @@ from torpor.core.host import Host
 from torpor.core.ids import new_id
 from torpor.core.moves import Move
 from torpor.core.tasks import Job
-from torpor.errors import InvalidError, LimitError, NotFoundError, UnavailableError
+from torpor.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidError,
+    LimitError,
+    NotFoundError,
+    UnavailableError,
+)
 from torpor.features.listeners.ports import Ports
 from torpor.guest.proxy_env import PROXY_PORT
 from torpor.network.ingress import auth
@@ -154,6 +161,7 @@ class Listeners(Feature):
         public: bool = False,
         tcp: bool = False,
         host_header: str | None = None,
+        host_port: int | None = None,
     ) -> ListenerRecord:
         """Open a port, or change the options of one that is open. It wakes nothing."""
         if port == PROXY_PORT:  # its clients would use the sandbox's egress rules and secrets
@@ -164,10 +172,26 @@ class Listeners(Feature):
         if host_header is not None and not _HOST_HEADER.fullmatch(host_header):
             message = f"{host_header[:80]!r} is not a host; write a form such as localhost:3000"
             raise InvalidError(message, code="invalid_host_header")
-        return await self.host.tasks.shielded(self._open(record.id, port, public, tcp, host_header))
+        if host_port is not None and not tcp:
+            raise InvalidError(
+                "only raw TCP has a port of its own on the host; add tcp or leave out host_port"
+            )
+        if host_port is not None and principal.current.get() != principal.LOCAL:  # it could pose as a service
+            raise ForbiddenError(
+                "only the host's owner can choose a host_port, on that host and with no API key"
+            )
+        return await self.host.tasks.shielded(
+            self._open(record.id, port, public, tcp, host_header, host_port)
+        )
 
     async def _open(
-        self, sandbox_id: str, port: int, public: bool, tcp: bool, host_header: str | None
+        self,
+        sandbox_id: str,
+        port: int,
+        public: bool,
+        tcp: bool,
+        host_header: str | None,
+        host_port: int | None,
     ) -> ListenerRecord:
         async with self.host.slots.locked(sandbox_id) as slot, self._changing:
             moves.require(slot.record, Move.UPDATE)
@@ -177,8 +201,19 @@ class Listeners(Feature):
             new = dataclasses.replace(
                 former or self._draft(slot.record, port, tcp), public=public, host_header=host_header
             )
+            if former and host_port not in (None, former.host_port):
+                message = f"port {port} is open at the host's port {former.host_port}; close it first"
+                raise ConflictError(message, code="host_port_taken")
             if former is None:
-                new = dataclasses.replace(new, agent_id=principal.agent_id())
+                if host_port in (
+                    each.host_port for one in self._by_sandbox.values() for each in one.values()
+                ):
+                    raise ConflictError(
+                        f"another listener has the host's port {host_port}", code="host_port_taken"
+                    )
+                new = dataclasses.replace(
+                    new, agent_id=principal.agent_id(), host_port=host_port or new.host_port
+                )
             elif new != former:
                 principal.require_agent_made(former.agent_id, f"the listener on port {port}", "change")
             if tcp:
@@ -259,7 +294,7 @@ class Listeners(Feature):
             except OSError as error:
                 message = f"cannot listen on the host's port {port or ''}: {error.strerror}"
                 advice = "; free the port, or close the listener and open a new one"
-                raise UnavailableError(message + advice, code="host_port_taken") from error
+                raise UnavailableError(message + advice, code="host_port_taken", retryable=False) from error
             listener = dataclasses.replace(listener, host_port=bound.getsockname()[1])
             serve = functools.partial(self._serve_raw, listener) if listener.tcp else self.front.serve
             self._servers[_socket_of(listener)] = await self.clients.accept(bound, serve)

@@ -55,6 +55,9 @@ class Command(RequestModel):
     rows: int = Field(default=24, ge=1, le=10000)
     cols: int = Field(default=80, ge=1, le=10000)
     service: bool = False
+    restart: Literal["always", "on-failure", "never"] = Field(
+        default="always", description="Whether a service is restarted when it exits."
+    )
     keep_stdin: bool = Field(default=False, description="Leave the input open for later writes.")
 
 

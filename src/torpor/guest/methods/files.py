@@ -156,7 +156,7 @@ async def unpack(stream: Stream) -> dict[str, Any]:
     path, owner = _path_and_owner(stream)
     with explained(path, "folder"):
         paths.check_changeable(os.path.realpath(path))
-        folder = place.IncomingFolder(path, owner, reserved=b"/.torpor")
+        folder = place.IncomingFolder(path, owner, b"/.torpor", bool(stream.params.get("keep_owners")))
         try:
             stream.widen()
             await steps.receive(stream, _checking_space(folder.feed, folder.target))

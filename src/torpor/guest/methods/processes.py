@@ -43,6 +43,9 @@ def find(reference: str) -> Process:
 def _trim(changed: Process) -> None:
     """Forget the oldest finished processes, and drop the output that is least likely to be missed."""
     if changed.state == "exited":
+        if changed.spec.get("restart") and changed.id in table:
+            with contextlib.suppress(CallError):
+                _save_services()
         kind = changed.spec.get("background")
         finished = [one for one in table.values() if one.ended_at and one.spec.get("background") == kind]
         for process in sorted(finished, key=lambda one: one.ended_at)[:-KEPT_FINISHED]:

@@ -107,13 +107,15 @@ class IncomingFile:
 class IncomingFolder:
     """A tar that is unpacked aside, and merged into `target` once all of it has come."""
 
-    def __init__(self, target: bytes, owner: Owner = None, reserved: bytes | None = None) -> None:
+    def __init__(
+        self, target: bytes, owner: Owner = None, reserved: bytes | None = None, keep_owners: bool = False
+    ) -> None:
         self.target, self._reserved = os.path.realpath(target), reserved
         if os.path.lexists(self.target) and not os.path.isdir(self.target):
             raise os_error(errno.ENOTDIR, target)
         self._aside = unfinished_name(os.path.join(self.target, b"inside"))
         os.mkdir(self._aside, 0o700)
-        self.unpacker = Unpacker(self._aside, owner)
+        self.unpacker = (_OwnerKeeper if keep_owners else Unpacker)(self._aside, owner)
         self.feed = self.unpacker.feed
 
     def commit(self) -> Iterator[None]:
@@ -154,12 +156,14 @@ class IncomingFolder:
                 )
 
 
-class _Copier(Unpacker):
-    def admit(self, member: tar.Member) -> bool:
-        return True
-
+class _OwnerKeeper(Unpacker):
     def owner_of(self, member: tar.Member) -> Owner:
         return (member.uid, member.gid) if os.geteuid() == 0 else None
+
+
+class _Copier(_OwnerKeeper):
+    def admit(self, member: tar.Member) -> bool:
+        return True
 
 
 def move(source: bytes, target: bytes) -> Generator[None, None, None]:

@@ -192,11 +192,20 @@ async def download_folder(call: Run, sandbox: str, path: Path, user: User = None
 
 
 @router.put(f"{_FILES}/tar", response_model=Entry, openapi_extra=_TAKES_BYTES)
-async def upload_folder(call: Run, sandbox: str, path: Path, request: Request, user: User = None) -> Response:
+async def upload_folder(
+    call: Run,
+    sandbox: str,
+    path: Path,
+    request: Request,
+    user: User = None,
+    keep_owners: Annotated[bool, Query(description="Give each file the ids that the tar names.")] = False,
+) -> Response:
     """Upload an uncompressed tar, which is merged into the folder once all of it has come."""
     found = await call.sandbox(sandbox)
     return await _once_streamed(
-        call, request, lambda body: guest_files.unpack(call.host, found, path, body, user=user)
+        call,
+        request,
+        lambda body: guest_files.unpack(call.host, found, path, body, user=user, keep_owners=keep_owners),
     )
 
 

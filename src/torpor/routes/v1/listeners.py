@@ -34,6 +34,9 @@ class OpenListener(Body):
     public: bool = Field(default=False, description="HTTP needs no token; raw TCP binds to every address.")
     tcp: bool = False
     host_header: Word | None = None
+    host_port: Annotated[PortNumber, Field(strict=True)] | None = Field(
+        default=None, description="For raw TCP, and the host's owner alone."
+    )
 
 
 class NewLink(Body):
