@@ -23,7 +23,7 @@ def expand(node: Node, variables: Mapping[str, str]) -> str:
     pieces = _PIECE.finditer(node.text())
 
     def until_brace(depth: int, is_used: bool) -> str:
-        done, size = [], 0
+        done, size = list[str](), 0
         for piece in pieces:
             name, form, text = piece["bare"] or piece["name"], piece["form"], piece[0]
             if text == "}" and depth:

@@ -97,6 +97,8 @@ class Builder:
         match source := self._shop.recipe.source:
             case FromImage():
                 return await origins.from_catalogue(self._shop, source.name)
+            case FromRegistry(prefer_local=True, short_names=True):
+                return await origins.from_line(self._shop, source.reference, source.login)
             case FromRegistry():
                 find = origins.from_either if source.prefer_local else origins.from_registry
                 return await find(self._shop, source.reference, source.login)

@@ -75,6 +75,7 @@ class FromRegistry(_Strict):
     reference: Word
     login: Login | None = None
     prefer_local: bool = False  # take an image of the catalogue that has this reference as its name
+    short_names: bool = False  # even a name such as `base`, as a Dockerfile's FROM does
 
 
 class FromArchive(_Strict):

@@ -160,8 +160,8 @@ class AsyncImage(BaseImage):
 
         With `prefer_local`, an image of the catalogue that has this name is used instead, as by `FROM`.
         """
-        login = _login(username, password)
-        return cls({"kind": "registry", "reference": reference, "login": login, "prefer_local": prefer_local})
+        local = dict.fromkeys(("prefer_local", "short_names"), prefer_local)
+        return cls({"kind": "registry", "reference": reference, "login": _login(username, password), **local})
 
     @classmethod
     def from_archive(cls, path: Path, *, tag: str | None = None) -> Self:

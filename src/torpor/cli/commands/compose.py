@@ -50,7 +50,7 @@ def up(
     try:
         made = torpor.Group.get(name := name or project.name)
     except NotFoundError:
-        options = settings(egress=egress) | {"profiles": profiles, "idempotency_key": key}
+        options = settings(egress=egress, profiles=profiles, idempotency_key=key)
         made = torpor.Group.from_compose(
             file, name, on_log=lambda line: print(output.printable(line), file=sys.stderr), **options
         )

@@ -205,7 +205,7 @@ class Listeners(Feature):
                 message = f"port {port} is open at the host's port {former.host_port}; close it first"
                 raise ConflictError(message, code="host_port_taken")
             if former is None:
-                if host_port in (
+                if host_port and host_port in (
                     each.host_port for one in self._by_sandbox.values() for each in one.values()
                 ):
                     raise ConflictError(
