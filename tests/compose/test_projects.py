@@ -6,6 +6,7 @@ import textwrap
 
 import httpx
 import pytest
+from support.serving import serve
 from support.waiting import refused, until
 
 from torpor import Group, Sandbox
@@ -128,6 +129,21 @@ def test_a_name_or_a_port_that_is_taken_harms_nobody_and_a_key_makes_one_group(h
             Group.from_compose(tmp_path)
         assert "line 5" in str(caught.value)
         assert [each.last_info.state for each in group["a"].processes()] == ["running"]
+
+
+def test_a_server_gets_a_copy_of_a_folder_and_chooses_the_port(new_home, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/page").write_text("hello")
+    text = "services:\n  a:\n    image: base\n    ports: ['1:80']\n    volumes: ['./site:/site:ro']\n"
+    with serve(new_home()) as server, server.acting_as(server.key("agent")):
+        member = Group.from_compose(project(tmp_path, text))["a"]
+        (listener,) = member.listeners()
+        assert member.files.read_text("/site/page") == "hello" and not listener.url.endswith(":1")
+        with refused("forbidden"):
+            member.listener(81, tcp=True, host_port=free_port())
+        with refused("compose_unsupported") as caught:
+            Group.from_compose(project(tmp_path, text.replace(":ro", "")))
+        assert "line 5" in str(caught.value) and len(Group.list()) == 1
 
 
 def test_a_service_restarts_as_it_is_told_and_comes_back_after_a_stop(sandbox):
