@@ -23,7 +23,7 @@ services:
     volumes: [./site:/srv/site:ro, /var/cache]
     depends_on: {db: {condition: Service_Healthy}, gone: {required: false}}
     deploy: {resources: {limits: {cpus: '0.5', memory: 256M}}}
-    privileged: false
+    privileged: False
   db:
     image: postgres:${TAG}
     container_name: Database

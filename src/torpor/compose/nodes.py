@@ -21,6 +21,7 @@ T = TypeVar("T")
 MAX_BYTES = 256 << 10
 MAX_VALUES = 50_000  # with each alias expanded
 _MAX_DEPTH = 32
+_OFF: tuple[object, ...] = ("false", "False", "FALSE", [], {})
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -82,7 +83,7 @@ class Node:
     def only(self, known: Collection[str]) -> Node:
         """Refuse any other key. One that begins with `x-` is a note, and one that is off asks for nothing."""
         for key, value in self.mapping().items():
-            if key not in known and not key.startswith("x-") and value.value not in ("false", [], {}):
+            if key not in known and not key.startswith("x-") and value.value not in _OFF:
                 close = difflib.get_close_matches(key[:80].lower(), known, 1, 0.8)
                 hint = f"did you mean `{close[0]}`?" if close else "remove it to go on without"
                 raise value.unsupported(f"Torpor cannot honour `{key[:80]}`; {hint}")
