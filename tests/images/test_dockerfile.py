@@ -231,10 +231,11 @@ def test_only_the_stages_that_the_target_needs_are_built(options, order):
         (STAGES, {"target": "unused"}, "wrong_architecture", "line 3:"),
         (STAGES, {"platform": "windows/amd64"}, "wrong_architecture", "windows/amd64"),
         ("FROM x AS a\nCOPY --from=b / /\nFROM a AS b", {}, "dockerfile_invalid", "line 2: .* b -> a -> b"),
+        ("FROM x\nRUN <<E\nE ", {}, "dockerfile_invalid", "line 2: a here-document has no end"),
         ("FROM x\n" * 101, {}, "dockerfile_invalid", "line 101: .* 100 stages"),
         ("# syntax=a" + " " * 900_000 + "b\nnonsense", {}, "dockerfile_unsupported", "line 2:"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_stages(text, options, code, words):
     with pytest.raises(TorporError, match=words) as caught:

@@ -14,7 +14,7 @@ from torpor.images.recipe import FromDockerfile, ImageConfig
 @target(
     b"ARG V=1\nFROM a:${V:-2} AS b\nENV A=\"x $V\" B='y'\n"
     b'COPY --chown=u ["a", "b"]\nRUN a \\\n# c\n b\nCMD ["x"]',
-    b'# escape=`\nFROM a\nLABEL a b\nADD a `\n b\nUSER u\nWORKDIR ${A:+b}\nSHELL ["sh"]\nEXPOSE 80',
+    b'# escape=`\nFROM a\nLABEL a b\nADD a `\n b\nUSER u\nWORKDIR ${V:+b}\nSHELL ["sh"]\nEXPOSE 80',
     b"FROM a AS b\nRUN --mount=type=cache,dst=/c,uid=1 --mount=type=secret,id=s <<-E\n\tx\nE\nFROM b\n"
     b"COPY --from=0 --chmod=u+x a <<E /\n${V#*1} ${V//1/2}\nE\nHEALTHCHECK --interval=1s CMD x\nVOLUME /v",
 )

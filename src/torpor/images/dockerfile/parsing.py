@@ -183,6 +183,8 @@ def parse(text: str) -> list[Instruction]:
         tree = parse_dockerfile_ast(_hide_shifts(text))
     except DockerfileSyntaxError as error:
         reason = str(error).partition(": ")[2][:200].replace(_NO_MARKER, "<<")
+        if reason == "unterminated heredoc":
+            reason = "a here-document has no end; its last line holds its word alone, with no spaces"
         code = "dockerfile_unsupported" if reason.startswith("unknown instruction") else "dockerfile_invalid"
         raise refusal(error.line or 1, reason, code) from None
     except RecursionError:
