@@ -132,7 +132,9 @@ def test_twins_have_the_same_calls_and_fields(name):
 
 
 def test_create_service_is_typed_with_every_option_of_create():
-    assert list(CreateOptions.__annotations__) == list(inspect.signature(torpor.Sandbox.create).parameters)
+    options = list(inspect.signature(torpor.Sandbox.create).parameters)
+    options.remove("ports")  # it has its own
+    assert list(CreateOptions.__annotations__) == options
 
 
 def test_the_literals_are_the_servers_values():

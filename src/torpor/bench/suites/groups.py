@@ -78,6 +78,7 @@ def _figures(sandbox: Sandbox, program: str, *arguments: str) -> list[float]:
 def _forks(bench: Bench, mebibytes: int) -> Row:
     with Group.create() as group:
         members = [bench.holding(mebibytes, group=group) for _ in range(3)]
+        group.fork()[0].terminate()  # the first save stores everything, and later ones only what changed
         together, in_turn = list[float](), list[float]()
         for _ in range(min(bench.rounds, 5)):
             for times, fork in ((together, group.fork), (in_turn, lambda: [each.fork() for each in members])):
