@@ -65,7 +65,8 @@ def test_volumes_and_confinement(home):
 
 def test_a_folder_of_the_host(home, tmp_path):
     project = make_project(tmp_path, owner=4321)
-    sandbox = create(mounts={"/work": f"{project}:rw", "/etc/one": tmp_path / "outside"})
+    sandbox = create(mounts={"/work": f"{project}:rw"})
+    assert sandbox.update(mounts=sandbox.info().mounts | {"/etc/one": tmp_path / "outside"}).pending == []
     assert out(sandbox, "cat /etc/one") == "not shared"
     check_writable(sandbox, project)
 

@@ -71,6 +71,10 @@ def test_a_single_file_shows_nothing_beside_it_and_may_be_replaced(project):
     sandbox.pause(tier="disk")
     sandbox.resume()
     assert out(sandbox, "cat /etc/app/note") == "replaced"
+    sandbox.pause(tier="disk")
+    sandbox.stop()
+    sandbox.start()
+    assert out(sandbox, "cat /etc/app/note") == "replaced"
 
 
 def test_a_folder_that_has_gone_or_become_a_link_loses_nothing(project):
