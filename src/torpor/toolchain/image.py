@@ -20,7 +20,7 @@ from torpor.toolchain.mirror import Mirror
 from torpor.toolchain.process import run
 
 BASE_PACKAGES = (
-    *("bash", "ca-certificates", "curl", "git", "netbase", "procps"),
+    *("bash", "ca-certificates", "curl", "git", "netbase", "procps", "rsync"),
     *("python-is-python3", "python3", "python3-pip", "python3-venv"),
 )
 
