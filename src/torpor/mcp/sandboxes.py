@@ -24,7 +24,8 @@ async def create_sandbox(
         str | None, Field(description="Letters, digits, dots and dashes. Give one to find it again.")
     ] = None,
     image: Annotated[
-        str, Field(description="`base` is Debian with Python; `code-interpreter` adds pandas and plots.")
+        str,
+        Field(description="`base` has Python; `dev` adds Node and gcc; `code-interpreter` adds pandas."),
     ] = "base",
     cpus: float = 1,
     memory_mb: int = 1024,

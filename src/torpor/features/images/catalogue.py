@@ -15,6 +15,7 @@ from torpor.core.builds import BASE
 from torpor.core.host import Host
 from torpor.core.lifecycle import commits
 from torpor.errors import ForbiddenError, InvalidError, NotFoundError
+from torpor.features.images import dev
 from torpor.images.model import ImageInfo
 from torpor.images.recipe import FromImage, ImageConfig, Install, Recipe, Run, Warm
 from torpor.images.references import is_reference, stem
@@ -35,7 +36,8 @@ BUILT_IN = {
             Run(command=["python3", "-c", "import matplotlib.pyplot"], user="user"),  # lists the fonts
         ],
         warm=Warm(start=_LOAD, ready=_LOAD, timeout=600),
-    )
+    ),
+    "dev": dev.RECIPE,
 }
 
 
