@@ -55,6 +55,7 @@ class Server(uvicorn.Server):
             "server_header": False,
             "http": BoundedHttp,
             "ws_max_size": 16 << 20,
+            "ws_ping_timeout": None,  # a pong waits behind a slow reader's bytes; TCP notices a dead peer
         }
         quiet |= {"proxy_headers": False, "timeout_keep_alive": 120, "timeout_graceful_shutdown": 1}
         super().__init__(uvicorn.Config(app, **quiet | options))

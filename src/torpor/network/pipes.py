@@ -7,8 +7,11 @@ import contextlib
 import ctypes
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from torpor.races import first as first
+from torpor.races import stop as stop
 
 CHUNK = 256 * 1024
 
@@ -105,24 +108,6 @@ class Rewindable:
 
     def end(self) -> None:
         self._pipe.end()
-
-
-async def stop(*tasks: asyncio.Future[Any]) -> None:
-    """Cancel the tasks and wait for them, so that none is left watching a socket about to be closed."""
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def first(*work: Coroutine[Any, Any, object]) -> None:
-    """Run until one has finished, and raise its error if it failed."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        await stop(*tasks)
 
 
 async def copy(source: Pipe, sink: Pipe) -> None:

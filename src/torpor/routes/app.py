@@ -25,7 +25,8 @@ since 1970. `{sandbox}` is an id or a name. A request that changes something may
 Every error has a stable `code`, and `retryable` says whether sending it again is safe and may succeed.
 A key that makes too many calls gets 429, with `Retry-After`.
 
-Terminals are WebSockets, which this document cannot describe: see the manual's page on processes."""
+Terminals and tunnels are WebSockets, which this document cannot describe: see the manual's pages on processes
+and on ssh."""
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@
     images, secrets, volumes               the other things that a project holds
     values, file_values, usage, watches    what calls return
     transfers, image_uploads, terminal     streams of bytes
+    tunnel        a connection to a port in a sandbox; it and `terminal` connect through `websocket`
     client        which server a call goes to, and when it is retried; `backoff` is for the rate limit
     transport     HTTP, blocking or asynchronous
     local         starting and stopping this machine's daemon

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import socket
 import threading
 from collections.abc import Callable, Generator
 from typing import Any
@@ -13,12 +12,19 @@ from urllib.parse import urlencode
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from torpor import errors, wire
+from torpor import errors
 from torpor.errors import RateLimitError, TorporError, UnavailableError
-from torpor.sdk import backoff
-from torpor.sdk.client import error_from_reply
+from torpor.sdk import backoff, websocket
 from torpor.sdk.processes import BaseProcess, ProcessInfo
 from torpor.sdk.transport import finish
+
+
+def terminal_env(kind: str) -> dict[str, str]:
+    """The variables for a process that is shown on this kind of terminal.
+
+    The image may lack the description of a rarer terminal, and nearly all understand xterm's codes.
+    """
+    return {"TERM": kind} if kind.split("-")[0] in ("screen", "tmux", "linux", "vt100", "dumb") else {}
 
 
 class Terminal:
@@ -35,7 +41,7 @@ class Terminal:
         `on_refusal` is called when input was lost.
         """
         self.ending: ProcessInfo | None = None
-        self._client, self._path = process._client, f"/v1{process._path}/terminal"
+        self._client, self._path = process._client, f"{process._path}/terminal"
         self._params: dict[str, Any] = {"owner": owner} | ({} if offset is None else {"offset": offset})
         self._on_refusal = on_refusal
         self._connection: ClientConnection | None = None
@@ -65,10 +71,7 @@ class Terminal:
                                 self._handle_control(json.loads(message))
                         return
                 except InvalidStatus as error:
-                    refusal = error.response
-                    raise error_from_reply(
-                        refusal.status_code, bytes(refusal.body), refusal.headers
-                    ) from None
+                    raise websocket.refusal(error) from None
                 except (WebSocketException, OSError) as error:
                     if self._closed:
                         return
@@ -134,18 +137,6 @@ class Terminal:
             raise errors.from_json(message["error"])
 
     def _connect(self) -> ClientConnection:
-        endpoint = self._client.endpoint
-        options: dict[str, Any] = {"compression": None, "proxy": None, "close_timeout": 1}
-        # Pings go unanswered behind output that a slow terminal has yet to take.
-        options |= {"additional_headers": self._client.headers, "ping_timeout": None}
-        if not isinstance(context := endpoint.tls(), bool):
-            options["ssl"] = context
-        with contextlib.ExitStack() as undo:
-            if endpoint.socket is not None:
-                options |= {"sock": undo.enter_context(socket.socket(socket.AF_UNIX)), "unix": True}
-                with wire.short_path(endpoint.socket) as name:
-                    options["sock"].connect(name)
-            url = f"ws{endpoint.url.removeprefix('http')}{self._path}?{urlencode(self._params)}"
+        with websocket.dialling(self._client, f"{self._path}?{urlencode(self._params)}") as (url, options):
             connection: ClientConnection = connect(url, **options)
-            undo.pop_all()
         return connection

@@ -64,6 +64,12 @@ class Domain:
     port: int
 
 
+def check_not_proxy(port: int) -> None:
+    if port == PROXY_PORT:  # its clients would use the sandbox's egress rules and secrets
+        message = f"port {port} is the sandbox's own proxy; serve on another port"
+        raise InvalidError(message, code="invalid_port")
+
+
 def _name(listener: ListenerRecord) -> str:
     return f"{listener.port}-{listener.sandbox_id}"
 
@@ -164,9 +170,7 @@ class Listeners(Feature):
         host_port: int | None = None,
     ) -> ListenerRecord:
         """Open a port, or change the options of one that is open. It wakes nothing."""
-        if port == PROXY_PORT:  # its clients would use the sandbox's egress rules and secrets
-            message = f"port {port} is the sandbox's own proxy; serve on another port"
-            raise InvalidError(message, code="invalid_port")
+        check_not_proxy(port)
         if host_header is not None and tcp:
             raise InvalidError("raw TCP has no Host to rewrite; leave out host_header or tcp")
         if host_header is not None and not _HOST_HEADER.fullmatch(host_header):

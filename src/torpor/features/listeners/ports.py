@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -88,8 +88,11 @@ class Port:
     def awaited(self) -> AbstractContextManager[None]:
         return self.ports.awaited(self.sandbox_id, self.number)
 
-    async def relay(self, client: pipes.Pipe) -> None:
-        """Serve a raw connection, passing on a half-close from either side."""
+    async def relay(self, client: pipes.Pipe, opened: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Serve a raw connection, passing on a half-close from either side.
+
+        `opened` is called once the guest has accepted it.
+        """
 
         async def inward() -> None:
             try:
@@ -106,6 +109,8 @@ class Port:
                 await tunnel.opened()
             sending = asyncio.create_task(inward())
             try:
+                if opened is not None:
+                    await opened()
                 await pipes.copy(tunnel, client)
                 await tunnel.finished()
             finally:

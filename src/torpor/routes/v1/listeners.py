@@ -20,13 +20,13 @@ from torpor.routes.common import Body, make_router
 router = make_router("listeners")
 
 
-def _check_port(port: int) -> int:
+def check_port(port: int) -> int:
     if not 0 < port < 65536:
         raise InvalidError(f"{port} is not a port; use a number from 1 to 65535", code="invalid_port")
     return port
 
 
-PortNumber = Annotated[int, AfterValidator(_check_port)]
+PortNumber = Annotated[int, AfterValidator(check_port)]
 
 
 class OpenListener(Body):

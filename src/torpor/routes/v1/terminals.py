@@ -26,7 +26,7 @@ from torpor.routes.v1.processes import Size
 router = make_router("processes")
 
 SCROLLBACK = 256 << 10
-_MAX_CONTROL = 1024
+MAX_CONTROL = 1024
 
 
 class Resize(Size):
@@ -107,7 +107,7 @@ async def _type(socket: WebSocket, host: Host, sandbox_id: str, attached: asynci
 
 
 def _control(text: str) -> Resize | Close:
-    if len(text) <= _MAX_CONTROL:
+    if len(text) <= MAX_CONTROL:
         with contextlib.suppress(ValidationError):
             return _CONTROL.validate_json(text)
     raise InvalidError("a text message must be `resize` or `close`; send keys as binary")
