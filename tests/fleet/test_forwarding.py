@@ -9,6 +9,7 @@ import httpx
 import pytest
 from support.counter import add, start_counter
 from support.fleets import DOMAIN
+from support.ssh import ECHO, connected
 from support.threads import Threads
 from support.waiting import refused, until
 from websockets.sync.client import connect
@@ -111,6 +112,14 @@ def test_a_websocket_reaches_the_owner(fleet):
         seen = b""
         while b"42" not in seen:
             seen += message if isinstance(message := terminal.recv(60), bytes) else b""
+
+
+def test_ssh_and_its_tunnels_reach_the_owner(fleet):
+    sandbox = fleet.through("b", fleet.create_on("a"))
+    sandbox.spawn(["python3", "-c", ECHO], service=True)
+    with connected(sandbox) as ssh:
+        assert ssh("cat", input=b"far").stdout == b"far"
+        assert ssh.run("ssh", "-W", "localhost:7000", ssh.host, input=b"port").stdout == b"port"
 
 
 def test_any_host_serves_the_listener_domain(fleet):

@@ -77,7 +77,7 @@ def test_the_client_commands_work(run, remote, tmp_path, platform):
         cp app/Dockerfile a:/tmp/file; exec a -- test -s /tmp/file; egress a --remove example.com;
         listener open a 80; checkpoint a --name one; diff a one; history a; pause a; events a; usage;
         approvals; image build app --name app; image ls; volume list; secret list; key list; quota show;
-        hosts list; e2b env; open --no-browser; fleet job; rm a"""
+        hosts list; e2b env; open --no-browser; fleet job; ssh-config; rm a"""
     lines = [line.strip() for line in lines.split(";")]
     done = run(platform, COMMANDS, *lines, **remote)
     exits = [line for line in done.stdout.splitlines() if line.startswith("exit ")]

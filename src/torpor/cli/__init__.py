@@ -2,7 +2,7 @@
 
 Those modules import the SDK inside their functions, so that help and completion stay quick. `checks` is
 behind `doctor` and `setup`. `output`, `progress` and `transfer_progress` print, and `foreground` and
-`terminal` join a process to this terminal.
+`terminal` join a process to this terminal. `forwarding` serves a sandbox's ports on this machine.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from torpor.sdk.transport import Reply
 from torpor.sdk.values import Duration, Restart, Value, seconds, segment
 
 KEPT_BYTES = 64 << 20
-_MAX_WRITE = 1 << 20
+MAX_WRITE = 1 << 20
 _RECOVERED = b"[torpor: recovered]"
 _STREAMS: dict[int, Stream] = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 
@@ -251,10 +251,10 @@ class AsyncProcess(BaseProcess):
     ) -> None:
         """Send input. With `close`, the input ends after it."""
         view = _as_bytes(data)
-        for start in range(0, len(view) or 1, _MAX_WRITE):
-            params = {"close": close and start + _MAX_WRITE >= len(view)}
+        for start in range(0, len(view) or 1, MAX_WRITE):
+            params = {"close": close and start + MAX_WRITE >= len(view)}
             key = idempotency_key and f"{idempotency_key}/{start}"
-            piece = view[start : start + _MAX_WRITE]
+            piece = view[start : start + MAX_WRITE]
             await self._client.json("POST", f"{self._path}/stdin", content=piece, params=params, key=key)
 
     async def output(self, offset: int = 0, follow: bool = True) -> AsyncGenerator[Chunk, None]:
@@ -320,7 +320,7 @@ class ProcessCalls(SandboxHandle):
         if command is None:
             raise InvalidError("exec needs a command: text for a shell, or a list of arguments")
         data, key = _as_bytes(stdin or b""), idempotency_key
-        if len(data) > _MAX_WRITE:
+        if len(data) > MAX_WRITE:
             process = await self.spawn(
                 command, cwd=cwd, env=env, user=user, stdin=data, timeout=timeout, idempotency_key=key
             )
@@ -381,7 +381,7 @@ class ProcessCalls(SandboxHandle):
         A `service` starts again when the sandbox boots, and when it exits unless `restart` says otherwise.
         """
         data = _as_bytes(stdin or b"")
-        first, rest = data[:_MAX_WRITE], data[_MAX_WRITE:]
+        first, rest = data[:MAX_WRITE], data[MAX_WRITE:]
         options = {
             "name": name,
             "pty": pty,

@@ -42,7 +42,7 @@ ProcessRef = Annotated[
 _SHELL_CODES = {"command_not_found": 127, "command_not_executable": 126}
 
 
-class _CommandLast(TyperCommand):
+class CommandLast(TyperCommand):
     """Parses all that follows the command's first word as its arguments, with or without `--` before it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -101,11 +101,10 @@ def _spawn_terminal(
 ) -> Process:
     _require_terminals()
     from torpor.cli import terminal
+    from torpor.sdk.terminal import terminal_env
 
     rows, cols = terminal.size()
-    # The image may lack the description of a rarer terminal, and nearly all understand xterm's codes.
-    kind = os.environ.get("TERM", "")
-    known = {"TERM": kind} if kind.split("-")[0] in ("screen", "tmux", "linux", "vt100", "dumb") else {}
+    known = terminal_env(os.environ.get("TERM", ""))
     return sandbox.spawn(command, pty=True, rows=rows, cols=cols, env=known | env, **options)
 
 
@@ -125,7 +124,7 @@ def _attach(sandbox: torpor.Sandbox, process: Process, key: str, **options: bool
     return 0
 
 
-@app.command("exec", cls=_CommandLast)
+@app.command("exec", cls=CommandLast)
 def exec_(
     sandbox: SandboxRef,
     command: Words,
@@ -152,7 +151,7 @@ def exec_(
     raise typer.Exit(_run_in_foreground(found, command, tty, stdin, as_json, idempotency_key=key, **options))
 
 
-@app.command(cls=_CommandLast)
+@app.command(cls=CommandLast)
 def run(
     command: Words,
     image: sandboxes.Image = None,

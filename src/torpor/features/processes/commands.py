@@ -261,12 +261,13 @@ async def output(
     follow: bool = True,
     owner: bool = False,
     generation: str | None = None,
-    keep_awake: bool = False,
+    keep_awake: bool | None = None,
 ) -> Output:
     """Yield a process's description, its output from `offset`, and its description at the end.
 
     With `generation`, the caller is going on where a connection broke, and wakes nothing. An `owner` holds
-    the process back as a pipe would. A negative offset counts from the end.
+    the process back as a pipe would, and with `keep_awake` counts as a pending exec. A negative offset
+    counts from the end.
     """
     params = {
         "process": process,
@@ -277,7 +278,7 @@ async def output(
     }
     activity = host.use(CommandActivity)
     with contextlib.ExitStack() as stack:
-        if owner:
+        if owner and keep_awake is not False:
             stack.enter_context(activity.waiting(sandbox_id))
         elif keep_awake:
             stack.enter_context(activity.awaiting(sandbox_id, process))

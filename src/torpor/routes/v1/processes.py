@@ -142,7 +142,9 @@ async def read_output(
     follow: bool = True,
     owner: Annotated[bool, Query(description="Hold the process back as a pipe would.")] = False,
     generation: Annotated[str | None, Query(description="To go on after a broken connection.")] = None,
-    keep_awake: Annotated[bool, Query(description="Put off idle sleep while this is open.")] = False,
+    keep_awake: Annotated[
+        bool | None, Query(description="Put off idle sleep while this is open. By default an owner does.")
+    ] = None,
 ) -> Response:
     """Stream a process's output from `offset`."""
     found = await call.sandbox(sandbox)
