@@ -55,6 +55,7 @@ def running(argv, **options):
             yield process
         finally:
             process.kill()
+            process.communicate(timeout=60)  # ssh's proxy holds stderr, and must end before the daemon does
 
 
 @contextlib.contextmanager
