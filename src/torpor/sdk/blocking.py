@@ -1178,7 +1178,7 @@ class Sandbox(BlockingEventCalls):
     ) -> SandboxInfo:
         """Change the settings that are given. None clears a name or a time; a list or map is replaced.
 
-        In the answer, `applied` names those that are in effect, and `pending` those that wait for `start()`.
+        The answer has those that are in effect in `applied`, and those that wait for a start in `pending`.
         """
         return finish(
             _Sandbox.update(

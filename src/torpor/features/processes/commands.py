@@ -266,8 +266,8 @@ async def output(
     """Yield a process's description, its output from `offset`, and its description at the end.
 
     With `generation`, the caller is going on where a connection broke, and wakes nothing. An `owner` holds
-    the process back as a pipe would, and with `keep_awake` counts as a pending exec. A negative offset
-    counts from the end.
+    the process back as a pipe would, and counts as a pending exec unless `keep_awake` is false. A negative
+    offset counts from the end.
     """
     params = {
         "process": process,
