@@ -111,6 +111,8 @@ def test_variables(tmp_path, text, expanded):
         ("volumes: ['data:/d']", "unsupported", "b has the volume data too"),
         ("volumes: ['none:/d']", "invalid", "not among the file's `volumes`"),
         ("volumes: ['.:/app', /app/node_modules]", "unsupported", "inside the mount at /app"),
+        ("volumes: ['own:/app', '.:/app/src']", "unsupported", "inside the mount at /app"),
+        ("stop_signal: SIGTREM", "invalid", "not a signal"),
         ("volumes: ['.:app']", "invalid", "absolute"),
         ("ports: ['53:53/udp']", "unsupported", "udp"),
         ("ports: ['70000:80']", "invalid", "65535"),
@@ -137,7 +139,7 @@ def test_variables(tmp_path, text, expanded):
     ],
 )
 def test_a_refusal_names_its_line(tmp_path, line, code, said):
-    head = "volumes: {data: }\nnetworks: {back: }\nservices:\n  b: {image: base, volumes: ['data:/d']}\n"
+    head = "volumes: {data: , own: }\nnetworks: {back: }\nservices:\n  b: {image: base, volumes: ['data:/d']}\n"
     with pytest.raises(TorporError) as caught:
         load(write(tmp_path, f"{head}  a:\n    {'image: base'}\n    {line}\n"))
     error, number = caught.value, 5 if "hostname" in line else 7

@@ -1,11 +1,11 @@
 """Compose projects that run."""
 
 import json
-import socket
 import textwrap
 
 import httpx
 import pytest
+from support.ports import free_port
 from support.serving import serve
 from support.waiting import refused, until
 
@@ -48,11 +48,6 @@ def project(folder, text):
     return folder
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
-
-
 def test_up_fork_down_and_up_again(home, tmp_path):
     port, file = free_port(), ("-f", str(project(tmp_path, SHOP)), "-p", "compose-shop")
     (tmp_path / "Dockerfile").write_text(DOCKERFILE)
@@ -90,6 +85,11 @@ def test_up_fork_down_and_up_again(home, tmp_path):
     group.pause()
     home.cli("compose", "down", *file)
     assert group.info().state == "terminated"
+    # An `up` that is killed leaves members with none of their data, which must not replace what is kept.
+    labels = {"compose.volumes": "data", "compose.stop": '["TERM", 1]'}
+    Sandbox.create(group=Group.create("compose-shop", labels=group.labels), alias="store", labels=labels)
+    assert "has not finished starting" in home.cli("compose", "up", *file, check=False).stderr
+    home.cli("compose", "down", *file)
     home.cli("compose", "up", *file)
     assert Group.get("compose-shop")["store"].exec("stat -c %u:%g /moved/note").stdout == "77:88\n"
     assert published("note").text == "kept\n"

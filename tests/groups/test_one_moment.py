@@ -64,7 +64,7 @@ def test_a_member_that_alone_goes_back_or_ends_resets_its_connections(home):
         assert "member db" in str(caught.value)
         db.start()
         serve(db, 7000)
-        assert who_answers(app, "db", 7000) == db.id
+        until(lambda: who_answers(app, "db", 7000) == db.id)
 
         db.terminate()
         serve(other := Sandbox.create(group=group, alias="db"), 7000)

@@ -36,7 +36,7 @@ def test_members_reach_one_another_and_nobody_else_does(group):
         assert who_answers(app, name, 8000, user=user, cwd="/") == db.id
     assert who_answers(app, "db", 8001) == "ConnectionRefusedError"
     serve(db, 8001)
-    assert who_answers(app, "db", 8001) == db.id
+    until(lambda: who_answers(app, "db", 8001) == db.id)
 
     # Both have port 8000. The app opens no other to the group, and the proxy's is never open.
     serve(app, 8000), serve(app, 8002)

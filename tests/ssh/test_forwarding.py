@@ -6,7 +6,8 @@ import signal
 import socket
 
 import pytest
-from support.ssh import dial, echoed, forwarding, free_port, ping
+from support.ports import free_port
+from support.ssh import dial, echoed, forwarding, ping
 from support.waiting import until
 from websockets.sync.client import unix_connect
 

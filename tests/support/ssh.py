@@ -77,11 +77,6 @@ def forwarding(sandbox, *ports):
         yield process, *(json.loads(process.stdout.readline())["local_port"] for _ in ports)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def dial(port):
     return socket.create_connection(("127.0.0.1", port), timeout=60)
 

@@ -17,6 +17,7 @@ from torpor.units import MIB, parse_duration, parse_size
 _MAX_PORTS = 64
 _RANGE = r"\d{1,5}(?:-\d{1,5})?"
 _PORT = re.compile(rf"(?:(?:(.{{1,50}}):)?({_RANGE})?:)?({_RANGE})(?:/(\w+))?", re.ASCII)
+_SIGNAL = r"(SIG)?(HUP|INT|QUIT|ABRT|KILL|USR1|USR2|ALRM|TERM|WINCH|PWR)|[1-9]|[1-5][0-9]|6[0-4]"
 _HEALTH_TIMES = ("interval", "timeout", "start_period", "start_interval")
 _RESTARTS: dict[str, Restart] = {
     "no": "never",
@@ -64,6 +65,12 @@ def seconds(node: Node) -> float:
     text = node.text()
     with at(node.place):
         return parse_duration(text)
+
+
+def signal(node: Node) -> str | None:
+    if (name := optional(node)) and not re.fullmatch(_SIGNAL, name, re.IGNORECASE | re.ASCII):
+        raise node.invalid(f"{name[:80]!r} is not a signal that ends a program, such as SIGINT")
+    return name
 
 
 def environment(service: Node, folder: Path, variables: Mapping[str, str]) -> dict[str, str]:

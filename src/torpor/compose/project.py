@@ -112,7 +112,7 @@ class _Reader:
             command=fields.words(node["command"]),
             user=optional(node["user"]),
             working_dir=optional(node["working_dir"]),
-            stop_signal=optional(node["stop_signal"]),
+            stop_signal=fields.signal(node["stop_signal"]),
             stop_seconds=fields.seconds(grace) if grace else 10,
             health=fields.health(node["healthcheck"]),
             restart=fields.restart(node),

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torpor.sdk.group_values import BaseGroup
 
 DIGEST = "compose.digest"  # a group's label, which tells whether its file has changed
+STARTED = "compose.started"  # a member's label, once the whole project has started
 _USUAL_CHECK = HealthCheck([], interval=30, timeout=30, start_period=0, start_interval=5, retries=3)
 _POLL_SECONDS = 0.25
 
@@ -115,6 +116,8 @@ class Launch:
                 await self._run(group, member)
         for member in members.values():
             await self._until_healthy(member)
+        for sandbox in (member.sandbox for member in members.values()):
+            await sandbox.update(labels={**sandbox.last_info.labels, STARTED: "yes"})
 
     def _key(self, service: Service, step: str) -> str | None:
         return self.key and f"{self.key}:{service.name}:{step}"

@@ -8,26 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import json
+import secrets
 import tempfile
 
 from blake3 import blake3
 
-from torpor.errors import ConflictError, NotFoundError, WaitTimeoutError
+from torpor.errors import ConflictError, InvalidError, NotFoundError, WaitTimeoutError
 from torpor.sdk import transfers
 from torpor.sdk.client import Client
 from torpor.sdk.sandbox import AsyncSandbox
 
 PROCESS = "service"  # the name of a service's process
 KEPT, STOP = "compose.volumes", "compose.stop"  # a member's labels: its volumes, and how to end its service
-_PATHS = "/var/lib/torpor/volumes"  # a file for each volume, which holds its path
+_PATHS = "/var/lib/torpor/volumes"  # a file for each volume that has been filled, which holds its path
 
 
 def _prefix(project: str) -> str:
-    return f"compose.{project[:20]}-{blake3(project.encode()).hexdigest(4)}."
+    return f"compose.{project[:16]}-{blake3(project.encode()).hexdigest(4)}."
 
 
-def _checkpoint_name(project: str, volume: str) -> str:
-    return f"{_prefix(project)}{volume[:16]}-{blake3(volume.encode()).hexdigest(4)}"
+def _volume_prefix(project: str, volume: str) -> str:
+    return f"{_prefix(project)}{volume[:12]}-{blake3(volume.encode()).hexdigest(4)}."
 
 
 async def _kept(client: Client, prefix: str) -> list[str]:
@@ -56,20 +57,24 @@ async def stop(sandbox: AsyncSandbox, *, keep_in: str | None) -> None:
     signal, seconds = json.loads(info.labels[STOP])
     with contextlib.suppress(NotFoundError, ConflictError):  # it has ended already
         service = await sandbox.process(PROCESS)
-        await service.kill(signal)
+        try:
+            await service.kill(signal)
+        except InvalidError:  # an image can name any signal
+            await service.kill("TERM")
         with contextlib.suppress(WaitTimeoutError):
             await service.wait(seconds)
         await service.kill()
-    for name in (_checkpoint_name(str(keep_in), volume) for volume in volumes):
-        former = await _kept(sandbox._client, name)
-        await sandbox.checkpoint(name, memory=False)
-        await _delete(sandbox._client, former)
+    for volume in volumes:
+        if await sandbox.files.exists(f"{_PATHS}/{volume}", user="root"):  # or else `up` was cut off
+            former = await _kept(sandbox._client, prefix := _volume_prefix(str(keep_in), volume))
+            await sandbox.checkpoint(prefix + secrets.token_hex(3), memory=False)
+            await _delete(sandbox._client, former)
 
 
 async def restore(sandbox: AsyncSandbox, project: str, volume: str, path: str) -> None:
     """Put what was kept of a volume at `path`, with its owners."""
     client, note = sandbox._client, f"{_PATHS}/{volume}"
-    if kept := await _kept(client, _checkpoint_name(project, volume)):
+    if kept := await _kept(client, _volume_prefix(project, volume)):
         body = {"checkpoint": kept[-1], "egress": [], "volumes": {}, "mounts": {}, "ttl": 86400}
         async with AsyncSandbox(
             client, await client.json("POST", "/sandboxes", body), created=True

@@ -44,7 +44,7 @@ def up(
 ) -> None:
     """Build and start the services, and return when they are healthy."""
     from torpor.compose.project import load
-    from torpor.sdk.compose import DIGEST, digest
+    from torpor.sdk.compose import DIGEST, STARTED, digest
 
     project = load(file.absolute(), profiles=profiles or ())
     try:
@@ -55,9 +55,11 @@ def up(
             file, name, on_log=lambda line: print(output.printable(line), file=sys.stderr), **options
         )
     else:
-        if made.labels.get(DIGEST) != digest(project):
+        is_whole = any(STARTED in each.labels for each in made.last_info.sandboxes.values())
+        if made.labels.get(DIGEST) != digest(project) or not is_whole:
+            state = "runs another file or version" if is_whole else "has not finished starting from this file"
             advice = "run `torpor compose down` first, which keeps named volumes, or choose a name with -p"
-            raise ConflictError(f"the group {name} runs another file or version; {advice}", code="name_taken")
+            raise ConflictError(f"the group {name} {state}; {advice}", code="name_taken")
         made.resume()
         for sandbox in made.sandboxes().values():
             if sandbox.last_info.state in ("stopped", "failed"):

@@ -226,7 +226,10 @@ async def unpack(
     user: str | None = None,
     keep_owners: bool = False,
 ) -> Entry:
-    params = {"path": path, "user": user} | ({"keep_owners": True} if keep_owners else {})
+    params: dict[str, Any] = {"path": path, "user": user}
+    if keep_owners:
+        await (await calls.channel(host, record.id, "files")).call("knows.keep_owners")
+        params["keep_owners"] = True
     return await _made(host, record, FileChange("unpack", params), tar)
 
 

@@ -60,9 +60,10 @@ class Groups(Feature):
         if record.group_id:
             _check_joining(connection, record, lock=True)
 
-    def row_updated(self, connection: sa.Connection, before: SandboxRecord, after: SandboxRecord) -> None:
-        if after.group_id:
-            _refuse_recovery(after)
+    async def amend(self, record: SandboxRecord, former: Spec) -> Spec:
+        if record.group_id:
+            _refuse_recovery(record)
+        return record.spec
 
     async def configure(self, record: SandboxRecord, config: dict[str, Any]) -> None:
         if (group_id := record.group_id) is None:
@@ -84,7 +85,7 @@ class Groups(Feature):
     async def after_handshake(self, record: SandboxRecord, guest: Guest) -> None:
         """Refuse a new member whose checkpoint holds a guest agent that knows no groups."""
         if record.group_id and record.checkpoint_id and not record.source_id and record.epoch == 1:
-            await guest.call("group.check")
+            await guest.call("knows.groups")
 
     def attached(self, slot: Slot, guest: Guest) -> None:
         egress = self.host.use(Egress).sandboxes.get(slot.id)

@@ -94,8 +94,10 @@ async def frozen(host: Host, slots: Sequence[Slot]) -> AsyncIterator[Callable[[S
     def release_soon(slot: Slot) -> None:
         host.tasks.spawn(release(slot.id))
 
+    running = [slot for slot in slots if slot.id in guests]
+    await for_each(running, lambda slot: guests[slot.id].find_holders())
     try:
-        await for_each([slot for slot in slots if slot.id in guests], lambda s: guests[s.id].hold(reason))
+        await for_each(running, lambda slot: guests[slot.id].hold(reason))
         faults.point("group-frozen")
         yield release_soon
     finally:

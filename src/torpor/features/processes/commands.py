@@ -166,6 +166,8 @@ async def spawn(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> ProcessInfo:
     params = _start_params(command, stdin, key, background=True)
+    if command.restart != "always":
+        await (await calls.channel(host, record.id, "spawn")).call("knows.restart")
     reply = await journaled.mutate(
         host, record.id, journaled.START, params, journaled.once(stdin), why="spawn"
     )

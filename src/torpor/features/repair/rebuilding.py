@@ -26,7 +26,7 @@ from torpor.features.storage.metadata import Rows
 from torpor.features.volumes.feature import needed
 from torpor.features.volumes.store import DEFAULT_SIZE_MB, LEDGERS, Use
 from torpor.images.model import ImageInfo
-from torpor.records import archived, checkpoints, events, images, sandboxes, volumes
+from torpor.records import archived, checkpoints, events, groups, images, sandboxes, volumes
 from torpor.records.archived import CopyState
 from torpor.records.checkpoints import CheckpointKind, CheckpointRecord
 from torpor.records.sandboxes import SandboxFields, SandboxRecord, State, Tier
@@ -184,6 +184,9 @@ class Rebuilder:
         except ConflictError:
             self.lost.append(f"sandbox {record.id}: its name {record.name} belongs to another now")
             record = sandboxes.insert(self._connection, dataclasses.replace(record, name=None))
+        if record.group_id and not groups.get(self._connection, record.group_id):
+            groups.insert(self._connection, groups.GroupRecord(record.group_id, record.project_id, record.created_at))
+            self.lost.append(f"group {record.group_id}: its name, labels and checkpoints")
         for use in map(Use._make, needed(record.spec).items()):
             if volume := volumes.named(self._connection, record.project_id, use.name):
                 claim = {"sandbox_id": record.id, "volume_id": volume.id, "project_id": record.project_id}

@@ -91,6 +91,8 @@ class Volumes(Feature):
         hosts = await self.host.records.read(check)
         if record.spec.mounts:  # new ones are this host's
             hosts.add(former.extra[MOUNTS_HOST] if record.spec.mounts is former.mounts else self.host.name)
+        if record.group_id:  # it cannot follow a volume without the others
+            hosts.add(record.host)
         if self.host.cluster.shared and len(hosts) > 1:
             message = (
                 f"its folders would be on different hosts ({', '.join(sorted(hosts))}); use those of one"

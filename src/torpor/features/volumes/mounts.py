@@ -108,6 +108,8 @@ class HostMounts(Feature):
         return await self._checked(spec, kept={})
 
     async def remounting(self, record: SandboxRecord, guest: Guest) -> None:
+        if record.spec.mounts:
+            await guest.call("knows.mounts")
         for path, mount in zip(record.spec.mounts, await self.mounts(record), strict=True):
             if why := await obstacle_in(guest, path, is_file=mount.is_file):
                 raise InvalidError(why, code="invalid_mount")

@@ -26,11 +26,6 @@ def _not_yet(name: str) -> CallError:
     return CallError("member_not_found", f"it has not been told of the member {name}", "NotFoundError")
 
 
-@agent.method("group.check")
-async def check(stream: Stream) -> None:
-    """Do nothing. A guest agent that is too old for groups lacks this method."""
-
-
 @agent.method("group.receive")
 async def receive(stream: Stream) -> None:
     peer = named(stream.params["from"])
