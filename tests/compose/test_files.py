@@ -139,7 +139,9 @@ def test_variables(tmp_path, text, expanded):
     ],
 )
 def test_a_refusal_names_its_line(tmp_path, line, code, said):
-    head = "volumes: {data: , own: }\nnetworks: {back: }\nservices:\n  b: {image: base, volumes: ['data:/d']}\n"
+    head = (
+        "volumes: {data: , own: }\nnetworks: {back: }\nservices:\n  b: {image: base, volumes: ['data:/d']}\n"
+    )
     with pytest.raises(TorporError) as caught:
         load(write(tmp_path, f"{head}  a:\n    {'image: base'}\n    {line}\n"))
     error, number = caught.value, 5 if "hostname" in line else 7

@@ -45,6 +45,7 @@ def test_bad_input_is_refused_and_leaves_nothing(home):
             ("invalid_argument", lambda: Sandbox.create(alias="a")),
             ("image_not_found", lambda: Sandbox.create(group=group, alias="a", image="nothing")),
             ("recover_in_group", lambda: Sandbox.create(group=group, recover=True)),
+            ("recover_in_group", lambda: db.update(recover=True)),
             ("checkpoint_not_found", lambda: group.rollback("never")),
             ("invalid_argument", lambda: group.fork(0)),
         ):

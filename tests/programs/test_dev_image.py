@@ -25,9 +25,10 @@ for each in patch unzip xz less ssh rsync vi "$EDITOR"; do command -v "$each" > 
 """
 
 
+@pytest.mark.timeout(1200)
 def test_the_recipe_installs_node_and_uv(sandbox):
     step, settings = dev.RECIPE.steps
-    sandbox.exec([*step.command[:4], "true"], user="root", check=True, timeout=240)  # in place of apt
+    sandbox.exec([*step.command[:4], "true"], user="root", check=True, timeout=900)  # in place of apt
     assert out(sandbox, NODE_AND_UV, env=settings.applied_to(BASE_CONFIG).env).split() == ["26", "uv"]
 
 

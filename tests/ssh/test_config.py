@@ -26,7 +26,7 @@ def test_the_command_prints_the_block_or_installs_it(tmp_path):
         env = os.environ | {"HOME": str(tmp_path)}
         return subprocess.check_output([*TORPOR, "ssh-config", *arguments], env=env, text=True)
 
-    assert (printed := run()).startswith("Host *.torpor\n") and not list(tmp_path.iterdir())
+    assert (printed := run()).startswith("Host *.torpor ") and not list(tmp_path.iterdir())
     run("--install")
     assert printed in (path := tmp_path / ".ssh/config").read_text()
     assert [each.stat().st_mode & 0o777 for each in (path.parent, path)] == [0o700, 0o600]

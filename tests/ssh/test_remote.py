@@ -52,7 +52,8 @@ def test_a_session_and_a_forward_go_on_after_the_daemon_is_killed(new_home, tmp_
                 home.kill_daemon()
 
 
-def test_a_recovery_that_repeats_output_ends_the_session(home, tmp_path):
+def test_a_recovery_that_repeats_output_ends_the_session(new_home, tmp_path):
+    home = new_home(TORPOR_RECOVERY_CHECKPOINT_AGE="1h")
     sandbox = Sandbox.create(recover=True)
     with Ssh(tmp_path, sandbox).start() as shell:
         shell.stdin.write(b"echo once\n")

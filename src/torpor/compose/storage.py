@@ -46,7 +46,11 @@ class StorageReader:
         for path, entry in entries.items():
             for above in map(str, PurePosixPath(path).parents):
                 is_mount = path in storage.mounts or path in storage.volumes
-                if above in storage.mounts or above in storage.volumes or (is_mount and above in storage.kept):
+                if (
+                    above in storage.mounts
+                    or above in storage.volumes
+                    or (is_mount and above in storage.kept)
+                ):
                     raise entry.unsupported(f"Torpor cannot mount anything inside the mount at {above[:200]}")
         return storage
 

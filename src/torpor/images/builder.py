@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from torpor.errors import InvalidError, TorporError
-from torpor.images import origins, packages, running, sources
+from torpor.images import origins, packages, references, running, sources
 from torpor.images.cache import Blob
 from torpor.images.dockerfile.parsing import refusal
 from torpor.images.dockerfile.plan import Plan
@@ -72,6 +72,7 @@ class Builder:
         self._shop = shop
         self._plan: Plan | None = None
         self._login: Login | None = None
+        self._registry: str | None = None  # the only one that gets the login
         self._built: dict[Stage | str, Draft] = {}  # a Dockerfile's stages, and the images that it names
         self._wrote_volumes = False
         self.wrote_health_check = False  # as against one that came with the image below
@@ -106,6 +107,7 @@ class Builder:
                 return await origins.from_archive(self._shop, source)
             case FromDockerfile():
                 self._plan, self._login = await asyncio.to_thread(Plan, source), source.login
+                self._registry = source.login and self._plan.registry_for(source.login)
                 if unused := ", ".join(self._plan.unused_args):
                     self._shop.log(f"warning: the Dockerfile has no ARG for {unused}\n")
                 for stage in self._plan.order:
@@ -135,7 +137,8 @@ class Builder:
 
     async def _found(self, origin: Stage | str) -> Draft:
         if isinstance(origin, str) and origin not in self._built:
-            self._built[origin] = await origins.from_line(self._shop, origin, self._login)
+            login = self._login if references.registry_of(origin) == self._registry else None
+            self._built[origin] = await origins.from_line(self._shop, origin, login)
         return self._built[origin]
 
     async def _stage_named(self, name: str) -> Draft:

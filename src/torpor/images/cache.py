@@ -26,6 +26,7 @@ from torpor import durable
 _FORMAT = "v2"  # a folder per format, so that two versions of Torpor can share one cache
 _UNOWNED = "v1"  # records neither a step's maker nor its access, so only its image files are reused
 _LOCK_RETRY = 0.1
+_UPLOAD = "upload-"  # begins an upload's key, which a caller chooses, and which must never be a step's
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,15 @@ class StepCache:
         record = {"digest": blob.digest, "size": blob.path.stat().st_size, "facts": blob.facts}
         durable.write(self._folder("steps") / key, json.dumps(record).encode())
 
+    def get_upload(self, digest: str, workspace: Path) -> Blob | None:
+        return self.get(_UPLOAD + digest, workspace)
+
+    def put_upload(self, blob: Blob) -> None:
+        self.put(_UPLOAD + blob.digest, blob)
+
     def forget(self, digest: str) -> None:
         """Drop a file, and its record if it was an upload. Steps that gave it will run again."""
-        (self._root / "steps" / digest).unlink(missing_ok=True)
+        (self._root / "steps" / (_UPLOAD + digest)).unlink(missing_ok=True)
         self.path(digest).unlink(missing_ok=True)
 
     def sweep(self) -> None:

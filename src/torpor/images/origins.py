@@ -56,7 +56,7 @@ async def from_registry(shop: Workshop, reference: str, login: Login | None) -> 
 
 async def from_either(shop: Workshop, reference: str, login: Login | None) -> Draft:
     """The local image that has the reference as its name, in any spelling, or else the registry's."""
-    local = await _local(shop, references.spellings(reference), or_registry=True)
+    local = await _local(shop, [] if shop.recipe.pull else references.spellings(reference), or_registry=True)
     return local or await from_registry(shop, reference, login)
 
 

@@ -68,6 +68,7 @@ class FromImage(_Strict):
 class Login(_Strict):
     username: Word
     password: Annotated[SecretStr, AtMost(100_000)]
+    registry: Word | None = None  # the host that it is for, where a Dockerfile names several
 
 
 class FromRegistry(_Strict):

@@ -31,6 +31,10 @@ def _repository(match: re.Match[str]) -> str:
     return f"{host}/{path}"
 
 
+def registry_of(reference: str) -> str | None:
+    return _repository(match).partition("/")[0] if (match := _match(reference)) else None
+
+
 def normalise(reference: str) -> str:
     """The full form of a reference: `python:3.12` becomes `docker.io/library/python:3.12`."""
     if (match := _match(reference.strip().removeprefix("docker://"))) is None:

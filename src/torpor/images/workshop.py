@@ -119,7 +119,7 @@ class Workshop:
             self.log(f"warning: {warning}\n")
 
     async def upload(self, digest: str) -> dict[str, str]:
-        if blob := await asyncio.to_thread(self.cache.get, digest, self.folder):
+        if blob := await asyncio.to_thread(self.cache.get_upload, digest, self.folder):
             return for_worker(blob)
         raise NotFoundError(
             f"there is no upload {digest}; send it again", code="upload_not_found", retryable=True

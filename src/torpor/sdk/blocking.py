@@ -480,11 +480,12 @@ class Image(BaseImage):
         platform: str | None = None,
         username: str | None = None,
         password: str | None = None,
+        registry: str | None = None,
     ) -> Self:
         """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given.
 
         `target` is the stage to build. `secrets` gives each id of `RUN --mount=type=secret` its value, or a
-        `pathlib.Path` to read it from.
+        `pathlib.Path` to read it from. `registry` is the host that gets the login, if the file names several.
         """
         return _Image.from_dockerfile(
             path,
@@ -495,6 +496,7 @@ class Image(BaseImage):
             platform=platform,
             username=username,
             password=password,
+            registry=registry,
         )._as(cls)
 
     @classmethod

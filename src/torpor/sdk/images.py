@@ -180,17 +180,20 @@ class AsyncImage(BaseImage):
         platform: str | None = None,
         username: str | None = None,
         password: str | None = None,
+        registry: str | None = None,
     ) -> Self:
         """Begin a recipe from a Dockerfile or its folder, which is the context unless another is given.
 
         `target` is the stage to build. `secrets` gives each id of `RUN --mount=type=secret` its value, or a
-        `pathlib.Path` to read it from.
+        `pathlib.Path` to read it from. `registry` is the host that gets the login, if the file names several.
         """
         if not isinstance(secrets or {}, Mapping):
             raise InvalidError("`secrets` maps each id to its value, as in {'token': 'abc'}")
         options = {"args": args or {}, "target": target, "secrets": secrets or {}, "platform": platform}
         files = {"local": absolute(path), "root": None if context is None else absolute(context)}
-        return cls({"kind": "dockerfile", "login": _login(username, password), **options, **files})
+        if (login := _login(username, password)) and registry:
+            login["registry"] = registry
+        return cls({"kind": "dockerfile", "login": login, **options, **files})
 
     def _then(self, kind: str, **step: Any) -> Self:
         longer = copy.copy(self)

@@ -46,7 +46,9 @@ def _proxy_command() -> str:
 
 
 def block() -> str:
-    return f"Host *{SUFFIX}\n" + "".join(f"    {name} {value}\n" for name, value in options().items())
+    # Before 9.6, ssh would hand the shell a name with a quote in it, such as one from a git submodule.
+    hosts = f"""Host *{SUFFIX} "!*'*"\n"""
+    return hosts + "".join(f"    {name} {value}\n" for name, value in options().items())
 
 
 def user_file() -> Path:

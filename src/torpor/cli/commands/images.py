@@ -98,6 +98,9 @@ def build(
     cache: Annotated[bool, typer.Option(help="With --no-cache, run every step again.")] = True,
     pull: Pull = False,
     username: Username = None,
+    registry: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Whose the login is, if the file names several.")
+    ] = None,
     quiet: Quiet = False,
     key: Key = None,
     as_json: Json = False,
@@ -110,6 +113,7 @@ def build(
         target=target,
         secrets=dict(map(_secret, secret or ())),
         platform=platform,
+        registry=registry,
         **_login(username),
     )
     options = {"start": start, "ready": ready, "cache": cache, "pull": pull, "egress": egress}

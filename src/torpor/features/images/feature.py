@@ -77,7 +77,7 @@ class Images(Feature):
 
     async def has_upload(self, project_id: str, digest: str) -> bool:
         async with (cache := self.cache.of(project_id)).workspace() as workspace:
-            return await asyncio.to_thread(cache.get, digest, workspace) is not None
+            return await asyncio.to_thread(cache.get_upload, digest, workspace) is not None
 
     async def upload(self, project_id: str, body: AsyncIterable[bytes], declared: int = 0) -> str:
         """Keep an archive or a context in the project's cache, and return its digest."""
@@ -89,7 +89,7 @@ class Images(Feature):
                         raise too_large(limit)
                     digest.update(data)
                     await asyncio.to_thread(file.write, data)
-            await asyncio.to_thread(cache.put, digest.hexdigest(), Blob(path, digest.hexdigest()))
+            await asyncio.to_thread(cache.put_upload, Blob(path, digest.hexdigest()))
         return digest.hexdigest()
 
     async def build(self, project_id: str, name: str | None, recipe: Recipe, log: Log) -> Image:
@@ -129,7 +129,9 @@ class Images(Feature):
         size = {"memory_mb": self.settings.build_memory // MIB, "disk_mb": max(16, limit // MIB)}
         spec = Spec(egress=recipe.egress).changed(**size)
         access = pulls.PullAccess.of_caller(recipe.egress)
-        steps = StepRunner(host, project_id, spec, limit, lambda name: self._find(project_id, name), access)
+        steps = StepRunner(
+            host, project_id, spec, limit, lambda name: self._find(project_id, name), access, name
+        )
         async with (cache := self.cache.of(project_id)).workspace() as workspace:
             builder = Builder(Workshop(recipe, steps, cache, workspace, limit, log))
             blob, config = await builder.build()

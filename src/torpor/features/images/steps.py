@@ -74,6 +74,7 @@ class StepRunner:
     limit: int
     find: Callable[[str], Awaitable[Image | None]]
     access: pulls.PullAccess
+    name: str | None  # of the image that is being built
 
     @property
     def pull_scope(self) -> object:
@@ -93,10 +94,12 @@ class StepRunner:
         self, names: Sequence[str], workspace: Path, *, or_registry: bool, strict: bool = False
     ) -> tuple[str, Blob, ImageConfig, list[Blob]] | None:
         for name in names:
-            # A registry's image of that name is something else.
-            if or_registry and not strict and name in (BASE, *BUILT_IN):
+            # A registry's image of that name is something else, and no image is built on its former self.
+            if or_registry and not strict and name in (BASE, *BUILT_IN, self.name):
                 continue
             if (image := await self.find(name)) is None:
+                continue
+            if or_registry and not strict and image.agent_id not in (None, self.caller):
                 continue
             # Or an agent could name an image `python:3.12`, and get an admin's arguments and egress.
             if not (or_registry and image.agent_id and not principal.agent()):

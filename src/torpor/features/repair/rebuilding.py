@@ -185,7 +185,9 @@ class Rebuilder:
             self.lost.append(f"sandbox {record.id}: its name {record.name} belongs to another now")
             record = sandboxes.insert(self._connection, dataclasses.replace(record, name=None))
         if record.group_id and not groups.get(self._connection, record.group_id):
-            groups.insert(self._connection, groups.GroupRecord(record.group_id, record.project_id, record.created_at))
+            groups.insert(
+                self._connection, groups.GroupRecord(record.group_id, record.project_id, record.created_at)
+            )
             self.lost.append(f"group {record.group_id}: its name, labels and checkpoints")
         for use in map(Use._make, needed(record.spec).items()):
             if volume := volumes.named(self._connection, record.project_id, use.name):

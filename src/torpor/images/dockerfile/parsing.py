@@ -142,7 +142,8 @@ def _instruction(parsed: DockerfileInstruction, escape: str) -> Instruction:
         )
     if not (parsed.args or (parsed.json and keyword in ("CMD", "ENTRYPOINT"))):
         raise refusal(line, f"{keyword} needs an argument")
-    title = " ".join([keyword, *parsed.original.split()[1:]])[:200]
+    shown = " ".join([keyword, *parsed.original.split()[1:]])[:2000]
+    title = re.sub(r"://[^/@ ]*@", "://", shown)[:200]  # without the login of a URL
     flags = _flags(parsed)
     instruction = Instruction(line, keyword, title, flags, parsed.args, parsed.json, parsed.heredocs, escape)
     with instruction.reporting_line():

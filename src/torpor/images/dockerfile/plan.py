@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 
 from torpor.errors import InvalidError
+from torpor.images import references
 from torpor.images.archives import ARCHITECTURE
 from torpor.images.dockerfile import parsing, words
 from torpor.images.dockerfile.parsing import Instruction, refusal
 from torpor.images.dockerfile.stage import Stage, declare
-from torpor.images.recipe import FromDockerfile
+from torpor.images.recipe import FromDockerfile, Login
 
 _PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE, "VARIANT": ""}
 _ALIASES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
@@ -50,11 +51,22 @@ class Plan:
             for name, start, end in zip(names, starts, [*starts[1:], None], strict=True)
         ]
         self.order: list[Stage] = []
+        self._images: set[str] = set()  # those that the stages in `order` name
         self._visit(self._target(source.target), [])
         declared = {
             word.partition("=")[0] for one in instructions if one.keyword == "ARG" for word in one.words
         }
         self.unused_args = sorted(source.args.keys() - declared - automatic.keys())
+
+    def registry_for(self, login: Login) -> str | None:
+        """The one registry that may be shown this login."""
+        if login.registry:
+            return references.registry_of(f"{login.registry}/any")
+        found = {references.registry_of(each) or "" for each in self._images - {"scratch", "base"}} - {""}
+        if len(found) > 1:
+            message = f"the Dockerfile pulls from {' and '.join(sorted(found))[:500]}"
+            raise InvalidError(f"{message}; say with `registry` whose the login is", code="login_ambiguous")
+        return min(found, default=None)
 
     def _named(self, name: str, before: int | None = None) -> Stage | None:
         return next((each for each in reversed(self._stages[:before]) if each.name == name.lower()), None)
@@ -104,6 +116,7 @@ class Plan:
         path = [*path, stage]
         for instruction, needed in needs:
             if isinstance(needed, str):
+                self._images.add(needed)
                 continue
             if needed in path:
                 cycle = [each.name or str(self._stages.index(each)) for each in path[path.index(needed) :]]
