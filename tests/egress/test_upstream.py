@@ -1,7 +1,9 @@
 """The host's own proxy, mirrors and certificate authorities."""
 
 import base64
+from pathlib import Path
 
+import certifi
 import httpx
 import pytest
 from egress.rig import TORPOR_CA, VALUE, Rig
@@ -111,3 +113,10 @@ async def test_the_hosts_debian_mirror_stands_in_for_the_archive(web):
         assert (await rig.get("http://deb.debian.org/debian/pool/%2e%2e/%2e%2e/x")).status_code == 502
     assert [seen.path for seen in web.seen] == ["/main/dists/x", "/fixes/pool/g%2b%2b.deb"]
     assert web.seen[0].headers["Host"] == f"api.test:{web.port}"
+
+
+def test_an_authority_that_was_appended_to_certifi_is_still_private(tmp_path, monkeypatch):
+    (bundle := tmp_path / "cacert.pem").write_bytes(Path(certifi.where()).read_bytes() + WEB_CA.certificate)
+    monkeypatch.setattr(certifi, "where", lambda: str(bundle))
+    trust = Trust.of_host({"SSL_CERT_FILE": str(bundle)})
+    assert WEB_CA.certificate.decode() in trust.private and trust.public.count("BEGIN") > 100

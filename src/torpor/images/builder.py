@@ -107,7 +107,7 @@ class Builder:
                 return await origins.from_archive(self._shop, source)
             case FromDockerfile():
                 self._plan, self._login = await asyncio.to_thread(Plan, source), source.login
-                self._registry = source.login and self._plan.registry_for(source.login)
+                self._registry = self._plan.registry_for(source.login) if source.login else None
                 if unused := ", ".join(self._plan.unused_args):
                     self._shop.log(f"warning: the Dockerfile has no ARG for {unused}\n")
                 for stage in self._plan.order:

@@ -21,13 +21,15 @@ _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXT
 _MAX_FILE_BYTES = 4 << 20
 # Only certificates are taken, since such a file may hold a private key as well.
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
+# People append private authorities to certifi's file. Its own entries each follow such a comment.
+_FROM_MOZILLA = re.compile(rf"# SHA256 Fingerprint: \S+\s+{_CERTIFICATE.pattern}")
 
 
-def _read(paths: Iterable[str | Path]) -> list[str]:
+def _read(paths: Iterable[str | Path], pattern: re.Pattern[str] = _CERTIFICATE) -> list[str]:
     found: dict[str, None] = {}
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            for body in _CERTIFICATE.findall(file.read(_MAX_FILE_BYTES).decode("latin-1")):
+            for body in pattern.findall(file.read(_MAX_FILE_BYTES).decode("latin-1")):
                 # One damaged entry would make OpenSSL refuse the whole bundle.
                 with contextlib.suppress(ValueError):
                     der = ssl.PEM_cert_to_DER_cert(f"{ssl.PEM_HEADER}\n{body}\n{ssl.PEM_FOOTER}")
@@ -49,7 +51,7 @@ class Trust:
         paths: list[str | Path] = [environ[name] for name in _VARIABLES if environ.get(name)]
         for folder in filter(None, environ.get("SSL_CERT_DIR", "").split(":")):
             paths += sorted(Path(folder).glob("????????.[0-9]"))
-        mozilla = _read([certifi.where()])
+        mozilla = _read([certifi.where()], _FROM_MOZILLA)
         trusted = _read([*_SYSTEM_BUNDLES, *paths])
         if not any(map(Path.exists, map(Path, _SYSTEM_BUNDLES))):
             trusted = list(dict.fromkeys(mozilla + trusted))
