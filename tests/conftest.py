@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 from support import forkserver, quick
 from support.homes import Home
+from support.images import image
 from support.scheduling import ByFileOrFolder
 
 from torpor import Sandbox
@@ -74,6 +75,12 @@ def home(shared_home):
 @pytest.fixture
 def sandbox(home):
     return Sandbox.create()
+
+
+@pytest.fixture(scope="session")
+def tools(shared_home):
+    """An image with databases and a compiler. Its first build takes minutes, which no test's limit counts."""
+    return image("tools")
 
 
 @pytest.fixture

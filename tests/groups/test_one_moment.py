@@ -2,7 +2,6 @@
 
 from support import gvisor
 from support.groups import call, goes_on, heard, hurrying, serve, talking_group, who_answers
-from support.images import image
 from support.programs import Dialogue, shell
 from support.waiting import refused, until
 
@@ -71,8 +70,8 @@ def test_a_member_that_alone_goes_back_or_ends_resets_its_connections(home):
         assert who_answers(app, "db", 7000) == other.id
 
 
-def test_an_open_postgresql_transaction_has_its_own_fate_in_each_fork(group):
-    db, app = (Sandbox.create(image=image("tools"), group=group, alias=alias) for alias in ("db", "app"))
+def test_an_open_postgresql_transaction_has_its_own_fate_in_each_fork(group, tools):
+    db, app = (Sandbox.create(image=tools, group=group, alias=alias) for alias in ("db", "app"))
     if not gvisor.is_recent():  # it names no peer
         shell(db, "sudo sed -i 's/peer$/trust/' /etc/postgresql/*/main/pg_hba.conf")
     shell(db, "sudo service postgresql start")

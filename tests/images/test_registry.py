@@ -251,7 +251,8 @@ def test_a_pull_uses_the_hosts_proxy_mirror_and_authority(shared_home, private, 
                 assert recipe.build(pull=True, egress=["0.0.0.0"]).env == {"A": "b"}
 
 
-def test_a_login_goes_to_one_registry_alone(home, private, tmp_path):
+def test_a_login_goes_to_one_registry_alone(new_home, private, tmp_path):
+    new_home()  # the daemon of `server` has logins of its own
     own, other = private[0], private[0].replace("127.0.0.1", "localhost")
     copies = "".join(f"COPY --from={each}/app:1 /word /\n" for each in (own, other))
     (tmp_path / "Dockerfile").write_text(f"FROM scratch\n{copies}")

@@ -1,7 +1,5 @@
 """Programs that put themselves in the background return, and go on there."""
 
-import pytest
-from support.images import image
 from support.ordinary_programs import outlives_the_parent_of_its_commands
 from support.programs import shell
 from support.waiting import until
@@ -23,10 +21,8 @@ DAEMONS = {  # by a pattern for the process that stays
 }
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_real_daemons(home):
-    sandbox = Sandbox.create(image=image("tools"))
+def test_real_daemons(home, tools):
+    sandbox = Sandbox.create(image=tools)
     shell(sandbox, "mkdir -p /run/sshd", user="root")
     for pattern, command in DAEMONS.items():
         result = sandbox.exec(command, user="root", timeout=60)

@@ -31,11 +31,6 @@ unsigned all(unsigned);
 REST = 'int main(void) { printf("%u", all(1)); }\n'
 
 
-@pytest.fixture(scope="module")
-def tools(shared_home):
-    return image("tools")
-
-
 @pytest.fixture
 def box(home, tools):
     return Sandbox.create(image=tools)

@@ -14,14 +14,14 @@ from support.waiting import refused, until
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from torpor import Approval, Image, Sandbox, Secret, Volume
+from torpor import Approval, Group, Image, Sandbox, Secret, Volume
 from torpor.routes.app import build_app
 from torpor.wire import AS_AGENT
 
 PRIVATE = "hunter2hunter2"
 
 # A new route is walked too, and is expected to refuse unless it is listed here.
-DESCRIBES = r"GET /sandboxes/\{sandbox\}"
+DESCRIBES = r"GET /sandboxes/\{sandbox\}|GET /groups/\{group\}(/checkpoints)?"
 # These work inside a sandbox, as a command could, or narrow it.
 USES = r"(E2B )?\w+ /sandboxes/\{sandbox\}/(files\b.*|contexts/.*|egress|network|recovery)"
 # The walk cannot name their subjects, or gives them no change to make, so other tests call them.
@@ -32,11 +32,15 @@ TESTED_APART = r"DELETE /sandboxes/\{sandbox\}/(checkpoints|listeners)/.*|PATCH 
 def world(server):
     """An admin's things: `wide` is beyond the agent's ceiling, and `narrow` is within it."""
     Secret.set("admins", "a value", hosts=["api.example.com"])
-    wide = Sandbox.create(name="wide", egress=["api.example.com"], secrets=["admins"], env={"PW": PRIVATE})
+    beyond = {"egress": ["api.example.com"], "secrets": ["admins"], "env": {"PW": PRIVATE}}
+    wide = Sandbox.create(name="wide", **beyond)
     wide.exec(f"echo {PRIVATE}")
     wide.run_code(f"{PRIVATE!r}")
     narrow = Sandbox.create(name="narrow", egress=[], env={"MODE": "shared"})
     Image.base().env({"MODE": "baked"}).build(name="plain")
+    for name, options in (("wide", beyond), ("narrow", {"egress": []})):
+        Sandbox.create(group=(group := Group.create(name=name)), **options)
+        group.checkpoint("9")  # as the walk calls whatever a path names second
     made = SimpleNamespace(
         agent=server.key("agent", egress=["api.example.com"]),
         wide=wide,
@@ -48,6 +52,7 @@ def world(server):
     made.things = {"sandboxes": wide.id, "checkpoints": wide.checkpoint("wide-point").id}
     made.things |= {
         "images": "plain",
+        "groups": "wide",
         "approvals": wide.ask("Go on?").id,
         "templates": made.things["checkpoints"],
     }
@@ -71,7 +76,7 @@ def websocket(server, path, key):
 
 
 def test_every_route_refuses_an_agent_a_sandbox_beyond_its_ceiling(server, world):
-    about = r".*\{(sandbox|checkpoint|approval)\}.*|E2B DELETE /templates/\{reference\}"
+    about = r".*\{(sandbox|group|checkpoint|approval)\}.*|E2B DELETE /templates/\{reference\}"
     routes = [route for route in WITH_E2B if fits(about, route)]
     before = world.wide.events()
     with server.http(world.agent) as agent:
@@ -97,7 +102,7 @@ def test_so_does_every_websocket(server, world):
     paths = [route.path for route in build_app(None).routes if not hasattr(route, "methods")]
     assert paths
     for path in paths:
-        with websocket(server, path.format(sandbox="wide", process="9"), world.agent) as socket:
+        with websocket(server, path.format(sandbox="wide", process=9, port=9), world.agent) as socket:
             assert json.loads(socket.recv(60))["error"]["code"] == "forbidden"
 
 
@@ -138,7 +143,7 @@ def test_no_route_shows_a_value_a_command_or_its_output(server, world, role):
 
 def test_every_route_refuses_an_agent_to_replace_or_delete_what_an_admin_made(server, world):
     things = {"sandboxes": "narrow", "checkpoints": "golden", "templates": "golden", "volumes": "admins"}
-    things |= {"secrets": "admins"}
+    things |= {"secrets": "admins", "groups": "narrow"}
     changing = [route for route in WITH_E2B if fits(r"(E2B )?(DELETE|PUT|PATCH) .*\{.*", route)]
     apart = rf"{USES}|{TESTED_APART}|.* /(images|volumecontent)/.*|E2B PUT /templates/.*"
     with server.http(world.agent) as agent:

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from support.images import image
 from support.waiting import until
 
 from torpor import Approval, Sandbox
@@ -97,10 +96,8 @@ def test_torpor_awake_lasts_as_long_as_its_command(sandbox):
     assert asleep(sandbox).wake_at is None
 
 
-@pytest.mark.slow  # it needs an image
-@pytest.mark.timeout(1200)
-def test_idle_postgresql_and_redis_fall_asleep(home):
-    sandbox = Sandbox.create(image=image("tools"))
+def test_idle_postgresql_and_redis_fall_asleep(home, tools):
+    sandbox = Sandbox.create(image=tools)
     sandbox.exec("pg_ctlcluster 15 main start && redis-server --daemonize yes", user="root", check=True)
     sandbox.update(idle_timeout=5)
     assert asleep(sandbox).wake_at is None

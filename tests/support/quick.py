@@ -1,7 +1,7 @@
 """Which tests are `slow`, and so left out of `scripts/test --quick`, although nobody has marked them."""
 
 # These need root or an installed tool, or start a daemon for one test.
-SLOW_FIXTURES = {"root", "browser", "seaweedfs", "new_home"}
+SLOW_FIXTURES = {"root", "browser", "seaweedfs", "new_home", "tools"}
 
 # Tests with a daemon or a guest cost about a second each, so only those in these files are quick.
 # They are a cross-section of the product: about one file for each feature.
