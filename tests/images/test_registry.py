@@ -110,6 +110,17 @@ def test_a_login_that_the_caller_gives(home, private):
     assert PASSWORD not in home.log()
 
 
+def test_a_login_goes_to_one_registry_alone(home, private, tmp_path):
+    own, other = private[0], private[0].replace("127.0.0.1", "localhost")
+    copies = "".join(f"COPY --from={each}/app:1 /word /\n" for each in (own, other))
+    (tmp_path / "Dockerfile").write_text(f"FROM scratch\n{copies}")
+    with refused("login_ambiguous"):
+        Image.from_dockerfile(tmp_path, username="me", password=PASSWORD).build()
+    with refused("registry_login_refused") as caught:
+        Image.from_dockerfile(tmp_path, username="me", password=PASSWORD, registry=own).build()
+    assert "line 3" in str(caught.value)
+
+
 class Front(Web):
     """A registry's public face, which sends its clients `elsewhere` for all but the first request."""
 
@@ -249,18 +260,6 @@ def test_a_pull_uses_the_hosts_proxy_mirror_and_authority(shared_home, private, 
                 with refused("egress_denied"):
                     recipe.build(pull=True)
                 assert recipe.build(pull=True, egress=["0.0.0.0"]).env == {"A": "b"}
-
-
-def test_a_login_goes_to_one_registry_alone(new_home, private, tmp_path):
-    new_home()  # the daemon of `server` has logins of its own
-    own, other = private[0], private[0].replace("127.0.0.1", "localhost")
-    copies = "".join(f"COPY --from={each}/app:1 /word /\n" for each in (own, other))
-    (tmp_path / "Dockerfile").write_text(f"FROM scratch\n{copies}")
-    with refused("login_ambiguous"):
-        Image.from_dockerfile(tmp_path, username="me", password=PASSWORD).build()
-    with refused("registry_login_refused") as caught:
-        Image.from_dockerfile(tmp_path, username="me", password=PASSWORD, registry=own).build()
-    assert "line 3" in str(caught.value)
 
 
 def test_an_ordinary_user_pulls_on_a_host_without_skopeo(shared_home, private, tmp_path):

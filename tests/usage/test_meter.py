@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import csv
 import datetime
@@ -101,6 +102,18 @@ async def test_a_step_of_the_clock_changes_no_interval(fake_home, step):
             await ending.terminate(host, record.id)
     assert min(used.active_seconds, used.resting_seconds) > 0
     assert used.active_seconds + used.resting_seconds < time.monotonic() - began
+
+
+async def test_a_past_stretch_of_a_rest_reads_the_same_while_the_rest_goes_on(fake_home):
+    async with fake_host(fake_home) as host:
+        record = await creating.create(host, creating.CreateRequest("default"))
+        await resting.pause(host, record.id)
+        since = host.clock.now() + 0.01
+        past = reports.Query("default", record.id, since=since, until=since + 0.03)
+        await asyncio.sleep(0.1)
+        readings = {(await reports.total(host, past)).resting_seconds for _ in range(100)}
+        await ending.terminate(host, record.id)
+    assert readings == {past.until - past.since}
 
 
 def test_grouping_by_label_and_period_and_csv_that_stays_text(new_home):

@@ -78,6 +78,7 @@ class ImageInfo(Value):
 
     @classmethod
     def from_json(cls, body: Mapping[str, Any]) -> ImageInfo:
+        """Build one from a server's reply."""
         check = body.get("healthcheck")
         return super().from_json({**body, "healthcheck": check and HealthCheck.from_json(check)})
 

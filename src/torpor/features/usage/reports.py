@@ -38,11 +38,12 @@ class Usage:
     cost: float = 0
     saved: float = 0  # what the resting time would have cost awake
 
-    def add_time(self, prices: Prices, row: Any, seconds: float, share: float) -> None:
-        """Add a `share` of an interval, or of a sum of like intervals."""
+    def add_time(self, prices: Prices, row: Any, seconds: float, part: float) -> None:
+        """Add `part` of the `seconds` of an interval, or of a sum of like intervals."""
         for_cpus = row.cpus * prices.price_vcpu_hour / 3600
         for_memory = row.memory_mb / 1024 * prices.price_gib_hour / 3600
         if row.state == State.RUNNING:
+            share = part / seconds if seconds else 1
             active = max(0, seconds - row.frozen_seconds) * share
             self.active_seconds += active
             self.frozen_seconds += seconds * share - active
@@ -51,8 +52,8 @@ class Usage:
             self.memory_cost += active * for_memory
             self.cost += active * (for_cpus + for_memory)
         elif row.state in RESTING:
-            self.resting_seconds += seconds * share
-            self.saved += seconds * share * (for_cpus + for_memory)
+            self.resting_seconds += part
+            self.saved += part * (for_cpus + for_memory)
 
     def add_storage(self, prices: Prices, byte_seconds: float) -> None:
         gb_hours = byte_seconds / 1e9 / 3600
@@ -140,8 +141,8 @@ def _pieces(
         start = ends
 
 
-def _share(row: Any, seconds: float, start: float, end: float) -> float:
-    return 1 if (start, end) == (row.started_at, row.started_at + seconds) else (end - start) / seconds
+def _part(row: Any, seconds: float, start: float, end: float) -> float:
+    return seconds if (start, end) == (row.started_at, row.started_at + seconds) else end - start
 
 
 class _Tally:
@@ -187,15 +188,15 @@ class _Tally:
                 sa.func.sum(each).label(each.name) for each in (c.seconds, c.frozen_seconds, c.cpu_seconds)
             )
             for row in self._connection.execute(sa.select(*like, *sums).where(*mine, inside).group_by(*like)):
-                self._row(row.sandbox_id, 0).add_time(meter.prices, row, row.seconds, 1)
+                self._row(row.sandbox_id, 0).add_time(meter.prices, row, row.seconds, row.seconds)
             mine = *mine, ~inside
         for row in self._connection.execute(table.select().where(*mine, _overlaps(query))):
             seconds = meter.seconds_of(row)
             for begins, start, end in _pieces(
                 query, self._by.period, row.started_at, row.started_at + seconds
             ):
-                share = _share(row, seconds, start, end)
-                self._row(row.sandbox_id, begins).add_time(meter.prices, row, seconds, share)
+                part = _part(row, seconds, start, end)
+                self._row(row.sandbox_id, begins).add_time(meter.prices, row, seconds, part)
 
     def _add_storage(self) -> None:
         query, period, now = self._query, self._by.period, self._host.clock.now()
@@ -257,7 +258,7 @@ async def timeline(host: Host, record: SandboxRecord, query: Query, limit: int) 
                             return found
                         found.append(Interval(state=row.state, ended_at=end))
                     found[-1].started_at = start
-                    found[-1].add_time(host.meter.prices, row, seconds, _share(row, seconds, start, end))
+                    found[-1].add_time(host.meter.prices, row, seconds, _part(row, seconds, start, end))
         return found
 
     await host.meter.catch_up(record.id)
