@@ -14,7 +14,7 @@ from support.in_process import fake_host
 from torpor.bench.paused_copies import copy_paused
 from torpor.daemon.middleware import wrap
 from torpor.features.auth.keys import Keys
-from torpor.features.egress import freezing
+from torpor.features.waiting import feature as waiting
 from torpor.routes.app import build_app
 
 FEW, MANY = 30, 600
@@ -114,7 +114,7 @@ async def test_the_daemon_keeps_nothing_for_a_sandbox_on_disk(fake_home):
     async with serving(fake_home) as (host, call):
         paused, running = await paused_one(call), (await call("POST", "/sandboxes", {}))["id"]
         await call("GET", f"/sandboxes/{running}/usage")
-        await asyncio.sleep(freezing._CALM_SECONDS)  # a timer names each new sandbox for this long
+        await asyncio.sleep(2 * waiting._ATTACHED_SECONDS)  # a timer names each new sandbox for a moment
         held = set(strings_in(host))
         assert (running in held, paused in held) == (True, False)
 

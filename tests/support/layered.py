@@ -20,7 +20,7 @@ def look(path):
         row.append(os.readlink(path))
     elif stat.S_ISREG(status.st_mode):
         with open(path, "rb") as file:
-            row += [status.st_size, hashlib.md5(file.read(80 << 20)).hexdigest()]
+            row += [status.st_size, hashlib.md5(file.read(min(status.st_size + 1, 80 << 20))).hexdigest()]
         row.append(inodes.setdefault((status.st_dev, status.st_ino), path))
     try:
         row += [os.getxattr(path, key).hex() for key in os.listxattr(path) if key.startswith("user.")]

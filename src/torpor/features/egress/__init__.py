@@ -2,5 +2,5 @@
 
 `feature` gives each sandbox its gateway, proxy and rules, through `adapters`, and `uplink` holds what they
 share. `denials` limits the events for refused connections. `requests` makes requests on a sandbox's behalf.
-`freezing` freezes a guest that only waits for a reply, and `waking` wakes a sleeping one when a reply comes.
+`waking` wakes a sleeping one when a reply comes.
 """
