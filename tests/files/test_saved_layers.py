@@ -85,6 +85,7 @@ def test_every_kind_of_file_is_as_it_was(home):
     assert sandbox.exec("ls /.torpor/image/.torpor/root").exit_code
 
 
+@pytest.mark.long
 def test_random_changes_survive_stops_and_show_in_a_diff(home):
     sandbox = layered()
     plain = Sandbox.create()
@@ -217,6 +218,7 @@ def test_a_repair_keeps_a_guest_on_a_layer_and_a_committed_image(new_home):
     assert [listing(restart(each)) for each in Sandbox.list(state="stopped")] == [before, before]
 
 
+@pytest.mark.long
 def test_the_layer_takes_at_most_half_a_disk_so_the_files_always_fit_again(home):
     sandbox = Sandbox.create(disk_mb=96)
     fill = (

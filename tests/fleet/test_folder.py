@@ -42,6 +42,7 @@ def test_a_browser_may_use_the_name_of_the_host_that_it_came_to(fleet):
         assert httpx.get(url, headers=headers).status_code == status
 
 
+@pytest.mark.long
 def test_gc_leaves_each_checkpoint_for_the_whole_delay(fleet):
     sandbox, deleted_at = fleet.create_on("a"), {}
     for point in (sandbox.checkpoint("first"), sandbox.checkpoint("second"), sandbox.checkpoint())[:2]:

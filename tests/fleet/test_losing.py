@@ -78,6 +78,7 @@ def test_one_yes_has_one_effect_through_a_move_and_a_lost_host(fleet):
         assert sandbox.process(process.id).wait(60).exit_code and server.seen == ["first", "last"]
 
 
+@pytest.mark.long
 def test_the_sdk_fails_over_from_a_host_that_falls_silent(fleet):
     made = fleet.create_on("a", recover=True)
     process = made.spawn("until [ -e /tmp/go ]; do sleep 0.2; done; echo went")

@@ -16,6 +16,7 @@ from torpor import Sandbox, wire
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_nomad_runs_three_hosts_and_restarts_a_killed_one(services, monkeypatch):
     with Home(TORPOR_POOL_SIZE="0") as home:
         home.root.chmod(0o711)

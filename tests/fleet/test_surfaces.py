@@ -64,6 +64,7 @@ def test_an_image_outlives_the_host_that_built_it(fleet, tmp_path):
     assert fleet.create_on("b", image="derived").files.read_text("/again") == secret
 
 
+@pytest.mark.long
 def test_e2bs_sdk(fleet, tmp_path):
     fleet.use("b")
     busybox_recipe(tmp_path).build("tiny")
@@ -73,6 +74,7 @@ def test_e2bs_sdk(fleet, tmp_path):
     subprocess.run(argv, env=env, check=True, timeout=400)
 
 
+@pytest.mark.long
 def test_the_console(fleet):
     sandbox = fleet.through("b", fleet.create_on("a", name="far"))
     sandbox.files.write("note", "written")

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
     [
         ("pip", "six", "python3 -c 'import six; print(six.PY3)'", "True"),
         ("apt", "hello", "hello", "Hello, world!"),
-        ("npm", "semver", "semver 1.2.3", "1.2.3"),
+        pytest.param("npm", "semver", "semver 1.2.3", "1.2.3", marks=pytest.mark.long),
     ],
 )
 def test_a_package_is_installed(home, kind, package, command, expected):

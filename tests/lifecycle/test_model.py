@@ -121,6 +121,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_random_moves(home, monkeypatch):
     monkeypatch.setattr(Lifecycle, "home", home)
     limits = settings(

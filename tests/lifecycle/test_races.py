@@ -111,6 +111,7 @@ def test_a_client_killed_in_mid_call_leaves_the_work_whole(new_home, call):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_twenty_clients_start_one_daemon(new_home):
     home = new_home()
     program = "from torpor.cli.app import request; input(); print(request('GET', '/daemon')['pid'])"

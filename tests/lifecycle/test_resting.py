@@ -7,6 +7,7 @@ from support.waiting import refused, until
 from torpor import Sandbox
 
 
+@pytest.mark.long
 def test_ten_rounds_through_both_tiers(home):
     sandbox = Sandbox.create(name="rounds", labels={"team": "a"}, env={"GREETING": "hi"}, idle_timeout=900)
     _, who = start_counter(sandbox)

@@ -12,6 +12,7 @@ def home(new_home, machines_home):
     return new_home(like=machines_home, **EMULATED, TORPOR_AUTOSAVE="4s")
 
 
+@pytest.mark.long
 def test_random_changes_come_back_exactly(home):
     autosaves.survives_random_changes(home, create(), seed=0, rounds=3)
 

@@ -49,6 +49,7 @@ def test_later_checkpoints_and_forks_cost_what_changed(new_home, machines_home):
     assert (add(fork, 0), digest(fork)) == ((3, who), content)
 
 
+@pytest.mark.long
 def test_a_machine_unpacks_the_layer_that_gvisor_mounts(home):
     source = layered(runtime="gvisor", disk_mb=256, memory_mb=256)
     source.exec(

@@ -10,6 +10,7 @@ from torpor import Group, Sandbox
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_microvm_and_a_gvisor_guest_keep_their_connection_in_a_fork(home):
     with Group.create() as group:
         machine, other = create(group=group, alias="machine"), Sandbox.create(group=group, alias="other")

@@ -71,6 +71,7 @@ def test_a_folder_of_the_host(home, tmp_path):
     check_writable(sandbox, project)
 
 
+@pytest.mark.long
 def test_a_volume_keeps_to_its_size(home):
     volume = Volume.create("small", size_mb=8)
     check_size(home, volume, sandbox := create(volumes={"/data": volume}))

@@ -13,6 +13,7 @@ from torpor.images.recipe import DEFAULT_PATH
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
+@pytest.mark.long
 def test_ordinary_programs_and_files_across_a_stop(home):
     """A start is a whole emulated boot, so everything that needs one is checked here."""
     sandbox = create(env={"PATH": f"/tools:{DEFAULT_PATH}"})

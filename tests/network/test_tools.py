@@ -87,6 +87,7 @@ def test_sudo_apt_get_install(sandbox, web, tmp_path, scheme, host):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_npm_and_nodes_fetch(sandbox, web, tmp_path):
     node.pack(Path(os.environ["TORPOR_TEST_TOOLS"], "conda/bin/node"), tmp_path / "node.tar")
     sandbox.exec(f"curl -fsS {web.url('/node.tar')} | tar -xC /tmp", check=True)

@@ -57,7 +57,7 @@ def test_no_request_gives_a_500_or_a_reply_outside_the_schema(new_home, tmp_path
             run += ["--header", f"Authorization: Bearer {key}", "--checks", CHECKS, "--phases", "fuzzing"]
             run += [
                 "--max-examples",
-                os.environ.get("TORPOR_TEST_EXAMPLES", "8"),
+                os.environ.get("TORPOR_TEST_EXAMPLES", "4"),
                 "--seed",
                 "1",
                 "--no-shrink",

@@ -1,5 +1,6 @@
 """Programs that put themselves in the background return, and go on there."""
 
+import pytest
 from support.ordinary_programs import outlives_the_parent_of_its_commands
 from support.programs import shell
 from support.waiting import until
@@ -21,6 +22,7 @@ DAEMONS = {  # by a pattern for the process that stays
 }
 
 
+@pytest.mark.long
 def test_real_daemons(home, tools):
     sandbox = Sandbox.create(image=tools)
     shell(sandbox, "mkdir -p /run/sshd", user="root")

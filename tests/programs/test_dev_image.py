@@ -26,6 +26,7 @@ for each in patch unzip xz less ssh rsync vi "$EDITOR"; do command -v "$each" > 
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_the_recipe_installs_node_and_uv(sandbox):
     step, settings = dev.RECIPE.steps
     sandbox.exec([*step.command[:4], "true"], user="root", check=True, timeout=900)  # in place of apt

@@ -59,6 +59,7 @@ def test_postgresql_under_load_is_sound_after_a_crash(new_home, tools):
     assert len(sums) == 1 and sums != {""}
 
 
+@pytest.mark.long
 def test_postgresql_commits_an_open_transaction(box):
     start_postgresql(box)
     shell(box, "psql -c 'create table notes (word text)'")
@@ -90,6 +91,7 @@ def test_redis_keeps_its_keys_and_a_subscriber(box):
         assert shell(each, "find . -name '*.rdb' -o -name '*.aof'") == ""
 
 
+@pytest.mark.long
 def test_gdb_steps_on_from_a_breakpoint(box):
     box.files.write("loop.c", LOOP)
     shell(box, "gcc -g -o loop loop.c")
@@ -117,6 +119,7 @@ def test_pdb_steps_on_from_a_breakpoint(sandbox):
         assert pdb.ask("continue", r"total is (\d+)\n") == "55"
 
 
+@pytest.mark.long
 def test_tmux_keeps_an_editors_unsaved_buffer(box):
     def shows(sandbox, text):
         until(lambda: text in sandbox.exec("tmux capture-pane -p").stdout, every=0.2)
@@ -139,6 +142,7 @@ def test_tmux_keeps_an_editors_unsaved_buffer(box):
         assert each.files.read_text("draft.txt") == f"typed before, and in the {name}\n"
 
 
+@pytest.mark.long
 def test_a_running_compile_gives_the_same_program(box):
     """One compiler is at work. The other waits mid-file on a FIFO, so the build cannot end too soon."""
     body = "for (unsigned i = 0; i < x % 64; i++) x = x * {0} + (x >> i % 7) / (i + {0}); return x;"

@@ -26,6 +26,7 @@ FORM = """<form onsubmit="sent = `${first.value} ${last.value} ${secret}`; retur
 CHROMIUM = "chromium-headless-shell --no-sandbox --disable-gpu --remote-debugging-pipe 3<&0 4>&1 &> log"
 
 
+@pytest.mark.long
 def test_vite_keeps_its_watcher_and_its_websocket(sandbox):
     def edit(box, word):
         box.files.write("app/main.js", f"console.log('{word}'); import.meta.hot.accept()")
@@ -72,6 +73,7 @@ def chromium(shared_home):
     return image("chromium")
 
 
+@pytest.mark.long
 def test_chromium_keeps_its_page_and_a_half_filled_form(home, chromium):
     box = Sandbox.create(image=chromium, egress=[], memory_mb=2048)
     box.files.write("form.html", FORM)

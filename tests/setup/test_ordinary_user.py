@@ -72,6 +72,7 @@ def test_doctor_boots_a_guest_and_leaves_nothing(user):
 
 
 @pytest.mark.timeout(1500)
+@pytest.mark.long
 def test_the_first_setup_needs_no_privilege():
     with OrdinaryHome(empty_cache=True) as user:
         first = user.cli("setup", "--json", timeout=1400)

@@ -23,6 +23,7 @@ def soak(out, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_thirty_days(new_home):
     month.run(new_home(**month.SETTINGS), report := mock.Mock())
     assert report.update.call_args.kwargs["resting_seconds"] == 30 * 86400

@@ -107,7 +107,7 @@ def test_a_damaged_chunk_names_all_that_it_affects_and_no_later_save_uses_it(hom
     assert (add(sandbox, 0), digest(sandbox)) == ((3, who), content)
 
 
-@pytest.mark.parametrize("encrypt", ["false", "true"])
+@pytest.mark.parametrize("encrypt", [pytest.param("false", marks=pytest.mark.long), "true"])
 def test_the_archive_takes_only_what_it_lacks_and_gives_back_what_is_shared_again(new_home, encrypt):
     home = new_home(TORPOR_AUTOSAVE="off", TORPOR_ARCHIVE_ENCRYPT=encrypt)
     sandbox, who = worked_in()
@@ -131,6 +131,7 @@ def test_the_archive_takes_only_what_it_lacks_and_gives_back_what_is_shared_agai
     assert sandbox.usage().stored_bytes < 1.15 * kept.added_bytes
 
 
+@pytest.mark.long
 def test_a_restored_backup_is_no_larger_than_its_home(home, new_home, tmp_path):
     sandbox, who = worked_in()
     made = steps(sandbox, 4)

@@ -89,6 +89,7 @@ def test_the_demo(home):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_bench_reports_ratios(home):
     rows = {
         row["name"]: row

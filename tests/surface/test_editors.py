@@ -163,6 +163,7 @@ def in_jedi(client_python, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "Async"], ids=["blocking", "async"])
+@pytest.mark.long
 def test_jedi(in_jedi, installed, prefix):
     for expression in VALUES:
         offered = {each.name for each in in_jedi(program(prefix, f"({expression}).")).complete()}
@@ -192,6 +193,7 @@ print(json.dumps([offered, shell.object_inspect("sb.pause")]))
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ipython_completes_on_live_objects(installed, sandbox, tmp_path):
     expected = {
         "sb.": torpor.Sandbox,

@@ -44,6 +44,7 @@ def test_a_failed_network_probe_names_the_modules(probe, module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", programs.PROGRAMS)
+@pytest.mark.long
 def test_a_program_that_the_host_lacks_is_fetched_and_works(name, tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "on_host", lambda _name: None)
     program = programs.ensure_program(config.cache(), name)
