@@ -46,7 +46,7 @@ def pytest_xdist_make_scheduler(config, log):
 def _no_tools_unless_slow(request):
     """Hide the installed tools from the quick tests, so that one which needs them fails in every run."""
     with pytest.MonkeyPatch.context() as patch:
-        if not any(map(request.node.get_closest_marker, ("slow", "long", "stress"))):
+        if not any(map(request.node.get_closest_marker, ("slow", "stress"))):
             patch.delenv("TORPOR_TEST_TOOLS", raising=False)
         yield
 

@@ -2,5 +2,5 @@
 
 `feature` gives each sandbox its gateway, proxy and rules, through `adapters`, and `uplink` holds what they
 share. `denials` limits the events for refused connections. `requests` makes requests on a sandbox's behalf.
-`waking` wakes a sleeping one when a reply comes.
+`waking` wakes a sleeping sandbox when a reply comes.
 """
