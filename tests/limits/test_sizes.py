@@ -180,6 +180,11 @@ def test_a_command_of_roots_that_passes_the_cap_is_killed(new_home):
     new_home(TORPOR_MAX_PROCESSES="40")
     sandbox = Sandbox.create()
     bystander = sandbox.spawn("sleep 120")
-    assert sandbox.exec(["python3", "-c", FORK, "80", "60"], user="root").exit_code == 137
+    done = sandbox.exec(["python3", "-c", FORK, "80", "60"], user="root")
+    assert (done.exit_code, done.killed_for, "limit of 40 processes" in done.reason) == (
+        137,
+        "processes",
+        True,
+    )
     assert until(lambda: events(sandbox, "process_limit"))[0]["command"] == "python3"
     assert sandbox.exec(f"kill -0 {bystander.pid}").exit_code == 0

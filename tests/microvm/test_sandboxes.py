@@ -113,7 +113,8 @@ def test_a_dead_machine_is_recovered(home):
 
 def test_the_guests_kernel_keeps_the_limits(sandbox):
     sandbox.update(memory_mb=128)
-    assert sandbox.exec(["python3", "-c", "b'x' * (160 << 20)"], timeout=300).exit_code == 137
+    done = sandbox.exec(["python3", "-c", "b'x' * (160 << 20)"], timeout=300)
+    assert (done.exit_code, done.killed_for, "128 MiB of memory" in done.reason) == (137, None, True)
     event = until(lambda: [each for each in sandbox.events() if each.kind == "out_of_memory"])[0]
     assert (event.data["command"], event.data["memory_mb"]) == ("python3", 128)
     assert "No space left" in sandbox.exec("fallocate -l 300M big").stderr

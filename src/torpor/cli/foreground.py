@@ -33,6 +33,8 @@ _COMPARING_SECONDS = 1
 def exit_code(info: ProcessInfo) -> int:
     if info.timed_out:
         print("torpor: the command timed out and was killed", file=sys.stderr)
+    elif info.reason and info.killed_for != "signal":  # that signal is usually the user's own Ctrl-C
+        print(f"torpor: {info.reason}", file=sys.stderr)
     return TIMED_OUT if info.timed_out else 1 if info.exit_code is None else info.exit_code
 
 

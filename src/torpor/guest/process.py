@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import spawning, startup, users
+from . import kills, spawning, startup, users
 from .agent import agent
 from .digest import Digest
 from .output import SEGMENT, STDERR, STDOUT, Output
@@ -40,6 +40,9 @@ class Process:
         self.timed_out = False
         self.has_input = False  # a terminal's output then holds what somebody typed
         self._signal: int | None = None
+        self._sent: set[int] = set()  # the signals that callers have sent to this run
+        self._launched_at = 0.0
+        self._ending: dict[str, str | None] = {}  # why its latest run ended
         self.is_service = bool(spec.get("service"))  # until it is killed, or ends for good
         self.started_at, self.ended_at = time.time(), 0.0
         self._on_change = on_change
@@ -75,6 +78,7 @@ class Process:
             "exit_code": self.exit_code if self.state == "exited" else None,
             "timed_out": self.timed_out,
             "signal": self._signal,
+            **self._explanation(),
             "restarts": self.restarts,
             "started_at": self.started_at,
             "ended_at": self.ended_at or None,
@@ -83,6 +87,14 @@ class Process:
             "generation": f"{agent.config.get('generation')}{self.recovery}",
             "printed": self.printed and str(self.printed),
         }
+
+    def _explanation(self) -> dict[str, str | None]:
+        """What Torpor has killed of this run so far, or else why the latest run ended."""
+        if self.state == "running":
+            so_far = kills.explain(self._mark, self._launched_at, failed=False)
+            if so_far["reason"]:
+                return so_far
+        return self._ending
 
     def mark_recovered(self, recovery: str) -> None:
         marker = b"\r\n[torpor: recovered]\r\n" if self.spec.get("pty") else b"[torpor: recovered]\n"
@@ -131,7 +143,7 @@ class Process:
                 command, user=user, cwd=self._cwd, env=env, stdio=stdio, mark=self._mark, terminal=path
             )
             ours.pop_all()
-        self.state = "running"
+        self.state, self._launched_at, self._sent = "running", time.monotonic(), set()
         for descriptor in (sink, *sources):
             os.set_blocking(descriptor, False)
         self.collector.attach(sources)
@@ -170,7 +182,7 @@ class Process:
             return self._launch()
         except CallError as error:
             self._record(STDERR, f"torpor: {error.message}\n".encode(errors="replace"))
-            self.exit_code = 127
+            self.exit_code, self._ending = 127, {}
             return None
 
     async def _supervise(self, status: asyncio.Future[int] | None) -> None:
@@ -180,9 +192,17 @@ class Process:
             if status is not None:
                 if self.spec.get("timeout") and not await ends_within(status, self.spec["timeout"]):
                     self.timed_out = True
+                    late = (
+                        f"It was killed at its timeout of {self.spec['timeout']:g} s. Give it a longer one."
+                    )
+                    kills.note(self._mark, "timeout", late)
                     await spawning.kill_family(self._mark, self.pid)
                 self.exit_code = spawning.exit_code(ending := await status)
                 self._signal = os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else None
+                if (number := self.exit_code - 128) in self._sent:
+                    sent = f"A call to kill it sent signal {number} ({signal.strsignal(number)})."
+                    kills.note(self._mark, "signal", sent)
+                self._ending = kills.explain(self._mark, self._launched_at, failed=self.exit_code != 0)
                 self._input.close()
                 self.collector.detach()
             if not self.is_service or agent.config.get("halt"):  # a copy, from which only files are taken
@@ -213,6 +233,7 @@ class Process:
 
     async def signal(self, number: int) -> None:
         """Signal the process group. SIGKILL goes to every descendant instead, and is waited for."""
+        self._sent.add(number)
         self._notify()
         if number == signal.SIGKILL:
             await spawning.kill_family(self._mark, self.pid if self.state == "running" else None)

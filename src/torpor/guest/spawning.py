@@ -211,15 +211,16 @@ class ProcessStat(NamedTuple):
     mark: int
 
 
+def stat_of(pid: int, *, zombies: bool = False) -> ProcessStat | None:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        fields = file.read(4096).rpartition(b") ")[2].split()
+        if zombies or fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
+            return ProcessStat(pid, int(fields[1]), int(fields[3]), int(fields[22]))
+    return None
+
+
 def list_processes(*, zombies: bool = False) -> Iterator[ProcessStat]:
-    for pid in program_pids():
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                fields = file.read(4096).rpartition(b") ")[2].split()
-            if zombies or fields[0] != b"Z" or int(fields[17]) > 1:  # a zombie leader may have living threads
-                yield ProcessStat(pid, int(fields[1]), int(fields[3]), int(fields[22]))
-        except (OSError, IndexError):
-            continue
+    return (found for pid in program_pids() if (found := stat_of(pid, zombies=zombies)))
 
 
 def family(mark: int, leader: int | None) -> set[int]:

@@ -71,6 +71,10 @@ class ProcessInfo(Value):
     """The offset just past its newest output."""
     generation: str
     """A mark that changes when the sandbox goes back in time, after which old offsets do not hold."""
+    killed_for: str | None = None
+    """Why Torpor killed it, or a process that it started: `memory`, `processes`, `timeout` or `signal`."""
+    reason: str | None = None
+    """What Torpor knows of its end, such as which program was killed at which limit, and what to do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +103,10 @@ class Result:
     """Whether its timeout ended it."""
     truncated: bool
     """Whether the start of its output was dropped."""
+    killed_for: str | None = None
+    """Why Torpor killed it, or a process that it started: `memory`, `processes`, `timeout` or `signal`."""
+    reason: str | None = None
+    """What Torpor knows of its end, such as which program was killed at which limit, and what to do."""
 
     @functools.cached_property
     def stdout(self) -> str:
@@ -187,7 +195,7 @@ class OutputTail:
             raise UnavailableError(message, code="connection_lost")
         stdout, stderr = (b"".join(pieces)[-KEPT_BYTES:] for pieces in self._pieces.values())
         truncated = len(stdout) + len(stderr) < info.output_end
-        return Result(info.exit_code, stdout, stderr, info.timed_out, truncated)
+        return Result(info.exit_code, stdout, stderr, info.timed_out, truncated, info.killed_for, info.reason)
 
 
 async def _collect(output: AsyncGenerator[ProcessInfo | Chunk, None]) -> Result:
@@ -331,8 +339,9 @@ class ProcessCalls(SandboxHandle):
             )
         if check and (result.exit_code or result.timed_out):
             how = "timed out" if result.timed_out else f"exited with {result.exit_code}"
+            why = f"\n{result.reason}" if result.reason and not result.timed_out else ""
             error = CommandError(
-                f"{command!r:.200} {how}: {result.stderr[-2000:].strip()}", sandbox_id=self.id
+                f"{command!r:.200} {how}: {result.stderr[-2000:].strip()}{why}", sandbox_id=self.id
             )
             error.result = result
             raise error

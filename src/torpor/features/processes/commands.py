@@ -82,6 +82,12 @@ class ProcessInfo(BaseModel):
     output_start: int
     output_end: int
     generation: str
+    killed_for: str | None = Field(
+        default=None,
+        description="Why Torpor killed it, or a process that it started: "
+        "`memory`, `processes`, `timeout` or `signal`.",
+    )
+    reason: str | None = Field(default=None, description="What Torpor knows of its end, and what to do.")
     joined: bool = Field(default=False, exclude=True)  # a repeated key found it already started
     signal: int | None = Field(default=None, exclude=True)  # the one that ended it
     env: dict[str, str] = Field(default={}, exclude=True)  # what its call added; only in `listed`

@@ -8,6 +8,7 @@ import os
 import re
 from typing import Any
 
+from .. import kills
 from ..agent import agent
 from ..spawner_client import spawner
 from ..streams import CallError
@@ -33,8 +34,9 @@ def _read(messages: int) -> None:
     with contextlib.suppress(OSError):  # there are no more, or some were overwritten
         while True:
             if found := _KILLED.search(os.read(messages, 8192)):
-                victim = {"command": found[1].decode(errors="replace"), "bytes": int(found[2]) << 10}
-                agent.background(_report(victim))
+                program, size = found[1].decode(errors="replace"), int(found[2]) << 10
+                kills.note_memory(None, program, size)  # the kernel's pid is of another namespace
+                agent.background(_report({"command": program, "bytes": size}))
 
 
 async def _report(victim: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import os
 import signal
 from typing import Any
 
-from .. import spawning
+from .. import kills, spawning
 from ..agent import agent
 from ..spawner_client import program_pids
 from ..streams import Stream
@@ -55,6 +55,8 @@ async def kill_largest(stream: Stream) -> dict[str, Any]:
         return {}
     victim = _describe(pid) | {"bytes": sizes[pid]}
     _dying.add(pid)
+    if found := spawning.stat_of(pid):
+        kills.note_memory(found.mark, str(victim["command"]), sizes[pid])
     spawning.send_signal(pid, signal.SIGKILL)
     return victim
 
@@ -67,5 +69,10 @@ async def cap_processes(stream: Stream) -> dict[str, Any]:
         return {}
     mark, count = collections.Counter(one.mark for one in everyone).most_common(1)[0]
     victim = _describe(min(one.pid for one in everyone if one.mark == mark)) | {"processes": count}
+    reason = (
+        f"The sandbox passed its limit of {agent.config['max_processes']} processes, "
+        f"so the command that had the most, {count}, was killed. Run fewer at once."
+    )
+    kills.note(mark, "processes", reason)
     await spawning.kill_family(mark, None)
     return victim
