@@ -128,13 +128,12 @@ class Host:
                 return found
             return sandboxes.named(connection, project_id, reference)
 
-        if (
-            reference.isascii()
-            and reference.isprintable()
-            and (record := await self.records.read_inline(look))
-        ):
+        if not (reference.isascii() and reference.isprintable()):
+            raise not_found(reference)
+        if record := await self.records.read_inline(look):
             return record
-        raise not_found(reference)
+        former = await self.records.read(lambda c: sandboxes.last_named(c, project_id, reference))
+        raise not_found(reference, former)
 
 
 @contextlib.contextmanager

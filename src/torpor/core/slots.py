@@ -13,7 +13,7 @@ from torpor.channel import Channel
 from torpor.core.guest import Guest
 from torpor.core.waits import Waits
 from torpor.errors import NotFoundError
-from torpor.records.sandboxes import SandboxRecord
+from torpor.records.sandboxes import SandboxRecord, State
 
 
 class OvertakenError(Exception):
@@ -53,8 +53,13 @@ class Slot:
         return self._changed
 
 
-def not_found(reference: str) -> NotFoundError:
-    message = f"there is no sandbox {reference[:80]!r}; `torpor ls` or Sandbox.list() shows those that exist"
+def not_found(reference: str, former: SandboxRecord | None = None) -> NotFoundError:
+    """The error for an unknown id or name. `former` is the last sandbox that had the name."""
+    message = f"there is no sandbox {reference[:80]!r}"
+    if former is not None and former.state is State.TERMINATED:
+        message += f": {former.id} had that name, and was terminated"
+        message += f" ({former.reason})" if former.reason else ""
+    message += "; `torpor ls` or Sandbox.list() shows those that exist"
     return NotFoundError(message, code="sandbox_not_found")
 
 

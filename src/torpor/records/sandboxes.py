@@ -184,6 +184,13 @@ def named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecor
     return found[0] if found else None
 
 
+def last_named(connection: sa.Connection, project_id: str, name: str) -> SandboxRecord | None:
+    """The newest sandbox with this name, even a terminated one."""
+    query = table.select().where(table.c.project_id == project_id, table.c.name == name)
+    row = connection.execute(query.order_by(table.c.number.desc()).limit(1)).first()
+    return _from_row(row) if row else None
+
+
 def insert(connection: sa.Connection, record: SandboxRecord) -> SandboxRecord:
     refuse_taken_name(connection, record.project_id, record.name, record.id)
     values = _to_row({key: value for key, value in vars(record).items() if key != "number"})
