@@ -1,49 +1,26 @@
 """`torpor mcp`, driven by the official client."""
 
 import base64
-import contextlib
 import json
-import os
 import re
 import subprocess
-import sys
 
 import httpx
 import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from support.homes import TORPOR
+from support.mcp_client import Model, conversation, in_process
 from support.waiting import refused, until
 
 from torpor import Approval, Sandbox
+from torpor.mcp.server import serve_http
 from torpor.mcp.toolbox import PAGE, as_agent
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 )
-
-
-class Model:
-    def __init__(self, client):
-        self.client = client
-
-    async def __call__(self, tool, **arguments):
-        reply = await self.client.call_tool(tool, arguments)
-        assert not reply.is_error, reply.content
-        return reply.structured_content or "".join(getattr(part, "text", "") for part in reply.content)
-
-    async def error(self, tool, **arguments):
-        reply = await self.client.call_tool(tool, arguments)
-        assert reply.is_error
-        return reply.content[0].text
-
-
-@contextlib.asynccontextmanager
-async def conversation(**options):
-    server = StdioServerParameters(command=sys.executable, args=[*TORPOR[1:], "mcp"], env=dict(os.environ))
-    async with Client(server, **options) as client:
-        yield Model(client)
 
 
 async def test_a_task_over_two_conversations(home):
@@ -60,6 +37,9 @@ async def test_a_task_over_two_conversations(home):
                 "list_processes",
                 "read_output",
                 "read_file",
+                "search_files",
+                "list_groups",
+                "list_group_checkpoints",
                 "check_approval",
             )
         }
@@ -155,11 +135,51 @@ async def test_a_model_asks_but_cannot_decide_or_widen(home):
         assert (answer["status"], answer["comment"]) == ("approved", "go on")
 
 
+async def test_every_tool_refuses_an_unknown_argument(home):
+    before = Sandbox.list()
+    async with in_process() as model:
+        tools = (await model.client.list_tools()).tools
+        assert {tool.input_schema["additionalProperties"] for tool in tools} == {False}
+        for tool in tools:
+            said = await model.error(tool.name, ctx=1, memory=512)
+            assert "no argument 'ctx', 'memory'" in said
+            assert all(name in said for name in tool.input_schema["properties"])
+    assert Sandbox.list() == before
+
+
+def check_origins(url, key):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+    keyed = {"authorization": f"Bearer {key}", "accept": "application/json, text/event-stream"}
+    own, port = url.removesuffix("/mcp"), httpx.URL(url).port
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        others = ["null", "", "http://app.test", "https://app.test.other.test", "http://127.0.0.1:1"]
+        rebound = {"origin": f"http://other.test:{port}", "host": f"other.test:{port}"}
+        for headers in [rebound, *({"origin": each} for each in others)]:
+            for method, more in (("POST", keyed), ("POST", {}), ("GET", keyed), ("OPTIONS", {})):
+                reply = http.request(method, url, json=body, headers=headers | more)
+                assert (reply.status_code, reply.json()["error"]["code"]) == (403, "wrong_origin")
+        for origin in (own, "https://app.test"):
+            reply = http.post(url, json=body, headers=keyed | {"origin": origin})
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, origin)
+            assert http.post(url, json=body, headers={"origin": origin}).status_code == 401
+        asked = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        assert http.options(url, headers=asked | {"origin": "https://app.test"}).status_code == 200
+
+
+@pytest.mark.parametrize("origin", ["*", "app.test", "https://app.test/page", "https://*.test"])
+def test_what_is_not_an_origin_cannot_be_allowed(origin):
+    with refused("invalid_argument"):
+        serve_http("127.0.0.1:0", None, None, lambda url: pytest.fail(url), None, origins=[origin])
+
+
 @pytest.mark.slow
-async def test_over_http_each_caller_needs_a_key_and_has_its_project(sandbox, home):
+async def test_over_http_each_caller_needs_a_key_and_an_allowed_origin_and_has_its_project(sandbox, home):
     key = home.json("key", "create", "--project", "elsewhere")["key"]
     with subprocess.Popen(
-        [*TORPOR, "mcp", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True
+        [*TORPOR, "mcp", "--listen", "127.0.0.1:0", "--allow-origin", "HTTPS://App.test:443/"],
+        stdout=subprocess.PIPE,
+        text=True,
     ) as server:
         try:
             url = server.stdout.readline().strip()
@@ -167,6 +187,7 @@ async def test_over_http_each_caller_needs_a_key_and_has_its_project(sandbox, ho
                 assert (
                     httpx.post(url, json={}, headers=headers, trust_env=False, timeout=60).status_code == 401
                 )
+            check_origins(url, key)
             http = httpx2.AsyncClient(
                 headers={"authorization": f"Bearer {key}"}, trust_env=False, timeout=120
             )

@@ -1,5 +1,7 @@
-"""Tools that read, write and edit files."""
+"""Tools that read, search, write and edit files."""
 
+import importlib.resources
+import json
 import posixpath
 from typing import Annotated
 
@@ -7,11 +9,16 @@ from mcp.server.mcpserver import Context, Image
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
+from torpor import AsyncSandbox
+from torpor.mcp import endings
 from torpor.mcp.toolbox import PAGE, SandboxRef, cut_in_middle, find, text_of, tool, whole_characters
 
 _MAX_PICTURE = 4 << 20
 _MAX_EDITED = 8 << 20
 _MAX_LINKS = 40
+_MAX_PATTERN = 4096
+_LINES_SECONDS = 50
+_PYTHON = "/.torpor/python/bin/python3"  # the guest agent's, which is there in any image
 
 Path = Annotated[str, Field(description="A relative one starts in /home/user.")]
 
@@ -23,15 +30,44 @@ def _picture_format(start: bytes) -> str | None:
     return next((kind for kind, mark in marks.items() if start.startswith(mark)), None)  # type: ignore[arg-type]
 
 
+async def _scan(
+    sandbox: AsyncSandbox, job: str, path: str, timeout: float, late: str, **options: object
+) -> str:
+    """Run a job of the program `_scan` in the sandbox. `late` says what to do if it reaches its timeout.
+
+    It runs as root, as the other calls on files do.
+    """
+    request = json.dumps({"path": (await sandbox.files.stat(path)).path, "room": PAGE, **options})
+    program = importlib.resources.files("torpor.mcp").joinpath("_scan.py").read_bytes()
+    argv = [_PYTHON, "-ISu", "-", job, request]
+    done = await sandbox.exec(argv, cwd="/", user="root", stdin=program, timeout=timeout)
+    text = text_of(done.stdout_bytes[: 4 * PAGE])  # a byte that is not UTF-8 has become three
+    if done.timed_out:
+        return f"{text}[... stopped after {timeout:g} s; {late} ...]"
+    if done.exit_code or done.truncated:
+        why = endings.explanation(done) or done.stderr[-1000:].strip()
+        raise ToolError(why or "The reply was lost. Tell the user that the host's disk may be full.")
+    return text
+
+
 @tool(read_only=True)
 async def read_file(
     ctx: Context,
     sandbox: SandboxRef,
     path: Path,
     offset: Annotated[int | None, Field(ge=0, description="Read one page from this byte.")] = None,
+    start_line: Annotated[int | None, Field(ge=1, description="The first line to read, from 1.")] = None,
+    end_line: Annotated[int | None, Field(ge=1, description="The last line to read.")] = None,
 ) -> str | Image:
-    """Read a text file, or look at a picture. A long file is cut in the middle; `offset` pages through it."""
-    files = (await find(ctx, sandbox)).files
+    """Read a text file, or look at a picture. A long file is cut in the middle, unless you give a range.
+
+    In a range of lines, each line begins with its number and a tab, which are not in the file.
+    """
+    if (start_line or end_line) and offset:
+        raise ToolError("Give offset or a range of lines, not both.")
+    if start_line and end_line and end_line < start_line:
+        raise ToolError(f"end_line={end_line} is before start_line={start_line}.")
+    files = (found := await find(ctx, sandbox)).files
     data = await files.read(path, offset=offset or 0, length=PAGE + 1)
     if not offset and (kind := _picture_format(data)):
         if len(data := await files.read(path, length=_MAX_PICTURE + 1)) > _MAX_PICTURE:
@@ -39,6 +75,9 @@ async def read_file(
         return Image(data=data, format=kind)
     if b"\0" in data:
         raise ToolError("This is a binary file. Use exec with `file`, `od` or a program that reads it.")
+    if start_line or end_line:
+        late = "use offset, which reads from any byte at once"
+        return await _scan(found, "lines", path, _LINES_SECONDS, late, first=start_line or 1, last=end_line)
     if len(data) <= PAGE:
         return text_of(data)
     if offset is not None:
@@ -53,6 +92,37 @@ async def read_file(
     tail = await files.read(path, offset=max(size - PAGE // 2, len(head)), length=PAGE // 2)
     return cut_in_middle(
         head, tail, max(0, size - len(head) - len(tail)), f"call read_file with offset={len(head)}"
+    )
+
+
+@tool(read_only=True)
+async def search_files(
+    ctx: Context,
+    sandbox: SandboxRef,
+    pattern: Annotated[
+        str | None,
+        Field(
+            max_length=_MAX_PATTERN, description="A Python regular expression. Without it, files are listed."
+        ),
+    ] = None,
+    path: Annotated[str, Field(description="A folder or a file. By default /home/user.")] = ".",
+    glob: Annotated[
+        str | None,
+        Field(max_length=_MAX_PATTERN, description="Only such files, as in `*.py` or `src/**/*.{js,ts}`."),
+    ] = None,
+    literal: Annotated[bool, Field(description="Take the pattern as plain text.")] = False,
+    ignore_case: bool = False,
+    limit: Annotated[int, Field(ge=1, le=1000, description="The most results.")] = 100,
+    timeout: Annotated[float, Field(gt=0, le=600, description="Seconds after which it stops.")] = 30,
+) -> str:
+    """Find the lines that match a pattern, as `path:line:text`, or find files by name.
+
+    It skips binary files, links, and the folders .git, .venv and node_modules unless `path` is in one.
+    """
+    options = {"pattern": pattern, "glob": glob, "literal": literal, "ignore_case": ignore_case}
+    late = "narrow path or glob, simplify the pattern, or give a longer timeout"
+    return await _scan(
+        await find(ctx, sandbox), "search", path, timeout, late, shown=path, limit=limit, **options
     )
 
 

@@ -6,10 +6,12 @@ import secrets
 from typing import Annotated, Any
 
 from mcp.server.mcpserver import Context, Image
+from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
-from torpor import AsyncProcess, ProcessInfo, WaitTimeoutError
-from torpor.mcp.toolbox import PAGE, SandboxRef, cut_in_middle, find, text_of, tool, whole_characters
+from torpor import AsyncProcess, ProcessInfo, TorporError, WaitTimeoutError
+from torpor.mcp import endings
+from torpor.mcp.toolbox import PAGE, SandboxRef, cut_in_middle, explain, find, text_of, tool, whole_characters
 from torpor.sdk import processes
 from torpor.sdk.processes import Chunk, start_body
 
@@ -20,9 +22,24 @@ Cwd = Annotated[str | None, Field(description="By default the user's home, /home
 
 
 def _status(info: ProcessInfo) -> str:
-    if info.state != "exited":
-        return f"process {info.name or info.id} is {info.state}"
-    return f"exit code {info.exit_code}" + (", killed at its timeout" if info.timed_out else "")
+    if info.state == "exited":
+        return f"exit code {info.exit_code}"
+    restarts = f" after {info.restarts} restart{'s' * (info.restarts > 1)}" if info.restarts else ""
+    return f"process {info.name or info.id} is {info.state}{restarts}"
+
+
+def _line(note: str) -> str:
+    return f"[{note}]\n" if note else ""
+
+
+async def _find_process(ctx: Context, sandbox: str, process: str) -> AsyncProcess:
+    found = await find(ctx, sandbox)
+    try:
+        return await found.process(process)
+    except TorporError as error:
+        if error.code == "process_not_found" and (why := await endings.last_replacement(found)):
+            raise ToolError(f"{explain(error)} {why}") from error
+        raise
 
 
 @tool(destructive=True, open_world=True)
@@ -46,25 +63,35 @@ async def exec(
         "body": body,
         "key": secrets.token_hex(16),
     }
-    head, tail = bytearray(), bytearray()
-    async with contextlib.aclosing(
-        processes.read_output(found._client, found._path, first, {"owner": True})
-    ) as items:
-        async for item in items:
-            if isinstance(item, Chunk):
-                space = PAGE // 2 - len(head)
-                head += item.data[:space]
-                tail += item.data[space:]
-                del tail[: -PAGE // 2]
-            else:
-                info = item
+    head, tail, info = bytearray(), bytearray(), None
+    try:
+        async with contextlib.aclosing(
+            processes.read_output(found._client, found._path, first, {"owner": True})
+        ) as items:
+            async for item in items:
+                if isinstance(item, Chunk):
+                    space = PAGE // 2 - len(head)
+                    head += item.data[:space]
+                    tail += item.data[space:]
+                    del tail[: -PAGE // 2]
+                else:
+                    info = item
+    except TorporError as error:
+        if info is None:
+            raise
+        last = text_of(bytes(head + tail)[-PAGE // 2 :])
+        said = endings.cut_off(error, info.id) + (last and f"\nIts last output:\n{last}")
+        raise ToolError(said) from error
+    assert info is not None
+    beside = await endings.kills_during(found, "exec") if info.exit_code and not info.reason else ""
+    status = f"{_status(info)}\n{_line(beside or endings.explanation(info))}"
     if info.output_end <= len(head) + len(tail):
-        return f"{_status(info)}\n{text_of(bytes(head + tail))}"
+        return status + text_of(bytes(head + tail))
     start = whole_characters(bytes(head))
-    how = f'call read_output with process="{info.id}" and offset={len(start)}'
-    return (
-        f"{_status(info)}\n{cut_in_middle(start, bytes(tail), info.output_end - len(start) - len(tail), how)}"
-    )
+    how = f'call read_output with process="{info.id}" and offset={max(len(start), info.output_start)}'
+    if info.output_start > len(start):
+        how += ", since what came before that is no longer kept"
+    return status + cut_in_middle(start, bytes(tail), info.output_end - len(start) - len(tail), how)
 
 
 @tool(destructive=True, open_world=True)
@@ -100,7 +127,7 @@ async def read_output(
     wait: Annotated[float, Field(ge=0, le=300, description="Seconds to wait first for it to exit.")] = 0,
 ) -> str:
     """Read a page of a process's output, and see whether it still runs. The reply gives the next offset."""
-    found = await (await find(ctx, sandbox)).process(process)
+    found = await _find_process(ctx, sandbox, process)
     if wait:
         with contextlib.suppress(WaitTimeoutError):
             await found.wait(wait)
@@ -108,7 +135,10 @@ async def read_output(
     start, data = await _page(found, offset)
     end = start + len(data)
     more = f"; {info.output_end - end} bytes follow" if info.output_end > end else ""
-    return f"{_status(info)}; bytes {start} to {end}{more}; next offset={end}\n{text_of(data)}"
+    notes = _line(endings.explanation(info))
+    if 0 <= offset < start:
+        notes += _line(f"The output before byte {start} is no longer kept. Send long output to a file.")
+    return f"{_status(info)}; bytes {start} to {end}{more}; next offset={end}\n{notes}{text_of(data)}"
 
 
 @tool(read_only=True)
@@ -125,6 +155,8 @@ async def list_processes(ctx: Context, sandbox: SandboxRef) -> dict[str, Any]:
             "state": each.state,
             "exit_code": each.exit_code,
         }
+        | ({"restarts": each.restarts} if each.restarts else {})
+        | ({"reason": why} if (why := endings.explanation(each)) else {})
         for each in found[-50:]
     ]
     return {"processes": rows}
@@ -135,14 +167,14 @@ async def write_input(
     ctx: Context, sandbox: SandboxRef, process: ProcessRef, text: str, close: bool = False
 ) -> str:
     """Send text to a process's standard input. End it with a newline to send a line."""
-    await (await (await find(ctx, sandbox)).process(process)).write(text, close=close)
+    await (await _find_process(ctx, sandbox, process)).write(text, close=close)
     return "sent"
 
 
 @tool(destructive=True)
 async def kill_process(ctx: Context, sandbox: SandboxRef, process: ProcessRef) -> str:
     """Kill a process and all that it has started. Its output stays readable."""
-    await (await (await find(ctx, sandbox)).process(process)).kill()
+    await (await _find_process(ctx, sandbox, process)).kill()
     return "killed"
 
 
@@ -151,9 +183,7 @@ async def run_code(
     ctx: Context,
     sandbox: SandboxRef,
     code: str,
-    timeout: Annotated[
-        float, Field(gt=0, description="Seconds until it is interrupted. Variables stay.")
-    ] = 120,
+    timeout: Annotated[float, Field(gt=0, description="Seconds until it is interrupted.")] = 120,
 ) -> list[str | Image]:
     """Run Python in an interpreter that keeps its variables between calls, as a notebook does.
 
@@ -163,7 +193,8 @@ async def run_code(
     done = await found.run_code(code, timeout=timeout)
     parts = [done.stdout, done.stderr, *(each.text or "" for each in done.results)]
     parts += [done.error.traceback or str(done.error)] if done.error else []
-    parts += ["It was interrupted at its timeout."] if done.timed_out else []
+    parts += [endings.CELL_TIMED_OUT] if done.timed_out else []
+    parts += [_line(await endings.kills_during(found, "run_code"))]
     data = "\n".join(part.rstrip("\n") for part in parts if part).encode(errors="replace")
     text = text_of(data) or "(no output)"
     if len(data) > PAGE:

@@ -1,20 +1,33 @@
 """Tools for a sandbox's life, its ports and its approvals."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
-from torpor import AsyncApproval, AsyncSandbox, SandboxInfo
+from torpor import AsyncApproval, AsyncSandbox, ConflictError, SandboxInfo
+from torpor.mcp.groups import find_group
 from torpor.mcp.toolbox import SandboxRef, client_of, find, tool
 from torpor.sdk.values import segment
 
 _LISTED = 100
+_SHOWN = (
+    *("id", "name", "state", "image", "cpus", "memory_mb", "disk_mb", "egress", "expires_at"),
+    *("reason", "warning", "source_id", "by_agent", "group_id", "alias", "ports"),
+)
+_SHOWN_UNLESS_EMPTY = ("secrets", "applied", "pending")
+
+Limit = float | Literal["never"] | None
 
 
 def _summary(info: SandboxInfo) -> dict[str, Any]:
-    shown = ("id", "name", "state", "image", "egress", "reason", "source_id", "by_agent")
-    return {field: value for field in shown if (value := getattr(info, field)) is not None}
+    shown = {field: value for field in _SHOWN if (value := getattr(info, field)) is not None}
+    return shown | {field: value for field in _SHOWN_UNLESS_EMPTY if (value := getattr(info, field))}
+
+
+def _given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @tool()
@@ -29,19 +42,81 @@ async def create_sandbox(
     ] = "base",
     cpus: float = 1,
     memory_mb: int = 1024,
+    disk_mb: int = 10240,
     env: dict[str, str] | None = None,
     egress: Annotated[list[str] | None, Field(description="Allow only these hosts. [] allows none.")] = None,
     secrets: Annotated[list[str] | None, Field(description="Names of secrets that your key may use.")] = None,
+    group: Annotated[str | None, Field(description="The name or id of a group for it to join.")] = None,
+    alias: Annotated[
+        str | None, Field(description="Its host name for the other members. By default, its name.")
+    ] = None,
+    ports: Annotated[
+        list[int] | None, Field(description="The ports that the other members may reach. By default, all.")
+    ] = None,
 ) -> dict[str, Any]:
     """Create an isolated Linux computer, or return the one that already has this name.
 
     It keeps its files and running processes between conversations, and sleeps at no cost while unused.
     """
-    options = {"name": name, "env": env, "egress": egress, "secrets": secrets, "if_exists": name and "get"}
-    body = {"image": image, "cpus": cpus, "memory_mb": memory_mb} | {
-        k: v for k, v in options.items() if v is not None
-    }
-    return _summary(SandboxInfo.from_json(await client_of(ctx).json("POST", "/sandboxes", body)))
+    group_id = None if group is None else (await find_group(ctx, group)).id
+    body = _given(name=name, image=image, cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, env=env)
+    body |= _given(egress=egress, secrets=secrets, group=group_id, alias=alias, ports=ports)
+    reply = await client_of(ctx).json("POST", "/sandboxes", body | _given(if_exists=name and "get"))
+    info = SandboxInfo.from_json(reply)
+    if group_id not in (None, info.group_id):
+        raise ToolError(
+            f"A sandbox named {name!r} exists outside that group, and only a new sandbox can join one. "
+            "Give another name, and the host name that you want as alias."
+        )
+    return _summary(info) | _given(created=reply.get("created"))
+
+
+@tool(destructive=True)
+async def update(
+    ctx: Context,
+    sandbox: SandboxRef,
+    name: str | None = None,
+    cpus: float | None = None,
+    memory_mb: Annotated[int | None, Field(description="Less than is in use kills processes.")] = None,
+    disk_mb: int | None = None,
+    env: Annotated[
+        dict[str, str | None] | None,
+        Field(description="Variables to set for new commands. The others stay, and null removes one."),
+    ] = None,
+    secrets: Annotated[
+        list[str] | None, Field(description="The names of all the secrets that it should have.")
+    ] = None,
+    ttl: Annotated[Limit, Field(description="Seconds from now until it is terminated.")] = None,
+    idle_timeout: Annotated[Limit, Field(description="Idle seconds until it sleeps.")] = None,
+) -> dict[str, Any]:
+    """Change the given settings of a sandbox. Its files and processes stay.
+
+    The reply lists those that are in effect in `applied`. Those in `pending` wait for a call of restart.
+    """
+    found = await find(ctx, sandbox)
+    changes = _given(name=name, cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, secrets=secrets)
+    for setting, limit in _given(ttl=ttl, idle_timeout=idle_timeout).items():
+        changes[setting] = None if limit == "never" else limit
+    if env is not None:
+        merged = {**found.last_info.env, **env}
+        changes["env"] = {key: value for key, value in merged.items() if value is not None}
+    if not changes:
+        raise ToolError("Give at least one setting to change.")
+    return _summary(await found.update(**changes))
+
+
+@tool(destructive=True)
+async def restart(ctx: Context, sandbox: SandboxRef) -> dict[str, Any]:
+    """Boot a sandbox afresh with its files, to apply `pending` settings or after it has failed.
+
+    Every process ends, run_code loses its variables, and only services start again.
+    """
+    found = await find(ctx, sandbox)
+    if (state := found.last_info.state) in ("paused", "stopped"):
+        raise ConflictError(f"its state is {state}", code=f"sandbox_{state}", sandbox_id=found.id)
+    if state != "failed":
+        await found.stop()
+    return _summary(await found.start())
 
 
 @tool(read_only=True)

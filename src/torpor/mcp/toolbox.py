@@ -30,10 +30,16 @@ _NEXT_STEPS = {
     "sandbox_terminated": "Call create_sandbox for a new one.",
     "sandbox_paused": "Somebody paused it on purpose. Ask the user to run `torpor resume`.",
     "sandbox_stopped": "Somebody stopped it on purpose. Ask the user to run `torpor start`.",
-    "sandbox_failed": "Call list_checkpoints, then rollback to the latest.",
+    "sandbox_failed": "Call restart to boot it with its last saved files, or rollback to a checkpoint.",
+    "sandbox_died": "Call list_sandboxes to see its state. If it has failed, call restart.",
+    "group_not_found": "Call list_groups to see what exists, or create_group.",
+    "process_lost": "A rollback, promote or restart did that. Run it again if you still need it.",
+    "too_many_processes": "Call list_processes, and kill_process for those that you do not need.",
+    "disk_full": "Delete files, or call update with a larger disk_mb and then restart.",
+    "host_disk_full": "Tell the user that the host's disk is full.",
     "checkpoint_not_found": "Call list_checkpoints to see what exists.",
     "process_not_found": "Call list_processes to see what exists.",
-    "file_not_found": "Use exec with `ls` to find the path, or write_file to create it.",
+    "file_not_found": "Call search_files to find the path, or write_file to create it.",
     "is_a_folder": "Use exec with `ls` to see what it holds.",
     "forbidden": "You cannot do this yourself. Tell the user what you need.",
     "unauthorized": "Ask the user to check this MCP server's API key.",
@@ -49,6 +55,12 @@ class Tool:
 TOOLS: list[Tool] = []
 
 
+def explain(error: TorporError) -> str:
+    """An error's message and code, and what a model can do about it."""
+    step = _NEXT_STEPS.get(error.code, "It is safe to try again." if error.retryable else "")
+    return f"{error} [{error.code}]. {step}".strip()
+
+
 def tool(
     *, read_only: bool = False, destructive: bool = False, open_world: bool = False
 ) -> Callable[[Callable[P, Awaitable[R]]], Callable[P, Awaitable[R]]]:
@@ -58,8 +70,7 @@ def tool(
             try:
                 return await body(*args, **kwargs)
             except TorporError as error:
-                step = _NEXT_STEPS.get(error.code, "It is safe to try again." if error.retryable else "")
-                raise ToolError(f"{error} [{error.code}]. {step}".strip()) from error
+                raise ToolError(explain(error)) from error
 
         hints = ToolAnnotations(
             read_only_hint=read_only, destructive_hint=destructive, open_world_hint=open_world

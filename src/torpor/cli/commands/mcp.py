@@ -29,6 +29,10 @@ def mcp(
     no_tls: Annotated[
         bool, typer.Option("--no-tls", help="Plain HTTP beyond loopback, as behind a proxy that does TLS.")
     ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let pages of this origin call it over HTTP. Can be repeated."),
+    ] = None,
 ) -> None:
     """Run the MCP server, which gives an agent sandboxes as tools. It uses stdio by default."""
     from torpor.mcp import server
@@ -37,7 +41,13 @@ def mcp(
         server.build_server().run("stdio")
     else:
         server.serve_http(
-            listen, tls_cert, tls_key, lambda url: print(url, flush=True), _own_certificate, no_tls=no_tls
+            listen,
+            tls_cert,
+            tls_key,
+            lambda url: print(url, flush=True),
+            _own_certificate,
+            no_tls=no_tls,
+            origins=allow_origin or (),
         )
 
 
