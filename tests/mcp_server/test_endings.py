@@ -103,7 +103,7 @@ async def test_a_command_that_ends_with_its_sandbox_is_explained(home):
 
         said = await interrupted_by(lambda: home.kill_guest(sandbox))
         assert "its sandbox failed" in said and "Call restart" in said
-        assert "warning" in await model("restart", sandbox="ending")
+        assert "it had failed" in (await model("restart", sandbox="ending"))["warning"]
 
         assert "its sandbox was stopped" in await interrupted_by(sandbox.stop)
         assert "Ask the user" in await model.error("restart", sandbox="ending")

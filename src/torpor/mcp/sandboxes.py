@@ -14,7 +14,7 @@ from torpor.sdk.values import segment
 _LISTED = 100
 _SHOWN = (
     *("id", "name", "state", "image", "cpus", "memory_mb", "disk_mb", "egress", "expires_at"),
-    *("reason", "warning", "source_id", "by_agent", "group_id", "alias", "ports"),
+    *("reason", "source_id", "by_agent", "group_id", "alias", "ports"),
 )
 _SHOWN_UNLESS_EMPTY = ("secrets", "applied", "pending")
 
@@ -116,7 +116,8 @@ async def restart(ctx: Context, sandbox: SandboxRef) -> dict[str, Any]:
         raise ConflictError(f"its state is {state}", code=f"sandbox_{state}", sandbox_id=found.id)
     if state != "failed":
         await found.stop()
-    return _summary(await found.start())
+    info = await found.start()
+    return _summary(info) | _given(warning=info.warning if state == "failed" else None)  # the files' age
 
 
 @tool(read_only=True)
