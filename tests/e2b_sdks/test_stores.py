@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from e2b import BuildException, Sandbox, Template, Volume, wait_for_file
+from e2b import BuildException, Sandbox, SandboxException, Template, Volume, wait_for_file
 
 import torpor
 
@@ -34,6 +34,30 @@ def test_a_template_is_built_tagged_and_used(tmp_path):
     said = sandbox.commands.run("pwd; cat /tmp/started built-by; stat -c '%U %a' run.sh").stdout
     assert said.splitlines() == ["/srv/app", "hello user", "user", "user 750"]
     assert sandbox.get_info().memory_mb == 512 and torpor.Image.get("app:v1").digest
+    assert sandbox.commands.run("pwd", user="root").stdout == "/srv/app\n"
+    assert "run.sh" in [each.name for each in sandbox.files.list("", user="root")]
+    assert Sandbox.create(f"app:{built.build_id}").get_info().memory_mb == 512
+
+
+def test_a_build_is_launched_by_its_id_once_it_has_finished():
+    stuck = Template().from_base_image().run_cmd("sleep 600")
+    running = Template.build_in_background(stuck, "slow:v1")
+    assert [(each.tag, each.build_id) for each in Template.get_tags("slow")] == [("v1", running.build_id)]
+    assert Template.exists("slow")
+    for tag in (running.build_id, "v1"):
+        with pytest.raises(SandboxException, match=f"404: tag '{tag}' does not exist .* has not finished"):
+            Sandbox.create(f"slow:{tag}")
+
+    plain = Template().from_base_image()
+    first, again = (Template.build(plain, "pinned:v1").build_id for _ in range(2))
+    assert [each.build_id for each in Template.get_tags("pinned")] == [again]
+    Template.build(Template().from_template(f"pinned:{again}"), "child")
+    for name in (f"pinned:{first}", "child"):  # neither names a working folder
+        assert Sandbox.create(name).commands.run("pwd", user="root").stdout == "/root\n"
+    Template.build(plain.set_workdir("/tmp"), "pinned:v1")
+    for name in (f"pinned:{first}", f"pinned:{again}", f"child:{again}"):
+        with pytest.raises(SandboxException, match=r"404: tag .* does not exist"):
+            Sandbox.create(name)
 
 
 def test_a_builds_variables_reach_its_steps_and_not_its_sandboxes(http, key):

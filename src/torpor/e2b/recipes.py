@@ -94,24 +94,30 @@ def _step(step: TemplateStep, uploads: Mapping[str, str], env: dict[str, str]) -
     raise unsupported(f"the step {step.type[:20]} with {len(step.args)} arguments")
 
 
+class Parent(NamedTuple):
+    """The template that a build begins with."""
+
+    image: str
+    user: str
+    env: Mapping[str, str]
+    at_home: bool
+
+
 class Translation(NamedTuple):
     recipe: Recipe
     added: int  # the steps added before the client's own
     env: dict[str, str]  # the build's variables at its end
+    at_home: bool  # the template names no working folder, although its image has one
 
 
 def translate(
-    request: BuildRequest,
-    parent_user: str,
-    parent_env: Mapping[str, str],
-    uploads: Mapping[str, str],
-    names: Collection[str],
+    request: BuildRequest, parent: Parent | None, uploads: Mapping[str, str], names: Collection[str]
 ) -> Translation:
     """`names` are those that the template will get."""
     source: recipe.Source
     first: list[recipe.Step]
-    if request.parent is not None:
-        source, first = FromImage(name=request.parent), [Configure(user=parent_user, shell=_SHELL)]
+    if parent is not None:
+        source, first = FromImage(name=parent.image), [Configure(user=parent.user, shell=_SHELL)]
     else:
         reference, login = request.from_image or "", _login(request.from_image_registry)
         # A template that is named after its own image must not be built on its former self.
@@ -119,7 +125,7 @@ def translate(
         source = FromRegistry(reference=reference, login=login, prefer_local=not is_own)
         add_user = Run(command=["/bin/sh", "-c", _ADD_USER], user="root")
         first = [add_user, Configure(user="user", shell=_SHELL), Workdir(path="/home/user")]
-    env = dict(parent_env)
+    env = dict(parent.env) if parent else {}
     steps = [*first, *(_step(step, uploads, env) for step in request.steps)]
     warm = None
     if request.start_cmd or request.ready_cmd:
@@ -127,4 +133,5 @@ def translate(
         warm = Warm(start=start, ready=ready, env=env, timeout=_READY_SECONDS)
     afresh = request.force or any(step.force for step in request.steps)
     made = Recipe(source=source, steps=steps, warm=warm, pull=request.force, cache=not afresh)
-    return Translation(made, len(first), env)
+    moved = any(isinstance(step, Workdir) for step in steps[len(first) :])
+    return Translation(made, len(first), env, not moved and (parent is None or parent.at_home))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
+from torpor.core import principal
 from torpor.errors import TorporError
 from torpor.features.files.guest_files import FileEvent
 
@@ -42,6 +43,16 @@ class E2bState:
     builds: dict[str, TemplateBuild] = field(default_factory=dict)
     samples: dict[str, deque[dict[str, Any]]] = field(default_factory=dict)  # metrics, by sandbox
     pruned_at: float = 0
+
+    def builds_of(self, project_id: str, name: str | None = None) -> dict[str, TemplateBuild]:
+        """The builds that the current caller may see, by id: all of them, or those of one template."""
+        return {
+            build_id: build
+            for build_id, build in self.builds.items()
+            if build.project_id == project_id
+            and name in (None, build.name)
+            and principal.agent_id() in (None, build.agent_id)
+        }
 
 
 async def _state(request: Request) -> E2bState:

@@ -32,6 +32,7 @@ class E2bSettings(BaseModel):
 
     version: int = 1
     template: str | None = None
+    at_home: bool = False  # its template names no working folder, although its image has one
     public: bool = False
     mask_host: str | None = None
     internet: bool | None = None
@@ -46,6 +47,11 @@ def settings_of(record: SandboxRecord) -> E2bSettings:
 
 def template_of(record: SandboxRecord) -> str:
     return settings_of(record).template or record.spec.image
+
+
+def working_folder(record: SandboxRecord) -> str | None:
+    """Where the commands of every user start. With None, that is the user's home."""
+    return None if settings_of(record).at_home else record.build.image_config.get("workdir")
 
 
 def resumes_itself(record: SandboxRecord) -> bool:

@@ -11,6 +11,7 @@ from fastapi import Path, Query, Request
 from pydantic import Field
 
 from torpor.core import principal
+from torpor.core.builds import BASE
 from torpor.core.host import Host
 from torpor.core.principal import Principal
 from torpor.e2b import naming, recipes, tokens
@@ -21,6 +22,7 @@ from torpor.errors import ConflictError, LimitError, NotFoundError, Unauthorized
 from torpor.features.images import catalogue
 from torpor.features.images.feature import Images
 from torpor.features.serving import Serving
+from torpor.images.cache import key_of
 from torpor.records import e2b
 from torpor.records.e2b import E2bKind
 from torpor.records.spec import Cpus, MemoryMb, Spec
@@ -46,12 +48,7 @@ class NewBuild(Body):
 
 
 def _find(call: Call, e2b_state: E2bState, build_id: str) -> TemplateBuild:
-    build = e2b_state.builds.get(build_id)
-    if (
-        build is None
-        or build.project_id != call.project_id
-        or principal.agent_id() not in (None, build.agent_id)
-    ):
+    if (build := e2b_state.builds_of(call.project_id).get(build_id)) is None:
         message = "there is no such build, or the daemon has restarted since it began; build again"
         raise NotFoundError(message, code="build_not_found")
     return build
@@ -124,14 +121,13 @@ async def upload(request: Request, files_hash: FilesHash, expires: int = 0, toke
     await host.records.write(lambda c: e2b.put(c, who.project_id, E2bKind.UPLOAD, name, stored))
 
 
-async def _inherited(call: Call, parent: catalogue.Image) -> dict[str, str]:
-    """The variables that a template's build ended with. An agent key is not given an admin's."""
-    stored = await call.host.records.read(
-        lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, parent.name)
-    )
-    if "env" not in stored or stored["digest"] != parent.digest:  # the native API built it
-        return {}
-    return {} if principal.agent() and not stored["agent_id"] else dict(stored["env"])
+async def _parent(call: Call, reference: str) -> recipes.Parent:
+    """What a build inherits from a template. An agent key is not given the variables of an admin's."""
+    if (image := await naming.find_image(call.host, call.project_id, reference)) is None:
+        raise naming.not_found(reference)
+    stored = await naming.build_record(call.host, call.project_id, image)
+    env = {} if principal.agent() and not stored.get("agent_id") else stored.get("env", {})
+    return recipes.Parent(image.name, image.user, env, stored.get("at_home", image.name == BASE))
 
 
 @router.post("/v2/templates/{template}/builds/{build_id}", status_code=202)
@@ -143,11 +139,8 @@ async def start_build(
         raise unsupported(f"a registry login for {body.parent}, which is not pulled")
     hashes = {step.files_hash for step in body.steps if step.files_hash}
     uploads = {each: digest for each in hashes if (digest := await _uploaded(call, each))}
-    parent = await naming.find_image(host, call.project_id, body.parent) if body.parent else None
-    if body.parent and parent is None:
-        raise naming.not_found(body.parent)
-    user, env = (parent.user, await _inherited(call, parent)) if parent else ("user", {})
-    plan = recipes.translate(body, user, env, uploads, [naming.tagged(build.name, tag) for tag in build.tags])
+    parent = await _parent(call, body.parent) if body.parent else None
+    plan = recipes.translate(body, parent, uploads, [naming.tagged(build.name, tag) for tag in build.tags])
     if build.status != "waiting":
         raise ConflictError("this build has been started already", code="build_started")
     build.status = "building"
@@ -171,9 +164,10 @@ async def _build(
     names = [naming.tagged(build.name, tag) for tag in build.tags]
     try:
         image = await host.use(Images).build(who.project_id, names[0], plan.recipe, log)
-        stored = {"build": build_id, "size": build.size}
-        inheritable = {"digest": image.digest, "agent_id": image.agent_id, "env": plan.env}
-        await naming.tag_image(host, who.project_id, image, names, stored | inheritable)
+        stored: dict[str, Any] = {"size": build.size, "at_home": plan.at_home, "env": plan.env}
+        outcome = key_of(stored, image.stored | {"name": None, "built_at": None})
+        stored |= {"build": build_id, "outcome": outcome, "digest": image.digest, "agent_id": image.agent_id}
+        await naming.tag_image(host, who.project_id, image, names, stored)
         build.status = "ready"
     except Exception as error:
         failure = as_torpor_error(error)

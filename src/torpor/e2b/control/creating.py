@@ -15,8 +15,8 @@ from torpor.core.lifecycle import branching, creating
 from torpor.e2b import naming, network, tokens, views
 from torpor.e2b.bodies import Body, Ignored, Timeout, Word, make_router
 from torpor.e2b.errors import unsupported
-from torpor.e2b.state import SharedState
-from torpor.errors import InvalidError, UnavailableError
+from torpor.e2b.state import E2bState, SharedState
+from torpor.errors import InvalidError, NotFoundError, UnavailableError
 from torpor.features.timers import run_timeout
 from torpor.features.timers.run_timeout import RunTimeout
 from torpor.records import e2b
@@ -76,7 +76,24 @@ def _run_timeout(body: NewSandbox) -> RunTimeout:
     return RunTimeout(seconds=body.timeout, then="sleep" if body.auto_resume.enabled else "pause")
 
 
-async def _origin(call: Call, template: str) -> tuple[dict[str, Any], CheckpointRecord | None]:
+async def _missing(call: Call, e2b_state: E2bState, template: str) -> NotFoundError:
+    """The error for a template that cannot start. Clients wait for a build on the words "does not exist"."""
+    name, tag = naming.split(template)
+    builds = e2b_state.builds_of(call.project_id, name)
+    if not builds and not await naming.all_tags(call.host, call.project_id, name):
+        return naming.not_found(template)
+    states = {build.status for build_id, build in builds.items() if tag in (build_id, *build.tags)}
+    if states & {"waiting", "building"}:
+        why = "its build has not finished"
+    else:
+        why = "its build failed" if states == {"error"} else "`get_tags` lists those that do"
+    message = f"tag {tag[:100]!r} does not exist for template {name!r}; {why}"
+    return NotFoundError(message, code="template_not_found")
+
+
+async def _origin(
+    call: Call, e2b_state: E2bState, template: str
+) -> tuple[dict[str, Any], CheckpointRecord | None]:
     """The settings that a template brings, or else the snapshot."""
     host = call.host
     if naming.image_name(template) == BASE:
@@ -84,24 +101,24 @@ async def _origin(call: Call, template: str) -> tuple[dict[str, Any], Checkpoint
     if (image := await naming.find_image(host, call.project_id, template)) is None:
         if snapshot := await naming.find_snapshot(host, call.project_id, template):
             return {}, snapshot
-        raise naming.not_found(template)
+        raise await _missing(call, e2b_state, template)
     if image.digest is None:
         building = host.tasks.spawn(host.builds.image(call.project_id, image.name))
         if not (await asyncio.wait([building], timeout=_FIRST_BUILD_SECONDS))[0]:
             message = f"the image {image.name} is being built for its first use; try again in a minute"
             raise UnavailableError(message, code="image_building")
         building.result()
-    stored = await host.records.read(lambda c: e2b.get(c, call.project_id, e2b.E2bKind.TEMPLATE, image.name))
-    return {"image": image.name, **stored.get("size", {})}, None
+    stored = await naming.build_record(host, call.project_id, image)
+    return {"image": image.name, "at_home": stored.get("at_home", False), **stored.get("size", {})}, None
 
 
-async def _create_request(call: Call, body: NewSandbox) -> creating.CreateRequest:
+async def _create_request(call: Call, e2b_state: E2bState, body: NewSandbox) -> creating.CreateRequest:
     if body.iam:
         raise unsupported("iam", "give the sandbox a secret instead")
     if body.network.https_ports:
         raise unsupported("httpsPorts", "serve plain HTTP on the port")
     timer, plan = _run_timeout(body), await network.plan(call, body.network, body.allow_internet_access)
-    settings, snapshot = await _origin(call, body.template)
+    settings, snapshot = await _origin(call, e2b_state, body.template)
     spec = snapshot.spec if snapshot else Spec()
     # Unless told otherwise, a copy may reach what its snapshot could, and no more.
     outward = body.network.model_dump(include=set(network.EgressOptions.model_fields))
@@ -109,7 +126,7 @@ async def _create_request(call: Call, body: NewSandbox) -> creating.CreateReques
         spec = plan.applied_to(spec)
     own = views.E2bSettings.model_validate(spec.extra.get(e2b.EXTRA, {}))
     own.template, own.public = body.template, body.network.allow_public_traffic
-    own.mask_host = body.network.mask_request_host
+    own.mask_host, own.at_home = body.network.mask_request_host, settings.pop("at_home", own.at_home)
     settings |= {
         "env": body.env_vars,
         "idle_timeout": None,
@@ -134,7 +151,7 @@ async def create(call: Run, e2b_state: SharedState, body: NewSandbox) -> dict[st
             tokens.note_holder(call.host, e2b_state, connection, record, call.who)
             receipt(connection, record)
 
-        return await creating.create(call.host, await _create_request(call, body), written)
+        return await creating.create(call.host, await _create_request(call, e2b_state, body), written)
 
     await call.require_usable(record := await call.once(SandboxRecord, work))
     return views.with_tokens(call.host, record, call.who)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,10 +9,10 @@ import sqlalchemy as sa
 from torpor.core.lifecycle import history
 from torpor.e2b import naming
 from torpor.e2b.bodies import Body, Tags, Word, make_router, rfc3339
+from torpor.e2b.state import E2bState, SharedState
 from torpor.errors import ConflictError
 from torpor.features.images import catalogue
 from torpor.features.images.catalogue import Image
-from torpor.images.references import stem
 from torpor.records import e2b
 from torpor.records.e2b import E2bKind
 from torpor.routes.access import Call, Read, Run
@@ -32,18 +31,13 @@ class Untagging(Body):
 
 
 async def _all_tags(call: Call, reference: str) -> list[Image]:
-    """Every tag of a template."""
-    name, images = naming.split(reference)[0], await catalogue.listed(call.host, call.project_id)
-    return [image for image in images if stem(image.name) == name]
+    return await naming.all_tags(call.host, call.project_id, reference)
 
 
-async def _build_record(call: Call, image: Image) -> dict[str, Any]:
-    """Read a template's build record.
-
-    An image from the native API has none, so it gets a derived build id.
-    """
-    stored = await call.host.records.read(lambda c: e2b.get(c, call.project_id, E2bKind.TEMPLATE, image.name))
-    return {"build": str(uuid.uuid5(uuid.NAMESPACE_OID, image.digest or image.name))} | stored
+def _under_way(call: Call, e2b_state: E2bState, reference: str) -> dict[str, str]:
+    """The ids of a template's running builds, by tag. As in E2B, a new tag shows once its build starts."""
+    builds = e2b_state.builds_of(call.project_id, naming.split(reference)[0])
+    return {tag: key for key, build in builds.items() if build.status == "building" for tag in build.tags}
 
 
 async def _remove(call: Call, images: list[Image]) -> None:
@@ -56,9 +50,9 @@ async def _remove(call: Call, images: list[Image]) -> None:
 
 
 @router.get("/templates/aliases/{reference:path}")
-async def find_alias(call: Read, reference: str) -> dict[str, Any]:
+async def find_alias(call: Read, e2b_state: SharedState, reference: str) -> dict[str, Any]:
     if await naming.find_image(call.host, call.project_id, reference) or (
-        ":" not in reference and await _all_tags(call, reference)
+        ":" not in reference and (_under_way(call, e2b_state, reference) or await _all_tags(call, reference))
     ):
         return {"templateID": naming.split(reference)[0], "public": False}
     if snapshot := await naming.find_snapshot(call.host, call.project_id, reference):
@@ -68,14 +62,11 @@ async def find_alias(call: Read, reference: str) -> dict[str, Any]:
 
 @router.post("/templates/tags", status_code=201)
 async def assign_tags(call: Run, body: Tagging) -> dict[str, Any]:
-    name, tag = naming.split(body.target)
-    for image in await _all_tags(call, name):
-        stored = await _build_record(call, image)
-        if image.digest and (image.name == naming.tagged(name, tag) or stored["build"] == tag):
-            break
-    else:
+    image = await naming.find_image(call.host, call.project_id, body.target)
+    if image is None or image.digest is None:
         raise naming.not_found(body.target)
-    names = [naming.tagged(name, each) for each in body.tags]
+    stored = await naming.build_record(call.host, call.project_id, image)
+    names = [naming.tagged(naming.split(body.target)[0], each) for each in body.tags]
     for each in names:
         catalogue.check_name(each)
     await naming.tag_image(call.host, call.project_id, image, names, stored)
@@ -90,17 +81,15 @@ async def remove_tags(call: Run, body: Untagging) -> None:
 
 
 @router.get("/templates/{reference:path}/tags")
-async def list_tags(call: Read, reference: str) -> list[dict[str, Any]]:
-    if not (family := await _all_tags(call, reference)):
+async def list_tags(call: Read, e2b_state: SharedState, reference: str) -> list[dict[str, Any]]:
+    now = call.host.clock.now()
+    builds = {tag: (build_id, now) for tag, build_id in _under_way(call, e2b_state, reference).items()}
+    for image in await _all_tags(call, reference):  # a tag keeps its image while that is being rebuilt
+        stored = await naming.build_record(call.host, call.project_id, image)
+        builds[naming.split(image.name)[1]] = stored["build"], image.built_at or 0
+    if not builds:
         raise naming.not_found(reference)
-    return [
-        {
-            "tag": naming.split(image.name)[1],
-            "buildID": (await _build_record(call, image))["build"],
-            "createdAt": rfc3339(image.built_at or 0),
-        }
-        for image in family
-    ]
+    return [{"tag": tag, "buildID": key, "createdAt": rfc3339(at)} for tag, (key, at) in builds.items()]
 
 
 @router.delete("/templates/{reference:path}", status_code=204)

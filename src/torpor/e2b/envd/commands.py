@@ -15,7 +15,7 @@ from torpor.bounds import MAX_VALUES, AtMost, Word
 from torpor.e2b import views
 from torpor.e2b.bodies import Body
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
+from torpor.e2b.envd.context import RequestContext, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import InvalidError, NotFoundError, WaitTimeoutError
 from torpor.features.processes import commands
@@ -122,7 +122,7 @@ async def start(context: RequestContext, body: Start) -> AsyncGenerator[Message,
     config, size = body.process, (body.pty or Pty()).size
     command = Command(
         command=[config.cmd, *config.args],
-        cwd=from_home(config.cwd) if config.cwd else None,
+        cwd=context.path(config.cwd) if config.cwd else views.working_folder(context.record),
         env=views.variables(context.record) | config.envs,
         user=context.user,
         timeout=context.seconds("connect-timeout-ms", 0.001),

@@ -40,6 +40,12 @@ class RequestContext:
         except ValueError:
             raise UnauthorizedError("the user's name is not base64 of UTF-8") from None
 
+    def path(self, given: str) -> str:
+        """Translate E2B's path: a relative one starts at the home, and an empty one is the working folder."""
+        if not given:
+            return views.working_folder(self.record) or "."
+        return given if given.startswith(("/", "~/")) or given == "~" else f"~/{given}"
+
     def seconds(self, header: str, unit: float = 1) -> float | None:
         text = self.request.headers.get(header, "")
         return int(text) * unit or None if text.isascii() and text.isdigit() and len(text) <= 10 else None
@@ -85,13 +91,6 @@ class RequestContext:
                     return moves.refusal(record, Move.USE)
                 if record.state is State.SLEEPING and views.resumes_itself(record):
                     return ConflictError("it was paused", code="sandbox_paused", sandbox_id=record.id)
-
-
-def from_home(path: str) -> str:
-    """Translate E2B's path: a relative one starts at the home, and an empty one is the working folder."""
-    if not path:
-        return "."
-    return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
 
 
 def valid_unicode(text: str) -> str:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from torpor.e2b.bodies import Body, rfc3339
 from torpor.e2b.envd import rpc
-from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
+from torpor.e2b.envd.context import RequestContext, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import ConflictError, InvalidError, LimitError, TorporError
 from torpor.features.files import guest_files
@@ -66,7 +66,9 @@ def view(entry: Entry) -> Message:
 async def get(context: RequestContext, body: PathRequest) -> Message:
     return {
         "entry": view(
-            await guest_files.stat(context.host, context.record.id, from_home(body.path), user=context.user)
+            await guest_files.stat(
+                context.host, context.record.id, context.path(body.path), user=context.user
+            )
         )
     }
 
@@ -74,7 +76,7 @@ async def get(context: RequestContext, body: PathRequest) -> Message:
 async def list_folder(context: RequestContext, body: ListDir) -> Message:
     depth, found = min(body.depth or 1, guest_files.MAX_DEPTH), list[Message]()
     entries = guest_files.listed(
-        context.host, context.record.id, from_home(body.path), depth=depth, user=context.user
+        context.host, context.record.id, context.path(body.path), depth=depth, user=context.user
     )
     async with contextlib.aclosing(entries):
         async for entry in entries:
@@ -86,7 +88,7 @@ async def list_folder(context: RequestContext, body: ListDir) -> Message:
 
 
 async def make_folder(context: RequestContext, body: PathRequest) -> Message:
-    path = from_home(body.path)
+    path = context.path(body.path)
     try:
         return {
             "entry": view(
@@ -103,14 +105,14 @@ async def make_folder(context: RequestContext, body: PathRequest) -> Message:
 
 
 async def move(context: RequestContext, body: Move) -> Message:
-    source, target = from_home(body.source), from_home(body.destination)
+    source, target = context.path(body.source), context.path(body.destination)
     return {
         "entry": view(await guest_files.move(context.host, context.record, source, target, user=context.user))
     }
 
 
 async def remove(context: RequestContext, body: PathRequest) -> Message:
-    path = from_home(guest_files.check_path(body.path))  # an empty path must not stand for the home
+    path = context.path(guest_files.check_path(body.path))  # an empty path must not stand for the home
     await guest_files.remove(context.host, context.record, path, missing_ok=True, user=context.user)
     return {}
 

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 
 from torpor.e2b import errors
 from torpor.e2b.envd import filesystem
-from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
+from torpor.e2b.envd.context import RequestContext, valid_unicode
 from torpor.errors import InvalidError, LimitError
 from torpor.features.files import guest_files
 from torpor.routes.common import Streamed
@@ -34,7 +34,7 @@ _ESCAPES = {"%22": '"', "%0D": "\r", "%0A": "\n"}  # all that a form escapes in 
 
 
 async def download(context: RequestContext) -> Response:
-    path = from_home(context.request.query_params.get("path", ""))
+    path = context.path(context.request.query_params.get("path", ""))
 
     async def pieces() -> AsyncGenerator[bytes, None]:
         async with contextlib.aclosing(
@@ -139,7 +139,7 @@ async def upload(context: RequestContext) -> Response:
     }
 
     async def write(path: str, content: AsyncIterator[bytes]) -> dict[str, Any]:
-        path = from_home(guest_files.check_path(path))
+        path = context.path(guest_files.check_path(path))
         entry = await guest_files.write(
             context.host, context.record, path, content, xattrs=xattrs, user=context.user
         )

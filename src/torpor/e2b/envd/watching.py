@@ -10,7 +10,7 @@ from torpor.core.ids import new_id
 from torpor.core.lifecycle import calls
 from torpor.e2b.bodies import Body
 from torpor.e2b.envd import filesystem, rpc
-from torpor.e2b.envd.context import RequestContext, from_home, valid_unicode
+from torpor.e2b.envd.context import RequestContext, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.e2b.state import PolledWatch
 from torpor.errors import LimitError, NotFoundError, TorporError
@@ -38,7 +38,7 @@ def _overflow() -> LimitError:
 
 
 def _open(context: RequestContext, body: Watch) -> Events:
-    path = from_home(body.path)
+    path = context.path(body.path)
     return guest_files.watch(
         context.host, context.record.id, path, recursive=body.recursive, user=context.user
     )
