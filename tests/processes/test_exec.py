@@ -151,8 +151,9 @@ def test_a_key_whose_process_is_forgotten_does_not_run_again(box):
         ("command_not_found", ["no-such-program"], {}),
         ("command_not_executable", ["/etc/passwd"], {}),
         ("command_not_executable", ["/etc"], {}),
-        ("command_too_large", "echo " + "x" * 200_000, {}),
-        ("command_too_large", "echo " + "x" * 900_000, {}),
+        ("command_too_large", ["echo", "x" * 200_000], {}),
+        ("command_too_large", "echo " + "é" * 600_000, {}),
+        ("command_too_large", "echo " + "x" * 2_000_000, {}),
         ("invalid_argument", "a\0b", {}),
         ("invalid_argument", [], {}),
         ("invalid_argument", 5, {}),
@@ -168,6 +169,25 @@ def test_bad_input(box, code, command, options):
         with refused(code):
             start(command, **options)
     assert len(box.processes()) == before
+
+
+def test_a_long_script_runs(box):
+    for size in (140_000, 1_000_000):
+        text = "é'\"$1\\\n" * (size // 8)
+        script = f"cat - /dev/fd/3 3<<'END'\n{text}END\necho $# $0 $1; exit 3"
+        for command, last in (
+            (script, "0 /bin/bash"),
+            (["sh", "-ec", script], "0 sh"),
+            (["bash", "-o", "pipefail", "-c", script, "name", "one"], "1 name one"),
+        ):
+            done = box.exec(command, stdin="input\n")
+            assert (done.exit_code, done.stdout == f"input\n{text}{last}\n") == (3, True), done.stderr[:200]
+    script = f"echo x >> long #{'x' * 300_000}"
+    for _ in range(2):
+        assert box.spawn(script, idempotency_key="long").wait(60).exit_code == 0
+    with refused("idempotency_key_reused"):
+        box.spawn(script + "y", idempotency_key="long")
+    assert box.exec("cat long").stdout == "x\n"
 
 
 def test_bad_calls_on_a_process(box):

@@ -35,7 +35,7 @@ def test_commands_input_and_files_are_replayed_on_the_latest_checkpoint(home, sa
     sandbox.files.write("large", large)
     sandbox.files.move("large", "moved")
     sandbox.spawn("sleep 0.5; echo two >> log").wait()
-    sandbox.exec("cat >> log", stdin="three\n")
+    sandbox.exec(f"cat >> log #{'a long command' * 30_000}", stdin="three\n")
     sandbox.files.stat("log")
     with refused("file_not_found"):
         sandbox.files.remove("absent")

@@ -109,5 +109,8 @@ def for_sandbox(error: Exception) -> Response:
 
 def for_rpc(error: Exception) -> tuple[int, dict[str, str]]:
     status, message, code = _sandbox_error(error)
+    # The SDKs take resource_exhausted for a rate limit, and their users repeat the call.
+    if code.endswith("_too_large") or code == "too_many_files":
+        status = 400
     name = "already_exists" if code == "file_exists" else _RPC_CODES.get(status, "internal")
     return status, {"code": name, "message": _text(message)}

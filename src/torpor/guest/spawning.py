@@ -14,13 +14,14 @@ import ctypes
 import errno
 import itertools
 import os
-import re
 import resource
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from . import shells
 from .agent import BIN, agent
+from .profiles.evaluation import BASH, login_environment
 from .spawner_client import program_pids, spawner
 from .streams import CallError
 from .terminal import tty_descriptor
@@ -33,8 +34,6 @@ marks = itertools.count(FIRST_MARK)
 
 # The C library's wrappers change every thread, and other threads are at work as root.
 _SETGROUPS, _SETRESUID, _SETRESGID = (159, 147, 149) if os.uname().machine == "aarch64" else (116, 117, 119)
-_PLAIN_WORDS = re.compile(r"[\w./-]+( [\w./:@%+,=-]+)*", re.ASCII)
-_ALSO_IN_THE_SHELL = re.compile(r"(echo|printf|pwd|test|kill|time|cd|command|type|read|wait|umask|ulimit)\b")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -111,7 +110,7 @@ def start_error(program: str, error: OSError) -> CallError:
         message = "the sandbox is at its limit of processes; kill some, or run this one as root"
         return CallError("too_many_processes", message, "LimitError")
     if error.errno in (errno.E2BIG, errno.ENAMETOOLONG):  # gVisor gives the second for both
-        message = "the program's name is too long, or an argument or variable is over 128 KiB; use stdin"
+        message = "the program's name is too long, or one of its arguments is over 128 KiB; use stdin"
         return CallError("command_too_large", message, "LimitError")
     return CallError("command_not_executable", f"{name} cannot be run: {error.strerror}")
 
@@ -141,34 +140,38 @@ def launch(
     if cap := agent.config.get("max_processes"):
         limits[resource.RLIMIT_NPROC] = cap, cap
 
-    def spawn(argv: Sequence[str]) -> int:
+    def spawn(argv: Sequence[str], env: Mapping[str, str]) -> int:
         with acting_as(user):
             file = locate(argv[0], env.get("PATH", DEFAULT_PATH))
         variables = {_encoded(name): _encoded(value) for name, value in env.items()}
         if not argv[0] or any(not name or b"=" in name for name in variables):
             raise ValueError("a name is empty, or that of a variable has '=' in it")
-        request = _encoded(file), list(map(_encoded, argv)), variables, _encoded(cwd)
+        request = _encoded(file), list(map(_encoded, shells.within_limit(argv))), variables, _encoded(cwd)
         try:
             return spawner.spawn((*request, user[:3], limits, actions), stdio, lambda: _unwatched(mark))
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(file) or file == "/bin/sh":
                 raise
-            return spawn(["/bin/sh", file, *argv[1:]])  # a script with no #! line
+            return spawn(["/bin/sh", file, *argv[1:]], env)  # a script with no #! line
+
+    def run(script: str, shell: Sequence[str], env: Mapping[str, str]) -> int:
+        # As make does, spare the shell when it would only split words. Any failure is left to it.
+        if words := shells.plain_words(script, env):
+            with contextlib.suppress(OSError):
+                return spawn(words, env)
+        return spawn([*shell, script], env)
 
     try:
         with acting_as(entering or user):
             enter(cwd)
-        if not isinstance(command, str):
-            return spawn(command)
-        # As make does, spare the shell when it would only split words. Any failure is left to it.
-        if (
-            _PLAIN_WORDS.fullmatch(command)
-            and not _ALSO_IN_THE_SHELL.match(command)
-            and "BASH_ENV" not in env
-        ):
-            with contextlib.suppress(OSError):
-                return spawn(command.split())
-        return spawn(["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", "--", command])
+        if isinstance(command, str):
+            return run(command, [BASH if os.access(BASH, os.X_OK) else "/bin/sh", "-c", "--"], env)
+        if list(command[:-1]) == [BASH, "-l", "-c"] and not terminal:  # as E2B's SDKs run every command
+            with acting_as(user):
+                after_login = login_environment(env, user.uid)
+            if after_login is not None:
+                return run(command[-1], [BASH, "--noprofile", "-l", "-c"], after_login)
+        return spawn(command, env)
     except OSError as error:
         raise start_error("/bin/sh" if isinstance(command, str) else command[0], error) from None
     except ValueError as error:

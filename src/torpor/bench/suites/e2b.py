@@ -13,12 +13,23 @@ from torpor import Sandbox
 from torpor.bench.measure import Bench, Row, timed
 
 _ALLOWANCE_MS = 15
+_COMMAND_RATIO = 1.5
+_INSTALLED = 'case ":${PATH}:" in *:"$HOME/.tool":*) ;; *) export PATH="$HOME/.tool:$PATH" ;; esac\n'
 
 
 def _row(name: str, pairs: list[tuple[float, float]]) -> Row:
     ours = statistics.median(each for each, _ in pairs)
     target, limit = f"at most {_ALLOWANCE_MS} ms over ours", ours + _ALLOWANCE_MS
     return Row(f"{name} through E2B's SDK", [each for _, each in pairs], "ms", ours, target, limit)
+
+
+def _command_row(name: str, own: Sandbox, other: Any, rounds: int) -> Row:
+    """Compare `commands.run`, which asks for a login shell, with `exec`, which does not."""
+    commands = lambda: own.exec("true"), lambda: other.commands.run("true")
+    pairs = [(timed(commands[0]), timed(commands[1])) for _ in range(1 + 10 * rounds)][1:]
+    ours, theirs = statistics.median(each for each, _ in pairs), [each for _, each in pairs]
+    target = f"at most {_COMMAND_RATIO} x exec"
+    return Row(f"{name} through E2B's SDK", theirs, "ms", ours, target, _COMMAND_RATIO * ours)
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -43,11 +54,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     own, other = Sandbox.create(), theirs.create(**options)
     bench.wait_for_pool()
-    # The login shell that E2B's SDK asks for runs on both sides.
-    commands = lambda: own.exec(["/bin/bash", "-l", "-c", "true"]), lambda: other.commands.run("true")
-    yield _row(
-        "a command", [(timed(commands[0]), timed(commands[1])) for _ in range(1 + 10 * bench.rounds)][1:]
-    )
+    yield _command_row("a command", own, other, bench.rounds)
+    # What installers such as rustup and uv leave behind.
+    other.files.write(".tool/env", _INSTALLED)
+    other.commands.run("mkdir -p .local/bin; echo '. \"$HOME/.tool/env\"' | tee -a .profile .bashrc")
+    yield _command_row("a command with a changed profile", own, other, bench.rounds)
 
     def resume(pause: Callable[[], object], wake: Callable[[], object]) -> float:
         pause()

@@ -19,7 +19,7 @@ from torpor.e2b.envd.context import RequestContext, valid_unicode
 from torpor.e2b.envd.rpc import Message
 from torpor.errors import InvalidError, NotFoundError, WaitTimeoutError
 from torpor.features.processes import commands
-from torpor.features.processes.commands import Chunk, Command, ProcessInfo, Text
+from torpor.features.processes.commands import Chunk, Command, ProcessInfo, Script, Text
 from torpor.records.spec import Env
 
 _KEEPALIVE: Message = {"event": {"keepalive": {}}}
@@ -27,7 +27,7 @@ _KEEPALIVE: Message = {"event": {"keepalive": {}}}
 
 class Config(Body):
     cmd: Text
-    args: Annotated[list[Text], AtMost(MAX_VALUES)] = []
+    args: Annotated[list[Script], AtMost(MAX_VALUES)] = []
     envs: Env = {}
     cwd: Text = ""
 

@@ -25,10 +25,11 @@ from torpor.features.activity import CommandActivity
 from torpor.features.recovery import journaled
 from torpor.guest.frames import MAX_PAYLOAD, dump
 from torpor.guest.output import DIGEST
+from torpor.guest.streams import message
 from torpor.records.sandboxes import SandboxRecord
 from torpor.records.spec import Env, Name, Seconds, is_text
 
-MAX_WRITE = 1 << 20
+MAX_WRITE = MAX_COMMAND = 1 << 20
 _MAX_LISTED = 8192
 
 
@@ -40,10 +41,11 @@ def _check_text(text: str) -> str:
 
 _BULK = "pass the bulk as stdin or in a file"
 Text = Annotated[str, AtMost(MAX_PAYLOAD, "command_too_large", _BULK), AfterValidator(_check_text)]
+Script = Annotated[str, AtMost(MAX_COMMAND, "command_too_large", _BULK), AfterValidator(_check_text)]
 
 
 class Command(RequestModel):
-    command: Text | Annotated[list[Text], Field(min_length=1), AtMost(MAX_VALUES)] | None = Field(
+    command: Script | Annotated[list[Script], Field(min_length=1), AtMost(MAX_VALUES)] | None = Field(
         default=None, description="Text for a shell, or an argv. With none, the user's login shell."
     )
     cwd: Text | None = None
@@ -136,16 +138,32 @@ def _info(sandbox_id: str, reply: dict[str, Any] | bytes) -> ProcessInfo:
         raise _protocol_error(sandbox_id) from error
 
 
-def _start_params(command: Command, stdin: bytes, key: str | None, *, background: bool) -> dict[str, Any]:
+def _fits_a_call(spec: dict[str, Any]) -> bool:
+    return len(dump(spec)) <= MAX_PAYLOAD - 1024
+
+
+async def _start_call(
+    host: Host, sandbox_id: str, command: Command, stdin: bytes, key: str | None, *, background: bool
+) -> tuple[dict[str, Any], bytes]:
+    """The parameters and the body of the call that starts a command. A long command goes in the body."""
     if len(stdin) > MAX_WRITE:
         raise LimitError("stdin is over 1 MiB; write the rest to the process", code="input_too_large")
     spec = command.model_dump(exclude_defaults=True) | {"id": id_for("p", key), "background": background}
     if stdin:  # so that the guest agent refuses the same key with other input
         spec["stdin_sha256"] = hashlib.sha256(stdin).hexdigest()
-    if len(dump(spec)) > MAX_PAYLOAD - 1024:
-        message = f"the command and its environment are over 255 KiB; {_BULK}"
-        raise LimitError(message, code="command_too_large")
-    return {"spec": spec, "stdin_bytes": len(stdin)}
+    head = b""
+    if not _fits_a_call(spec):
+        words = [command.command] if isinstance(command.command, str) else command.command or []
+        if sum(len(word.encode(errors="replace")) for word in words) > MAX_COMMAND:
+            raise LimitError(f"the command is over 1 MiB; {_BULK}", code="command_too_large")
+        head = message({"command": command.command})
+        spec |= {"command": ["(a long command)"], "command_sha256": hashlib.sha256(head).hexdigest()}
+        if not _fits_a_call(spec):
+            why = f"the command's variables, folder and user are over 255 KiB; {_BULK}"
+            raise LimitError(why, code="command_too_large")
+        channel = await calls.channel(host, sandbox_id, "spawn" if background else "exec")
+        await channel.call("knows.long_commands")
+    return {"spec": spec, "stdin_bytes": len(stdin)}, head + stdin
 
 
 def _note(host: Host, record: SandboxRecord, kind: str, info: ProcessInfo, command: Command) -> None:
@@ -165,11 +183,11 @@ def _note_end(host: Host, sandbox_id: str, info: ProcessInfo) -> None:
 async def spawn(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> ProcessInfo:
-    params = _start_params(command, stdin, key, background=True)
+    params, body = await _start_call(host, record.id, command, stdin, key, background=True)
     if command.restart != "always":
         await (await calls.channel(host, record.id, "spawn")).call("knows.restart")
     reply = await journaled.mutate(
-        host, record.id, journaled.START, params, journaled.once(stdin), why="spawn"
+        host, record.id, journaled.START, params, journaled.once(body), why="spawn"
     )
     info = _info(record.id, reply)
     _note(host, record, "spawn", info, command)
@@ -180,10 +198,10 @@ async def run(
     host: Host, record: SandboxRecord, command: Command, stdin: bytes = b"", key: str | None = None
 ) -> Output:
     """Start a command and follow it to its end. Closing this early leaves the command running."""
-    params = _start_params(command, stdin, key, background=False)
+    params, body = await _start_call(host, record.id, command, stdin, key, background=False)
     with host.use(CommandActivity).waiting(record.id):
         begin = _begin_journalled if record.spec.recover else _begin
-        async with contextlib.aclosing(begin(host, record.id, params, stdin)) as items:
+        async with contextlib.aclosing(begin(host, record.id, params, body)) as items:
             first = None
             async for item in items:
                 if isinstance(item, ProcessInfo) and first is None:
@@ -195,10 +213,10 @@ async def run(
                 yield item
 
 
-async def _begin(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+async def _begin(host: Host, sandbox_id: str, params: dict[str, Any], body: bytes) -> Output:
     channel = await calls.channel(host, sandbox_id, "exec")
     with channel.open(journaled.START, params | {"follow": True}) as stream:
-        await stream.send(stdin)
+        await stream.send(body)
         async for item in _read(sandbox_id, stream):
             yield item
 
@@ -210,9 +228,9 @@ async def run_on(channel: Channel, spec: dict[str, Any]) -> Output:
             yield item
 
 
-async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], stdin: bytes) -> Output:
+async def _begin_journalled(host: Host, sandbox_id: str, params: dict[str, Any], body: bytes) -> Output:
     reply = await journaled.mutate(
-        host, sandbox_id, journaled.START, params, journaled.once(stdin), why="exec"
+        host, sandbox_id, journaled.START, params, journaled.once(body), why="exec"
     )
     yield (info := _info(sandbox_id, reply))
     reading = {"process": params["spec"]["id"], "offset": 0, "owner": True, "generation": info.generation}

@@ -10,5 +10,5 @@ async def knows(stream: Stream) -> None:
     return
 
 
-for _option in ("groups", "keep_owners", "mounts", "restart"):
+for _option in ("groups", "keep_owners", "languages", "long_commands", "mounts", "restart"):
     agent.method(f"knows.{_option}")(knows)

@@ -43,6 +43,8 @@ def find(reference: str) -> Process:
 def _trim(changed: Process) -> None:
     """Forget the oldest finished processes, and drop the output that is least likely to be missed."""
     if changed.state == "exited":
+        if "command_sha256" in changed.spec:  # hundreds of long ones would fill the memory
+            changed.spec["command"] = changed.describe()["command"]
         if changed.spec.get("restart") and changed.id in table:
             with contextlib.suppress(CallError):
                 _save_services()
@@ -78,9 +80,18 @@ def _save_services() -> None:
         raise CallError("service_not_saved", message, "LimitError") from None
 
 
+async def receive_start(stream: Stream) -> tuple[dict[str, Any], bytes]:
+    """Read a start's spec and input. A command that is too long for the call itself comes as a message."""
+    spec = stream.params["spec"]
+    if "command_sha256" in spec:
+        spec = spec | (await stream.receive_message() or {})
+    return spec, await stream.receive_exactly(min(stream.params.get("stdin_bytes", 0), MAX_WRITE))
+
+
 def start_or_join(spec: dict[str, Any], stdin: bytes) -> Process:
     if (process := table.get(spec["id"])) is not None:
-        if process.spec != spec:
+        by_digest = {"command": None} if "command_sha256" in spec else {}
+        if process.spec | by_digest != spec | by_digest:
             message = "this idempotency key was used for another command or input; use a new key"
             raise CallError("idempotency_key_reused", message, "ConflictError")
         return process
@@ -143,9 +154,9 @@ async def _send_output(
 @agent.method("process.start")
 async def start(stream: Stream) -> dict[str, Any]:
     """Start a process, or join the one with this id. With `follow`, go on as `process.output`."""
-    stdin = await stream.receive_exactly(min(stream.params.get("stdin_bytes", 0), MAX_WRITE))
-    joined = stream.params["spec"]["id"] in table
-    process = start_or_join(stream.params["spec"], stdin)
+    spec, stdin = await receive_start(stream)
+    joined = spec["id"] in table
+    process = start_or_join(spec, stdin)
     if not stream.params.get("follow"):
         return process.describe() | {"joined": joined}
     return await _send_output(stream, process, Reader(0, is_owner=True), follow=True, joined=joined)

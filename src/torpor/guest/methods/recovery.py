@@ -33,8 +33,7 @@ async def mark(stream: Stream) -> None:
 @agent.method("recovery.start")
 async def start(stream: Stream) -> dict[str, Any]:
     """`process.start` for a call that is journalled. In a replay, the process gets the `pid` that it had."""
-    params, spec = stream.params, stream.params["spec"]
-    stdin = await stream.receive_exactly(params["stdin_bytes"])
+    params, (spec, stdin) = stream.params, await processes.receive_start(stream)
     if not (joined := spec["id"] in processes.table):
         # Either may use a pid, which must not be the command's. The pool has warmed up only some guests.
         processes.warm_up_once()
