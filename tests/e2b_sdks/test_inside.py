@@ -38,6 +38,10 @@ def test_commands(sandbox):
         assert caught.value.exit_code == code
     with pytest.raises(InvalidArgumentException):
         commands.run("true", cwd="/nowhere")
+    assert commands.run(f"printf {'x' * 300_000} | wc -c").stdout == "300000\n"
+    for size in (2 << 20, 5 << 20):
+        with pytest.raises(InvalidArgumentException, match=r"limit of|is over"):
+            commands.run("#" * size)
     with pytest.raises(AuthenticationException):
         commands.run("true", user="nobody-at-all")
     with pytest.raises(TimeoutException):
@@ -133,8 +137,14 @@ def test_the_code_interpreter(http, key, home):
     with pytest.raises(TimeoutException):
         sandbox.run_code("import time; time.sleep(600)", timeout=2)
     assert sandbox.run_code("x").text == "41"
-    with pytest.raises(Exception, match="runs Python, not 'r'"):
-        sandbox.run_code("1", language="r")
+    with pytest.raises(TimeoutException):
+        sandbox.run_code("y=$E2B_SANDBOX; sleep 600", language="bash", timeout=2)
+    assert sandbox.run_code("echo $y", language="bash").logs.stdout == ["true\n"]
+    shell = sandbox.create_code_context(language="bash")
+    assert (shell.language, sandbox.run_code("false", context=shell).error.name) == ("bash", "ExitStatus")
+    for language, words in {"r": "and bash, not 'r'", "js": "needs `node`"}.items():
+        with pytest.raises(Exception, match=words):
+            sandbox.run_code("1", language=language)
     assert http.get("/contexts", headers=address(sandbox, 49999)).status_code == 401
     other = Interpreter.connect(sandbox.sandbox_id, api_key=key("agent", name="for-contexts"))
     assert other.list_code_contexts()

@@ -48,7 +48,7 @@ def test_python_sync_and_async(program):
 def test_javascript(tmp_path):
     (tmp_path / "node_modules").symlink_to(TOOLS / "e2b/npm/node_modules")
     lines = said(TOOLS / "conda/bin/node", shutil.copy(CLIENTS / "tour.mjs", tmp_path))
-    assert lines == [*TOUR, "42", "NameError", "stored"]
+    assert lines == [*TOUR, "42", "NameError", "shell", "stored"]
 
 
 def test_openai_agents(only_local):

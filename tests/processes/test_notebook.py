@@ -1,4 +1,4 @@
-"""`run_code` in the built-in `code-interpreter` image, which has IPython."""
+"""`run_code` in the built-in `code-interpreter` image, which has IPython and Node."""
 
 import base64
 
@@ -61,8 +61,47 @@ def test_shell_escapes(notebook):
         assert ran.error is None, ran
 
 
-def test_numpy_is_reseeded_in_a_new_sandbox_only(notebook, home):
-    notebook.run_code("import numpy; numpy.random.seed(1)")
+def test_javascript(notebook):
+    def run(code, **options):
+        return notebook.run_code(code, language="javascript", **options)
+
+    ran = run("const x = 41; console.log('é'); console.error(process.env.A); x + 1", env={"A": "a"})
+    assert (ran.text, ran.stdout, ran.stderr, ran.error) == ("42", "é\n", "a\n", None)
+    notebook.files.write("node_modules/own/index.js", "exports.n = 7")
+    imports = "import path, {\n join as j } from 'path'; import * as own from \"own\"\n"
+    for code, text in {
+        "const x = 2; x": "2",
+        "let nothing; process.env.A": None,
+        "await new Promise((done) => setTimeout(done, 1, x))": "2",
+        "Promise.resolve(10n)": "10n",
+        "require('own').n + (await import('own')).n": "14",
+        imports + "j('a', path.sep, `import('b')`) + own.n": "\"a/import('b')7\"",
+    }.items():
+        assert ((ran := run(code)).text, ran.error) == (text, None), code
+    assert run("({ a: [1, null] })").results[0].json == {"a": [1, None]}
+    assert run("console.log('x'.repeat(300000))").stdout == "x" * 300_000 + "\n"
+    assert (ran := run("'x'.repeat(9e6)")).truncated and ran.text.startswith("'xxx")
+
+    error = run("function f() { throw new TypeError('no') }\nf()").error
+    assert str(error) == "TypeError: no" and "at f " in error.traceback and "torpor" not in error.traceback
+    assert [run(code).error.name for code in ("1 +", "throw 5")] == ["SyntaxError", "Error"]
+    assert "Uncaught Error: stray" in run("void Promise.reject(new Error('stray'))").stderr
+    for code in ("while (true);", "await new Promise(() => {})"):
+        assert run(code, timeout=0.5).error.name == "TimeoutError"
+    assert run("x").text == "2"
+
+
+def test_every_language_survives_a_pause_and_a_fork_and_only_a_new_sandbox_is_reseeded(notebook, home):
+    cells = {
+        "python": ("import numpy; numpy.random.seed(1); n = 0", "print(n + 1, numpy.random.rand())"),
+        "javascript": ("let n = 0", "console.log(++n, Math.random())"),
+        "bash": ("n=0", "echo $((++n)) $RANDOM$RANDOM"),
+    }
+    for language, (first, _) in cells.items():
+        notebook.run_code(first, language=language)
+    notebook.pause("disk")
+    notebook.resume()
     copies = [*notebook.fork(), Sandbox.create(checkpoint=notebook.checkpoint().id)]
-    own, fork, fresh = (each.run_code("numpy.random.rand()").text for each in (notebook, *copies))
-    assert own == fork != fresh
+    for language, (_, then) in cells.items():
+        own, fork, fresh = (each.run_code(then, language=language).stdout for each in (notebook, *copies))
+        assert own == fork != fresh and own[:2] == fresh[:2] == "1 "

@@ -10,6 +10,7 @@ import pytest
 from support import counter, gvisor
 from support.counter import add
 from support.layered import MANY, is_in_layer, listing, restart
+from support.waiting import refused
 
 from torpor import Approval, Sandbox
 from torpor.toolchain import image
@@ -70,9 +71,13 @@ def test_its_sandboxes_archive_export_and_approval_go_on(new_home, tmp_path):
     home.cli("import", tmp_path / "export", "--trust-runtime")
     (approval,) = Approval.list(status="pending")
     approval.approve()
-    assert (asking := Sandbox.get("asking")).process("ask").wait(120).exit_code == 0 and asking.files.exists(
-        "approved"
-    )
+    asking = Sandbox.get("asking")
+    assert asking.process("ask").wait(120).exit_code == 0 and asking.files.exists("approved")
+    assert asking.run_code("6 * 7").text == "42"
+    with refused("agent_too_old"):  # and not run as Python
+        asking.run_code("true", language="bash")
+    with refused("agent_too_old"):
+        asking.exec("#" * 300_000)
     Sandbox.get("stopped").start()
     for name, count in {"paused": 7, "archived": 5, "exported": 5, "asking": 5, "stopped": None}.items():
         sandbox = Sandbox.get(name)

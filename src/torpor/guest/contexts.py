@@ -17,15 +17,14 @@ from typing import Any
 from . import spawning, users
 from .agent import agent
 from .digest import Digest
+from .languages import LANGUAGES, Language
 from .process import ends_within
 from .process_output import read_some
 from .streams import MAX_MESSAGE
 
 KEPT_BYTES = 32 << 20
 _EVENT_COST = 128
-_OWN_PYTHON = "/.torpor/python/bin/python3"
-# It replaces the working folder in the path, where a json.py of the user's would break the start.
-_START = "import sys; sys.path[0] = '/.torpor/agent'; from guest.interpreter.serving import main; main()"
+_START_SECONDS = 10  # how long an interrupt waits for an interpreter that is starting, which it would kill
 _INTERRUPTS, _INTERVAL = 10, 0.5  # SIGINTs sent, and seconds between them, before the interpreter is killed
 
 
@@ -71,7 +70,7 @@ class Cell:
 class Interpreter:
     """One interpreter process. What it prints while no cell runs is dropped."""
 
-    def __init__(self, cwd: str, cell: Cell) -> None:
+    def __init__(self, language: Language, cwd: str, cell: Cell) -> None:
         self.cell: Cell | None = cell
         self.count = 0
         self.seeded_for: str | None = None
@@ -79,12 +78,10 @@ class Interpreter:
         self.started, self.ended = self._loop.create_future(), self._loop.create_future()
         self._sources: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         self._unparsed = bytearray()
-        user = users.resolve(None)
+        self._language = language
+        user = self._user = users.resolve(None)
         self.env = spawning.environment(user, {})
-        try:
-            python = spawning.locate("python3", self.env["PATH"])
-        except OSError:
-            python = _OWN_PYTHON
+        argv = language.command(self.env["PATH"])
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._socket, far = socket.socketpair()
             ours.enter_context(self._socket)
@@ -97,7 +94,6 @@ class Interpreter:
                 stdio.append(writing)
                 self._sources[reading] = kind, codecs.getincrementaldecoder("utf-8")("replace")
             stdio.append(theirs.enter_context(far).fileno())
-            argv = [python, "-c", _START]
             self.pid = spawning.launch(argv, user=user, cwd=cwd, env=self.env, stdio=stdio, mark=self._mark)
             ours.pop_all()
         self.status = agent.watch_child(self.pid)
@@ -114,23 +110,22 @@ class Interpreter:
         # An interpreter from a warm image has never been seeded. A fork names no origin, and keeps its state.
         origin = request.get("origin")
         reseed = self.seeded_for is None or origin not in (None, self.seeded_for)
-        if self.seeded_for is None:
-            self.count = 0  # the cells that warmed the image are not the sandbox's
-        if reseed and agent.config.get("generation"):
-            self.seeded_for = origin or agent.config["id"]
-        self.cell, self.env, self.count = cell, env, self.count + 1
-        self.started, self.ended = self._loop.create_future(), self._loop.create_future()
         message = {"code": request["code"], "env": request.get("env", {}), "lasting_env": changed}
-        line = json.dumps(message | {"reseed": reseed}).encode() + b"\n"
-        sending = agent.background(self._send(line))
-        if timeout := request.get("timeout"):
-            await asyncio.wait([self.started, self.ended], return_when=asyncio.FIRST_COMPLETED)
-            if not await ends_within(self.ended, timeout):
-                cell.timed_out = True
-                await self.stop_cell()
-        await self.ended
+        with self._language.request(message | {"reseed": reseed}, self._user) as line:
+            if self.seeded_for is None:
+                self.count = 0  # the cells that warmed the image are not the sandbox's
+            if reseed and agent.config.get("generation"):
+                self.seeded_for = origin or agent.config["id"]
+            self.cell, self.env, self.count = cell, env, self.count + 1
+            self.started, self.ended = self._loop.create_future(), self._loop.create_future()
+            sending = agent.background(self._send(line))
+            if timeout := request.get("timeout"):
+                await asyncio.wait([self.started, self.ended], return_when=asyncio.FIRST_COMPLETED)
+                if not await ends_within(self.ended, timeout):
+                    cell.timed_out = True
+                    await self.stop_cell()
+            await self.ended
         sending.cancel()
-        self.cell = None
 
     async def _send(self, line: bytes) -> None:
         with contextlib.suppress(OSError):  # its death is reported by its status
@@ -139,11 +134,15 @@ class Interpreter:
     async def stop_cell(self) -> None:
         """Interrupt the cell.
 
-        The first signals go to the interpreter alone, to spare servers it has started.
+        If its language allows, the first signals go to the interpreter alone, to spare its servers.
         """
         ended = self.ended
+        await asyncio.wait([self.started, ended], timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         for attempt in range(_INTERRUPTS):
-            spawning.send_signal(-self.pid if attempt > 1 else self.pid, signal.SIGINT)
+            if ended.done():
+                return
+            is_alone = attempt < 2 and self._language.signals_first_alone
+            spawning.send_signal(self.pid if is_alone else -self.pid, signal.SIGINT)
             if await ends_within(ended, _INTERVAL):
                 return
         await self.kill()
@@ -195,6 +194,11 @@ class Interpreter:
             return _resolve(self.started)
         self._drain()
         if message["type"] == "end":
+            if (status := message.get("status")) and self.cell and not self.cell.timed_out:  # from bash
+                value = f"the last command exited with {status}"
+                self._accept(
+                    {"type": "error", "name": "ExitStatus", "value": value, "traceback": f"{value}\n"}
+                )
             _resolve(self.ended)
         elif self.cell is not None and not (message["type"] == "error" and self.cell.timed_out):
             self.cell.add(message)
@@ -219,15 +223,15 @@ def _resolve(future: asyncio.Future[Any]) -> None:
 class Context:
     """A named set of variables. Its interpreter starts with the first cell, and again if it dies."""
 
-    def __init__(self, name: str, cwd: str) -> None:
-        self.name, self.cwd = name, cwd
+    def __init__(self, name: str, language: str, cwd: str) -> None:
+        self.name, self.language, self.cwd = name, language, cwd
         self.interpreter: Interpreter | None = None
         self.removed = False
         self._turn = asyncio.Lock()
 
     def describe(self) -> dict[str, Any]:
         living = self.interpreter if self.interpreter and not self.interpreter.status.done() else None
-        return {"id": self.name, "language": "python", "cwd": self.cwd, "pid": living and living.pid}
+        return {"id": self.name, "language": self.language, "cwd": self.cwd, "pid": living and living.pid}
 
     async def run(self, cell: Cell) -> None:
         count = 0
@@ -239,6 +243,8 @@ class Context:
                 self._report_failure(cell, interpreter)
             except Exception as error:
                 cell.add({"type": "error", "name": "InterpreterError", "value": str(error), "traceback": ""})
+            if self.interpreter is not None:
+                self.interpreter.cell = None
             cell.end(count)
 
     def _ensure_interpreter(self, cell: Cell) -> Interpreter:
@@ -248,7 +254,7 @@ class Context:
             text = f"torpor: {_describe_exit(self.interpreter)}; this cell runs in a new one\n"
             cell.add({"type": "stderr", "text": text})
             self.interpreter = None
-        self.interpreter = self.interpreter or Interpreter(self.cwd, cell)
+        self.interpreter = self.interpreter or Interpreter(LANGUAGES[self.language], self.cwd, cell)
         return self.interpreter
 
     def _report_failure(self, cell: Cell, interpreter: Interpreter) -> None:

@@ -745,11 +745,18 @@ class Sandbox(BlockingEventCalls):
         )._as(cls)
 
     def create_context(
-        self, name: str | None = None, cwd: str | None = None, *, idempotency_key: str | None = None
+        self,
+        name: str | None = None,
+        cwd: str | None = None,
+        *,
+        language: str | None = None,
+        idempotency_key: str | None = None,
     ) -> Context:
-        """Start another interpreter. One that already has the name is returned as it is."""
+        """Start another interpreter, by default of Python. One that already has the name is returned."""
         return finish(
-            _Sandbox.create_context(self._as(_Sandbox), name, cwd, idempotency_key=idempotency_key)
+            _Sandbox.create_context(
+                self._as(_Sandbox), name, cwd, language=language, idempotency_key=idempotency_key
+            )
         )._as(Context)
 
     @classmethod
@@ -1035,15 +1042,16 @@ class Sandbox(BlockingEventCalls):
         timeout: Duration | None = None,
         *,
         env: Mapping[str, str] | None = None,
-        language: str = "python",
+        language: str | None = None,
         on_stdout: Callable[[str], object] | None = None,
         on_stderr: Callable[[str], object] | None = None,
         on_result: Callable[[CodeResult], object] | None = None,
         on_error: Callable[[CodeError], object] | None = None,
         idempotency_key: str | None = None,
     ) -> Execution:
-        """Run Python whose variables last. An error in the code, or a timeout, is returned in `.error`.
+        """Run code whose variables last. An error in the code, or a timeout, is returned in `.error`.
 
+        `language` is "python", "javascript" or "bash". By default it is the context's, or else Python.
         A `context` given by name is made on first use. The `on_` functions get the output as it comes.
         """
         return finish(

@@ -87,7 +87,7 @@ class Execution:
 
     @property
     def text(self) -> str | None:
-        """The value of the last expression, as Python shows it."""
+        """The value of the last expression, as its language shows it."""
         return next((each.text for each in reversed(self.results) if each.is_main_result), None)
 
 
@@ -168,15 +168,16 @@ class CodeCalls(SandboxHandle):
         timeout: Duration | None = None,
         *,
         env: Mapping[str, str] | None = None,
-        language: str = "python",
+        language: str | None = None,
         on_stdout: Callable[[str], object] | None = None,
         on_stderr: Callable[[str], object] | None = None,
         on_result: Callable[[CodeResult], object] | None = None,
         on_error: Callable[[CodeError], object] | None = None,
         idempotency_key: str | None = None,
     ) -> Execution:
-        """Run Python whose variables last. An error in the code, or a timeout, is returned in `.error`.
+        """Run code whose variables last. An error in the code, or a timeout, is returned in `.error`.
 
+        `language` is "python", "javascript" or "bash". By default it is the context's, or else Python.
         A `context` given by name is made on first use. The `on_` functions get the output as it comes.
         """
         body = {"code": code, "timeout": seconds(timeout), "env": env or {}, "language": language}
@@ -211,10 +212,15 @@ class CodeCalls(SandboxHandle):
         )
 
     async def create_context(
-        self, name: str | None = None, cwd: str | None = None, *, idempotency_key: str | None = None
+        self,
+        name: str | None = None,
+        cwd: str | None = None,
+        *,
+        language: str | None = None,
+        idempotency_key: str | None = None,
     ) -> AsyncContext:
-        """Start another interpreter. One that already has the name is returned as it is."""
-        body = {"name": name, "cwd": cwd}
+        """Start another interpreter, by default of Python. One that already has the name is returned."""
+        body = {"name": name, "cwd": cwd, "language": language}
         made = await self._client.json("POST", f"{self._path}/contexts", body, key=idempotency_key)
         return AsyncContext(self._client, self._path, made)
 

@@ -25,6 +25,7 @@ say((await sandbox.isRunning()) ? "running" : "gone");
 const interpreter = await Interpreter.create("base", { network: { allowPublicTraffic: false } });
 say((await interpreter.runCode("x = 41; x + 1")).text);
 say((await interpreter.runCode("x", { context: await interpreter.createCodeContext() })).error.name);
+say((await interpreter.runCode("printf shell", { language: "bash" })).logs.stdout);
 
 const volume = await Volume.create("from-node");
 await volume.writeFile("/note", "stored");

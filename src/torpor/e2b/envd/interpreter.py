@@ -23,15 +23,15 @@ from torpor.features.processes.code import (
     ContextInfo,
     Ended,
     Gap,
+    Language,
     Printed,
     Raised,
     Shown,
 )
 from torpor.features.processes.commands import Text
+from torpor.guest.interpreter import DEFAULT_CONTEXTS
 from torpor.records.spec import Env
 from torpor.routes.common import Streamed, read_json
-
-_DEFAULT = "default"
 
 
 class Execute(Body):
@@ -42,7 +42,7 @@ class Execute(Body):
 
 
 class NewContext(Body):
-    language: Word = "python"
+    language: Language | None = None
     cwd: Text | None = None
 
 
@@ -91,7 +91,8 @@ async def _lines(context: RequestContext, cell: Cell) -> AsyncGenerator[bytes, N
         yield json.dumps(lost).encode() + b"\n"
     finally:
         if running:
-            context.host.tasks.spawn(_interrupt(context.host, context.record.id, cell.context or _DEFAULT))
+            name = cell.context or DEFAULT_CONTEXTS[cell.language or "python"]
+            context.host.tasks.spawn(_interrupt(context.host, context.record.id, name))
 
 
 async def execute(context: RequestContext) -> Response:
@@ -99,7 +100,7 @@ async def execute(context: RequestContext) -> Response:
     if body.context_id and body.language:
         raise InvalidError("give a context or a language, not both")
     env = views.variables(context.record) | body.env_vars
-    cell = Cell(code=body.code, context=body.context_id, language=body.language or "python", env=env)
+    cell = Cell(code=body.code, context=body.context_id, language=body.language or None, env=env)
     return Streamed(_lines(context, cell), "application/x-ndjson")
 
 
@@ -110,8 +111,9 @@ async def contexts(context: RequestContext) -> Response:
             return JSONResponse([_view(each) for each in await code.contexts(host, sandbox_id)])
         case "POST", []:
             body = NewContext.model_validate_json(await read_json(context.request) or b"{}")
-            Cell(code="", language=body.language)  # refuses other languages
-            return JSONResponse(_view(await code.create_context(host, sandbox_id, cwd=body.cwd)))
+            return JSONResponse(
+                _view(await code.create_context(host, sandbox_id, None, body.cwd, body.language))
+            )
         case "DELETE", [name]:
             return JSONResponse(_view(await code.delete_context(host, sandbox_id, name)))
         case "POST", [name, "restart"]:

@@ -34,6 +34,7 @@ BUILT_IN = {
         steps=[
             Install(kind="pip", packages=["ipython", "numpy", "pandas", "matplotlib"]),
             Run(command=["python3", "-c", "import matplotlib.pyplot"], user="user"),  # lists the fonts
+            Install(kind="apt", packages=["nodejs"]),
         ],
         warm=Warm(start=_LOAD, ready=_LOAD, timeout=600),
     ),

@@ -26,6 +26,11 @@ from torpor.records.spec import Env, Name, Seconds
 T = TypeVar("T")
 
 MAX_CODE = 1 << 20
+_SPELLINGS = {
+    **dict.fromkeys(("python", "python3", "py"), "python"),
+    **dict.fromkeys(("javascript", "js", "node"), "javascript"),
+    **dict.fromkeys(("bash", "sh", "shell"), "bash"),
+}
 
 
 def _check_code(code: str) -> str:
@@ -35,10 +40,10 @@ def _check_code(code: str) -> str:
 
 
 def _check_language(language: str) -> str:
-    if language.lower() not in ("python", "python3", "py"):
-        message = f"run_code runs Python, not {language[:40]!r}; use exec for other languages"
+    if language.lower() not in _SPELLINGS:
+        message = f"run_code runs python, javascript and bash, not {language[:40]!r}; use exec for the rest"
         raise InvalidError(message, code="unsupported_language")
-    return "python"
+    return _SPELLINGS[language.lower()]
 
 
 Language = Annotated[str, AtMost(1024), AfterValidator(_check_language)]
@@ -48,7 +53,9 @@ Code = Annotated[str, AtMost(MAX_CODE, "input_too_large", "put its data in a fil
 class Cell(RequestModel):
     code: Annotated[Code, AfterValidator(_check_code)]
     context: Name | None = None
-    language: Language = "python"
+    language: Language | None = Field(
+        default=None, description="`python`, `javascript` or `bash`. By default the context's, or `python`."
+    )
     env: Env = Field(default={}, description="For this cell only.")
     timeout: Seconds | None = None
 
@@ -130,6 +137,12 @@ def _checked(sandbox_id: str, kind: TypeAdapter[T], reply: object) -> T:
         raise TorporError(message, code="protocol_error", sandbox_id=sandbox_id) from error
 
 
+async def _require_known(host: Host, sandbox_id: str, language: str | None) -> None:
+    """Refuse a language that an older guest agent would take for Python."""
+    if language not in (None, "python"):
+        await (await journaled.caught_up(host, sandbox_id, "run_code")).call("knows.languages")
+
+
 async def run(
     host: Host,
     record: SandboxRecord,
@@ -145,6 +158,8 @@ async def run(
     Closing this leaves the cell running. With `create`, a context that does not exist is made. With
     `generation`, the caller is going on with the same key where a connection broke, and wakes nothing.
     """
+    if generation is None:
+        await _require_known(host, record.id, cell.language)
     params = {"id": id_for("c", key), "create": create, "offset": offset, "generation": generation}
     origin = None if record.source_id else record.id
     request = dump(cell.model_dump(include=set(Cell.model_fields)) | {"origin": origin})
@@ -205,10 +220,16 @@ async def _call(host: Host, sandbox_id: str, method: str, context: str, **params
 
 
 async def create_context(
-    host: Host, sandbox_id: str, name: str | None = None, cwd: str | None = None, key: str | None = None
+    host: Host,
+    sandbox_id: str,
+    name: str | None,
+    cwd: str | None,
+    language: str | None,
+    key: str | None = None,
 ) -> ContextInfo:
     """Make a context, or return the one that already has the name."""
-    return await _call(host, sandbox_id, "code.create", name or id_for("x", key), cwd=cwd)
+    await _require_known(host, sandbox_id, language)
+    return await _call(host, sandbox_id, "code.create", name or id_for("x", key), cwd=cwd, language=language)
 
 
 async def contexts(host: Host, sandbox_id: str) -> list[ContextInfo]:

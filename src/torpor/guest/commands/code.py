@@ -1,4 +1,4 @@
-"""Run Python in the interpreter that `run_code` uses."""
+"""Run code in an interpreter that `run_code` uses."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import os
 import sys
 
 from .. import local
+from ..interpreter import DEFAULT_CONTEXTS
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="torpor code", description=__doc__)
     parser.add_argument("code", nargs="?", help="default: the input")
     parser.add_argument("--context")
+    parser.add_argument(
+        "--language", type=str.lower, choices=DEFAULT_CONTEXTS, help="default: the context's, or python"
+    )
     options = parser.parse_args(argv)
-    params = {"code": sys.stdin.read() if options.code is None else options.code, "context": options.context}
+    params = vars(options) | {"code": sys.stdin.read() if options.code is None else options.code}
     events = local.call("code.run", params, os.pipe()[:1])["events"]
     for event in events:
         target = sys.stderr if event["type"] in ("stderr", "error") else sys.stdout

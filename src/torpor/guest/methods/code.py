@@ -11,12 +11,14 @@ from typing import Any
 from .. import spawning, users
 from ..agent import Caller, agent
 from ..contexts import KEPT_BYTES, Cell, Context
+from ..interpreter import DEFAULT_CONTEXTS
+from ..languages import LANGUAGES
 from ..streams import CallError, Stream
 from .sudo import check_sudoer
 
-DEFAULT = "default"
 MAX_CONTEXTS = 32
 _REMEMBERED = 4096  # cells, so that a late retry does not run one twice
+_DEFAULT_FOR = {name: language for language, name in DEFAULT_CONTEXTS.items()}
 _LENGTH = struct.Struct("<I")
 
 _contexts: dict[str, Context] = {}
@@ -24,30 +26,41 @@ _cells: dict[str, Cell] = {}
 _unread: dict[str, Cell] = {}  # those that still hold events, oldest first
 
 
-def _create(name: str, cwd: str | None = None) -> Context:
+def _require_language(name: str, has: str, wanted: str | None) -> None:
+    if wanted not in (None, has):
+        message = f"context {name!r} runs {has}, not {wanted}; choose another context"
+        raise CallError("wrong_language", message, "ConflictError")
+
+
+def _create(name: str, language: str | None = None, cwd: str | None = None) -> Context:
     user = users.resolve(None)
     folder = spawning.folder_for(user, cwd)
     if name in _contexts:
+        _require_language(name, _contexts[name].language, language)
         if cwd is not None and _contexts[name].cwd != folder:
             message = f"context {name!r} exists with another working directory; choose another name"
             raise CallError("context_name_taken", message, "ConflictError")
         return _contexts[name]
-    if len(_contexts) >= MAX_CONTEXTS and name != DEFAULT:
+    if len(_contexts) >= MAX_CONTEXTS and name not in _DEFAULT_FOR:
         raise CallError("too_many_contexts", f"there are {MAX_CONTEXTS} contexts; delete some", "LimitError")
+    _require_language(name, chosen := _DEFAULT_FOR.get(name, language or "python"), language)
+    LANGUAGES[chosen].command(spawning.sandbox_path())  # refuses a language that is not installed
     try:
         with spawning.acting_as(user):
             spawning.enter(folder)
     finally:
         os.chdir("/")
-    return _contexts.setdefault(name, Context(name, folder))
+    return _contexts.setdefault(name, Context(name, chosen, folder))
 
 
-def _find(name: str) -> Context:
-    if name not in _contexts and name != DEFAULT:
+def _find(name: str, language: str | None = None) -> Context:
+    if name not in _contexts and name not in _DEFAULT_FOR:
         raise CallError(
             "context_not_found", f"there is no context {name!r}; create it first", "NotFoundError"
         )
-    return _contexts.get(name) or _create(name)
+    context = _contexts.get(name) or _create(name, language)
+    _require_language(name, context.language, language)
+    return context
 
 
 def _submit(cell_id: str, request: dict[str, Any], create: bool) -> Cell:
@@ -58,7 +71,8 @@ def _submit(cell_id: str, request: dict[str, Any], create: bool) -> Cell:
             message = "this idempotency key was used for other code; use a new key"
             raise CallError("idempotency_key_reused", message, "ConflictError")
         return cell
-    context = (_create if create else _find)(request.get("context") or DEFAULT)
+    name = request.get("context") or DEFAULT_CONTEXTS[request.get("language") or "python"]
+    context = (_create if create else _find)(name, request.get("language"))
     _trim()
     cell = _cells[cell_id] = _unread[cell_id] = Cell(request, fingerprint)
     agent.background(context.run(cell))
@@ -104,7 +118,8 @@ async def run(stream: Stream) -> dict[str, Any]:
 @agent.local_method("code.run")
 async def run_from_inside(params: dict[str, Any], caller: Caller) -> dict[str, Any]:
     check_sudoer(caller.descriptors[0])  # the interpreter's user can become root
-    cell = _submit(os.urandom(8).hex(), {"code": params["code"], "context": params["context"]}, create=True)
+    request = {name: params.get(name) for name in ("code", "context", "language")}
+    cell = _submit(os.urandom(8).hex(), request, create=True)
     while cell.ending is None:
         await cell.changed.wait()
     return {"events": [json.loads(event) for event in cell.events]}
@@ -112,12 +127,13 @@ async def run_from_inside(params: dict[str, Any], caller: Caller) -> dict[str, A
 
 @agent.method("code.create")
 async def create(stream: Stream) -> dict[str, Any]:
-    return _create(stream.params["context"], stream.params.get("cwd")).describe()
+    params = stream.params
+    return _create(params["context"], params.get("language"), params.get("cwd")).describe()
 
 
 @agent.method("code.list")
 async def list_all(stream: Stream) -> dict[str, Any]:
-    _find(DEFAULT)
+    _find(DEFAULT_CONTEXTS["python"])
     return {"contexts": [context.describe() for context in _contexts.values()]}
 
 

@@ -37,7 +37,9 @@ class Submission(Cell):
 class NewContext(Body):
     name: Name | None = None
     cwd: Text | None = Field(default=None, max_length=4096)
-    language: Language = "python"
+    language: Language | None = Field(
+        default=None, description="`python` (the default), `javascript` or `bash`."
+    )
 
 
 async def _lines(events: AsyncGenerator[Event, None]) -> AsyncGenerator[bytes, None]:
@@ -70,7 +72,8 @@ async def create_context(call: Run, sandbox: str, body: NewContext) -> ContextIn
     """Make a separate interpreter, with variables of its own."""
     found = await call.sandbox(sandbox)
     return await call.once(
-        ContextInfo, lambda _: code.create_context(call.host, found.id, body.name, body.cwd, call.key)
+        ContextInfo,
+        lambda _: code.create_context(call.host, found.id, body.name, body.cwd, body.language, call.key),
     )
 
 
