@@ -41,6 +41,7 @@ LEFT_TO_BASH = [
     "[ -f .profile ] && export V=1",
     "for V in /none/*; do export V; done",
     "export V=1; if true; then fi",
+    "export V='a''",
     ". /none; export V=1",
     "export V=1; return; )",
     "export V=x; while [ $V != " + "x" * 500 + " ]; do V=x$V; done",

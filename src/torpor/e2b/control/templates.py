@@ -84,9 +84,11 @@ async def remove_tags(call: Run, body: Untagging) -> None:
 async def list_tags(call: Read, e2b_state: SharedState, reference: str) -> list[dict[str, Any]]:
     now = call.host.clock.now()
     builds = {tag: (build_id, now) for tag, build_id in _under_way(call, e2b_state, reference).items()}
-    for image in await _all_tags(call, reference):  # a tag keeps its image while that is being rebuilt
+    for image in await _all_tags(call, reference):
         stored = await naming.build_record(call.host, call.project_id, image)
-        builds[naming.split(image.name)[1]] = stored["build"], image.built_at or 0
+        # A tag keeps its build during a rebuild. An image without a record may be the running build's own.
+        if (tag := naming.split(image.name)[1]) not in builds or "digest" in stored:
+            builds[tag] = stored["build"], image.built_at or 0
     if not builds:
         raise naming.not_found(reference)
     return [{"tag": tag, "buildID": key, "createdAt": rfc3339(at)} for tag, (key, at) in builds.items()]

@@ -12,13 +12,16 @@ from . import NeedsShellError
 # A kind, such as "if", and the parts of that kind of command.
 Node = tuple[Any, ...]
 
-NAME = r"[A-Za-z_]\w*"
-_OPERATION = rf"(?::?-|:\+)(?:[\w:/.-]|\${NAME})*+|%%:\*|#\*:"
+# Each pattern can match in only one way, so none backtracks far. Python 3.11.2 gets possessive groups wrong.
+_PLAIN = r"[\w:/.,@%+=-]"
+NAME = r"[A-Za-z_]\w*(?!\w)"
+_OPERATION = rf"(?::?-|:\+)(?:[\w:/.-]|\${NAME})*|%%:\*|#\*:"
 EXPANSION = rf"\$(?:{NAME}|-|\(id -u\)|\{{{NAME}(?:{_OPERATION})?\}})"
-PIECE = rf"""[\w:/.,@%+=-]++|[*~]|'[^']*'|"(?:[^"$`\\]|{EXPANSION})*+"|{EXPANSION}"""
-_WORD = re.compile(rf"(?:{PIECE})++|\[|\]|!=?", re.ASCII)
+PIECE = rf"""{_PLAIN}+(?!{_PLAIN})|[*~]|'[^']*'|"(?:[^"$`\\]|{EXPANSION})*"|{EXPANSION}"""
+_WORD = re.compile(rf"(?:{PIECE})+|\[|\]|!=?", re.ASCII)
 _TOKEN = re.compile(
-    rf"[ \t]*+(?:#[^\n]*+)?(\n|;;|;|&&|\|\||[|)]|2> ?/dev/null(?=[ \n])|(?:{_WORD.pattern})(?=[ \t\n;&|)]))",
+    r"[ \t]*(?:#[^\n]*(?=\n))?"
+    rf"(\n|;;|;|&&|\|\||[|)]|2> ?/dev/null(?=[ \n])|(?:{_WORD.pattern})(?=[ \t\n;&|)]))",
     re.ASCII,
 )
 _CLOSERS = ("then", "elif", "else", "fi", "do", "done", "esac", ";;")
