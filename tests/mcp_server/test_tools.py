@@ -57,12 +57,15 @@ async def test_a_task_over_two_conversations(home):
             "start_process", sandbox="task", name="web", command="python3 -u -m http.server 8000", cwd="site"
         )
         await model("run_code", sandbox="task", code="x = 41")
+        await model("run_code", sandbox="task", code="x=6", language="bash")
         assert (await model("sleep", sandbox="task"))["state"] == "sleeping"
 
     async with conversation(mode="legacy") as model:
         assert [each["name"] for each in (await model("list_sandboxes"))["sandboxes"]] == ["task"]
         assert (await model("create_sandbox", name="task"))["id"] == made["id"]
         assert await model("run_code", sandbox="task", code="x + 1") == "42"
+        assert await model("run_code", sandbox="task", code="echo $((x + 1))", language="bash") == "7"
+        assert "`node`" in await model.error("run_code", sandbox="task", code="1", language="javascript")
         assert "ZeroDivisionError" in await model("run_code", sandbox="task", code="1 / 0")
         url = (await model("expose_port", sandbox="task", port=8000))["url"]
         page = until(

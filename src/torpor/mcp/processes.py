@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context, Image
 from mcp.server.mcpserver.exceptions import ToolError
@@ -183,14 +183,18 @@ async def run_code(
     ctx: Context,
     sandbox: SandboxRef,
     code: str,
+    language: Annotated[
+        Literal["python", "javascript", "bash"],
+        Field(description="Each has its own variables. JavaScript needs Node, which `base` lacks."),
+    ] = "python",
     timeout: Annotated[float, Field(gt=0, description="Seconds until it is interrupted.")] = 120,
 ) -> list[str | Image]:
-    """Run Python in an interpreter that keeps its variables between calls, as a notebook does.
+    """Run code in an interpreter that keeps its variables between calls, as a notebook does.
 
-    The last expression is the result. In the `code-interpreter` image, plots come back as pictures.
+    The last expression is the result. In the `code-interpreter` image, Python's plots come back as pictures.
     """
     found = await find(ctx, sandbox)
-    done = await found.run_code(code, timeout=timeout)
+    done = await found.run_code(code, timeout=timeout, language=language)
     parts = [done.stdout, done.stderr, *(each.text or "" for each in done.results)]
     parts += [done.error.traceback or str(done.error)] if done.error else []
     parts += [endings.CELL_TIMED_OUT] if done.timed_out else []
