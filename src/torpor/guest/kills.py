@@ -1,4 +1,4 @@
-"""Why Torpor has killed processes, kept by their family's mark until the command's end is reported."""
+"""Why Torpor has killed processes, by their family's mark. Only the latest kills are kept."""
 
 from __future__ import annotations
 

@@ -22,7 +22,6 @@ _REPLACEMENTS = {
     "started": "was started afresh",
     "rolled_back": "was rolled back",
     "promoted": "was replaced by a fork",
-    "recovered": "was recovered from a crash",
 }
 _ENDED_WITH_SANDBOX = {
     "sandbox_stopped": "its sandbox was stopped or restarted",
@@ -59,8 +58,8 @@ async def last_replacement(sandbox: AsyncSandbox) -> str:
     for event in await sandbox.events(kinds=list(_REPLACEMENTS), tail=1):
         when = datetime.datetime.fromtimestamp(event.at, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
         return (
-            f"The sandbox {_REPLACEMENTS[event.kind]} at {when}. "
-            "If the process is from before then, that ended it: start it again."
+            f"The sandbox {_REPLACEMENTS[event.kind]} at {when}, which removes processes and their output. "
+            "If yours began before then, start it again."
         )
     return ""
 

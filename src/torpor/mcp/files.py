@@ -45,7 +45,7 @@ async def _scan(
     if done.timed_out:
         return f"{text}[... stopped after {timeout:g} s; {late} ...]"
     if done.exit_code or done.truncated:
-        why = endings.explanation(done) or done.stderr[-1000:].strip()
+        why = done.stderr[-1000:].strip() or endings.explanation(done)
         raise ToolError(why or "The reply was lost. Tell the user that the host's disk may be full.")
     return text
 
