@@ -25,7 +25,7 @@ def test_a_shells_state_lasts(box, bash):
 
 
 def test_errors_and_timeouts_keep_the_state(bash):
-    bash("kept=1")
+    bash("kept=1; sleep 998 & server=$!")
     assert str(bash("(exit 3)").error) == "ExitStatus: the last command exited with 3"
     for code, words in {"if": "syntax error", "echo 'open": "unexpected EOF", "${none?}": "none"}.items():
         ran = bash(code)
@@ -34,7 +34,7 @@ def test_errors_and_timeouts_keep_the_state(bash):
         ran = bash(f"echo before; {code}; echo after", timeout=0.5, env={"ONCE": "1"})
         assert (ran.timed_out, ran.error.name, ran.stdout) == (True, "TimeoutError", "before\n")
     assert "named 'a-b'" in bash("true", env={"a-b": "1"}).error.value
-    assert bash("echo $kept$ONCE").stdout == "1\n"
+    assert bash("kill $server && echo $kept$ONCE").stdout == "1\n"
     assert "code 4" in bash("exit 4").error.value
     assert bash("echo ${kept-lost}").stdout == "lost\n"
 

@@ -74,6 +74,8 @@ def test_what_an_installer_changes_counts_at_once(own):
     assert run("tool") == ""
     run("mkdir -p .local/bin; cp /usr/bin/whoami .local/bin/tool")
     assert run("tool") == "user\n"
+    run("echo '[[ a == a ]] && echo bash' > bare; chmod +x bare")  # it has no #! line
+    assert run("./bare") == own.exec("./bare").stdout == "bash\n"
     for value in "12":
         own.files.write("/etc/profile.d/tool.sh", f"export TOOL={value}\n", user="root")
         assert run("printenv TOOL") == f"{value}\n"

@@ -140,7 +140,7 @@ def launch(
     if cap := agent.config.get("max_processes"):
         limits[resource.RLIMIT_NPROC] = cap, cap
 
-    def spawn(argv: Sequence[str], env: Mapping[str, str]) -> int:
+    def spawn(argv: Sequence[str], env: Mapping[str, str], *, has_shell: bool = False) -> int:
         with acting_as(user):
             file = locate(argv[0], env.get("PATH", DEFAULT_PATH))
         variables = {_encoded(name): _encoded(value) for name, value in env.items()}
@@ -150,7 +150,7 @@ def launch(
         try:
             return spawner.spawn((*request, user[:3], limits, actions), stdio, lambda: _unwatched(mark))
         except OSError as error:
-            if error.errno != errno.ENOEXEC or _is_binary(file) or file == "/bin/sh":
+            if error.errno != errno.ENOEXEC or has_shell or _is_binary(file) or file == "/bin/sh":
                 raise
             return spawn(["/bin/sh", file, *argv[1:]], env)  # a script with no #! line
 
@@ -158,7 +158,7 @@ def launch(
         # As make does, spare the shell when it would only split words. Any failure is left to it.
         if words := shells.plain_words(script, env):
             with contextlib.suppress(OSError):
-                return spawn(words, env)
+                return spawn(words, env, has_shell=True)
         return spawn([*shell, script], env)
 
     try:
