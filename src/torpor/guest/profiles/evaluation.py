@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from . import NeedsShellError
 from .syntax import EXPANSION, NAME, PIECE, Node, parse
@@ -27,7 +27,7 @@ _ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.ASCII | re.DOTALL)
 _PIECE, _EXPANSION = re.compile(PIECE, re.ASCII), re.compile(EXPANSION, re.ASCII)
 _PARAMETER = re.compile(r"\$\{?(\w+|-)(:?-|:\+|%%|#)?([^}]*)", re.ASCII)
 _WOULD_SPLIT = re.compile(r"[\s*?\[\\]")
-_FILE_TESTS = {
+_FILE_TESTS: dict[str, Callable[[str], bool]] = {
     "-e": os.path.exists,
     "-f": os.path.isfile,
     "-d": os.path.isdir,

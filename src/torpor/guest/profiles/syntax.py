@@ -142,7 +142,7 @@ class _Parser:
 @functools.lru_cache(maxsize=64)
 def parse(text: str) -> Node:
     """Parse a file as far as possible. A `return` may spare the rest, as that of the usual .bashrc does."""
-    parser, lines = _Parser(text + "\n"), []
+    parser, lines = _Parser(text + "\n"), list[Node]()
     with contextlib.suppress(NeedsShellError):
         while True:
             parser.skip_lines()
