@@ -196,3 +196,56 @@ def test_the_name_needs_no_valid_service(tmp_path):
     (folder := tmp_path / "My Shop!").mkdir()
     assert name_of(write(folder, "services: {a: {image: '${NONE:?}', privileged: true}}")) == "myshop"
     assert name_of(write(folder, "name: shop-$N", **{".env": "N=2"})) == "shop-2"
+
+
+def test_later_files_are_merged_into_earlier_ones(tmp_path):
+    first = {
+        "build": "app",
+        "command": ["first", "words"],
+        "environment": ["KEPT=$$1", "CHANGED=1"],
+        "depends_on": ["b"],
+        "volumes": ["./one:/data:ro", "/scratch"],
+        "ports": ["80"],
+        "tmpfs": "/first",
+        "cpus": 2,
+    }
+    later = """
+    services:
+      a:
+        build: {target: last}
+        command: [second]
+        environment: {CHANGED: "${TAG}"}
+        depends_on: {c: {condition: service_completed_successfully}}
+        volumes: [{type: bind, source: ./two, target: /data}]
+        ports: ["80", "81"]
+        tmpfs: [/second]
+        cpus:
+      c: {image: base}
+    """
+    write(tmp_path, later)
+    files = [{"services": {"a": first, "b": {"image": "base"}}}, "compose.yaml", {}]
+    a = load(tmp_path, {"TAG": "2"}, files=files).services[-1]
+    assert (a.build.context, a.build.target, a.command) == (tmp_path / "app", "last", ["second"])
+    assert (a.env, a.limits, list(a.depends_on)) == ({"KEPT": "$1", "CHANGED": "2"}, {"cpus": 2}, ["b", "c"])
+    assert [(each.source.name, each.writable) for each in a.storage.mounts.values()] == [("two", True)]
+    assert (a.storage.scratch, [each.port for each in a.ports]) == (
+        ["/first", "/second", "/scratch"],
+        [80, 81],
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ("compose.yaml", "takes a list"),
+        ([], "takes a list"),
+        ([{}] * 33, "1 to 32"),
+        ([7], r"files\[0\] is neither"),
+        ([{"services": object()}], r"files\[0\]: this takes only"),
+        (["absent.yaml"], "cannot read"),
+        (["compose.yaml", {"services": {"a": {"privileged": True}}}], r"files\[1\], line 3: services.a.priv"),
+    ],
+)
+def test_bad_files_to_merge(tmp_path, files, said):
+    with pytest.raises(TorporError, match=said):
+        load(write(tmp_path, ONE), files=files)

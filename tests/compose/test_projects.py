@@ -9,7 +9,7 @@ from support.ports import free_port
 from support.serving import serve
 from support.waiting import refused, until
 
-from torpor import Group, Sandbox
+from torpor import Group, Sandbox, TorporError
 
 SHOP = """
 services:
@@ -156,3 +156,13 @@ def test_a_service_restarts_as_it_is_told_and_comes_back_after_a_stop(sandbox):
     sandbox.stop()
     sandbox.start()
     assert [each.name for each in sandbox.processes()] == ["lasting"]
+
+
+def test_builds_can_have_other_rules_than_members(home, tmp_path):
+    rules = [f"127.0.0.1:{(port := free_port())}"]
+    (tmp_path / "Dockerfile").write_text(f"FROM base\nADD http://host.torpor.internal:{port}/file /")
+    files = [{"services": {"a": {"build": "."}}}]
+    with refused("egress_denied"):
+        Group.from_compose(tmp_path, files=files, egress=rules, build_egress=[])
+    with pytest.raises(TorporError, match="connection refused"):  # it was allowed, and nothing listens there
+        Group.from_compose(tmp_path, files=files, egress=[], build_egress=rules)

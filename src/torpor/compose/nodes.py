@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -118,18 +118,30 @@ def read_text(path: Path) -> str:
 
 def load(path: Path, expand: Callable[[Node], str]) -> Node:
     """Parse a file. `expand` gives each text its variables."""
-    text = read_text(path)
+    return _parse(read_text(path), path.name, expand)
+
+
+def of_mapping(values: Mapping[str, Any], name: str, expand: Callable[[Node], str]) -> Node:
+    """Read a mapping as the file that would hold it. Errors call it `name`."""
+    try:
+        text = yaml.safe_dump(dict(values), sort_keys=False)
+    except (yaml.representer.RepresenterError, RecursionError):
+        raise Node(None, name).invalid("this takes only dicts, lists, text, numbers and None") from None
+    return _parse(text, name, expand)
+
+
+def _parse(text: str, name: str, expand: Callable[[Node], str]) -> Node:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = f"{path.name}, line {error.problem_mark.line + 1}" if error.problem_mark else path.name
+        line = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
         raise Node(None, line).invalid(f"this is not YAML: {error.problem}") from None
     except yaml.reader.ReaderError as error:
-        line = f"{path.name}, line {len(text[: error.position + 1].splitlines())}"
+        line = f"{name}, line {len(text[: error.position + 1].splitlines())}"
         raise Node(None, line).invalid(f"this is not YAML: {error.reason}") from None
     except RecursionError:
-        raise LimitError(f"{path.name} is nested too deeply", code="compose_too_large") from None
-    return _Converter(path.name, expand).convert(root, root, "", 0) if root else Node(None, path.name)
+        raise LimitError(f"{name} is nested too deeply", code="compose_too_large") from None
+    return _Converter(name, expand).convert(root, root, "", 0) if root else Node(None, name)
 
 
 class _Converter:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torpor.compose import fields, nodes
 from torpor.compose.fields import optional
+from torpor.compose.merging import merge
 from torpor.compose.model import COMPLETED, HEALTHY, STARTED, Build, Project, Service
 from torpor.compose.nodes import Node
 from torpor.compose.storage import StorageReader, references
 from torpor.compose.variables import expand, read_env_file
 from torpor.errors import InvalidError, LimitError
 
-MAX_SERVICES = 32
+MAX_SERVICES = MAX_FILES = 32
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _HONOURED = """build command configs container_name cpus depends_on deploy entrypoint env_file environment
     healthcheck hostname image labels links mem_limit network_mode networks platform ports profiles
@@ -26,6 +29,8 @@ _HONOURED = """build command configs container_name cpus depends_on deploy entry
 # These ask for what a sandbox has anyway, or are for other tools.
 _NEEDLESS = "annotations attach cpu_shares develop expose init logging mem_reservation shm_size"
 _BUILD = ("context", "dockerfile", "args", "target", "secrets", "no_cache", "pull", "cache_from", "labels")
+
+Source = str | os.PathLike[str] | Mapping[str, Any]  # a Compose file, or what one would hold
 
 
 def find(path: Path) -> Path:
@@ -36,15 +41,25 @@ def find(path: Path) -> Path:
         raise InvalidError(f"{path} has no {' or '.join(_FILE_NAMES)}", code="path_not_found")
     for override in (file.with_suffix(f".override.{suffix}") for suffix in ("yaml", "yml")):
         if override.exists():
-            message = f"Torpor cannot merge {override.name}; name {file.name} to use that alone"
+            message = f"Torpor does not merge {override.name} unasked; name {file.name} to use that alone"
             raise InvalidError(message, code="compose_unsupported")
     return file
 
 
-def load(path: Path, env: Mapping[str, str] | None = None, profiles: Collection[str] = ()) -> Project:
-    """Read a file. Its variables come from `env`, this process's environment and `.env`, in that order."""
-    file, variables = _with_variables(path, env)
-    root = nodes.load(file, lambda node: expand(node, variables))
+def load(
+    path: Path,
+    env: Mapping[str, str] | None = None,
+    profiles: Collection[str] = (),
+    files: Sequence[Source] | None = None,
+) -> Project:
+    """Read a file, or merge `files` with `path` as their folder.
+
+    Variables come from `env`, this process's environment and `.env`, in that order.
+    """
+    if files is None:
+        path, files = (file := find(path)).parent, [file]
+    variables = _variables(path, env)
+    root = _merged(path, files, variables)
     root.only(("version", "name", "services", "volumes", "networks", "secrets", "configs"))
     chosen = {*profiles, *filter(None, variables.get("COMPOSE_PROFILES", "").split(","))}
     active = {name: each for name, each in root["services"].mapping().items() if _is_in(each, chosen)}
@@ -52,7 +67,7 @@ def load(path: Path, env: Mapping[str, str] | None = None, profiles: Collection[
         raise root["services"].invalid("there is no service to start")
     if len(active) > MAX_SERVICES:
         raise LimitError(f"{root['services'].place}: there are over {MAX_SERVICES}", code="compose_too_large")
-    reader = _Reader(root, file.parent, variables, active)
+    reader = _Reader(root, path, variables, active)
     services = {name: reader.service(name, each) for name, each in active.items()}
     reader.link(services)
     try:
@@ -64,25 +79,38 @@ def load(path: Path, env: Mapping[str, str] | None = None, profiles: Collection[
         raise active[cycle[0]]["depends_on"].invalid(
             f"{' -> '.join(cycle)} is a cycle", "compose_cycle"
         ) from None
-    return Project(_name(root, file, variables), [services[name] for name in order])
+    return Project(_name(root, path, variables), [services[name] for name in order])
 
 
 def name_of(path: Path) -> str:
     """The project's name, for which its services need not be valid."""
-    file, variables = _with_variables(path, None)
+    variables = _variables((file := find(path)).parent, None)
     root = nodes.load(file, lambda node: expand(node, variables) if node.path == "name" else node.text())
-    return _name(root, file, variables)
+    return _name(root, file.parent, variables)
 
 
-def _with_variables(path: Path, env: Mapping[str, str] | None) -> tuple[Path, dict[str, str]]:
-    file, given = find(path), {**os.environ, **(env or {})}
-    dotenv = file.parent / ".env"
-    return file, (read_env_file(dotenv, given) if dotenv.is_file() else {}) | given
+def _variables(folder: Path, env: Mapping[str, str] | None) -> dict[str, str]:
+    dotenv, given = folder / ".env", {**os.environ, **(env or {})}
+    return (read_env_file(dotenv, given) if dotenv.is_file() else {}) | given
 
 
-def _name(root: Node, file: Path, variables: Mapping[str, str]) -> str:
-    folder = re.sub(r"[^a-z0-9_-]", "", file.parent.name.lower()).lstrip("_-")[:64]
-    return variables.get("COMPOSE_PROJECT_NAME") or optional(root["name"]) or folder or "compose"
+def _merged(folder: Path, files: Sequence[Source], variables: Mapping[str, str]) -> Node:
+    if not isinstance(files, list | tuple) or not 0 < len(files) <= MAX_FILES:
+        raise InvalidError(f"`files` takes a list of 1 to {MAX_FILES} paths or mappings")
+
+    def read(number: int, source: Source) -> Node:
+        if isinstance(source, Mapping):
+            return nodes.of_mapping(source, f"files[{number}]", lambda node: expand(node, variables))
+        if not isinstance(source, str | os.PathLike):
+            raise InvalidError(f"files[{number}] is neither a path nor a mapping")
+        return nodes.load(folder / source, lambda node: expand(node, variables))
+
+    return functools.reduce(merge, itertools.starmap(read, enumerate(files)))
+
+
+def _name(root: Node, folder: Path, variables: Mapping[str, str]) -> str:
+    own = re.sub(r"[^a-z0-9_-]", "", folder.name.lower()).lstrip("_-")[:64]
+    return variables.get("COMPOSE_PROJECT_NAME") or optional(root["name"]) or own or "compose"
 
 
 def _is_in(service: Node, profiles: set[str]) -> bool:

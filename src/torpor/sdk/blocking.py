@@ -350,9 +350,11 @@ class Group(BaseGroup):
         path: Path = ".",
         name: str | None = None,
         *,
+        files: Sequence[Path | Mapping[str, Any]] | None = None,
         env: Mapping[str, str] | None = None,
         profiles: Sequence[str] | None = None,
         egress: Sequence[str] | None = None,
+        build_egress: Sequence[str] | Unset | None = UNSET,
         labels: Mapping[str, str] | None = None,
         on_log: Callable[[str], object] | None = None,
         idempotency_key: str | None = None,
@@ -360,15 +362,18 @@ class Group(BaseGroup):
         """Create a group from a Compose file or its folder, and return when its services are healthy.
 
         Each service's name is its alias. `env` gives the file's variables further values, and `egress` and
-        `labels` apply to every member. If anything fails, no group is left.
+        `labels` apply to every member. If anything fails, no group is left. `files` are paths or mappings to
+        merge in order, with `path` as their folder. Builds follow `build_egress`, or else `egress`.
         """
         return finish(
             _Group.from_compose(
                 path,
                 name,
+                files=files,
                 env=env,
                 profiles=profiles,
                 egress=egress,
+                build_egress=build_egress,
                 labels=labels,
                 on_log=on_log,
                 idempotency_key=idempotency_key,

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 DIGEST = "compose.digest"  # a group's label, which tells whether its file has changed
 STARTED = "compose.started"  # a member's label, once the whole project has started
+OFFLINE = "compose.offline"  # a member's label, if its networks give it no outbound access
 _USUAL_CHECK = HealthCheck([], interval=30, timeout=30, start_period=0, start_interval=5, retries=3)
 _POLL_SECONDS = 0.25
 
@@ -58,7 +59,7 @@ class Launch:
     log: Callable[[str], object]
     key: str | None
 
-    async def build(self) -> dict[str, ImageInfo]:
+    async def build(self, egress: Sequence[str] | None) -> dict[str, ImageInfo]:
         """Build or pull each service's image, and check what only that can show."""
         services, images = self.project.services, {}
         for mount in (each for service in services for each in service.storage.mounts.values()):
@@ -67,7 +68,7 @@ class Launch:
                 raise InvalidError(f"{mount.place}: {problem}", code="compose_unsupported")
         for service in sorted(services, key=lambda each: each.build is None):  # another may use its image
             with at(service.place):
-                images[service.name] = await self._image(service)
+                images[service.name] = await self._image(service, egress)
         for service in services:
             for name in (name for name, condition in service.depends_on.items() if condition == HEALTHY):
                 if not _check_of(next(s for s in services if s.name == name), images[name]).command:
@@ -75,8 +76,8 @@ class Launch:
                     raise InvalidError(f"{service.place}: {problem}", code="compose_invalid")
         return images
 
-    async def _image(self, service: Service) -> ImageInfo:
-        options: dict[str, Any] = {"on_log": self.log, "egress": self.egress, "pull": service.pull}
+    async def _image(self, service: Service, egress: Sequence[str] | None) -> ImageInfo:
+        options: dict[str, Any] = {"on_log": self.log, "egress": egress, "pull": service.pull}
         if build := service.build:
             given: dict[str, Any] = {"args": build.args, "target": build.target, "secrets": build.secrets}
             recipe = AsyncImage.from_dockerfile(
@@ -132,6 +133,7 @@ class Launch:
         stop = [service.stop_signal or image.stop_signal or "TERM", service.stop_seconds]
         labels = {compose_volumes.STOP: json.dumps(stop)}
         labels |= {compose_volumes.KEPT: " ".join(storage.kept.values())} if storage.kept else {}
+        labels |= {OFFLINE: "yes"} if service.is_offline else {}
         body = {
             "image": image.name,
             "group": group.id,

@@ -11,7 +11,7 @@ from torpor.errors import NotFoundError, TorporError
 from torpor.sdk.group_values import BaseGroup, GroupCheckpoint, GroupInfo, group_info
 from torpor.sdk.image_uploads import absolute
 from torpor.sdk.sandbox import AsyncSandbox
-from torpor.sdk.values import Duration, Path, Tier, seconds, segment
+from torpor.sdk.values import UNSET, Duration, Path, Tier, Unset, seconds, segment
 
 G = TypeVar("G", bound=BaseGroup)  # stands for `Self` in a list, which Jedi misreads
 
@@ -41,9 +41,11 @@ class AsyncGroup(BaseGroup):
         path: Path = ".",
         name: str | None = None,
         *,
+        files: Sequence[Path | Mapping[str, Any]] | None = None,
         env: Mapping[str, str] | None = None,
         profiles: Sequence[str] | None = None,
         egress: Sequence[str] | None = None,
+        build_egress: Sequence[str] | Unset | None = UNSET,
         labels: Mapping[str, str] | None = None,
         on_log: Callable[[str], object] | None = None,
         idempotency_key: str | None = None,
@@ -51,15 +53,16 @@ class AsyncGroup(BaseGroup):
         """Create a group from a Compose file or its folder, and return when its services are healthy.
 
         Each service's name is its alias. `env` gives the file's variables further values, and `egress` and
-        `labels` apply to every member. If anything fails, no group is left.
+        `labels` apply to every member. If anything fails, no group is left. `files` are paths or mappings to
+        merge in order, with `path` as their folder. Builds follow `build_egress`, or else `egress`.
         """
         from torpor.compose.project import load
         from torpor.sdk import compose
 
         client, file = cls._connect(), absolute(path)
-        project = await client.offload(lambda: load(file, env, profiles or ()))
+        project = await client.offload(lambda: load(file, env, profiles or (), files))
         launch = compose.Launch(client, project, egress, on_log or (lambda line: None), idempotency_key)
-        images = await launch.build()
+        images = await launch.build(egress if build_egress is UNSET else build_egress)
         labels = {**(labels or {}), compose.DIGEST: compose.digest(project)}
         group = await cls.create(name, labels=labels, idempotency_key=idempotency_key)
         try:
