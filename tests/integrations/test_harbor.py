@@ -186,7 +186,8 @@ def test_an_interrupt_leaves_nothing(home, tmp_path, number):
 @pytest.mark.long
 def test_unmodified_harbor_passes_through_its_e2b_environment(new_home, tmp_path):
     variables = new_home().json("e2b", "env")
-    dockerfile = "FROM base\nUSER root\nWORKDIR /app\nRUN echo built > given"
+    # Through E2B's API, this is the name of the built-in image. Any other could be pulled.
+    dockerfile = "FROM e2bdev/base\nUSER root\nWORKDIR /app\nRUN echo built > given"
     check = '[ "$(cat /app/answer)" = "built /app" ]'
     task(tmp_path / "tasks/built", "", "echo $(cat given) $PWD > answer", check, Dockerfile=dockerfile)
     for agent, reward in (("oracle", 1), ("nop", 0)):

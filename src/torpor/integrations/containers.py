@@ -62,6 +62,18 @@ async def to_the_end(work: Awaitable[T]) -> T:
     return task.result()
 
 
+async def cancelled_once(work: Awaitable[T]) -> T:
+    """Await `work`. Pass it only the first cancellation, and give it the time to undo what it has done."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        await to_the_end(asyncio.gather(task, return_exceptions=True))
+        raise
+    return task.result()
+
+
 async def terminate(labels: Mapping[str, str]) -> None:
     """End every group that has the labels. That includes any whose maker was cancelled before the reply."""
 
@@ -95,7 +107,7 @@ class Prepared:
 
     async def fork(self, labels: Mapping[str, str]) -> tuple[AsyncGroup, dict[str, Container]]:
         """Make a running copy, with ports of its own. A failure or a cancellation leaves none."""
-        mark = {"fork": secrets.token_hex(8)}
+        mark = {"fork.mark": secrets.token_hex(8)}
         try:
             (group,) = await to_the_end(self.group.fork(labels={**labels, **mark}))
             members = await Container.all_of(group)

@@ -72,7 +72,7 @@ class TorporEnvironment(BaseEnvironment):
         await self.stop(delete=True)
         self._mark = {"harbor.environment": secrets.token_hex(8)}
         try:
-            self.group = await self._start_services(force_build)
+            self.group = await containers.cancelled_once(self._start_services(force_build))
             self._members = await Container.all_of(self.group)
             await self._upload_environment_dir_after_start()
             made = await self.ensure_dirs([each["target"] for each in self._log_mounts()])

@@ -104,8 +104,8 @@ class _Run:
     async def _prepare(self, config: Config, variables: dict[str, str]) -> tuple[Prepared, str]:
         folder, file = _project(config)
         labels = self.labels | {"inspect.role": "prepared"}
-        group = await AsyncGroup.from_compose(
-            folder, files=[file], env=variables, labels=labels, on_log=logger.debug
+        group = await containers.cancelled_once(
+            AsyncGroup.from_compose(folder, files=[file], env=variables, labels=labels, on_log=logger.debug)
         )
         try:
             _refuse_shared_writes(group)

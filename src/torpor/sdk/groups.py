@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -64,14 +66,17 @@ class AsyncGroup(BaseGroup):
         launch = compose.Launch(client, project, egress, on_log or (lambda line: None), idempotency_key)
         images = await launch.build(egress if build_egress is UNSET else build_egress)
         labels = {**(labels or {}), compose.DIGEST: compose.digest(project)}
-        group = await cls.create(name, labels=labels, idempotency_key=idempotency_key)
+        key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
+        create, group = functools.partial(cls.create, name, labels=labels, idempotency_key=key), None
         try:
+            group = await create()
             await launch.start(group, images)
-        except BaseException:
-            with contextlib.suppress(TorporError):
-                await group.terminate()
+            await group.info()
+        except BaseException as error:
+            if group or not isinstance(error, Exception):
+                with contextlib.suppress(TorporError):  # an interrupted create may have made it all the same
+                    await (group or await create()).terminate()
             raise
-        await group.info()
         return group
 
     @classmethod
