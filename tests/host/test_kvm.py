@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.emulated import EmulatedHost
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
+pytestmark = [pytest.mark.hosts, pytest.mark.slow, pytest.mark.timeout(7200)]
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = 'pool_size = 0\nautosave = "off"\nmicrovm_boot_time = "4m"\n'
@@ -90,7 +90,6 @@ def host():
         yield host
 
 
-@pytest.mark.hosts
 def test_the_contract_suite(host):
     done = host.run(
         "cd /opt/torpor && TORPOR_TEST_ACCEL=kvm PYTHONPATH=pytest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "
@@ -104,14 +103,12 @@ def test_the_contract_suite(host):
     assert done.returncode == 0 and int(re.search(r"(\d+) passed", done.stdout)[1]) >= 15
 
 
-@pytest.mark.hosts
 def test_forks_go_on_with_the_right_time_and_their_own_randomness(host):
     seen, warning = host.evaluate("[seen, box.info().warning]", FORKS, timeout=3000)
     assert [each[:3] for each in seen] == [[True] * 3] * 3
     assert len({each[3] for each in seen}) == 3 and warning is None
 
 
-@pytest.mark.hosts
 def test_a_later_checkpoint_holds_what_changed(host):
     found, first, later = host.evaluate(
         "[found, first.added_bytes, later.added_bytes]", CHANGES, timeout=3000
