@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
 from harbor.models.trial.paths import TrialPaths
-from support.evals import write
+from support.frameworks import write
 
 from torpor import Group
 from torpor.integrations.harbor import TorporEnvironment
@@ -55,6 +55,7 @@ def test_commands_and_files(tmp_path):
         assert sorted(streamed) == [("stderr", "extra job\n"), ("stdout", "é")]
         with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
             await env.exec("sleep 600", timeout_sec=1)
+        assert "may not use sudo" in (await env.exec("sudo true", user="user")).stderr
         absent = await env.exec("true", user="absent")
         assert absent.return_code == 126 and "absent" in absent.stderr
 

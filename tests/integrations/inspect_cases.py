@@ -18,9 +18,9 @@ from inspect_ai.solver import solver
 from inspect_ai.tool import text_editor
 from inspect_ai.util import ComposeConfig, SandboxUnavailableError, override_sandbox_output_limit, sandbox
 from inspect_ai.util._sandbox import self_check
-from support.evals import write
+from support.frameworks import leaving_nothing, write
 
-from torpor import AsyncGroup, Group, Sandbox
+from torpor import AsyncGroup, Group
 from torpor.integrations import inspect as backend
 from torpor.integrations.inspect import TorporSandboxEnvironment
 
@@ -28,9 +28,8 @@ from torpor.integrations.inspect import TorporSandboxEnvironment
 @pytest.fixture(autouse=True)
 def leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = {*Group.list(), *Sandbox.list()}
-    yield
-    assert {*Group.list(), *Sandbox.list()} == before
+    with leaving_nothing():
+        yield
 
 
 def evaluate(step, config=None, samples=None, **options):
@@ -143,6 +142,7 @@ def test_samples_are_forks_of_one_set_up_for_each_value_of_their_metadata(tmp_pa
 def test_commands_and_files_without_a_configuration():
     async def step(state):
         assert (await native().sandbox.info()).egress == []
+        assert "may not use sudo" in (await sandbox().exec(["sudo", "true"])).stderr
         assert await says("pwd; id -u", user="root") == "/home/user\n0"
         for command, cwd, code in ((["absent"], None, 127), (["true"], "absent", 126)):
             result = await sandbox().exec(command, cwd=cwd)

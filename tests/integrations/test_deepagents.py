@@ -2,20 +2,20 @@ import os
 from pathlib import Path
 
 import pytest
-from support.framework_cases import passed_cases
+from support.frameworks import passed_cases
 
 pytestmark = pytest.mark.slow
 
-CASES = Path(__file__).with_name("deepagents_cases.py")
+CASES = "deepagents_cases.py"
 
 
 def test_the_example_and_our_own_cases(home, tmp_path):
-    assert "deepagents_cases.test_the_example" in passed_cases(CASES, tmp_path, "not TestStandard")
+    assert "test_the_example" in passed_cases(CASES, tmp_path, "not TestStandard")
 
 
 def test_the_whole_standard_suite_on_the_deepagents_that_it_describes(home, tmp_path):
     older = Path(os.environ["TORPOR_TEST_TOOLS"], "deepagents-0.6.12")
-    assert len(passed_cases(CASES, tmp_path, "TestStandard", PYTHONPATH=str(older))) == 86
+    assert len(passed_cases(CASES, tmp_path, "TestStandard", [older])) == 86
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ import subprocess
 import threading
 
 import pytest
-from support.evals import offline, run_cases, write
+from support.frameworks import leaving_nothing, offline, passed_cases, write
 from support.generated import ROOT
 from support.waiting import until
 
@@ -32,7 +32,7 @@ def task(folder, config, solution="true", check="true", **environment):
 
 def outcomes(folder, command, **variables):
     """Run a job into `jobs/last`. By task, give its reward, or its error if it has none."""
-    with offline(folder) as env:
+    with leaving_nothing(), offline(folder) as env:
         script = f"rm -rf jobs; exec {command} --job-name last"
         subprocess.run(["sh", "-c", script], cwd=folder, env=env | variables, check=True, timeout=280)
     for log in [*folder.glob("jobs/last/*/*/*.txt")]:
@@ -154,7 +154,8 @@ def test_refusals_failures_and_timeouts_leave_nothing(home, tmp_path):
 
 
 def test_the_environments_own_calls(home, tmp_path):
-    run_cases("harbor_cases.py", tmp_path)
+    with leaving_nothing():
+        assert passed_cases("harbor_cases.py", tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -171,7 +172,11 @@ def test_an_interrupt_leaves_nothing(home, tmp_path, number):
         return len(found) == 2 and next((each for each in found if each.files.exists("/tmp/begun")), None)
 
     command = [*RUN.split(), "--mounts", mounts]
-    with offline(tmp_path) as env, subprocess.Popen(command, cwd=tmp_path, env=env) as harbor:
+    with (
+        leaving_nothing(),
+        offline(tmp_path) as env,
+        subprocess.Popen(command, cwd=tmp_path, env=env) as harbor,
+    ):
         try:
             main = until(members, 120, 0.2)
             assert (main.last_info.cpus, main.last_info.memory_mb, main.last_info.egress) == (0.5, 512, None)

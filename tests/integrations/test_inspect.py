@@ -1,5 +1,5 @@
-from support.evals import run_cases
+from support.frameworks import passed_cases
 
 
 def test_evals(home, tmp_path):
-    run_cases("inspect_cases.py", tmp_path)
+    assert "test_every_case_of_the_self_check" in passed_cases("inspect_cases.py", tmp_path)

@@ -1,11 +1,9 @@
-import os
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from support.framework_cases import QUIET, passed_cases
-from support.frameworks import FRAMEWORKS
+from support.frameworks import FRAMEWORKS, offline, passed_cases
 from support.waiting import until
 
 from torpor import Approval, Sandbox
@@ -37,9 +35,14 @@ MultiProvider.get_model = lambda *_: ScriptedModel([ModelStep.respond(respond)])
 """
 
 
-def test_the_example_asks_sleeps_to_disk_restarts_and_goes_on(home, tmp_path):
+@pytest.fixture
+def env(home, tmp_path):
+    with offline(tmp_path) as env:
+        yield env
+
+
+def test_the_example_asks_sleeps_to_disk_restarts_and_goes_on(env, tmp_path):
     example = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.S)[1]
-    env = os.environ | QUIET | {"XDG_STATE_HOME": str(tmp_path)}
     programs = []
 
     def start(output):
@@ -81,4 +84,4 @@ def test_the_example_asks_sleeps_to_disk_restarts_and_goes_on(home, tmp_path):
 
 
 def test_the_cases(home, tmp_path):
-    assert passed_cases(Path(__file__).with_name("openai_agents_cases.py"), tmp_path)
+    assert passed_cases("openai_agents_cases.py", tmp_path)

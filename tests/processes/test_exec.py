@@ -217,6 +217,18 @@ async def test_the_asynchronous_form(box):
     assert [chunk.data async for chunk in process.output()] == [b"hello"]
 
 
+def test_strict_sudo_is_for_those_whom_the_image_names(sandbox):
+    def may(rule):
+        sandbox.files.write("/etc/sudoers.d/rule", f"{rule}\n", user="root")
+        return sandbox.exec("sudo true").exit_code == 0
+
+    assert may("")
+    sandbox.files.write("/etc/torpor-strict-sudo", "", user="root")
+    assert may("user ALL=(ALL:ALL) NOPASSWD: ALL")
+    for rule in ("", "user ALL=NOPASSWD: /bin/ls", "#user ALL=NOPASSWD:ALL", "users ALL=NOPASSWD:ALL"):
+        assert not may(rule), rule
+
+
 def test_sudo(box):
     assert box.exec("sudo id -un; sudo -u nobody id -un; sudo pwd").stdout == "root\nnobody\n/home/user\n"
     result = box.exec("echo text | sudo tee /root/file; sudo -n sh -c 'cat /root/file >&2; exit 9'")

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from typing import Any
 
-from . import spawning, users
+from . import kills, spawning, users
 from .agent import agent
 from .digest import Digest
 from .languages import LANGUAGES, Language
@@ -74,7 +74,7 @@ class Interpreter:
         self.cell: Cell | None = cell
         self.count = 0
         self.seeded_for: str | None = None
-        self._loop, self._mark = asyncio.get_running_loop(), next(spawning.marks)
+        self._loop, self.mark = asyncio.get_running_loop(), next(spawning.marks)
         self.started, self.ended = self._loop.create_future(), self._loop.create_future()
         self._sources: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         self._unparsed = bytearray()
@@ -94,7 +94,7 @@ class Interpreter:
                 stdio.append(writing)
                 self._sources[reading] = kind, codecs.getincrementaldecoder("utf-8")("replace")
             stdio.append(theirs.enter_context(far).fileno())
-            self.pid = spawning.launch(argv, user=user, cwd=cwd, env=self.env, stdio=stdio, mark=self._mark)
+            self.pid = spawning.launch(argv, user=user, cwd=cwd, env=self.env, stdio=stdio, mark=self.mark)
             ours.pop_all()
         self.status = agent.watch_child(self.pid)
         self.status.add_done_callback(self._exited)
@@ -148,7 +148,7 @@ class Interpreter:
         await self.kill()
 
     async def kill(self) -> None:
-        await spawning.kill_family(self._mark, None if self.status.done() else self.pid)
+        await spawning.kill_family(self.mark, None if self.status.done() else self.pid)
         await asyncio.shield(self.status)
 
     def _read_output(self, descriptor: int) -> bool:
@@ -280,5 +280,8 @@ class Context:
 
 def _describe_exit(interpreter: Interpreter) -> str:
     code = spawning.exit_code(interpreter.status.result())
-    why = " (killed, perhaps for want of memory)" if code == 128 + signal.SIGKILL else ""
-    return f"the interpreter ended with code {code}{why} and its variables are lost"
+    ended = f"the interpreter ended with code {code} and its variables are lost"
+    reason = (
+        kills.explain(interpreter.mark, 0, failed=False)["reason"] if code == 128 + signal.SIGKILL else None
+    )
+    return f"{ended}. {reason}" if reason else ended

@@ -86,6 +86,12 @@ async def terminate(labels: Mapping[str, str]) -> None:
     await to_the_end(sweep())
 
 
+async def restrict_sudo(group: AsyncGroup) -> None:
+    """Keep `sudo` to the users that the image names, since a task may hide files from its agent."""
+    for member in (await group.sandboxes()).values():
+        await member.files.write("/etc/torpor-strict-sudo", b"", user="root")
+
+
 @dataclasses.dataclass(frozen=True)
 class Prepared:
     """A group that has been set up once, and that waits on disk to be forked."""
@@ -96,6 +102,7 @@ class Prepared:
     @classmethod
     async def of(cls, group: AsyncGroup) -> Prepared:
         """Pause the group, so that all forks start from one moment and none has to save it again."""
+        await restrict_sudo(group)
         ports = {}
         for alias, member in (await group.sandboxes()).items():
             listeners = await member.listeners()

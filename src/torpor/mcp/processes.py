@@ -198,7 +198,8 @@ async def run_code(
     parts = [done.stdout, done.stderr, *(each.text or "" for each in done.results)]
     parts += [done.error.traceback or str(done.error)] if done.error else []
     parts += [endings.CELL_TIMED_OUT] if done.timed_out else []
-    parts += [_line(await endings.kills_during(found, "run_code"))]
+    kills = await endings.kills_during(found, "run_code")
+    parts += [] if done.error and "was killed" in str(done.error) else [_line(kills)]
     data = "\n".join(part.rstrip("\n") for part in parts if part).encode(errors="replace")
     text = text_of(data) or "(no output)"
     if len(data) > PAGE:

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import stat
+from pathlib import Path
 from typing import Any
 
 from .. import spawning, users
 from ..agent import Caller, agent
 from ..streams import CallError
 
+_STRICT = Path("/etc/torpor-strict-sudo")
+
 _running: dict[str, int] = {}  # the caller's secret token -> pid
+
+
+def _may_use(user: users.User) -> bool:
+    if user.uid == 0 or users.is_administrator(user):
+        return True
+    if not _STRICT.exists():
+        return users.is_default(user) or user.name == "user"
+    rule = re.compile(rf"(?m)^{re.escape(user.name)}\s+ALL\s*=\s*(\(.*\))?\s*NOPASSWD:\s*ALL\s*$")
+    files = (Path("/etc/sudoers"), *Path("/etc/sudoers.d").glob("*"))
+    return any(rule.search(file.read_text(errors="replace")) for file in files if file.is_file())
 
 
 def check_sudoer(proof: int) -> users.User:
     """Check that the owner of the pipe `proof` may use sudo. gVisor does not report a socket's peer."""
     status = os.fstat(proof)
     user = users.resolve(str(status.st_uid))
-    allowed = user.uid == 0 or users.is_default(user) or user.name == "user" or users.is_administrator(user)
-    if not stat.S_ISFIFO(status.st_mode) or not allowed:
+    if not stat.S_ISFIFO(status.st_mode) or not _may_use(user):
         message = f"{user.name} may not use sudo; add it to the group sudo"
         raise CallError("permission_denied", message, "ForbiddenError")
     return user

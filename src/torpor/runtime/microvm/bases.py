@@ -28,7 +28,7 @@ _WINDOW = 1 << 30  # of memory, for each read of the page map
 _PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20  # in the last byte of a page's entry
 _CHANGED = bytes(bool(bits & _SWAPPED or bits & (_PRESENT | _OF_A_FILE) == _PRESENT) for bits in range(256))
 # A short gap costs less to read along than to leave out.
-_RUN = re.compile(rb"\x01+(?:\x00{1,4}\x01+)*+")
+_RUN = re.compile(rb"\x01+(?:\x00{1,4}\x01+)*")  # Python 3.11.2 gets the end of a possessive one wrong
 _NUMBER = struct.Struct("<I")  # the changes are a count, as many pages' numbers, padding, and those pages
 
 
