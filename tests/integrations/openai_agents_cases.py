@@ -267,7 +267,7 @@ async def test_commands_that_go_on():
         assert loud.output.startswith(b"[2097156 bytes") and loud.output.endswith(b"end\n")
         for text, shell, code in (
             ("true", ["fish", "-c"], 127),
-            ("x" * 200_000, True, 126),
+            ("x" * 1_100_000, True, 126),
             ("\0", True, 126),
         ):
             assert (await session.pty_exec_start(text, shell=shell)).exit_code == code

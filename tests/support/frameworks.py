@@ -51,6 +51,7 @@ def passed_cases(file, folder, select="", libraries=()):
     command += ["--noconftest", f"-c{os.devnull}", f"--rootdir={INTEGRATIONS}", "--import-mode=importlib"]
     command += ["-pno:cacheprovider", "-pno:logging", "-ppytest_asyncio.plugin", "--asyncio-mode=auto"]
     command += [f"--basetemp={folder / 'cases'}", f"--junitxml={report}", "--disable-warnings"]
+    command += ["-oasyncio_default_fixture_loop_scope=function"]
     with offline(folder, *libraries) as env:
         assert subprocess.run(command, cwd=folder, env=env, timeout=280).returncode == 0
     results = ElementTree.parse(report)

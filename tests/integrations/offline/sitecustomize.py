@@ -1,6 +1,7 @@
 """On PYTHONPATH, this keeps a Python program on loopback, and notes each other host that it asks for."""
 
 import os
+import re
 import sys
 
 
@@ -11,7 +12,7 @@ def _refuse_others(event, arguments):
         host = arguments[0]
     else:
         return
-    if host and os.fsdecode(host) not in ("127.0.0.1", "::1", "localhost"):
+    if host and not re.fullmatch(r"127(\.\d+){3}|::1|localhost", os.fsdecode(host)):
         with open(os.environ["DIALLED"], "a") as file:
             print(host, file=file)
         raise OSError(f"the tests reach only loopback, and not {host}")
