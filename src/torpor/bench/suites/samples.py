@@ -13,7 +13,7 @@ from torpor import AsyncGroup
 from torpor.bench.measure import Bench, Row, timed
 from torpor.integrations.containers import Container, Prepared
 
-_AT_ONCE = 2  # on any machine, so that runs compare
+_AT_ONCE = 4  # as Inspect runs Docker on two cores; fixed, so that runs compare
 # Writes files and loads data, takes the given seconds in all, and then serves from memory.
 _SERVICE = """
 import os, socket, sys, time
