@@ -7,10 +7,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-
-def printable(value: object) -> str:
-    text = "-" if value is None else str(value)
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+from torpor.printable import printable as printable
 
 
 def _public(value: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from torpor.errors import ForbiddenError
@@ -57,5 +57,7 @@ class SameSiteOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or (error := _refusal(scope)) is None:
             await self._app(scope, receive, send)
+        elif "text/html" in Headers(scope=scope).get("accept", ""):  # a person has opened a page
+            await PlainTextResponse(f"{error} [{error.code}]", error.status)(scope, receive, send)
         else:
             await JSONResponse({"error": error.to_json()}, error.status)(scope, receive, send)

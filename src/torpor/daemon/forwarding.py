@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from fastapi.responses import JSONResponse
+from starlette.datastructures import QueryParams
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -241,4 +242,7 @@ def _any_host_knows(scope: Scope) -> bool:
         return False
     if found := _SANDBOX.fullmatch(scope["path"]):
         return found[2] in (None, "/checkpoints", "/family", "/latest-events")
-    return bool(_APPROVAL.fullmatch(scope["path"])) and b"wait" not in scope["query_string"]
+    if _APPROVAL.fullmatch(scope["path"]):
+        query = QueryParams(scope["query_string"])
+        return not (scope["path"].endswith("/changes") or "wait" in query or query.get("whole") == "true")
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import json
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,7 +38,7 @@ table = sa.Table(
     sa.Column("status", sa.String, nullable=False),
     sa.Column("question", sa.Text, nullable=False),
     *(sa.Column(name, sa.JSON) for name in ("action", "command", "allow", "guards")),
-    *(sa.Column(name, sa.Text) for name in ("cwd", "key", "comment", "reason")),
+    *(sa.Column(name, sa.Text) for name in ("action_text", "cwd", "key", "comment", "reason")),
     *(sa.Column(name, sa.String) for name in ("binding", "asked_by", "decided_by", "delivered_to")),
     *(sa.Column(name, sa.String) for name in ("checkpoint_id", "previous_id", "from_sandbox_id")),
     sa.Column("asker", sa.String, index=True),
@@ -55,6 +56,7 @@ table = sa.Table(
     sa.Column("due_at", sa.Double, index=True),
     sa.Index("ix_approvals_sandbox", "sandbox_id", "status"),
     sa.Index("ix_approvals_project", "project_id", "status", "number"),
+    sa.Index("ix_approvals_decided", "project_id", "decided_at", "number"),
 )
 # What a reviewer reads, kept out of the row so that lists stay light: the guarded files by their
 # position, and the asker's recent output at `OUTPUT`.
@@ -90,6 +92,7 @@ class ApprovalRecord:
     binding: str  # a digest of all that a decision covers, but for the guarded files' contents
     status: Status = Status.PENDING
     action: Any = None
+    action_text: str | None = None  # the action as it was written, if it came as text
     command: list[str] | None = None
     cwd: str | None = None
     allow: list[str] = dataclasses.field(default_factory=list)
@@ -103,7 +106,7 @@ class ApprovalRecord:
     expires_at: float | None = None
     comment: str | None = None
     decided_by: str | None = None
-    decided_at: float | None = None
+    decided_at: float | None = None  # when it ceased to be pending, for whatever reason
     always: bool = False
     reason: str | None = None  # why it is stale or cancelled
     unchecked: bool = False  # approved, and its guarded files have not been compared since
@@ -134,7 +137,24 @@ def _from_row(row: sa.Row[Any]) -> ApprovalRecord:
     values.update(
         kind=ApprovalKind(row.kind), status=Status(row.status), guards=[Guard(**g) for g in row.guards]
     )
+    if row.action_text is not None:  # SQLite rounds a JSON column that holds a bare number
+        values["action"] = json.loads(row.action_text)
     return ApprovalRecord(**values)
+
+
+def ended(
+    connection: sa.Connection,
+    *conditions: sa.ColumnElement[bool],
+    before: tuple[float, int] | None,
+    limit: int,
+) -> list[ApprovalRecord]:
+    """Those that have ended, the latest first. `before` is a `decided_at` and a `number`."""
+    order = table.c.decided_at, table.c.number
+    query = table.select().where(*conditions, table.c.decided_at.is_not(None))
+    if before is not None:
+        query = query.where(sa.tuple_(*order) < before)
+    rows = connection.execute(query.order_by(*(each.desc() for each in order)).limit(limit))
+    return [_from_row(row) for row in rows]
 
 
 def latest(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> ApprovalRecord | None:

@@ -58,6 +58,8 @@ def sqlite_engine(path: Path, begin: str = "BEGIN", size: int = 1) -> sa.Engine:
     def configure(connection: Any, _: object) -> None:
         for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
             connection.execute(f"PRAGMA {pragma}")
+        # For searches, since SQLite's own knows only ASCII.
+        connection.create_function("lower", 1, lambda text: text and str(text).lower(), deterministic=True)
 
     @sa.event.listens_for(engine, "begin")
     def start(connection: sa.Connection) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response, WebSocket
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from fastapi.security.base import SecurityBase
@@ -24,6 +24,14 @@ MAX_KEYLESS_BYTES = 128 << 10  # what is read of a body before the caller is kno
 
 Cursor = Annotated[int, Query(ge=0, le=1 << 62, description="Only what comes after this one.")]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
+Search = Annotated[
+    str,
+    Query(
+        max_length=256,
+        pattern=r"^[^\x00]*$",
+        description="Parts of words, and `KEY=VALUE` for a sandbox's label. All must match.",
+    ),
+]
 
 
 class Body(RequestModel):
@@ -109,8 +117,18 @@ def make_router(tag: str) -> APIRouter:
     )
 
 
+def paged(found: Sequence[T], limit: int) -> tuple[Sequence[T], T | None]:
+    """Cut a page from `limit + 1` rows. Also returns its last row, if another page follows."""
+    return found[:limit], found[limit - 1] if len(found) > limit else None
+
+
+async def accept(socket: WebSocket) -> None:
+    """Accept a WebSocket. A browser offers `torpor` beside its key, and hangs up unless one is chosen."""
+    await socket.accept("torpor" if "torpor" in socket.scope.get("subprotocols", ()) else None)
+
+
 async def _disconnected(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
+    while (await receive())["type"] not in ("http.disconnect", "websocket.disconnect"):
         pass
 
 

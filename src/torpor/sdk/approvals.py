@@ -49,6 +49,8 @@ class BaseApproval(Handle):
     """The text that the reviewer sees."""
     action: Any
     """Any JSON that was given to show the reviewer."""
+    action_text: str | None
+    """The action as JSON text, with each number as it was written. A parser may round those in `action`."""
     command: list[str] | None
     """The command that `torpor ask` runs after a yes."""
     cwd: str | None
@@ -86,7 +88,7 @@ class BaseApproval(Handle):
     expires_at: float | None
     """When it expires without a decision, as Unix time."""
     decided_at: float | None
-    """When it was decided, as Unix time."""
+    """When it was decided, expired or was cancelled, as Unix time."""
     delivered_at: float | None
     """When the decision reached the sandbox, as Unix time."""
 
@@ -170,9 +172,13 @@ class AsyncApproval(BaseApproval):
                 message = f"approval {self.id} has no answer yet; it stays open, and you can wait again"
                 raise WaitTimeoutError(message, sandbox_id=self.sandbox_id)
 
-    async def read(self, path: str) -> bytes:
-        """Read a guarded file as it was when the question was asked, or its start if `truncated`."""
-        async with self._client.stream("GET", f"/approvals/{self.id}/file", params={"path": path}) as reply:
+    async def read(self, path: str, *, whole: bool = False) -> bytes:
+        """Read a guarded file as it was when the question was asked.
+
+        Of one that is `truncated` this gives the start, unless `whole` has it read from the checkpoint.
+        """
+        params = {"path": path, "whole": whole}
+        async with self._client.stream("GET", f"/approvals/{self.id}/file", params=params) as reply:
             return await reply.read()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -54,18 +55,22 @@ def _summary(approval: Approval) -> str:
 
 
 def _show(approval: Approval) -> None:
-    hidden = ("guards", "settled", "command")
+    hidden = ("guards", "settled", "command", "action_text")
     shown = {name: each for name, each in vars(approval).items() if name[0] != "_" and name not in hidden}
-    shown["command"] = approval.command and shlex.join(approval.command)
+    shown |= {"action": approval.action_text, "command": approval.command and shlex.join(approval.command)}
     output.fields({name: each for name, each in shown.items() if each is not False})
     for guard in approval.guards:
         part = ", only its start" if guard.truncated else ""
         print(f"\n--- {output.printable(guard.path)} ({guard.size} bytes{part})")
-        for line in approval.read(guard.path).decode(errors="replace").removesuffix("\n").split("\n"):
+        text = approval.read(guard.path).decode(errors="backslashreplace")
+        for line in text.removesuffix("\n").split("\n"):
             print(output.printable(line.removesuffix("\r").expandtabs()))
 
 
-def _report(approval: Approval, as_json: bool) -> None:
+def _report(approval: Approval, comment: str | None, as_json: bool) -> None:
+    if comment and comment != approval.comment:
+        late = f"{approval.decided_by} had already decided, so your comment was not passed on"
+        print(f"warning: {output.printable(late)}", file=sys.stderr)
     reason = f": {approval.reason}" if approval.reason else ""
     output.report(approval, as_json, f"{approval.id} {approval.status}{reason}")
 
@@ -79,12 +84,11 @@ def approve(
     as_json: Json = False,
 ) -> None:
     """Approve a request, and wake its sandbox."""
-    _report(
-        torpor.Approval.get(approval.strip()).approve(comment, always=always, idempotency_key=key), as_json
-    )
+    found = torpor.Approval.get(approval.strip())
+    _report(found.approve(comment, always=always, idempotency_key=key), comment, as_json)
 
 
 @app.command()
 def deny(approval: Id, comment: Comment = None, key: Key = None, as_json: Json = False) -> None:
     """Deny a request, and wake its sandbox."""
-    _report(torpor.Approval.get(approval.strip()).deny(comment, idempotency_key=key), as_json)
+    _report(torpor.Approval.get(approval.strip()).deny(comment, idempotency_key=key), comment, as_json)

@@ -14,12 +14,12 @@ from torpor.core import principal
 from torpor.core.host import Host
 from torpor.core.principal import Principal, Role
 from torpor.errors import TorporError
-from torpor.features.approvals import links, views
+from torpor.features.approvals import evidence, links, views
 from torpor.features.approvals.asks import bounded_text
 from torpor.features.approvals.decisions import ApprovalDecisions
 from torpor.features.auth.sign_ins import SignIns
-from torpor.records.approvals import Status
-from torpor.routes.common import Body, make_router
+from torpor.records.approvals import ApprovalRecord, Status
+from torpor.routes.common import Body, Streamed, make_router
 from torpor.routes.v1.approvals import Approve
 
 router = make_router("console")
@@ -67,8 +67,18 @@ async def _shown(host: Host, approval_id: str, token: str, *, whole: bool) -> di
     return shown | ({"exhibits": (await views.exhibits(host, approval)).model_dump()} if whole else {})
 
 
+async def _reviewing(host: Host, approval_id: str, token: str, name: str = "link") -> ApprovalRecord:
+    """Follow a link, and act as its reviewer from here on."""
+    found = await links.follow(host, approval_id, token)
+    principal.current.set(Principal(found.project_id, Role.REVIEWER, name))
+    return found
+
+
 @router.api_route("/a/{approval}/{token}", methods=["GET", "HEAD"])
-async def link_page(approval: str, token: str, request: Request, brief: bool = False) -> Response:
+@router.api_route("/a/{approval}/{token}/", methods=["GET", "HEAD"])
+@router.get("/a/{approval}")  # a link that was cut short is told so
+@router.get("/a/{approval}/")
+async def link_page(approval: str, request: Request, token: str = "", brief: bool = False) -> Response:
     """Show an approval.
 
     Opening a link decides nothing, since mail scanners and chat previews open links too.
@@ -84,14 +94,27 @@ async def link_page(approval: str, token: str, request: Request, brief: bool = F
         return pages.page("link.js", {"error": error.to_json()}, error.status)
 
 
+@router.get("/a/{approval}/{token}/file")
+async def link_file(approval: str, token: str, path: str, request: Request, whole: bool = False) -> Response:
+    host: Host = request.app.state.host
+    found = await _reviewing(host, approval, token)
+    return Streamed(evidence.read(host, found, path, whole=whole), headers=pages.HEADERS)
+
+
+@router.get("/a/{approval}/{token}/changes")
+async def link_changes(approval: str, token: str, request: Request) -> Response:
+    host: Host = request.app.state.host
+    found = await evidence.changes(host, await _reviewing(host, approval, token))
+    return Response(found.as_json(), headers=pages.HEADERS, media_type="application/json")
+
+
 @router.post("/a/{approval}/{token}/{verb}")
 async def decide_by_link(
     approval: str, token: str, verb: Literal["approve", "deny"], body: Decision, request: Request
 ) -> Response:
     host: Host = request.app.state.host
-    found = await links.follow(host, approval, token)
     name = f"{body.name.strip()} (by link)" if body.name.strip() else "link"
-    principal.current.set(Principal(found.project_id, Role.REVIEWER, name))
+    found = await _reviewing(host, approval, token, name)
     status = Status.APPROVED if verb == "approve" else Status.DENIED
     await host.use(ApprovalDecisions).decide(
         found, status, name, body.comment, always=body.always and verb == "approve"

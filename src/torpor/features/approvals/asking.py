@@ -53,6 +53,7 @@ async def draft(
         kind=kind,
         question=ask.question,
         action=ask.action,
+        action_text=ask.action_text,
         binding=ask.binding(),
         guards=[guard for guard, _ in copies],
         asked_by=who.name if who else "guest",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from torpor.bounds import AtMost, RequestModel, Word
 from torpor.errors import InvalidError, LimitError
+from torpor.features.approvals import actions
 from torpor.network.rules import Target
 from torpor.records.spec import Seconds, is_text
 from torpor.units import parse_duration
@@ -36,15 +37,22 @@ def _not_blank(question: str) -> str:
     return question
 
 
+def _not_json(what: str) -> InvalidError:
+    return InvalidError(f"the {what} must be plain JSON", code=f"invalid_{what}")
+
+
+def _check_size(what: str, text: str) -> None:
+    if len(text.encode()) > MAX_DETAIL:
+        message = f"the {what} is over 64 KiB; put the details in a file and guard that"
+        raise LimitError(message, code=f"{what}_too_large")
+
+
 def _bounded_json(what: str) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         try:
-            size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+            _check_size(what, json.dumps(value, allow_nan=False, ensure_ascii=False))
         except (ValueError, RecursionError):
-            raise InvalidError(f"the {what} must be plain JSON", code=f"invalid_{what}") from None
-        if size > MAX_DETAIL:
-            message = f"the {what} is over 64 KiB; put the details in a file and guard that"
-            raise LimitError(message, code=f"{what}_too_large")
+            raise _not_json(what) from None
         if _deeper_than(value, 32):
             raise InvalidError(f"the {what} is nested more than 32 deep", code=f"invalid_{what}")
         return value
@@ -80,6 +88,9 @@ class Ask(RequestModel):
     action: Annotated[Any, AfterValidator(_bounded_json("action"))] = Field(
         default=None, description="Any JSON, shown to the reviewer."
     )
+    action_text: Annotated[str, AtMost(4 * MAX_DETAIL, "action_too_large")] | None = Field(
+        default=None, description="In place of `action`: the same as JSON text."
+    )
     guard: Annotated[list[Path], AtMost(1000, "too_many_guards"), AfterValidator(_guards)] = Field(
         default=[], description="Files that the reviewer sees. A change makes the approval stale."
     )
@@ -88,9 +99,34 @@ class Ask(RequestModel):
         BeforeValidator(lambda value: parse_duration(value) if isinstance(value, str) else value),
     ] = None
 
+    @model_validator(mode="after")
+    def _read_action(self) -> Self:
+        if self.action_text is None:
+            return self
+        if self.action is not None:
+            raise InvalidError("give action or action_text, not both", code="invalid_action")
+        try:
+            self.action = _bounded_json("action")(json.loads(self.action_text))
+            self.action_text = actions.tidied(self.action_text)
+            _check_size("action", self.action_text)
+        except (ValueError, RecursionError):
+            raise _not_json("action") from None
+        return self
+
+    def with_action_from(self, body: bytes) -> Ask:
+        """This question, with its action as the request's body spells it."""
+        if self.action is None:
+            return self
+        try:
+            return Ask.model_validate(dict(self) | {"action": None, "action_text": actions.in_body(body)})
+        except (ValueError, RecursionError):  # in a value that a repeated key had hidden
+            raise _not_json("action") from None
+
     def binding(self) -> str:
         """A digest of what is asked, which ties a key to one question, command and set of files."""
-        fields = self.model_dump(exclude={"expires_in", "key", "wait", "within"})
+        fields = self.model_dump(exclude={"expires_in", "key", "wait", "within", "action_text"})
+        if self.action_text not in (None, actions.text_of(self.action)):  # it says more than the value
+            fields["action_text"] = self.action_text
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 

@@ -111,7 +111,8 @@ class ApprovalStore(Feature):
     def cancel(self, connection: sa.Connection, reason: str, *conditions: sa.ColumnElement[bool]) -> None:
         for approval in approvals.where(connection, *conditions):
             values = {"status": Status.CANCELLED, "reason": reason, "due_at": None, "unchecked": False}
-            self.change(connection, approval, "approval_cancelled", **values)
+            ended_at = approval.decided_at or self.host.clock.now()
+            self.change(connection, approval, "approval_cancelled", decided_at=ended_at, **values)
 
     def _publish(
         self, connection: sa.Connection, approval: ApprovalRecord, event: str | None, data: dict[str, Any]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
+import codecs
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from torpor.core.host import Host
-from torpor.features.approvals import decisions, links
+from torpor.features.approvals import actions, decisions, links
 from torpor.records import approvals, sandboxes
 from torpor.records.approvals import ApprovalKind, ApprovalRecord, Guard, Status
+
+_FEW_ODD_BYTES = 4096
 
 
 class ApprovalView(BaseModel):
@@ -23,6 +25,7 @@ class ApprovalView(BaseModel):
     )
     question: str
     action: Any
+    action_text: str | None = Field(description="The action as JSON text, with each number as it was written.")
     command: list[str] | None
     cwd: str | None
     allow: list[str]
@@ -57,6 +60,8 @@ def _note(approval: ApprovalRecord) -> str | None:
 def view(host: Host, approval: ApprovalRecord, *, with_url: bool = False) -> ApprovalView:
     url = links.url(host, approval.id) if with_url else None
     extra = {"url": url, "note": _note(approval), "settled": decisions.is_settled(approval)}
+    if approval.action_text is None and approval.action is not None:
+        extra["action_text"] = actions.text_of(approval.action)
     return ApprovalView.model_validate(vars(approval) | extra)
 
 
@@ -65,7 +70,9 @@ class ShownFile(BaseModel):
     size: int
     sha256: str
     truncated: bool
-    text: str | None = Field(description="Null if it is not text.")
+    kept: int = Field(description="How many of its bytes the approval holds.")
+    text: str | None = Field(description="Those bytes. Null if too many of them are not text.")
+    escaped: bool = Field(description="Some bytes are not UTF-8, and `text` has `\\xNN` for each.")
 
 
 class Exhibits(BaseModel):
@@ -76,19 +83,24 @@ class Exhibits(BaseModel):
     output: str = Field(description="The last output of the process that asked.")
 
 
-def _as_text(content: bytes) -> str | None:
-    return None if b"\0" in content[:8192] else content.decode("utf-8-sig", errors="replace")
+def _shown(guard: Guard, content: bytes) -> ShownFile:
+    """A few NULs or stray bytes do not make a file binary, or one of them could hide a script."""
+    whole = len(content) >= guard.size  # if not, it may end within a character
+    text, used = codecs.utf_8_decode(content, "backslashreplace", whole)
+    stray = used - len(content.decode(errors="ignore").encode())
+    readable = stray + content.count(0) <= max(_FEW_ODD_BYTES, len(content) // 10)
+    shown = {"truncated": not whole, "kept": len(content), "escaped": stray > 0}
+    return ShownFile(**vars(guard) | shown, text=text if readable else None)
 
 
 async def exhibits(host: Host, approval: ApprovalRecord, *, for_admin: bool = False) -> Exhibits:
     kept, sandbox = await host.records.read(
         lambda c: (approvals.exhibits(c, approval.id), sandboxes.get(c, approval.sandbox_id))
     )
-    # A question that lapsed long ago may have lost its copies.
-    guards = [dataclasses.replace(guard, truncated=guard.truncated or not kept) for guard in approval.guards]
     output = kept.get(approvals.OUTPUT, kept.get(approvals.MIXED_OUTPUT, b"") if for_admin else b"")
     return Exhibits(
         sandbox_name=sandbox.name if sandbox else None,
-        files=[ShownFile(**vars(guard), text=_as_text(kept.get(n, b""))) for n, guard in enumerate(guards)],
+        # A question that lapsed long ago may have lost its copies.
+        files=[_shown(guard, kept.get(n, b"")) for n, guard in enumerate(approval.guards)],
         output=output.decode(),
     )

@@ -8,7 +8,10 @@ import hmac
 import shlex
 from typing import Any
 
+from torpor.printable import printable
 from torpor.records.approvals import Status
+
+_SLACK_CHARACTERS = 2900
 
 
 def keys_of(secret: str) -> list[bytes]:
@@ -31,6 +34,12 @@ def sign(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
     return " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
 
 
+def _for_slack(text: str) -> str:
+    """Text with nothing hidden in it, which says so if it is cut short."""
+    text = "\n".join(map(printable, text.split("\n")))
+    return text if len(text) <= _SLACK_CHARACTERS else f"{text[:_SLACK_CHARACTERS]}… (cut short)"
+
+
 def slack_body(approval: dict[str, Any]) -> dict[str, Any]:
     """Format an approval as a Slack message.
 
@@ -40,9 +49,10 @@ def slack_body(approval: dict[str, Any]) -> dict[str, Any]:
     by = f" by {approval['decided_by']}" if approval["decided_by"] else ""
     title = f"Sandbox {approval['sandbox_id']} " + ("asks" if pending else f"({approval['status']}{by})")
     command = approval["command"] and f"$ {shlex.join(approval['command'])}"
-    parts = [f"{title}: {approval['question']}", command, approval["note"], approval["comment"]]
-    plain = [{"type": "plain_text", "text": part[:2900], "emoji": False} for part in parts if part]
-    text = parts[0][:2900].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    details = command, approval.get("action_text"), approval["note"], approval["comment"]
+    parts = [_for_slack(part) for part in (f"{title}: {approval['question']}", *details) if part]
+    plain = [{"type": "plain_text", "text": part, "emoji": False} for part in parts]
+    text = parts[0].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     if approval["url"]:
         plain.append(
             {"type": "mrkdwn", "text": (link := f"<{approval['url']}|{'Review' if pending else 'See'} it>")}

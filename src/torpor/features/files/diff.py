@@ -35,7 +35,10 @@ class _Row(NamedTuple):
     in_image: str | None
 
 
-async def _rows(sandbox_id: str, channel: Channel, under: str) -> AsyncGenerator[_Row, None]:
+async def _rows(sandbox_id: str, channel: Channel | None, under: str) -> AsyncGenerator[_Row, None]:
+    """Yield how a guest's files differ from the image's. None stands for the image itself."""
+    if channel is None:
+        return
     with channel.open("layer.list", {"under": under}) as stream:
         async for reply in guest_files.json_lines(sandbox_id, stream):
             match reply:
@@ -56,7 +59,7 @@ def _difference(path: str, before: str | None, after: str | None) -> Difference:
 
 
 @operation
-async def _standing_on(host: Host, sandbox_id: str) -> str | None:
+async def standing_on(host: Host, sandbox_id: str) -> str | None:
     """The checkpoint that holds the files of a sandbox that does not run."""
     async with host.slots.locked(sandbox_id) as slot:
         if slot.record.state in RESTING:
@@ -65,7 +68,8 @@ async def _standing_on(host: Host, sandbox_id: str) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def _side(host: Host, record: SandboxRecord, checkpoint_id: str | None) -> AsyncIterator[Channel]:
+async def opened(host: Host, record: SandboxRecord, checkpoint_id: str | None) -> AsyncIterator[Channel]:
+    """A channel to a throwaway guest with the checkpoint's files, or with None to the running sandbox."""
     if checkpoint_id is None:
         yield await calls.channel(host, record.id, "diff")
         return
@@ -81,12 +85,21 @@ async def diff(
     """Yield the differences from a checkpoint to a later one or to the present, by path. It wakes nothing."""
     under = guest_files.check_path(under)
     first = (await history.find_own(host, record, checkpoint)).id
-    second = (await history.find_own(host, record, to)).id if to else await _standing_on(host, record.id)
-    if first == second:
+    second = (await history.find_own(host, record, to)).id if to else await standing_on(host, record.id)
+    async with contextlib.aclosing(between(host, record, first, second, under)) as found:
+        async for difference in found:
+            yield difference
+
+
+async def between(
+    host: Host, record: SandboxRecord, first: str | None, second: str | None, under: str = "/"
+) -> AsyncGenerator[Difference, None]:
+    """Like `diff`, for ids. None is the image as `first`, and the running sandbox as `second`."""
+    if first and first == second:
         return
     async with (
-        _side(host, record, second) as later,
-        _side(host, record, first) as earlier,
+        opened(host, record, second) as later,
+        opened(host, record, first) if first else contextlib.nullcontext() as earlier,
         contextlib.aclosing(_rows(record.id, earlier, under)) as olds,
         contextlib.aclosing(_rows(record.id, later, under)) as news,
     ):

@@ -124,7 +124,8 @@ async def listed(
             yield _checked(Entry, sandbox_id, reply)
 
 
-async def _contents(sandbox_id: str, opened: Stream) -> AsyncGenerator[Entry | bytes, None]:
+async def contents(sandbox_id: str, opened: Stream) -> AsyncGenerator[Entry | bytes, None]:
+    """Yield the description and then the bytes that a `files.read` or a `files.pack` sends."""
     with opened as stream:
         stream.widen()
         yield await _first(sandbox_id, stream)
@@ -144,7 +145,7 @@ async def read(
 ) -> AsyncGenerator[Entry | bytes, None]:
     """Yield the file's description, and then its bytes."""
     stream = await _open(host, sandbox_id, "read", path, offset=offset, length=length, user=user)
-    async with contextlib.aclosing(_contents(sandbox_id, stream)) as items:
+    async with contextlib.aclosing(contents(sandbox_id, stream)) as items:
         async for item in items:
             yield item
 
@@ -154,7 +155,7 @@ async def pack(
 ) -> AsyncGenerator[Entry | bytes, None]:
     """Yield the folder's description, and then its contents as a tar that is not to be trusted."""
     stream = await _open(host, sandbox_id, "pack", path, user=user)
-    async with contextlib.aclosing(_contents(sandbox_id, stream)) as items:
+    async with contextlib.aclosing(contents(sandbox_id, stream)) as items:
         async for item in items:
             yield item
 

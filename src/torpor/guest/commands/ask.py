@@ -18,6 +18,15 @@ _APPROVAL = "TORPOR_APPROVAL"  # tells the command which approval let it run
 _EXIT_CODES = {"approved": 0, "denied": 10, "expired": 11, "stale": 12, "cancelled": 12, "pending": 13}
 
 
+def _json(text: str) -> str:
+    """Check the text and keep it, since parsing would round its numbers."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON ({error})") from None
+    return text
+
+
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str] | None]:
     parser = argparse.ArgumentParser(
         prog="torpor ask",
@@ -35,7 +44,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str] | None]:
     parser.add_argument(
         "--expires-in", "--expires", metavar="TIME", help="give up after this long, such as 2h"
     )
-    parser.add_argument("--action", metavar="JSON", type=json.loads, help="details for the reviewer")
+    parser.add_argument("--action", metavar="JSON", type=_json, help="details for the reviewer")
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     split = argv.index("--") if "--" in argv else len(argv)
     options, command = parser.parse_args(argv[:split]), argv[split + 1 :]
@@ -55,7 +64,8 @@ def _ask(argv: list[str]) -> int:
         folder = os.getcwd()
     except OSError:
         folder = "/"
-    params = {name: getattr(options, name) for name in ("question", "allow", "key", "expires_in", "action")}
+    params = {name: getattr(options, name) for name in ("question", "allow", "key", "expires_in")}
+    params |= {"action_text": options.action} if options.action else {}
     params |= {"command": command, "cwd": folder if command else None, "wait": not options.no_wait}
     params |= {"within": os.environ.get(_APPROVAL), "session": os.getsid(0), "pid": os.getpid()}
     params["guard"] = [os.path.join(folder, path) for path in options.guard]

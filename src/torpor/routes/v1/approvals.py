@@ -9,8 +9,7 @@ from pydantic import BaseModel, Field
 
 from torpor.core import permissions
 from torpor.core.principal import Role
-from torpor.errors import NotFoundError
-from torpor.features.approvals import asking, views
+from torpor.features.approvals import asking, evidence, views
 from torpor.features.approvals.asks import Ask, Comment
 from torpor.features.approvals.decisions import ApprovalDecisions
 from torpor.features.approvals.store import ApprovalStore
@@ -19,7 +18,7 @@ from torpor.features.processes.last_seen import Glimpse, LastSeen
 from torpor.records import approvals
 from torpor.records.approvals import ApprovalRecord, Status, table
 from torpor.routes.access import Call, Decide, Read, Run
-from torpor.routes.common import Body, Cursor, PageSize, make_router, while_connected
+from torpor.routes.common import Body, Cursor, PageSize, Streamed, make_router, paged, while_connected
 
 router = make_router("approvals")
 
@@ -53,10 +52,10 @@ async def _view(call: Call, approval_id: str) -> ApprovalView:
 
 
 @router.post("/sandboxes/{sandbox}/approvals")
-async def ask_approval(call: Run, sandbox: str, body: Ask) -> ApprovalView:
+async def ask_approval(call: Run, sandbox: str, body: Ask, request: Request) -> ApprovalView:
     """Ask a person for approval. The sandbox takes a checkpoint, and sleeps until they decide."""
-    found = await call.sandbox(sandbox)
-    return await _view(call, await call.once(str, lambda r: asking.ask(call.host, found.id, body, receipt=r)))
+    found, ask = await call.sandbox(sandbox), body.with_action_from(await request.body())
+    return await _view(call, await call.once(str, lambda r: asking.ask(call.host, found.id, ask, receipt=r)))
 
 
 @router.get("/approvals")
@@ -74,12 +73,13 @@ async def list_approvals(
     conditions += [table.c.number < after if newest_first else table.c.number > after] if after else []
     if sandbox is not None:
         conditions.append(table.c.sandbox_id == (await call.sandbox(sandbox)).id)
-    found = await call.host.records.read(
-        lambda connection: approvals.where(connection, *conditions, limit=limit, newest_first=newest_first)
+    rows = await call.host.records.read(
+        lambda c: approvals.where(c, *conditions, limit=limit + 1, newest_first=newest_first)
     )
+    found, last = paged(rows, limit)
     closed = await permissions.unusable(call.host.records, {each.sandbox_id for each in found})
     items = [_shown(call, each) for each in found if each.sandbox_id not in closed]
-    return ApprovalPage(items=items, next=found[-1].number if len(found) == limit else None)
+    return ApprovalPage(items=items, next=last.number if last else None)
 
 
 @router.get("/approvals/{approval}")
@@ -110,21 +110,24 @@ async def get_exhibits(call: Read, approval: str) -> Exhibits:
     response_class=Response,
     responses={200: {"content": {"application/octet-stream": {}}}},
 )
-async def read_guarded_file(call: Read, approval: str, path: str) -> Response:
+async def read_guarded_file(
+    call: Read,
+    approval: str,
+    path: str,
+    whole: Annotated[bool, Query(description="Read a `truncated` file from the checkpoint.")] = False,
+) -> Response:
     """Read the approval's copy of a guarded file, named by its path or by the end of it."""
-    found = await _find(call, approval)
-    paths = [guard.path for guard in found.guards]
-    matches = [each for each in paths if each == path] or [
-        each for each in paths if each.endswith(f"/{path}")
-    ]
-    if len(matches) != 1:
-        message = f"approval {found.id} guards no single file {path[:200]!r}; its `guards` lists the paths"
-        raise NotFoundError(message, code="guard_not_found")
-    kept = await call.host.records.read(lambda connection: approvals.exhibits(connection, found.id))
-    if not kept:
-        message = f"approval {found.id} has lapsed, and its copies have given way to those of later ones"
-        raise NotFoundError(message, code="guard_not_found")
-    return Response(kept[paths.index(matches[0])], media_type="application/octet-stream")
+    return Streamed(evidence.read(call.host, await _find(call, approval), path, whole=whole))
+
+
+@router.get("/approvals/{approval}/changes", response_model=evidence.Changes)
+async def list_changes(call: Read, approval: str) -> Response:
+    """List the files that the sandbox had changed since its previous question or checkpoint.
+
+    This wakes nothing.
+    """
+    found = await evidence.changes(call.host, await _find(call, approval))
+    return Response(found.as_json(), media_type="application/json")
 
 
 async def _decide(call: Call, approval: str, status: Status, body: Deny) -> ApprovalView:

@@ -16,7 +16,7 @@ from torpor.records.groups import GroupCheckpointRecord, table
 from torpor.records.sandboxes import State, Tier
 from torpor.records.spec import Labels, Name, Seconds
 from torpor.routes.access import Call, Read, Run
-from torpor.routes.common import Body, Cursor, PageSize, make_router
+from torpor.routes.common import Body, Cursor, PageSize, make_router, paged
 from torpor.routes.views import ByAgent, SandboxView, sandbox_view
 
 router = make_router("groups")
@@ -108,11 +108,14 @@ async def create_group(call: Run, body: CreateGroup | None = None) -> GroupView:
 async def list_groups(call: Read, after: Cursor = 0, limit: PageSize = 100) -> GroupPage:
     """List the groups that have not been terminated, a page at a time, oldest first."""
     wanted = table.c.project_id == call.project_id, table.c.terminated_at.is_(None), table.c.number > after
-    found = await call.host.records.read(
-        lambda c: membership.rosters(c, groups.where(c, *wanted, limit=limit))
+    found, last = paged(
+        await call.host.records.read(
+            lambda c: membership.rosters(c, groups.where(c, *wanted, limit=limit + 1))
+        ),
+        limit,
     )
     items = [await _view(call, each) for each in found]
-    return GroupPage(items=items, next=found[-1].group.number if len(found) == limit else None)
+    return GroupPage(items=items, next=last.group.number if last else None)
 
 
 @router.get("/groups/{group}")

@@ -18,11 +18,12 @@ from torpor.errors import InvalidError
 from torpor.features.groups import membership
 from torpor.network.rules import RuleList
 from torpor.records import listing, sandboxes
+from torpor.records import search as searching
 from torpor.records.member import Alias, Member, Ports
 from torpor.records.sandboxes import SandboxRecord, State
 from torpor.records.spec import Cpus, DiskMb, Env, HostPaths, Labels, MemoryMb, Mounts, Name, Seconds, Spec
 from torpor.routes.access import Read, Run
-from torpor.routes.common import Body, Cursor, PageSize, make_router
+from torpor.routes.common import Body, Cursor, PageSize, Search, make_router, paged
 from torpor.routes.views import SandboxView, sandbox_view
 
 router = make_router("sandboxes")
@@ -149,6 +150,8 @@ async def list_sandboxes(
     call: Read,
     state: Annotated[list[State] | None, Query(description="By default, all but `terminated`.")] = None,
     labels: Annotated[str, Query(description="A JSON object. A sandbox must have all of them.")] = "{}",
+    search: Search = "",
+    newest_first: bool = False,
     after: Cursor = 0,
     limit: PageSize = 100,
 ) -> SandboxPage:
@@ -158,12 +161,15 @@ async def list_sandboxes(
     except (ValidationError, ValueError, RecursionError):
         raise InvalidError("labels must map text to text", code="invalid_label") from None
     states = state or [each for each in State if each is not State.TERMINATED]
-    later = sandboxes.table.c.number > after
-    found = await call.host.records.read(
-        lambda c: listing.page(c, call.project_id, later, states=states, labels=wanted, limit=limit)
+    number, conditions = sandboxes.table.c.number, searching.of_sandboxes(search, call.project_id)
+    conditions.append(number < after if newest_first and after else number > after)
+    options: dict[str, Any] = {"states": states, "labels": wanted, "newest_first": newest_first}
+    rows = await call.host.records.read(
+        lambda c: listing.page(c, call.project_id, *conditions, **options, limit=limit + 1)
     )
+    found, last = paged(rows, limit)
     items = [sandbox_view(call.host, record) async for record in permissions.compared(found)]
-    return SandboxPage(items=items, next=found[-1].number if len(found) == limit else None)
+    return SandboxPage(items=items, next=last.number if last else None)
 
 
 @router.get("/sandboxes/{sandbox}")

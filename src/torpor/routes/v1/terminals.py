@@ -20,7 +20,7 @@ from torpor.errors import InvalidError, TorporError
 from torpor.features.processes import commands
 from torpor.features.processes.commands import Chunk, Output, ProcessInfo
 from torpor.routes.access import Run
-from torpor.routes.common import Body, make_router
+from torpor.routes.common import Body, accept, make_router
 from torpor.routes.v1.processes import Size
 
 router = make_router("processes")
@@ -51,7 +51,7 @@ async def attach_terminal(
     generation: str | None = None,
 ) -> None:
     # A browser cannot read why a handshake was refused, so errors come as messages.
-    await socket.accept()
+    await accept(socket)
     with contextlib.suppress(WebSocketDisconnect):
         try:
             host, found = call.host, await call.sandbox(sandbox)

@@ -18,7 +18,7 @@ from torpor.features.listeners.feature import Listeners, check_not_proxy
 from torpor.features.listeners.ports import Port
 from torpor.network import pipes
 from torpor.routes.access import Call, Run
-from torpor.routes.common import make_router
+from torpor.routes.common import accept, make_router
 from torpor.routes.v1.listeners import PortNumber, check_port
 from torpor.routes.v1.terminals import MAX_CONTROL, Close
 
@@ -44,7 +44,7 @@ async def check_tunnel(call: Run, sandbox: str, port: Annotated[PortNumber, Path
 
 @router.websocket(_PATH)
 async def open_tunnel(call: Run, socket: WebSocket, sandbox: str, port: int) -> None:
-    await socket.accept()
+    await accept(socket)
     client = _Client(socket)
     with contextlib.suppress(WebSocketDisconnect):
         try:
