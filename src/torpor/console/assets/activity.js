@@ -1,15 +1,17 @@
 // A sandbox's processes and its events. Neither wakes it.
 
+import { cursors, pager } from "./address.js";
 import { get } from "./api.js";
-import { action, badge, empty, h, outputBlock, redraw, table, visible } from "./dom.js";
+import { badge, code, empty, h, outputBlock, redraw, table } from "./dom.js";
 import { ago, moment, shellLine } from "./format.js";
+import { shortened } from "./text.js";
 
 const PAGE = 100;
 
 function processCard({ command, name, pid, state, exit_code, started_at, output }) {
   const status = state === "exited" ? badge(exit_code ? "failed" : "stopped", `exited ${exit_code}`) : badge("running", state);
   return h("article.card.process", {},
-    h("header", {}, status, h("code", {}, visible(command || "a login shell")), h("span.faint", {}, name && `${name} · `, `pid ${pid} · `, ago(started_at))),
+    h("header", {}, status, code(command || "a login shell"), h("span.faint", {}, name && `${name} · `, `pid ${pid} · `, ago(started_at))),
     output.trim() && outputBlock(output, "Output"));
 }
 
@@ -39,20 +41,17 @@ function asText(value) {
 const details = (data) =>
   Object.entries(data)
     .filter(([, value]) => value !== null && value !== false && value.length !== 0)
-    .map(([name, value]) => h("span.detail", {}, h("span.faint", {}, `${name} `),
-      visible(asText(value).slice(0, 1000))));
+    .map(([name, value]) => h("span.detail", {}, h("span.faint", {}, `${name} `), shortened(asText(value), 1000)));
 
 export function eventsTab(path) {
   const element = h("div");
-  const cursors = [0];
   async function refresh() {
-    const events = await get(`${path}/latest-events`, { before: cursors.at(-1), limit: PAGE });
-    redraw(element, [events, cursors], () => [
-      table(["Time", "Event", "By", "Details"], events.map(({ at, kind, actor, data }) =>
-        [h("time", {}, moment(at)), h("strong.whole", {}, kind.replaceAll("_", " ")), actor, details(data)])),
-      h("div.buttons.pages", {},
-        cursors.length > 1 && action("Newer", () => (cursors.pop(), refresh())),
-        events.length === PAGE && action("Older", () => (cursors.push(events.at(-1).id), refresh()))),
+    const trail = cursors();
+    const found = await get(`${path}/latest-events`, { before: trail.at(-1), limit: PAGE + 1 });
+    const row = ({ at, kind, actor, data }) => [h("time", {}, moment(at)), h("strong.whole", {}, kind.replaceAll("_", " ")), actor, details(data)];
+    redraw(element, [found, trail], () => [
+      table(["Time", "Event", "By", "Details"], found.slice(0, PAGE).map(row), "stacked"),
+      pager([trail, found.length > PAGE ? found[PAGE - 1].id : null], ["Newer", "Older"]),
     ]);
   }
   return { element, refresh };

@@ -1,12 +1,22 @@
 // The console's frame: signing in, choosing a view by the address, and keeping it up to date.
 
-import { endSession, get, jsonLines, pause, request, session, signIn, signInWithKey } from "./api.js";
-import { action, brand, empty, h, problem, redraw, show, themeSwitch } from "./dom.js";
+import { place } from "./address.js";
+import { connect, endSession, get, refreshSoon, session, signIn, signInWithKey } from "./api.js";
+import { forgetDrafts } from "./approval.js";
+import { action, brand, closeDialogs, empty, h, problem, redraw, show, themeSwitch } from "./dom.js";
+import { groupList, groupPage } from "./groups.js";
 import { inbox, oneApproval } from "./inbox.js";
 import { sandboxPage } from "./sandbox.js";
 import { sandboxList } from "./sandboxes.js";
+import { usagePage } from "./usage.js";
 
 const [SOONEST, POLLED, LATEST] = [300, 2000, 15000]; // milliseconds between refreshes
+const SECTIONS = {
+  approvals: { name: "Inbox", href: "#/", key: "i", view: (id) => (id ? oneApproval(id) : inbox()) },
+  sandboxes: { name: "Sandboxes", href: "#/sandboxes", key: "s", view: (id, tab) => (id ? sandboxPage(id, tab) : sandboxList()) },
+  groups: { name: "Groups", href: "#/groups", key: "g", view: (id) => (id ? groupPage(id) : groupList()) },
+  usage: { name: "Usage", href: "#/usage", key: "u", view: usagePage },
+};
 
 const [menu, account, banner] = [h("nav", { "aria-label": "Main" }), h("div.account"), h("div")];
 const main = h("main", { tabindex: -1 });
@@ -19,28 +29,33 @@ let following = null;
 let stale = false;
 let nudge = () => {};
 
-function refreshSoon() {
-  stale = true;
-  nudge();
+/** The section that the address names, and the id and the tab within it. */
+function route() {
+  const [, name, ...within] = place().replace(/^#?$/, "#/approvals").match(/^#\/(\w+)(?:\/(\w[\w.-]*))?(?:\/(\w+))?$/) ?? [];
+  return [Object.hasOwn(SECTIONS, name) && SECTIONS[name], ...within];
 }
 
-function viewFor(address) {
-  const [, section, id, tab] = address.match(/^#\/(\w+)(?:\/(\w[\w.-]*))?(?:\/(\w+))?$/) ?? [];
-  if (section === "sandboxes") return id ? sandboxPage(id, tab, refreshSoon) : sandboxList(refreshSoon);
-  if (section === "approvals" && id) return oneApproval(id);
-  if (["", "#", "#/", "#/approvals"].includes(address)) return inbox();
-  return { title: "Not found", element: empty("There is no such page"), refresh() {} };
+function viewNow() {
+  const [section, id, tab] = route();
+  return section ? section.view(id, tab) : { title: "Not found", element: empty("There is no such page"), refresh() {} };
 }
 
 function leave() {
+  closeDialogs();
   view?.close?.();
   view = null;
   show(banner);
 }
 
+async function signOut() {
+  await endSession(localStorage.session);
+  forgetDrafts();
+  askToSignIn();
+}
+
 function askToSignIn(error) {
   leave();
-  following?.abort();
+  following?.close();
   session.caller = null;
   localStorage.removeItem("session");
   const errors = h("div", {}, error && problem(error));
@@ -53,7 +68,7 @@ function askToSignIn(error) {
 }
 
 async function navigate() {
-  const offer = new URLSearchParams(location.hash.slice(1));
+  const offer = new URLSearchParams(place().slice(1));
   if (offer.has("code")) {
     history.replaceState(null, "", offer.has("sandbox") ? `#/sandboxes/${offer.get("sandbox")}` : "#/");
     try {
@@ -66,38 +81,31 @@ async function navigate() {
   if (!localStorage.session) return askToSignIn();
   const onTabs = document.activeElement.closest(".tabs");
   leave();
-  show(content, session.caller && (view = viewFor(location.hash)).element);
+  show(content, session.caller && (view = viewNow()).element);
   if (view) document.title = `${view.title} · Torpor`;
   if (onTabs) document.querySelector(".tabs [aria-current]")?.focus();
   else if (document.activeElement === document.body) main.focus({ preventScroll: true });
   refreshSoon();
 }
 
-/** Follow the event stream, and refresh after each event. */
-async function follow(after) {
-  const mine = (following = new AbortController());
-  try {
-    for await (const _ of jsonLines(await request("/events/follow", { query: { after }, signal: mine.signal }))) refreshSoon();
-  } catch {
-    // The refresh that comes next says what is wrong, and follows again.
-  }
-  await pause(1000);
-  following = null;
-  refreshSoon();
+/** Refresh after each event. If the connection ends, the next refresh says what is wrong, and follows again. */
+function follow(after) {
+  following = connect("/console/live", { after });
+  following.onmessage = refreshSoon;
+  following.onclose = () => setTimeout(() => ((following = null), refreshSoon()), 1000);
 }
 
 async function refresh() {
   if (!session.caller) {
     const { name, role, project } = (session.caller = await get("/whoami"));
-    show(account, h("span.faint", {}, `${name} · ${role}${project === "default" ? "" : ` · ${project}`}`), action("Sign out", () => endSession(localStorage.session).then(() => askToSignIn()), { kind: "quiet" }));
+    show(account, h("span.faint", {}, `${name} · ${role}${project === "default" ? "" : ` · ${project}`}`), action("Sign out", signOut, { kind: "quiet" }));
     await navigate();
   }
   const overview = await get("/console/overview");
   if (!following) follow(overview.last_event);
-  redraw(menu, [overview.pending, location.hash.startsWith("#/sandboxes")], ([pending, atSandboxes]) => [
-    h("a", { href: "#/", "aria-current": !atSandboxes && "page" }, "Inbox", pending > 0 && h("span.count", {}, pending)),
-    h("a", { href: "#/sandboxes", "aria-current": atSandboxes && "page" }, "Sandboxes"),
-  ]);
+  redraw(menu, [overview.pending, route()[0].name], ([pending, current]) =>
+    Object.values(SECTIONS).map(({ name, href }) =>
+      h("a", { href, "aria-current": name === current && "page" }, name, href === "#/" && pending > 0 && h("span.count", {}, pending))));
   await view?.refresh(overview);
 }
 
@@ -119,7 +127,7 @@ async function keepFresh() {
     await new Promise((resolve) => {
       const since = Date.now();
       setTimeout(resolve, failed || view?.polls ? POLLED : LATEST);
-      nudge = () => setTimeout(resolve, view === shown ? since + SOONEST - Date.now() : 0);
+      nudge = () => setTimeout(resolve, view === shown ? since + (document.hasFocus() ? SOONEST : POLLED) - Date.now() : 0);
       if (stale) nudge();
     });
   }
@@ -127,15 +135,15 @@ async function keepFresh() {
 
 let lastKey = "";
 addEventListener("keydown", (event) => {
-  if (event.target.closest("input, textarea, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const place = lastKey === "g" && { i: "#/", s: "#/sandboxes" }[event.key];
+  if (event.target.closest("input, select, textarea, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const section = lastKey === "g" && Object.values(SECTIONS).find(({ key }) => key === event.key);
   const search = event.key === "/" && document.querySelector("[type=search]");
-  if (place) location.hash = place;
+  if (section) location.hash = section.href;
   if (search) (event.preventDefault(), search.focus());
-  lastKey = event.key;
+  lastKey = section ? "" : event.key;
 });
-// A browser has only six connections to a server, so hidden tabs give theirs up.
-addEventListener("visibilitychange", () => (document.hidden ? following?.abort() : refreshSoon()));
+addEventListener("stale", () => ((stale = true), nudge()));
+for (const change of ["visibilitychange", "online", "offline"]) addEventListener(change, refreshSoon);
 addEventListener("hashchange", navigate);
 addEventListener("storage", ({ key }) => key === "session" && location.reload());
 session.onEnd = askToSignIn;

@@ -1,16 +1,20 @@
 // Building pages. Text only ever becomes text nodes: nothing here, or anywhere, parses HTML.
 
+import { exact, spelled, visible } from "./text.js";
+
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style") Object.assign(element.style, value);
-    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : SPOKEN.includes(name) ? spelled(value) : value);
   }
-  element.append(...present(children));
+  element.append(...present(children, element instanceof HTMLOptionElement ? spelled : visible));
   return element;
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+const SPOKEN = ["title", "aria-label"];
+const present = (children, reveal = visible) =>
+  children.flat(Infinity).flatMap((child) => (child || child === 0 ? (typeof child === "string" ? reveal(child) : child) : []));
 
 /** Make an element, as in `h("a.button", {href}, "text")`. */
 export function h(selector, attributes, ...children) {
@@ -24,7 +28,7 @@ export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 const drawn = new WeakMap();
-const focusable = (parent) => [...parent.querySelectorAll("a, button, summary, [tabindex]")];
+const focusable = (parent) => [...parent.querySelectorAll("a, button, select, summary, [tabindex]")];
 const identity = (element) => `${element.getAttribute("href")} ${element.ariaLabel} ${element.textContent}`;
 
 /** Replace an element's children, and keep the keyboard's place among them. */
@@ -43,18 +47,8 @@ export function redraw(parent, data, draw) {
   drawn.set(parent, text);
 }
 
-// Characters that are invisible, or that reorder their neighbours, could make a command look like another.
-const HIDDEN = /((?![\t\n\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u;
-const MAX_MARKS = 2000;
-
-export function visible(text) {
-  const parts = text.replaceAll("\r\n", "\n").split(HIDDEN);
-  const code = (char) => `U+${char.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
-  if (parts.length > MAX_MARKS) return parts.map((part, n) => (n % 2 ? `‹${code(part)}›` : part)).join("");
-  return parts.map((part, n) => (n % 2 ? h("mark", { title: "A hidden character" }, code(part)) : part));
-}
-
-export const block = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, visible(text));
+export const code = (text, kind = "") => h(`code.${kind}`, {}, exact(text));
+export const block = (text, label, content = exact(text)) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, content);
 
 /** A program's output without its colours and its redrawn lines, scrolled to the end. */
 export function outputBlock(text, label) {
@@ -71,8 +65,9 @@ export const empty = (title, ...more) => h("div.empty", {}, h("h2", {}, title), 
 export const problem = (error) =>
   h("p.notice.bad", { role: "alert" }, error.message.replace(/^./, (c) => c.toUpperCase()), " ", error.code && h("code", {}, error.code));
 
-export const table = (headings, rows) =>
-  h("div.card.scrolls", {}, h("table", {},
+/** With the kind `stacked`, a phone shows each row as a few lines, the first cell on its own. */
+export const table = (headings, rows, kind = "") =>
+  h(`div.card.scrolls.${kind}`, {}, h("table", {},
     h("thead", {}, h("tr", {}, headings.map((each) => h("th", { scope: "col" }, each)))),
     h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((each) => h("td", {}, each)))))));
 
@@ -100,6 +95,7 @@ export function action(label, work, { kind = "", name, fail = (error) => toast(p
   return button;
 }
 
+/** Ask before an action. The title names its target. Leaving the page counts as no. */
 export function confirmed(title, text, verb, kind = "primary") {
   const button = (label, value, style) => h(`button.${style}`, { onclick: () => dialog.close(value) }, label);
   const dialog = h("dialog", { "aria-label": title }, h("h2", {}, title), h("p", {}, text),
@@ -112,6 +108,8 @@ export function confirmed(title, text, verb, kind = "primary") {
       resolve(dialog.returnValue === "yes");
     }));
 }
+
+export const closeDialogs = () => document.querySelectorAll("dialog").forEach((each) => each.close(""));
 
 export const brand = (href) =>
   h(href ? "a.brand" : "span.brand", { href }, h("img", { src: "/console/assets/moon.svg", alt: "" }), h("span", {}, "Torpor"));

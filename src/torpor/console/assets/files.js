@@ -1,8 +1,10 @@
-// Reading a running sandbox's files.
+// Reading a running sandbox's files. The address holds the path.
 
-import { jsonLines, request } from "./api.js";
-import { action, block, empty, h, problem, show, table, visible } from "./dom.js";
+import { choices, choose } from "./address.js";
+import { jsonLines, request, saveAs } from "./api.js";
+import { action, block, empty, h, problem, show, table } from "./dom.js";
 import { ago, size } from "./format.js";
+import { exact, fileText, spelled } from "./text.js";
 
 const MAX_ENTRIES = 1000;
 const MAX_SHOWN = 256 * 1024;
@@ -10,57 +12,83 @@ const MAX_DOWNLOADED = 256 * 2 ** 20; // a download passes through the browser's
 
 const isFolder = (entry) => (entry.target_type ?? entry.type) === "folder";
 
+// A byte that is not UTF-8 comes as half of a surrogate pair, which no URL can hold, so it goes back as %XX.
+const quoted = (path) => path.replace(/[%\udc80-\udcff]/gu, (char) => `%${(char.charCodeAt(0) & 0xff).toString(16)}`);
+const unquoted = (path) => path.replace(/%(25|[89a-f][0-9a-f])/g, (_, hex) => (hex === "25" ? "%" : String.fromCharCode(parseInt(`dc${hex}`, 16))));
+
+const opener = (name, path) => h("button.link", { onclick: () => choose({ path: quoted(path) }) }, exact(name));
+
 export function filesTab(base) {
   const element = h("div");
-  let started = false;
+  const read = (route, path, more) => request(`${base}/files${route}`, { query: { path: quoted(path), quoted: true, ...more } });
+  let shown = null;
 
   async function folder(path) {
     const entries = [];
-    for await (const entry of jsonLines(await request(`${base}/files/list`, { query: { path } }))) {
+    for await (const entry of jsonLines(await read("/list", path))) {
       if (entry.error) throw entry.error;
-      if (entries.push(entry) === MAX_ENTRIES) break;
+      if (entries.push(entry) > MAX_ENTRIES) break;
     }
     if (!entries.length) return empty("This folder is empty");
+    const cut = entries.splice(MAX_ENTRIES).length > 0;
     entries.sort((a, b) => isFolder(b) - isFolder(a));
     const row = (entry) => [
-      action(visible(entry.name + (isFolder(entry) ? "/" : "")), () => open(entry.path), { kind: "link" }),
-      isFolder(entry) ? "" : size(entry.size), entry.owner, ago(entry.mtime_ns / 1e9),
+      opener(entry.name + (isFolder(entry) ? "/" : ""), entry.path),
+      isFolder(entry) ? "" : h("span.whole", {}, size(entry.size)), entry.owner, ago(entry.mtime_ns / 1e9),
     ];
-    return [entries.length === MAX_ENTRIES && h("p.notice", {}, `Only the first ${MAX_ENTRIES} entries are shown.`),
-      table(["Name", "Size", "Owner", "Changed"], entries.map(row))];
+    return [cut && h("p.notice", {}, `Only the first ${MAX_ENTRIES} entries are shown.`), table(["Name", "Size", "Owner", "Changed"], entries.map(row))];
   }
 
   async function download({ path, name }) {
-    const blob = await (await request(`${base}/files`, { query: { path, length: MAX_DOWNLOADED + 1 } })).blob();
-    if (blob.size > MAX_DOWNLOADED) throw new Error("this file is too large for the browser; use torpor cp");
-    const href = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" }));
-    h("a", { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60000);
+    const reply = await read("", path);
+    if (JSON.parse(reply.headers.get("torpor-file")).size > MAX_DOWNLOADED) {
+      await reply.body.cancel();
+      throw new Error("this file is too large for the browser; use torpor cp");
+    }
+    await saveAs(spelled(name), reply);
   }
 
   async function file(entry) {
-    const reply = await request(`${base}/files`, { query: { path: entry.path, length: MAX_SHOWN } });
-    const bytes = new Uint8Array(await reply.arrayBuffer());
+    const bytes = await (await read("", entry.path, { length: MAX_SHOWN + 1 })).arrayBuffer();
+    const { text, traits } = fileText(new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes.slice(0, MAX_SHOWN)));
+    const binary = text.match(/[\0\ufffd]/g)?.length > Math.max(64, text.length / 10);
     return h("div.card.file", {},
-      h("div.toolbar", {}, h("span.faint", {}, size(entry.size), bytes.length === MAX_SHOWN && ", of which the start is shown"), action("Download", () => download(entry))),
-      bytes.includes(0) ? empty("This file is not text") : block(new TextDecoder().decode(bytes), entry.name));
+      h("div.toolbar", {},
+        h("span.faint", {}, [size(entry.size), ...traits].join(" · "), bytes.byteLength > MAX_SHOWN && ", of which the start is shown"),
+        action("Download", () => download(entry))),
+      binary ? empty("This file is not text") : block(text, entry.name));
   }
 
-  function crumbs(path) {
-    const names = path.split("/").filter(Boolean);
-    const crumb = (label, depth) => action(label, () => open(`/${names.slice(0, depth).join("/")}`), { kind: "link" });
-    return h("nav.crumbs", { "aria-label": "Path" }, crumb("/", 0), names.map((name, n) => [n > 0 && "/", crumb(visible(name), n + 1)]));
+  function bar(path) {
+    const names = path.startsWith("/") ? path.split("/").filter(Boolean) : [];
+    const crumb = (label, depth) => opener(label, `/${names.slice(0, depth).join("/")}`);
+    return h("div.toolbar", {},
+      h("nav.crumbs", { "aria-label": "Path" }, crumb("/", 0), names.map((name, n) => [n > 0 && "/", crumb(name, n + 1)])),
+      action("Reload", () => open(path)));
   }
 
   async function open(path) {
+    const wanted = shown;
+    let content;
     try {
-      const entry = await (await request(`${base}/files/stat`, { query: { path } })).json();
-      show(element, crumbs((path = entry.path)), await (isFolder(entry) ? folder(path) : file(entry)));
+      const entry = await (await read("/stat", path)).json();
+      path = entry.path;
+      content = await (isFolder(entry) ? folder(path) : file(entry));
     } catch (error) {
-      show(element, crumbs(path), problem(error));
+      content = problem(error);
     }
+    if (wanted === shown) show(element, bar(path), content);
   }
 
-  // Read once, not at every refresh: a call to the guest would keep it from idle sleep.
-  return { element, refresh: async () => started || ((started = true), open(".")) };
+  // Read again only for another path, or after a wake, a rollback or a promotion. Calls to the guest keep it from idle sleep.
+  function refresh({ instance_id, changed_at }) {
+    const path = unquoted(choices().get("path") ?? ".");
+    const now = JSON.stringify([path, instance_id, changed_at]);
+    if (now === shown) return;
+    shown = now;
+    show(element);
+    open(path);
+  }
+
+  return { element, refresh };
 }

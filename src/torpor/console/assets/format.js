@@ -17,17 +17,33 @@ export const money = (dollars) =>
 
 export const moment = (at) => new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
-function relative(at) {
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+function relative({ at, until, since }) {
   const ahead = at - Date.now() / 1000;
+  if (until) return ahead > 0 ? `${until} in ${duration(ahead, 0)}` : `${since} ${duration(-ahead, 0)} ago`;
   return Math.abs(ahead) < 10 ? "just now" : ahead > 0 ? `in ${duration(ahead, 0)}` : `${duration(-ahead, 0)} ago`;
 }
 
-export const ago = (at) => h("time", { title: moment(at), "data-at": at }, relative(at));
+/** A time that keeps itself current. A deadline has a verb for before and for after, such as expires and expired. */
+export const ago = (at, until, since) =>
+  h("time", { title: moment(at), "data-at": at, "data-until": until, "data-since": since }, relative({ at, until, since }));
 
 setInterval(() => {
-  for (const each of document.querySelectorAll("time[data-at]")) each.textContent = relative(Number(each.dataset.at));
-}, 10000);
+  for (const each of document.hidden ? [] : document.querySelectorAll("time[data-at]")) {
+    const text = relative(each.dataset);
+    if (each.textContent !== text) each.textContent = text;
+  }
+}, 1000);
 
 /** An argv as a shell would take it. */
 export const shellLine = (words) =>
   words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+
+/** JSON text with a line for each value. It is never parsed, which would round numbers and reorder keys. */
+export function indented(json) {
+  let depth = 0;
+  const line = (step) => `\n${"  ".repeat((depth += step))}`;
+  return json.replace(/"(?:[^"\\]|\\.)*"|\{\}|\[\]|[{}[\]]|, /g, (token) =>
+    token === ", " ? `,${line(0)}` : token.length > 1 ? token : "{[".includes(token) ? token + line(1) : line(-1) + token);
+}

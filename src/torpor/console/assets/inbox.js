@@ -1,38 +1,27 @@
-// The approvals that wait, and those that were decided lately.
+// The approvals that wait, above those that have ended.
 
-import { get, post } from "./api.js";
+import { get, request } from "./api.js";
 import { approvalCard } from "./approval.js";
-import { action, badge, empty, h, redraw, table, visible } from "./dom.js";
-import { ago } from "./format.js";
+import { decisions } from "./decisions.js";
+import { action, empty, h, redraw } from "./dom.js";
 
 const PAGE = 20;
-const ENDED = ["approved", "denied", "expired", "stale", "cancelled"];
 
 async function cardFor(approval) {
-  const decide = (verb, body) => post(`/approvals/${approval.id}/${verb}`, body);
-  const sandboxHref = `#/sandboxes/${approval.sandbox_id}`;
-  return approvalCard(approval, await get(`/approvals/${approval.id}/exhibits`), { decide, sandboxHref });
+  const call = (part, options) => request(`/approvals/${approval.id}/${part}`, options);
+  return approvalCard(approval, await (await call("exhibits")).json(), { call, sandboxHref: `#/sandboxes/${approval.sandbox_id}` });
 }
 
-export const approvalLink = ({ id, question }) => h("a", { href: `#/approvals/${id}` }, visible(question.slice(0, 140)));
-
 export function inbox() {
-  const [waiting, more, history] = [h("div.stack"), h("div"), h("div")];
+  const [waiting, more, past] = [h("div.stack"), h("div"), decisions()];
   const cards = new Map();
-  const ended = new Set();
   let limit = PAGE;
 
   // A card stays where it is once decided. If it went, the next one's buttons would slide under the pointer.
   async function refresh() {
-    const [pending, past] = await Promise.all([
-      get("/approvals", { status: "pending", limit }),
-      get("/approvals", { status: ENDED, newest_first: true, limit: PAGE }),
-    ]);
+    const [pending] = await Promise.all([get("/approvals", { status: "pending", limit }), past.refresh()]);
     for (const [id, card] of cards) {
-      if (pending.items.some((each) => each.id === id)) continue;
-      const listed = past.items.find((each) => each.id === id);
-      if (listed || !ended.has(id)) card.update(listed ?? (await get(`/approvals/${id}`)));
-      ended.add(id);
+      if (card.mayChange() && !pending.items.some((each) => each.id === id)) card.update(await get(`/approvals/${id}`));
     }
     const fresh = pending.items.filter(({ id }) => !cards.has(id));
     for (const [n, card] of (await Promise.all(fresh.map(cardFor))).entries()) {
@@ -44,13 +33,9 @@ export function inbox() {
       !any && empty("Nothing is waiting for you", ["When an agent runs ", h("code", {}, "torpor ask"), ", its question appears here and its sandbox sleeps."]),
       further && h("p", {}, action("Show more", () => ((limit = Math.min(1000, limit + PAGE)), refresh()))),
     ]);
-    redraw(history, past.items.filter(({ id }) => !cards.has(id)), (items) => items.length > 0 && [
-      h("h2.section", {}, "Earlier"),
-      table(["Question", "Status", "By", "Asked"], items.map((each) => [approvalLink(each), badge(each.status), each.decided_by, ago(each.created_at)])),
-    ]);
   }
 
-  return { title: "Inbox", element: h("div.narrow", {}, h("h1", {}, "Inbox"), waiting, more, history), refresh };
+  return { title: "Inbox", element: h("div.narrow", {}, h("h1", {}, "Inbox"), waiting, more, past.element), refresh };
 }
 
 export function oneApproval(id) {

@@ -1,13 +1,13 @@
 // A shell in the sandbox. It is an ordinary process, so it outlives a sleep, a reload and the daemon.
 
-import { get, pause, pieces, post, request } from "./api.js";
+import { connect, get, pause, post } from "./api.js";
 import { action, h, problem, show } from "./dom.js";
 
 const NAME = "console";
-const HEADER = 13; // kind (1) | offset (8) | length (4)
-const [INFO, END, ERROR] = [0, 3, 4];
 const REPLAYED = 128 * 1024;
-const MAX_WRITTEN = 512 * 1024;
+const MAX_SENT = 512 * 1024; // in one message
+const MAX_UNDRAWN = 4 * 2 ** 20; // a WebSocket cannot slow its sender down, so past this it is closed for a while
+const ESCAPE = 0x1b;
 
 /** Let xterm.js write style elements and attributes, which the content security policy would refuse. */
 function allowXtermStyles() {
@@ -23,93 +23,84 @@ function allowXtermStyles() {
   };
 }
 
-async function* records(reply) {
-  let rest = new Uint8Array();
-  for await (const piece of pieces(reply)) {
-    const joined = new Uint8Array(rest.length + piece.length);
-    joined.set(rest);
-    joined.set(piece, rest.length);
-    for (rest = joined; rest.length >= HEADER; ) {
-      const view = new DataView(rest.buffer, rest.byteOffset);
-      const end = HEADER + view.getUint32(9, true);
-      if (rest.length < end) break;
-      yield { kind: rest[0], offset: Number(view.getBigUint64(1, true)), data: rest.subarray(HEADER, end) };
-      rest = rest.subarray(end);
-    }
-  }
-}
-
 export function terminalTab(base) {
   const [screen, status] = [h("div.screen"), h("div")];
   const element = h("div", {}, status, h("div.shell", {}, screen), h("p.faint", {}, "Shift+Esc leaves the terminal. The shell keeps running when you go."));
+  const modules = Promise.all([import("./vendor/xterm.js"), import("./vendor/addon-fit.js")]);
   const closing = new AbortController();
-  let terminal, shell, started;
-  let replaying = false;
-  let typed = [];
-  let sending = false;
+  let terminal, opened, socket, life;
+  let [attached, ended, waking, replaying] = [false, false, false, false];
+  let typed = []; // what waits for the sandbox to wake, or for the socket to open
 
-  async function type(bytes) {
-    if (replaying) return; // the terminal is answering old queries, which the shell would take for typing
-    for (const byte of bytes) typed.push(byte);
-    if (sending) return;
-    sending = true;
-    try {
-      while (shell && typed.length) await post(`${base}/processes/${shell.id}/stdin`, Uint8Array.from(typed.splice(0, MAX_WRITTEN)));
-    } catch (error) {
-      typed = [];
-      show(status, problem(error));
-    }
-    sending = false;
+  const isOpen = () => socket?.readyState === WebSocket.OPEN;
+  const resize = () => isOpen() && !waking && socket.send(JSON.stringify({ type: "resize", rows: terminal.rows, cols: terminal.cols }));
+
+  function type(bytes) {
+    if (replaying && bytes[0] === ESCAPE) return; // the terminal is answering an old query, which the shell would take for typing
+    if (!ended) for (const byte of bytes) typed.push(byte);
+    while (isOpen() && !waking && typed.length) socket.send(Uint8Array.from(typed.splice(0, MAX_SENT)));
   }
 
-  const resize = () => shell && post(`${base}/processes/${shell.id}/resize`, { rows: terminal.rows, cols: terminal.cols }).catch(() => {});
+  /** Show the shell's output from `at.offset` over one socket. Resolves with whether the shell has exited. */
+  function listen(shell, at) {
+    // With `generation`, the socket waits out a rest and wakes nothing.
+    socket = connect(`${base}/processes/${shell.id}/terminal`, { offset: at.offset, generation: shell.generation });
+    let [reached, undrawn] = [false, 0];
 
-  async function follow() {
-    let next = -REPLAYED;
-    while (!closing.signal.aborted) {
-      try {
-        // With `generation`, the call waits out a rest and wakes nothing.
-        const query = { offset: next, generation: shell.generation };
-        for await (const { kind, offset, data } of records(await request(`${base}/processes/${shell.id}/output`, { query, signal: closing.signal }))) {
-          if (kind === END) return;
-          if (kind === ERROR) throw JSON.parse(new TextDecoder().decode(data));
-          if (kind === INFO) {
-            show(status);
-            continue;
-          }
-          replaying = offset < shell.output_end;
-          await new Promise((resolve) => terminal.write(data, resolve));
-          [replaying, next] = [false, offset + data.length];
-        }
-      } catch (error) {
-        if (closing.signal.aborted || !(error.retryable || error instanceof TypeError)) throw error;
-        show(status, h("p.notice.warn", {}, "Reconnecting…"));
-      }
-      await pause(1000);
+    function draw(bytes) {
+      const old = at.offset < shell.output_end;
+      at.offset += bytes.length;
+      if ((undrawn += bytes.length) > MAX_UNDRAWN) socket.close();
+      terminal.write("", () => (replaying = old));
+      terminal.write(bytes, () => ((undrawn -= bytes.length), (replaying = false)));
     }
+
+    return new Promise((resolve, reject) => {
+      socket.onopen = () => {
+        reached = true;
+        show(status);
+        if (!at.sized) resize(); // only once, since it would wake the sandbox
+        at.sized = true;
+        type([]);
+      };
+      socket.onmessage = ({ data }) => {
+        if (typeof data !== "string") return draw(new Uint8Array(data));
+        const { type: kind, offset, error } = JSON.parse(data);
+        if (kind === "offset") at.offset = offset;
+        if (kind === "refused") show(status, problem(error));
+        if (kind === "exited") resolve(true);
+        if (kind === "error" && !error.retryable) reject(error);
+      };
+      socket.onclose = () => {
+        if (!reached) {
+          typed = [];
+          show(status, h("p.notice.warn", {}, "Reconnecting… What you type until then is not sent."));
+        }
+        terminal.write("", () => resolve(false));
+      };
+    });
   }
 
   async function attach() {
     let ending = h("p.notice", {}, "The shell has ended.");
+    [attached, ended] = [true, false];
     try {
       show(status);
       terminal.reset();
       const running = (await get(`${base}/processes`)).find((each) => each.name === NAME && each.pty && each.state !== "exited");
-      shell = running ?? { ...(await post(`${base}/processes`, { name: NAME, pty: true, keep_stdin: true, rows: terminal.rows, cols: terminal.cols })), output_end: 0 };
-      if (running) resize();
-      terminal.focus();
-      type([]);
-      await follow();
+      const shell = running ?? { ...(await post(`${base}/processes`, { name: NAME, pty: true, keep_stdin: true, rows: terminal.rows, cols: terminal.cols })), output_end: 0 };
+      const at = { offset: -REPLAYED };
+      while (!closing.signal.aborted && !(await listen(shell, at))) await pause(1000);
     } catch (error) {
       ending = problem(error);
     }
-    shell = null;
-    if (!closing.signal.aborted) show(status, ending, h("p", {}, action("Open a shell", () => void attach(), { kind: "primary" })));
+    attached = false;
+    if (!waking) [ended, typed] = [true, []];
+    show(status, ending, h("p", {}, action("Open a shell", () => (terminal.focus(), void attach()), { kind: "primary" })));
   }
 
-  async function start() {
-    const [{ Terminal }, { FitAddon }] = await Promise.all([import("./vendor/xterm.js"), import("./vendor/addon-fit.js")]);
-    if (closing.signal.aborted) return;
+  async function open() {
+    const [{ Terminal }, { FitAddon }] = await modules;
     allowXtermStyles();
     const { fontFamily, backgroundColor: background } = getComputedStyle(screen);
     const fit = new FitAddon();
@@ -128,9 +119,28 @@ export function terminalTab(base) {
     });
     const watcher = new ResizeObserver(() => element.hidden || fit.fit());
     watcher.observe(screen);
-    closing.signal.addEventListener("abort", () => (watcher.disconnect(), terminal.dispose()));
-    attach();
+    closing.signal.addEventListener("abort", () => (watcher.disconnect(), socket?.close(), terminal.dispose()));
   }
 
-  return { element, refresh: () => (started ??= start()), close: () => closing.abort() };
+  /** Take the keyboard while `wake` is under way, and pass on what was typed once it has succeeded. */
+  async function during(wake) {
+    [waking, ended] = [true, false];
+    const focused = (opened ??= open()).then(() => terminal.focus());
+    await Promise.all([wake, focused]).catch(() => (typed = []));
+    waking = false;
+    resize();
+    type([]);
+  }
+
+  async function refresh({ instance_id, changed_at }) {
+    await modules;
+    const [former, now] = [life, `${instance_id} ${changed_at}`];
+    if (closing.signal.aborted || former === now) return;
+    await (opened ??= open());
+    life = now;
+    if (!former || document.activeElement === document.body) terminal.focus();
+    if (!attached) attach();
+  }
+
+  return { element, refresh, during, close: () => closing.abort() };
 }

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { duration, moment, money, size } from "./format.js";
 
-const figure = (name, value, state = "") => h("div", {}, h(`dt.${state}`, {}, name), h("dd", {}, value));
+export const figure = (name, value, state = "") => h("div", {}, h(`dt.${state}`, {}, name), h("dd", {}, value));
 
 function bar(stretches) {
   const [start, end] = [stretches[0].started_at, stretches.at(-1).ended_at];

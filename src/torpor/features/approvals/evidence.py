@@ -68,7 +68,9 @@ async def changes(host: Host, approval: ApprovalRecord) -> Changes:
     items: list[diff.Difference] = []
     async with host.locks[f"changes/{record.id}"]:  # each list takes two guests, and a link may ask for it
         until = asked.id if asked else await diff.standing_on(host, record.id)
-        async with contextlib.aclosing(diff.between(host, record, since.id if since else None, until)) as found:
+        async with contextlib.aclosing(
+            diff.between(host, record, since.id if since else None, until)
+        ) as found:
             while len(items) <= MAX_CHANGES and (item := await anext(found, None)):
                 items.append(item)
     return Changes(

@@ -25,7 +25,9 @@ class ApprovalView(BaseModel):
     )
     question: str
     action: Any
-    action_text: str | None = Field(description="The action as JSON text, with each number as it was written.")
+    action_text: str | None = Field(
+        description="The action as JSON text, with each number as it was written."
+    )
     command: list[str] | None
     cwd: str | None
     allow: list[str]

@@ -104,7 +104,9 @@ async def follow_changes(call: Decide, socket: WebSocket, after: Cursor = 0) -> 
     """
 
     async def tell() -> None:
-        async with contextlib.aclosing(call.host.events.pages(call.project_id, None, after, follow=True)) as pages:
+        async with contextlib.aclosing(
+            call.host.events.pages(call.project_id, None, after, follow=True)
+        ) as pages:
             async for page in pages:
                 await socket.send_json({"last_event": page[-1].id})
 
@@ -175,7 +177,9 @@ async def get_family(
             "checkpoints": [checkpoint_view(points[number]) for number in sorted(points)],
             "own": [point.id for point in histories[0]],
             "promotable": [
-                each.id for each in members if each.source_id in takers and each.state in ALLOWED[Move.PROMOTE]
+                each.id
+                for each in members
+                if each.source_id in takers and each.state in ALLOWED[Move.PROMOTE]
             ],
             "forks": connection.scalar(sa.select(sa.func.count()).where(*forked)),
             "next": last,
