@@ -84,3 +84,11 @@ def test_older_records_are_an_agents_only_where_the_trail_says_so():
         )
         bots = "bot", "pause", "port", "bots point", "bots volume"
         assert found == dict.fromkeys(bots, "key0") | {"local as mcp": "local"}
+
+
+def test_older_approvals_that_were_cancelled_join_the_history():
+    with upgraded_from("approvals") as (insert, upgrade):
+        for status, decided_at in (("pending", None), ("cancelled", None), ("denied", 20)):
+            insert("approvals", id=status, status=status, created_at=10, decided_at=decided_at)
+        found = upgrade("SELECT id, decided_at FROM approvals")
+        assert found == {"pending": None, "cancelled": 10, "denied": 20}

@@ -11,7 +11,7 @@ from support.asking import pending
 from support.routes import WITH_E2B, call, fits, kind_of, roles_of
 from support.threads import Threads
 from support.waiting import refused, until
-from websockets.exceptions import ConnectionClosed
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from torpor import Approval, Group, Image, Sandbox, Secret, Volume
@@ -100,6 +100,9 @@ def test_every_route_refuses_an_agent_a_sandbox_beyond_its_ceiling(server, world
 
 def test_so_does_every_websocket(server, world):
     paths = [route.path for route in build_app(None).routes if not hasattr(route, "methods")]
+    paths.remove(live := "/v1/console/live")  # it is about the whole project, and not for agents at all
+    with pytest.raises(InvalidStatus, match="403"):
+        websocket(server, live, world.agent)
     assert paths
     for path in paths:
         with websocket(server, path.format(sandbox="wide", process=9, port=9), world.agent) as socket:

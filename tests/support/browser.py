@@ -3,26 +3,30 @@
 The browser lasts for one module, since Playwright's event loop and pytest-asyncio's cannot share a thread.
 """
 
+import contextlib
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-# No name but this host's own resolves, so the browser cannot call home.
-_ARGUMENTS = [
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.*, EXCLUDE localhost",
-]
+
+@contextlib.contextmanager
+def chromium(*addresses):
+    """A browser in which only this host's own names and these addresses resolve, so it cannot call home."""
+    program = shutil.which("chromium")
+    assert program, "Chromium is missing; scripts/test installs it"
+    reached = ", ".join(f"EXCLUDE {each}" for each in ("127.*", "localhost", *addresses))
+    rules = f"--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND, {reached}"
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=program, args=["--no-proxy-server", rules])
+        yield launched
+        launched.close()
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium")
-    assert program, "Chromium is missing; scripts/test installs it"
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=_ARGUMENTS)
+    with chromium() as launched:
         yield launched
-        launched.close()
 
 
 @pytest.fixture

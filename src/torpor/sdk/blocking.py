@@ -90,9 +90,12 @@ class Approval(BaseApproval):
         """List approvals, oldest first. `status=None` gives all; `sandbox` is a handle, an id or a name."""
         return [each._as(cls) for each in finish(_Approval.list(status, sandbox))]
 
-    def read(self, path: str) -> bytes:
-        """Read a guarded file as it was when the question was asked, or its start if `truncated`."""
-        return finish(_Approval.read(self._as(_Approval), path))
+    def read(self, path: str, *, whole: bool = False) -> bytes:
+        """Read a guarded file as it was when the question was asked.
+
+        Of one that is `truncated` this gives the start, unless `whole` has it read from the checkpoint.
+        """
+        return finish(_Approval.read(self._as(_Approval), path, whole=whole))
 
     def refresh(self) -> Self:
         """Bring its fields up to date, and return it."""

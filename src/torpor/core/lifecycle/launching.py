@@ -249,9 +249,15 @@ def fail_streams_on_exit(guest: Guest) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def scratch(host: Host, record: SandboxRecord, checkpoint: CheckpointRecord) -> AsyncIterator[Guest]:
-    """A throwaway guest with a checkpoint's files, in which only the guest agent runs. It has no network."""
-    record = dataclasses.replace(record, build=await host.builds.to_restore(record.spec, checkpoint))
+async def scratch(
+    host: Host, record: SandboxRecord, checkpoint: CheckpointRecord | None
+) -> AsyncIterator[Guest]:
+    """A throwaway guest in which only the guest agent runs. It has no network.
+
+    Its files are the checkpoint's, or with None those that the sandbox was created with.
+    """
+    if checkpoint is not None:
+        record = dataclasses.replace(record, build=await host.builds.to_restore(record.spec, checkpoint))
     guest = await start_guest(host, record, checkpoint, halt=True)
     try:
         with fail_streams_on_exit(guest):

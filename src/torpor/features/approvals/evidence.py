@@ -35,7 +35,7 @@ class Baseline(BaseModel):
 class Changes(BaseModel):
     """The files that a sandbox had changed when it asked."""
 
-    since: Baseline | None = Field(description="Its checkpoint before that. Null stands for its image.")
+    since: Baseline | None = Field(description="Its checkpoint before that. Null stands for its creation.")
     until_now: bool = Field(description="The question has no checkpoint, so the list runs to the present.")
     items: list[diff.Difference]
     truncated: bool = Field(description=f"More than {MAX_CHANGES:,} have changed.")

@@ -35,10 +35,7 @@ class _Row(NamedTuple):
     in_image: str | None
 
 
-async def _rows(sandbox_id: str, channel: Channel | None, under: str) -> AsyncGenerator[_Row, None]:
-    """Yield how a guest's files differ from the image's. None stands for the image itself."""
-    if channel is None:
-        return
+async def _rows(sandbox_id: str, channel: Channel, under: str) -> AsyncGenerator[_Row, None]:
     with channel.open("layer.list", {"under": under}) as stream:
         async for reply in guest_files.json_lines(sandbox_id, stream):
             match reply:
@@ -79,6 +76,12 @@ async def opened(host: Host, record: SandboxRecord, checkpoint_id: str | None) -
             yield guest.channel
 
 
+@contextlib.asynccontextmanager
+async def _as_created(host: Host, record: SandboxRecord) -> AsyncIterator[Channel]:
+    async with launching.scratch(host, record, None) as guest:
+        yield guest.channel
+
+
 async def diff(
     host: Host, record: SandboxRecord, checkpoint: str, *, to: str | None = None, under: str = "/"
 ) -> AsyncGenerator[Difference, None]:
@@ -94,12 +97,12 @@ async def diff(
 async def between(
     host: Host, record: SandboxRecord, first: str | None, second: str | None, under: str = "/"
 ) -> AsyncGenerator[Difference, None]:
-    """Like `diff`, for ids. None is the image as `first`, and the running sandbox as `second`."""
+    """Like `diff`, for ids. None is the sandbox's creation as `first`, and the present as `second`."""
     if first and first == second:
         return
     async with (
         opened(host, record, second) as later,
-        opened(host, record, first) if first else contextlib.nullcontext() as earlier,
+        opened(host, record, first) if first else _as_created(host, record) as earlier,
         contextlib.aclosing(_rows(record.id, earlier, under)) as olds,
         contextlib.aclosing(_rows(record.id, later, under)) as news,
     ):

@@ -1,0 +1,1 @@
+from support.webhooks import receiver  # noqa: F401
