@@ -1,5 +1,6 @@
 """The terminal, in one tab and in many."""
 
+import pytest
 from playwright.sync_api import expect
 from support.console import button, go, sign_in, visit
 from support.waiting import until
@@ -36,11 +37,12 @@ def test_it_keeps_its_shell_and_the_keyboard_through_a_sleep_and_a_reload(home, 
     enter(tab, "echo new [$x]", "new []")
 
 
-def test_twenty_tabs_work_over_plain_http(home, sandbox, tab):
+@pytest.mark.parametrize("count", [7, pytest.param(20, marks=pytest.mark.long)])
+def test_more_tabs_than_a_browser_has_connections(home, sandbox, tab, count):
     sign_in(home, tab)
     visit(tab, f"sandboxes/{sandbox.id}/terminal")
     expect(screen(tab)).to_contain_text("$")
-    tabs = [tab, *(tab.context.new_page() for _ in range(19))]
+    tabs = [tab, *(tab.context.new_page() for _ in range(count - 1))]
     for each in tabs[1:]:
         each.goto(tab.url)
     expect(screen(tabs[-1])).to_contain_text("$")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import secrets
@@ -38,11 +39,15 @@ def page(script: str, data: Any = None, status: int = 200) -> Response:
     return HTMLResponse(html, status, HEADERS | {"content-security-policy": _POLICY.format(nonce=nonce)})
 
 
-def asset(name: str, cached_tag: str | None) -> Response:
-    files = {
+@functools.cache
+def _files() -> dict[str, Path]:
+    return {
         path.relative_to(_ASSETS).as_posix(): path for path in _ASSETS.rglob("*") if path.suffix in _TYPES
     }
-    if name not in files:
+
+
+def asset(name: str, cached_tag: str | None) -> Response:
+    if name not in (files := _files()):
         raise NotFoundError("the console has no such file", code="no_route")
     content = files[name].read_bytes()
     headers = HEADERS | {"cache-control": "no-cache", "etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
