@@ -35,6 +35,16 @@ def test_it_keeps_its_shell_and_the_keyboard_through_a_sleep_and_a_reload(home, 
     enter(tab, "exit", "exit")
     button(tab, "Open a shell").click()
     enter(tab, "echo new [$x]", "new []")
+    go(tab, "Processes")
+    expect(tab.get_by_label("Output").first).to_contain_text("new []")
+
+
+@pytest.mark.long
+def test_it_catches_up_with_a_flood_of_output(home, sandbox, tab):
+    sign_in(home, tab, sandbox.id)
+    go(tab, "Terminal")
+    expect(screen(tab)).to_contain_text("$")
+    enter(tab, "yes 0123456789abcdef0123456789 | head -c 12M; echo; echo end $((6 * 7))", "end 42")
 
 
 @pytest.mark.parametrize("count", [7, pytest.param(20, marks=pytest.mark.long)])

@@ -48,7 +48,7 @@ export function approvalCard(approval, exhibits, { call, sandboxHref, signed = f
     oninput: () => (comment.value ? localStorage.setItem(draft, comment.value) : localStorage.removeItem(draft)),
   });
   comment.value = localStorage.getItem(draft) ?? "";
-  const name = signed && h("input", { maxlength: 64, "aria-label": "Your name", placeholder: "Your name, for the record (optional)", value: localStorage.reviewer });
+  const name = signed && h("input", { maxlength: 64, "aria-label": "Your name", placeholder: "Your name (optional)", value: localStorage.reviewer });
   const button = (label, kind, verb, more) =>
     action(label, async () => {
       show(errors);

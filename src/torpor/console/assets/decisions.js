@@ -34,7 +34,7 @@ export function decisions(sandbox) {
 
   const element = h("section", { "aria-label": "Decisions" },
     h("div.toolbar.section", {}, h("h2", {}, "Decisions"),
-      h("div.controls", {}, menu("Status", "status", [["", "Any status"], ...ENDED.map((each) => [each, each])]), searchBox("Find a decision", "Words, a sandbox or a person"))),
+      h("div.controls", {}, menu("Status", "status", [["", "Any status"], ...ENDED.map((each) => [each, each])]), searchBox("Find a decision", "Search"))),
     body);
   return { element, refresh };
 }

@@ -87,7 +87,7 @@ export function sandboxPage(id, chosen) {
         action("Terminate", () => terminate(sandbox), { kind: "danger" }))),
     facts(sandbox, groupName),
     sandbox.reason && h(`p.notice.${sandbox.state === "failed" ? "bad" : ""}`, {}, sandbox.reason),
-    sandbox.warning && h("p.notice.warn", {}, `Warning: ${sandbox.warning}`),
+    sandbox.warning && h("p.notice.warn", { tabindex: 0 }, h("span.brief", {}, `Warning: ${sandbox.warning}`)),
     pending.items.map((each) => h("p.notice.warn", {}, "Waiting for a decision: ", approvalLink(each))),
     pending.next !== null && h("p.notice.warn", {}, "More of its questions wait in ", h("a", { href: "#/" }, "the inbox"), "."),
   ];

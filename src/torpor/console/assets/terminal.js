@@ -126,8 +126,9 @@ export function terminalTab(base) {
   async function during(wake) {
     [waking, ended] = [true, false];
     const focused = (opened ??= open()).then(() => terminal.focus());
-    await Promise.all([wake, focused]).catch(() => (typed = []));
+    const woke = await Promise.all([wake, focused]).catch(() => false);
     waking = false;
+    if (!woke) return void (typed = []);
     resize();
     type([]);
   }

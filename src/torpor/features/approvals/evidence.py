@@ -116,9 +116,8 @@ async def _read_original(host: Host, approval: ApprovalRecord, guard: Guard) -> 
     ):
         if await guards.find_change(channel, [guard]):
             raise _unavailable(guard)
-        digest, last = hashlib.sha256(), b""
+        digest, size, last = hashlib.sha256(), 0, b""
         stream = channel.open("files.read", {"path": guard.path, "offset": 0, "length": guard.size})
-        size = 0
         async with contextlib.aclosing(guest_files.contents(record.id, stream)) as items:
             async for item in items:
                 if isinstance(item, bytes):
