@@ -70,8 +70,8 @@ def test_searching_and_paging_sandboxes(crowd, tab):
     go(tab, "Sandboxes")
     search, names = tab.get_by_label("Find a sandbox"), rows(tab).locator("td > a")
     for text, found in (
-        ("RY-11 small=", []),
         ("OURC", ["source"]),
+        ("RY-11 small=", []),
         ("team = red, size=big", ["try-50", "try-0"]),
         ('size =big team="blue sky"', ["try-100"]),
         ("team=red team=blue", []),
@@ -121,7 +121,13 @@ def test_the_whole_history_with_the_latest_decision_first(crowd, phone):
     assert len(set(seen)) == 41 and button(phone, "Older").count() == 0
 
     search = phone.get_by_label("Find a decision")
-    for text, count in (('удалить "table 17,"', 1), ("ADA try-1", 20), ("today", 1), ("size=big", 20)):
+    for text, count in (
+        ("ADA try-1", 20),
+        ('удалить "table 17,"', 1),
+        ("ap", 20),
+        ("today", 1),
+        ("size=big", 20),
+    ):
         search.fill(text)
         expect(rows(phone)).to_have_count(count)
     phone.get_by_label("Status").select_option("denied")
