@@ -56,7 +56,7 @@ def _difference(path: str, before: str | None, after: str | None) -> Difference:
 
 
 @operation
-async def _standing_on(host: Host, sandbox_id: str) -> str | None:
+async def standing_on(host: Host, sandbox_id: str) -> str | None:
     """The checkpoint that holds the files of a sandbox that does not run."""
     async with host.slots.locked(sandbox_id) as slot:
         if slot.record.state in RESTING:
@@ -65,7 +65,8 @@ async def _standing_on(host: Host, sandbox_id: str) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def _side(host: Host, record: SandboxRecord, checkpoint_id: str | None) -> AsyncIterator[Channel]:
+async def opened(host: Host, record: SandboxRecord, checkpoint_id: str | None) -> AsyncIterator[Channel]:
+    """A channel to a throwaway guest with the checkpoint's files, or with None to the running sandbox."""
     if checkpoint_id is None:
         yield await calls.channel(host, record.id, "diff")
         return
@@ -75,18 +76,33 @@ async def _side(host: Host, record: SandboxRecord, checkpoint_id: str | None) ->
             yield guest.channel
 
 
+@contextlib.asynccontextmanager
+async def _as_created(host: Host, record: SandboxRecord) -> AsyncIterator[Channel]:
+    async with launching.scratch(host, record, None) as guest:
+        yield guest.channel
+
+
 async def diff(
     host: Host, record: SandboxRecord, checkpoint: str, *, to: str | None = None, under: str = "/"
 ) -> AsyncGenerator[Difference, None]:
     """Yield the differences from a checkpoint to a later one or to the present, by path. It wakes nothing."""
     under = guest_files.check_path(under)
     first = (await history.find_own(host, record, checkpoint)).id
-    second = (await history.find_own(host, record, to)).id if to else await _standing_on(host, record.id)
-    if first == second:
+    second = (await history.find_own(host, record, to)).id if to else await standing_on(host, record.id)
+    async with contextlib.aclosing(between(host, record, first, second, under)) as found:
+        async for difference in found:
+            yield difference
+
+
+async def between(
+    host: Host, record: SandboxRecord, first: str | None, second: str | None, under: str = "/"
+) -> AsyncGenerator[Difference, None]:
+    """Like `diff`, for ids. None is the sandbox's creation as `first`, and the present as `second`."""
+    if first and first == second:
         return
     async with (
-        _side(host, record, second) as later,
-        _side(host, record, first) as earlier,
+        opened(host, record, second) as later,
+        opened(host, record, first) if first else _as_created(host, record) as earlier,
         contextlib.aclosing(_rows(record.id, earlier, under)) as olds,
         contextlib.aclosing(_rows(record.id, later, under)) as news,
     ):
