@@ -1,6 +1,7 @@
 """Requests that are past a bound, sent to a daemon whose memory is capped."""
 
 import json
+import re
 import resource
 import socket
 from pathlib import Path
@@ -106,7 +107,9 @@ def test_e2b_calls_inside_a_sandbox_are_bounded_too(server, client):
         ("/execute", "49999", {"code": "1", "env_vars": keys(200_000)}),
     ]:
         reply = client.post(path, json=body, headers=headers | {"e2b-sandbox-port": port})
-        assert reply.status_code == 413 and len(reply.content) < 800
+        # E2B's SDKs would take an RPC's 413 for a rate limit.
+        assert reply.status_code == (413 if path == "/execute" else 400) and len(reply.content) < 800
+        assert re.search(r"more than|over \d|at most", reply.text), reply.text
 
 
 def test_an_error_points_at_the_wrong_item(server):
