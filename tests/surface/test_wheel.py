@@ -10,6 +10,13 @@ import sys
 from support.generated import ROOT
 
 SOURCE = ROOT / "src"
+# The extras' packages, by the name that imports them. They are not installed beside these tests.
+EXTRAS = {
+    "agents": "openai-agents",
+    "deepagents": "deepagents",
+    "harbor": "harbor",
+    "inspect_ai": "inspect-ai",
+}
 
 
 def files(top):
@@ -37,7 +44,7 @@ def test_all_that_the_host_imports_is_declared(installed):
                         [node.module] if isinstance(node, ast.ImportFrom) else [n.name for n in node.names]
                     )
                     imported |= {name.partition(".")[0] for name in names}
-    providers = importlib.metadata.packages_distributions()
+    providers = importlib.metadata.packages_distributions() | {name: [of] for name, of in EXTRAS.items()}
     missing = {name for name in imported if not declared & set(map(normal, providers.get(name, ())))}
     assert missing - sys.stdlib_module_names - {"torpor"} == set()
 
