@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support.frameworks import passed_cases
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CASES = "deepagents_cases.py"
 

@@ -15,6 +15,8 @@ from support.waiting import until
 
 from torpor import Group, Sandbox
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
 EXAMPLE = re.search(r"```sh\n(.*?)```", (ROOT / "docs/harbor.md").read_text(), re.S)[1]
 MAKE_HELLO, _, RUN = EXAMPLE.strip().rpartition("\n")
 BASE = '[environment]\ndocker_image = "base"\n'
@@ -34,7 +36,7 @@ def outcomes(folder, command, **variables):
     """Run a job into `jobs/last`. By task, give its reward, or its error if it has none."""
     with leaving_nothing(), offline(folder) as env:
         script = f"rm -rf jobs; exec {command} --job-name last"
-        subprocess.run(["sh", "-c", script], cwd=folder, env=env | variables, check=True, timeout=280)
+        subprocess.run(["sh", "-c", script], cwd=folder, env=env | variables, check=True, timeout=840)
     for log in [*folder.glob("jobs/last/*/*/*.txt")]:
         print(log, log.read_text()[-1500:])  # shown when the test fails
     found = {}

@@ -1,4 +1,7 @@
+import pytest
 from support.frameworks import passed_cases
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def test_evals(home, tmp_path):

@@ -8,7 +8,7 @@ from support.waiting import until
 
 from torpor import Approval, Sandbox
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PAGE = Path(__file__).parents[2] / "docs/openai-agents.md"
 # A model that starts a shell, asks to deploy, and then asks the shell what it remembers.

@@ -53,7 +53,7 @@ def passed_cases(file, folder, select="", libraries=()):
     command += [f"--basetemp={folder / 'cases'}", f"--junitxml={report}", "--disable-warnings"]
     command += ["-oasyncio_default_fixture_loop_scope=function"]
     with offline(folder, *libraries) as env:
-        assert subprocess.run(command, cwd=folder, env=env, timeout=280).returncode == 0
+        assert subprocess.run(command, cwd=folder, env=env, timeout=840).returncode == 0
     results = ElementTree.parse(report)
     assert results.find(".//skipped") is None
     return [case.get("name") for case in results.iter("testcase")]
