@@ -12,7 +12,7 @@ import posixpath
 import secrets
 import shlex
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import anyio
@@ -86,9 +86,9 @@ async def terminate(labels: Mapping[str, str]) -> None:
     await to_the_end(sweep())
 
 
-async def restrict_sudo(group: AsyncGroup) -> None:
+async def restrict_sudo(members: Iterable[AsyncSandbox]) -> None:
     """Keep `sudo` to the users that the image names, since a task may hide files from its agent."""
-    for member in (await group.sandboxes()).values():
+    for member in members:
         await member.files.write("/etc/torpor-strict-sudo", b"", user="root")
 
 
@@ -102,9 +102,9 @@ class Prepared:
     @classmethod
     async def of(cls, group: AsyncGroup) -> Prepared:
         """Pause the group, so that all forks start from one moment and none has to save it again."""
-        await restrict_sudo(group)
-        ports = {}
-        for alias, member in (await group.sandboxes()).items():
+        members, ports = await group.sandboxes(), {}
+        await restrict_sudo(members.values())
+        for alias, member in members.items():
             listeners = await member.listeners()
             ports[alias] = [(each.port, each.public, each.tcp) for each in listeners]
             for each in listeners:

@@ -73,8 +73,8 @@ class TorporEnvironment(BaseEnvironment):
         self._mark = {"harbor.environment": secrets.token_hex(8)}
         try:
             self.group = await containers.cancelled_once(self._start_services(force_build))
-            await containers.restrict_sudo(self.group)
             self._members = await Container.all_of(self.group)
+            await containers.restrict_sudo(each.sandbox for each in self._members.values())
             await self._upload_environment_dir_after_start()
             made = await self.ensure_dirs([each["target"] for each in self._log_mounts()])
             if made and made.return_code:

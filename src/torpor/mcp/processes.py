@@ -198,8 +198,8 @@ async def run_code(
     parts = [done.stdout, done.stderr, *(each.text or "" for each in done.results)]
     parts += [done.error.traceback or str(done.error)] if done.error else []
     parts += [endings.CELL_TIMED_OUT] if done.timed_out else []
-    kills = await endings.kills_during(found, "run_code")
-    parts += [] if done.error and "was killed" in str(done.error) else [_line(kills)]
+    if "was killed" not in str(done.error):  # or the interpreter's own error has said why
+        parts.append(_line(await endings.kills_during(found, "run_code")))
     data = "\n".join(part.rstrip("\n") for part in parts if part).encode(errors="replace")
     text = text_of(data) or "(no output)"
     if len(data) > PAGE:
